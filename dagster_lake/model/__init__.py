@@ -1,0 +1,1 @@
+"""What every layer shares: schemas, slices, commits, predicates, errors and the format interface."""

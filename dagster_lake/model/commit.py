@@ -1,0 +1,117 @@
+"""Commits as history tells them, and the edits that become commits."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from enum import StrEnum
+from typing import Literal
+
+import polars as pl
+import pyarrow as pa
+from pyroaring import BitMap
+
+from dagster_lake.model.slice import Slice
+from dagster_lake.model.stored import StoredRecord
+
+Records = Mapping[str, int]
+"""Named numbers that a commit stores with its rows, and that stay until a later commit changes them."""
+
+Drift = Literal["none", "edited", "replaced", "unknown"]
+"""What other writes have done to a table's rows since a refresh last moved its cursors."""
+
+
+class Operation(StrEnum):
+    CREATE = "create"
+    APPEND = "append"
+    OVERWRITE = "overwrite"
+    REPLACE_WHERE = "replace_where"
+    MERGE = "merge"
+    DELETE = "delete"
+    UPDATE = "update"
+    RESTORE = "restore"
+    COMPACT = "compact"
+    ALTER = "alter"
+    OTHER = "other"
+
+
+class Note(StoredRecord):
+    """What this package says about a commit of its own."""
+
+    id: str
+    write_id: str | None = None
+    """The same for all attempts at one write."""
+    inserted: int = 0
+    updated: int = 0
+    deleted: int = 0
+    refresh: str | None = None
+    # These two sum up the history before the commit, so that nobody has to read further back.
+    rows_as_of: int | None = None
+    """For a commit that changes no rows, the last version that did."""
+    drift: Drift = "none"
+
+
+@dataclass(frozen=True)
+class Commit:
+    version: int
+    order: int
+    """Grows along the history. Versions need not."""
+    timestamp: datetime
+    operation: Operation
+    changes_rows: bool
+    is_first: bool
+    records: Records
+    """Those that the commit set."""
+    note: Note | None
+
+
+@dataclass(frozen=True)
+class CommitFiles:
+    """The slices that one commit changed. One whose mask changed is both removed and added."""
+
+    commit: Commit
+    added: Sequence[Slice]
+    removed: Sequence[Slice]
+    feed: Sequence[Slice] | None = None
+    """The writer's own change files, whose rows have a `_change_type` column.
+
+    Empty where the writer keeps a feed but the added and removed slices say it all. None where it keeps none.
+    """
+
+
+@dataclass(frozen=True)
+class NewFile:
+    path: str
+    size: int
+    rows: int
+    partition: Mapping[str, pa.Scalar]
+    statistics: pl.DataFrame
+    """One row, with `statistic(...)` columns."""
+
+
+@dataclass
+class Edit:
+    """One commit's worth of changes."""
+
+    operation: Operation
+    added: list[NewFile] = field(default_factory=list)
+    removed: list[Slice] = field(default_factory=list)
+    masked: list[tuple[Slice, BitMap]] = field(default_factory=list)
+    """Slices that stay, each with all of its dead positions, old and new."""
+    revived: list[Slice] = field(default_factory=list)
+    """Slices of an earlier version that return."""
+    feed: list[NewFile] = field(default_factory=list)
+    records: dict[str, int | None] = field(default_factory=dict)
+    """None removes a record."""
+    inserted: int = 0
+    updated: int = 0
+    deleted: int = 0
+    drift: Drift | None = None
+    """Given by an edit that sets the rows and the cursors together."""
+
+    @property
+    def changes_files(self) -> bool:
+        return bool(self.added or self.removed or self.masked or self.revived)
+
+    @property
+    def changes_rows(self) -> bool:
+        return self.changes_files and self.operation is not Operation.COMPACT

@@ -1,0 +1,25 @@
+"""What a table is, apart from its rows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    schema: pa.Schema
+    partition_by: tuple[str, ...] = ()
+    primary_key: tuple[str, ...] = ()
+    merge_on_read: bool = False
+    properties: Mapping[str, str] = field(default_factory=dict)
+    constraints: Mapping[str, str] = field(default_factory=dict)
+    """Named SQL conditions that every row meets."""
+    generated: tuple[str, ...] = ()
+    """The columns that the table computes from its others."""
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Definition):
+            return NotImplemented
+        same_options = {**vars(self), "schema": None} == {**vars(other), "schema": None}
+        return same_options and self.schema.equals(other.schema, check_metadata=True)

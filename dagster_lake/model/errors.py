@@ -1,0 +1,83 @@
+"""The errors that users see. Each names the table, the cause and the way out."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from polars.exceptions import PolarsError
+
+
+class LakeError(Exception):
+    """The root of every error that this package raises."""
+
+    def __init__(self, message: str, table: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.table = table
+
+    def __str__(self) -> str:
+        return f"Table {self.table}: {self.message}" if self.table else self.message
+
+
+class InputError(LakeError):
+    """An argument, an option or the rows given cannot be used."""
+
+
+class SchemaError(InputError):
+    """Columns or types do not fit the table."""
+
+
+class ConstraintError(InputError):
+    """The write would break a rule of the table."""
+
+
+class TableNotFoundError(LakeError):
+    """There is no table at the location."""
+
+
+class TableExistsError(LakeError):
+    """There is a table at the location already."""
+
+
+class VersionNotFoundError(LakeError):
+    """The version never existed, or has expired."""
+
+
+class GapError(LakeError):
+    """The changes since a version cannot be known."""
+
+
+class UnsupportedError(LakeError):
+    """The table uses a feature that is not implemented here."""
+
+
+class ConflictError(LakeError):
+    """Other writers got in the way. Nothing was committed."""
+
+
+class CommitUnknownError(LakeError):
+    """Storage did not say whether the commit landed."""
+
+
+class StorageError(LakeError):
+    """Storage refused or failed a request."""
+
+
+class DamagedTableError(LakeError):
+    """A file of the table cannot be understood."""
+
+
+class MissingFileError(DamagedTableError):
+    """A file that the table needs is gone."""
+
+
+@contextmanager
+def concerning(table: str) -> Iterator[None]:
+    """Name `table` in the errors raised inside, so that inner code need not carry the name."""
+    try:
+        yield
+    except LakeError as error:
+        error.table = error.table or table
+        raise
+    except PolarsError as error:
+        cause = str(error).partition("\n\n")[0]
+        raise InputError(f"Polars could not evaluate the rows or an expression: {cause}", table) from error

@@ -1,0 +1,59 @@
+"""What can be known about a Polars expression without running it."""
+
+import json
+from typing import Any
+
+import polars as pl
+
+
+def is_row_wise(expression: pl.Expr, schema: pl.Schema) -> bool:
+    """Whether it gives one value a row, from that row alone. A literal counts."""
+    meta = expression.meta
+    if meta.is_row_separable(schema=schema):
+        return meta.is_length_preserving(schema=schema) or meta.is_scalar(schema=schema)
+    # Polars does not vouch for `is_in(series.implode())`, though a constant list is harmless.
+    return _combines_row_by_row(expression) and all(
+        is_row_wise(part, schema) or (is_constant(part) and part.meta.is_scalar())
+        for part in meta.pop(schema=schema)
+    )
+
+
+def _combines_row_by_row(expression: pl.Expr) -> bool:
+    node = parse_node(expression)
+    return "BinaryExpr" in node or "Alias" in node or function_name(node) in {"IsIn", "Not"}
+
+
+def is_constant(expression: pl.Expr) -> bool:
+    """Whether it is made of literals alone."""
+    node = parse_node(expression)
+    if "Literal" in node:
+        return True
+    parts = [] if expression.meta.root_names() or "Selector" in node else expression.meta.pop()
+    return bool(parts) and all(map(is_constant, parts))
+
+
+def parse_node(expression: pl.Expr) -> dict[str, Any]:
+    """The expression's tree. Its spelling is Polars' own, so callers treat what they don't know as opaque."""
+    node = json.loads(expression.meta.serialize(format="json"))
+    return node if isinstance(node, dict) else {node: None}
+
+
+def function_name(node: dict[str, Any]) -> str | None:
+    """`IsIn` for `{"Function": {"function": {"Boolean": {"IsIn": ...}}}}`."""
+    function = node.get("Function", {}).get("function")
+    if not isinstance(function, dict):
+        return function
+    inner = next(iter(function.values()))
+    return next(iter(inner), None) if isinstance(inner, dict) else str(inner)
+
+
+def has_node(expression: pl.Expr, *names: str) -> bool:
+    tree = expression.meta.serialize(format="json")
+    return any(f'"{name}":' in tree for name in names)
+
+
+def is_repeatable(expression: pl.Expr) -> bool:
+    """False for Python functions, plugins and random draws, which may answer differently next time."""
+    return not has_node(
+        expression, "AnonymousFunction", "AnonymousAgg", "FfiPlugin", "Random", "Sample", "SubPlan"
+    )

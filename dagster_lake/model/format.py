@@ -1,0 +1,140 @@
+"""What shared code asks of a table format."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import ClassVar
+
+import polars as pl
+import pyarrow as pa
+
+from dagster_lake.model.commit import Commit, CommitFiles, Edit, Note, Records
+from dagster_lake.model.definition import Definition
+from dagster_lake.model.schema import FieldPath
+from dagster_lake.model.slice import Slice
+
+
+class TableState(ABC):
+    """A table at one version. Immutable."""
+
+    table_id: str
+    version: int
+    order: int
+    definition: Definition
+    records: Records
+
+    @abstractmethod
+    def slice_index(self) -> pl.DataFrame:
+        """One row a slice, oldest first: `path`, `size`, `rows` and `dead_rows`."""
+
+    @abstractmethod
+    def bounds(self, paths: Sequence[FieldPath]) -> pl.DataFrame:
+        """The pruning statistics of these fields, row by row with `slice_index`."""
+
+    @abstractmethod
+    def slices(self, chosen: pl.Series | None = None) -> list[Slice]:
+        """The slices whose rows of `slice_index` the mask `chosen` picks."""
+
+
+@dataclass(frozen=True)
+class FileTuning:
+    compression: str
+    measured: Sequence[FieldPath]
+    """The fields to keep statistics for."""
+    packed: Sequence[str]
+    """Integer columns to store as differences, which decode several times faster."""
+
+
+@dataclass(frozen=True)
+class RowRules:
+    checks: Mapping[str, pl.Expr]
+    """Conditions that must be true of each new row, by the words that describe them."""
+    generated: Mapping[str, pl.Expr]
+    """Columns that are computed from the others."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout(ABC):
+    """Where and how new rows go, and what the table demands of them."""
+
+    definition: Definition
+    """The table as it will be after the commit."""
+    is_changed: bool
+    """Whether committing this layout alters the table, even with no rows."""
+    file_schema: pa.Schema
+    """The fields that data files hold."""
+    partition_values: Mapping[str, pl.Expr]
+    tuning: FileTuning
+    rules: Callable[[], RowRules]
+    """Asked for only when rows are written, since upkeep and deletes do without."""
+    append_only: bool
+    wants_feed: bool
+    """Whether a commit that changes stored rows must come with change files."""
+    lineage: Sequence[pa.Field]
+    """The hidden fields ROW_ID and ROW_VERSION, if the table wants them kept when rows are rewritten."""
+
+    @abstractmethod
+    def new_path(self, partition: Mapping[str, pa.Scalar], *, feed: bool) -> str:
+        """A path that no file has had, relative to the table's folder."""
+
+
+class TableFormat(ABC):
+    """The metadata of one table."""
+
+    name: ClassVar[str]
+    icon: ClassVar[str]
+    """The format's kind in the Dagster UI."""
+
+    @abstractmethod
+    def exists(self) -> bool:
+        """Whether the folder holds a table of this format."""
+
+    @abstractmethod
+    def latest(self) -> TableState | None:
+        """The newest state, asked of storage each time. None if there is no table."""
+
+    @abstractmethod
+    def state(self, version: int) -> TableState: ...
+
+    @abstractmethod
+    def version_at(self, timestamp: datetime) -> int:
+        """The version that was current at that time."""
+
+    @abstractmethod
+    def commits(self, until: TableState) -> Iterator[Commit]:
+        """The retained commits that led to `until`, newest first, read as they are asked for."""
+
+    @abstractmethod
+    def commit_files(self, since: int | None, until: TableState) -> list[CommitFiles]:
+        """The commits in (since, until], oldest first. Raises GapError if some are unknown."""
+
+    @abstractmethod
+    def layout(self, base: TableState | None, wanted: Definition, *, keeps_files: bool) -> Layout:
+        """Prepare to write under the `wanted` definition, or refuse. Writes nothing.
+
+        Fields without a stored name are new. With `keeps_files`, the files of `base` must stay readable.
+        """
+
+    @abstractmethod
+    def publish(self, base: TableState | None, layout: Layout, edit: Edit, note: Note) -> int | None:
+        """Commit on top of exactly `base`, atomically, and return the new version.
+
+        None means that another commit came first. A StorageError means that the outcome is unknown.
+        """
+
+    @abstractmethod
+    def tidy(self, version: int, layout: Layout) -> None:
+        """Do the optional work that follows a commit, such as a checkpoint."""
+
+    @abstractmethod
+    def retention(self, state: TableState) -> timedelta | None:
+        """How long the table's own properties ask for old versions to stay readable."""
+
+    @abstractmethod
+    def expired_files(self, floor: TableState, head: TableState) -> list[str]:
+        """The data files that only versions before `floor` need."""
+
+    @abstractmethod
+    def drop_history(self, floor: TableState, head: TableState, *, force: bool) -> None:
+        """Delete the metadata of versions before `floor`, leaving every later one readable."""

@@ -1,0 +1,170 @@
+"""Decide from statistics which slices a predicate cannot match. What is not understood may match."""
+
+from typing import Any
+
+import polars as pl
+from polars.exceptions import PolarsError
+
+from dagster_lake.model.expressions import (
+    function_name,
+    has_node,
+    is_constant,
+    is_repeatable,
+    is_row_wise,
+    parse_node,
+)
+from dagster_lake.model.format import TableState
+from dagster_lake.model.schema import FieldPath, polars_schema, struct_leaves
+from dagster_lake.model.slice import Slice
+from dagster_lake.model.statistics import Measure, statistic
+
+_MIRRORED = {"Lt": "Gt", "LtEq": "GtEq", "Gt": "Lt", "GtEq": "LtEq", "Eq": "Eq", "NotEq": "NotEq"}
+_NEGATED = {"Lt": "GtEq", "LtEq": "Gt", "Gt": "LtEq", "GtEq": "Lt", "Eq": "NotEq", "NotEq": "Eq"}
+_MAYBE = pl.lit(True)
+
+
+def matching_slices(state: TableState, predicate: pl.Expr | None) -> list[Slice]:
+    if predicate is None:
+        return state.slices()
+    schema = state.definition.schema
+    named = set(predicate.meta.root_names())
+    paths = [path for path, _ in struct_leaves(field for field in schema if field.name in named)]
+    if not paths:
+        return state.slices()
+    bounds = state.bounds(paths)
+    try:
+        keep = _Pruner(bounds.schema, polars_schema(schema)).may_be(True, predicate)
+        chosen = bounds.with_columns(keep=keep)["keep"]
+    except PolarsError:
+        # An expression may fail on bounds and not on rows. If it is at fault, the scan says so.
+        return state.slices()
+    return state.slices(chosen)
+
+
+def slices_holding(state: TableState, keys: pl.DataFrame) -> list[Slice]:
+    """The slices that may hold a row equal to one of `keys`."""
+    schema = state.definition.schema
+    paths = [path for path, _ in struct_leaves(schema) if len(path) == 1 and path[0] in keys.schema]
+    if not paths:
+        return state.slices()
+    bounds = state.bounds(paths)
+    pruner = _Pruner(bounds.schema, polars_schema(schema))
+    keep = pl.all_horizontal(pruner.one_of(path, keys[path[0]]) for path in paths)
+    return state.slices(bounds.with_columns(keep=keep)["keep"])
+
+
+class _Pruner:
+    def __init__(self, bounds: pl.Schema, schema: pl.Schema) -> None:
+        self._bounds = bounds
+        self._schema = schema
+
+    def may_be(self, outcome: bool, predicate: pl.Expr) -> pl.Expr:
+        """Whether a slice may hold a row for which `predicate` is `outcome`. Never null."""
+        node = parse_node(predicate)
+        parts = predicate.meta.pop(schema=self._schema)[::-1]
+        operator = node.get("BinaryExpr", {}).get("op")
+        function = function_name(node)
+        if self._reads_only_constants(predicate):
+            return self._on_constants(predicate).eq_missing(outcome)
+        if operator in {"And", "LogicalAnd", "Or", "LogicalOr"}:
+            sides = [self.may_be(outcome, part) for part in parts]
+            needs_both = operator.endswith("And") == outcome
+            return pl.all_horizontal(sides) if needs_both else pl.any_horizontal(sides)
+        if function == "Not":
+            return self.may_be(not outcome, parts[0])
+        if operator in _MIRRORED:
+            return self._comparison(operator if outcome else _NEGATED[operator], *parts)
+        if function == "IsBetween":
+            closed = node["Function"]["function"]["Boolean"]["IsBetween"]["closed"]
+            value, low, high = parts
+            above = value >= low if closed in {"Both", "Left"} else value > low
+            below = value <= high if closed in {"Both", "Right"} else value < high
+            return self.may_be(outcome, above & below)
+        if (path := self._path(predicate)) is not None:
+            return self._compare(path, "Eq", pl.lit(outcome))
+        if function and parts and (path := self._path(parts[0])) is not None:
+            return self._function(outcome, function, path, parts[1:])
+        return _MAYBE
+
+    def _function(self, outcome: bool, name: str, path: FieldPath, arguments: list[pl.Expr]) -> pl.Expr:
+        if name in {"IsNull", "IsNotNull"}:
+            return _measure("may_be_null" if (name == "IsNull") == outcome else "may_be_present", path)
+        if not outcome or len(arguments) != 1 or not is_constant(arguments[0]):
+            return _MAYBE
+        values = pl.select(arguments[0]).to_series()
+        if name == "StartsWith" and values.dtype == pl.String and len(values) == 1:
+            prefix = values.item() or ""
+            low, high = (_measure(end, path).str.head(len(prefix)) for end in ("min", "max"))
+            return (low <= prefix).fill_null(True) & (high >= prefix).fill_null(True)
+        if name == "IsIn" and values.dtype == pl.List and len(values) == 1 and values[0] is not None:
+            return self.one_of(path, values[0])
+        return _MAYBE
+
+    def one_of(self, path: FieldPath, values: pl.Series) -> pl.Expr:
+        kind = self._bounds[statistic("min", path)]
+        if values.dtype.is_integer() and kind.is_integer():
+            values = values.cast(kind, strict=False)
+        if values.dtype != kind or kind.is_float() or kind == pl.Boolean:
+            return _MAYBE
+        ordered = pl.lit(values.drop_nulls().sort())
+        low, high = _measure("min", path), _measure("max", path)
+        any_between = ordered.search_sorted(low, "left") < ordered.search_sorted(high, "right")
+        found = (low.is_null() | high.is_null() | any_between) & _measure("may_be_present", path)
+        return found | _measure("may_be_null", path) if values.has_nulls() else found
+
+    def _comparison(self, operator: str, left: pl.Expr, right: pl.Expr) -> pl.Expr:
+        for side, other, applied in ((left, right, operator), (right, left, _MIRRORED[operator])):
+            if (path := self._path(side)) is not None and is_constant(other) and other.meta.is_scalar():
+                return self._compare(path, applied, other)
+        return _MAYBE
+
+    def _compare(self, path: FieldPath, operator: str, value: pl.Expr) -> pl.Expr:
+        def spans(low: pl.Expr, high: pl.Expr) -> pl.Expr:
+            tests = {
+                "Lt": [low < value],
+                "LtEq": [low <= value],
+                "Gt": [high > value],
+                "GtEq": [high >= value],
+                "Eq": [low <= value, high >= value],
+                "NotEq": [(low != value) | (high != value)],
+            }[operator]
+            return pl.all_horizontal(test.fill_null(True) for test in tests)
+
+        possible = spans(_measure("min", path), _measure("max", path))
+        if self._bounds[statistic("min", path)].is_float():
+            nan = pl.lit(float("nan"))  # Bounds leave NaN out. Polars sorts it above all numbers.
+            possible |= _measure("may_be_nan", path) & spans(nan, nan)
+        return possible & _measure("may_be_present", path)
+
+    def _path(self, expression: pl.Expr) -> FieldPath | None:
+        path = _field_path(parse_node(expression))
+        return path if path and statistic("min", path) in self._bounds else None
+
+    def _reads_only_constants(self, predicate: pl.Expr) -> bool:
+        names = predicate.meta.root_names()
+        return (
+            bool(names)
+            and all(statistic("value", (name,)) in self._bounds for name in names)
+            and is_repeatable(predicate)
+            and not has_node(predicate, "Selector")
+            and is_row_wise(predicate, self._schema)
+        )
+
+    def _on_constants(self, predicate: pl.Expr) -> pl.Expr:
+        values = [_measure("value", (name,)).alias(name) for name in set(predicate.meta.root_names())]
+        return pl.struct(values).map_batches(
+            lambda batch: batch.struct.unnest().select(predicate).to_series(), pl.Boolean
+        )
+
+
+def _measure(measure: Measure, path: FieldPath) -> pl.Expr:
+    return pl.col(statistic(measure, path))
+
+
+def _field_path(node: dict[str, Any]) -> FieldPath | None:
+    if "Column" in node:
+        return (node["Column"],)
+    if function_name(node) == "FieldByName":
+        parent = _field_path(node["Function"]["input"][0])
+        return parent and (*parent, node["Function"]["function"]["StructExpr"]["FieldByName"])
+    return None

@@ -1,0 +1,115 @@
+"""Turn Arrow data of one schema into another, at any depth, without changing a value."""
+
+from collections.abc import Callable, Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types
+
+from dagster_lake.model.errors import SchemaError
+from dagster_lake.model.schema import FIELD_ID, MATCH_BY_ID, annotation, stored_name
+from dagster_lake.model.types import children, shape, storable, type_name, widens, with_children
+
+Matcher = Callable[[pa.Field, Sequence[pa.Field]], int | None]
+"""Finds, among the fields at hand, the one that holds the wanted field's values."""
+
+
+def by_name(wanted: pa.Field, present: Sequence[pa.Field]) -> int | None:
+    return next((i for i, field in enumerate(present) if field.name == wanted.name), None)
+
+
+def by_stored_field(wanted: pa.Field, present: Sequence[pa.Field]) -> int | None:
+    """Match a table's field to those of a data file."""
+    if annotation(wanted, MATCH_BY_ID) and any(annotation(field, FIELD_ID) for field in present):
+        ids = [annotation(field, FIELD_ID) for field in present]
+        return ids.index(annotation(wanted, FIELD_ID)) if annotation(wanted, FIELD_ID) in ids else None
+    name = stored_name(wanted)
+    exact = (i for i, field in enumerate(present) if field.name == name)
+    other_case = (i for i, field in enumerate(present) if field.name.lower() == name.lower())
+    return next(exact, next(other_case, None))
+
+
+def reshape_column(values: pa.ChunkedArray, wanted: pa.Field, match: Matcher) -> pa.ChunkedArray:
+    """The values under the wanted type, or its variant with 64-bit offsets. Absent fields are null."""
+    chunks = values.chunks or [pa.nulls(0, values.type)]
+    return pa.chunked_array([_reshape(chunk, wanted, match, wanted.name) for chunk in chunks])
+
+
+def roomy(kind: pa.DataType) -> pa.DataType:
+    """The type that `reshape_column` gives for `kind`: nullable, bare, and not limited to 2 GB an array."""
+    inner = [pa.field(field.name, roomy(field.type)) for field in children(kind)]
+    if shape(kind) == "list":
+        return pa.large_list(inner[0].type)
+    if shape(kind) != "leaf":
+        return with_children(kind, inner)
+    return {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}.get(kind, kind)
+
+
+def _reshape(values: pa.Array, wanted: pa.Field, match: Matcher, path: str) -> pa.Array:
+    if isinstance(values, pa.ExtensionArray):
+        values = values.storage
+    if types.is_dictionary(values.type):
+        values = values.dictionary_decode()
+    if types.is_null(values.type) or types.is_null(wanted.type):
+        return pa.nulls(len(values), roomy(wanted.type))
+    if shape(values.type) != shape(wanted.type):
+        raise _mismatch(values, wanted, path)
+    if shape(wanted.type) == "leaf":
+        return _cast(values, wanted, path)
+
+    absent = values.is_null() if values.null_count else None
+    if types.is_struct(wanted.type):
+        fields = []
+        for field in wanted.type:
+            index = match(field, list(values.type))
+            held = pa.nulls(len(values)) if index is None else pc.struct_field(values, [index])
+            fields.append(_reshape(held, field, match, f"{path}.{field.name}"))
+        return pa.StructArray.from_arrays(fields, names=wanted.type.names, mask=absent)
+
+    if types.is_map(wanted.type):
+        values = values.view(pa.list_(values.type.field(0)))
+    lengths = pc.list_value_length(values).fill_null(0).cast(pa.int64())
+    offsets = pa.concat_arrays([pa.array([0], pa.int64()), pc.cumulative_sum(lengths)])
+    items = values.flatten()
+    if types.is_map(wanted.type):
+        keys = _reshape(items.field(0), wanted.type.key_field, match, f"{path}.key")
+        mapped = _reshape(items.field(1), wanted.type.item_field, match, f"{path}.value")
+        return pa.MapArray.from_arrays(offsets.cast(pa.int32()), keys, mapped, mask=absent)
+    items = _reshape(items, wanted.type.value_field, match, f"{path}.element")
+    return pa.LargeListArray.from_arrays(offsets, items, mask=absent)
+
+
+def _cast(values: pa.Array, wanted: pa.Field, path: str) -> pa.Array:
+    target = roomy(wanted.type)
+    if values.type == target:
+        return values
+    if not _convertible(storable(values.type), storable(wanted.type)):
+        raise _mismatch(values, wanted, path)
+    try:
+        if types.is_integer(values.type) and types.is_decimal(target):
+            values = values.cast(pa.decimal128(20, 0))
+        return values.cast(target)
+    except pa.ArrowInvalid as error:
+        hint = "Round or cast it first"
+        if types.is_timestamp(target):
+            hint = f"Cast it first, as in pl.col({path!r}).dt.cast_time_unit('us')"
+        raise SchemaError(
+            f"column {path!r} holds {values.type} values that {type_name(wanted.type)} cannot keep exactly "
+            f"({error}). {hint}."
+        ) from error
+
+
+def _convertible(held: pa.DataType, wanted: pa.DataType) -> bool:
+    # Writers leave out Parquet's annotations for text, small integers and zones. The cast checks the values.
+    families = (types.is_integer, types.is_timestamp, types.is_decimal)
+    return (
+        widens(held, wanted)
+        or any(family(held) and family(wanted) for family in families)
+        or (held, wanted) == (pa.binary(), pa.string())
+    )
+
+
+def _mismatch(values: pa.Array, wanted: pa.Field, path: str) -> SchemaError:
+    return SchemaError(
+        f"column {path!r} holds {type_name(storable(values.type))}, not {type_name(wanted.type)}."
+    )

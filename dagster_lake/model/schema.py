@@ -1,0 +1,124 @@
+"""A table's schema is an Arrow schema whose fields carry, as metadata, how files store them."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import polars as pl
+import pyarrow as pa
+from pyarrow import types
+
+from dagster_lake.model.errors import SchemaError
+from dagster_lake.model.types import children, shape, with_children
+
+FIELD_ID = b"PARQUET:field_id"
+STORED_NAME = b"lake:stored_name"
+"""The field's name in data files, where that differs from the name users see."""
+MATCH_BY_ID = b"lake:match_by_id"
+"""Present when data files are matched to the field by its id and not by its stored name."""
+NATIVE = b"lake:native"
+"""What the format keeps about the field. Shared code only carries it along."""
+
+CHANGE_TYPE, COMMIT_VERSION, COMMIT_TIMESTAMP = "_change_type", "_commit_version", "_commit_timestamp"
+CHANGE_COLUMNS = (CHANGE_TYPE, COMMIT_VERSION, COMMIT_TIMESTAMP)
+ROW_ID, ROW_VERSION = "_lake_row_id", "_lake_row_version"
+"""In tables that track rows: a row's lasting id, and the version that last changed it."""
+
+FieldPath = tuple[str, ...]
+
+
+def annotation(field: pa.Field, key: bytes) -> str | None:
+    value = (field.metadata or {}).get(key)
+    return None if value is None else value.decode()
+
+
+def annotated(field: pa.Field, annotations: dict[bytes, str]) -> pa.Field:
+    return field.with_metadata({**(field.metadata or {}), **annotations})
+
+
+def stored_name(field: pa.Field) -> str:
+    return annotation(field, STORED_NAME) or field.name
+
+
+def identity(field: pa.Field) -> str:
+    """What stays the same when a field is renamed, and differs when it is dropped and added again."""
+    return f"id {annotation(field, FIELD_ID)}" if annotation(field, MATCH_BY_ID) else stored_name(field)
+
+
+def map_fields(fields: Iterable[pa.Field], change: Callable[[pa.Field], pa.Field]) -> list[pa.Field]:
+    """Apply `change` to the fields at every depth."""
+    return [change(f.with_type(with_children(f.type, map_fields(children(f.type), change)))) for f in fields]
+
+
+def walk(fields: Iterable[pa.Field], parent: FieldPath = ()) -> Iterator[tuple[FieldPath, pa.Field]]:
+    for field in fields:
+        yield (*parent, field.name), field
+        yield from walk(children(field.type), (*parent, field.name))
+
+
+def struct_leaves(fields: Iterable[pa.Field], parent: FieldPath = ()) -> Iterator[tuple[FieldPath, pa.Field]]:
+    """The fields that hold one value a row, which are those that can have statistics."""
+    for field in fields:
+        if types.is_struct(field.type):
+            yield from struct_leaves(field.type, (*parent, field.name))
+        elif shape(field.type) == "leaf":
+            yield (*parent, field.name), field
+
+
+def fields_along(schema: pa.Schema, path: FieldPath) -> list[pa.Field]:
+    fields = [schema.field(path[0])]
+    for name in path[1:]:
+        fields.append(fields[-1].type.field(name))
+    return fields
+
+
+def stored_path(schema: pa.Schema, path: FieldPath) -> FieldPath:
+    return tuple(map(stored_name, fields_along(schema, path)))
+
+
+def plain(schema: pa.Schema) -> pa.Schema:
+    """The schema as users see it."""
+    return pa.schema(map_fields(schema, lambda field: field.remove_metadata()))
+
+
+def polars_schema(schema: pa.Schema) -> pl.Schema:
+    return pl.Schema(plain(schema))
+
+
+def project(schema: pa.Schema, names: Iterable[str]) -> pa.Schema:
+    names = list(dict.fromkeys(names))
+    if unknown := [name for name in names if name not in schema.names]:
+        raise SchemaError(f"there is no column {listed(unknown)}. Choose from {listed(schema.names)}.")
+    return pa.schema([schema.field(name) for name in names])
+
+
+def column(name: str) -> pl.Expr:
+    """The column of exactly this name. `pl.col` would take `*` and `^...$` for patterns."""
+    is_pattern = name == "*" or (name.startswith("^") and name.endswith("$"))
+    return pl.selectors.by_name(name).as_expr() if is_pattern else pl.col(name)
+
+
+def columns(names: Iterable[str]) -> list[pl.Expr]:
+    return [column(name) for name in names]
+
+
+def leaf(path: FieldPath) -> pl.Expr:
+    value = column(path[0])
+    for name in path[1:]:
+        value = value.struct.field(name)
+    return value
+
+
+def listed(names: Iterable[str]) -> str:
+    return ", ".join(map(repr, names))
+
+
+def check_names(fields: Iterable[pa.Field]) -> None:
+    """Other engines ignore the case of names, so `a` and `A` cannot stand side by side."""
+    seen: dict[str, str] = {}
+    for field in fields:
+        if not field.name:
+            raise SchemaError("a column has an empty name. Name it.")
+        if field.name.lower() in seen:
+            pair = listed([seen[field.name.lower()], field.name])
+            raise SchemaError(f"the columns {pair} are one name to Spark, DuckDB and Trino. Rename one.")
+        seen[field.name.lower()] = field.name
+        check_names(children(field.type))

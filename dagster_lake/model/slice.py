@@ -1,0 +1,49 @@
+"""A slice is a data file plus whatever masks or overrides its rows."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+import pyarrow as pa
+from pyroaring import BitMap
+
+
+@dataclass(frozen=True)
+class Block:
+    """A run of a slice's rows, dead ones included, that is small enough to read at once."""
+
+    offset: int
+    rows: int
+    read: Callable[[], pa.Table]
+
+
+@dataclass(frozen=True, eq=False)
+class Slice(ABC):
+    """Rows have positions, which never change while the slice's `path` is in the table.
+
+    A format whose updates are logged beside the file numbers the logged rows after the file's own, and
+    counts the overridden ones as dead. Slices can be pickled, so any worker can read one.
+    """
+
+    path: str
+    size: int
+    rows: int | None
+    """Dead rows included. None where the writer left the count out."""
+    dead_rows: int
+    partition: Hashable
+    """Equal for slices that may be compacted into one file."""
+    mask_id: str | None
+    """Equal for slices of one path that have the same dead rows."""
+
+    @abstractmethod
+    def blocks(self, schema: pa.Schema) -> list[Block]:
+        """The rows, with the fields of `schema`, which may be that of another version."""
+
+    @abstractmethod
+    def dead_positions(self) -> BitMap: ...
+
+    def row_count(self) -> int:
+        return sum(block.rows for block in self.blocks(pa.schema([]))) if self.rows is None else self.rows
+
+    def live_positions(self) -> BitMap:
+        return self.dead_positions().flip(0, self.row_count())

@@ -1,0 +1,17 @@
+"""Column statistics of files, as frames with one row a file."""
+
+import json
+from typing import Literal
+
+from dagster_lake.model.schema import FieldPath
+
+Measure = Literal["min", "max", "nulls", "nans", "may_be_null", "may_be_present", "may_be_nan", "value"]
+"""A new file has the exact `min` and `max` (NaN aside), and the counts `nulls` and `nans`.
+
+For pruning, a format gives a `min` and a `max` that may be wide or null for unknown, and the three `may_be_`
+flags. For a column that is constant in each file it also gives the `value`.
+"""
+
+
+def statistic(measure: Measure, path: FieldPath) -> str:
+    return f"{measure} {json.dumps(path)}"

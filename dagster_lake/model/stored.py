@@ -1,0 +1,34 @@
+"""The base of the JSON records that this package leaves in tables."""
+
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from dagster_lake.model.errors import DamagedTableError, UnsupportedError
+
+FORMAT_VERSION = 1
+
+
+class _Versioned(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    format_version: int = FORMAT_VERSION
+
+
+class StoredRecord(_Versioned):
+    @classmethod
+    def parse(cls, text: str | bytes, place: str) -> Self:
+        try:
+            check_format_version(_Versioned.model_validate_json(text).format_version, place)
+            return cls.model_validate_json(text)
+        except ValidationError as error:
+            raise DamagedTableError(
+                f"{place} is not a valid record ({error.errors()[0]['msg']}). Restore it from a backup."
+            ) from error
+
+
+def check_format_version(version: int, place: str) -> None:
+    if version > FORMAT_VERSION:
+        raise UnsupportedError(
+            f"{place} has format version {version}, from a later release. Upgrade dagster-lake."
+        )

@@ -1,0 +1,93 @@
+"""Which Arrow types a table stores, and which of them widen to which."""
+
+import pyarrow as pa
+from pyarrow import types
+
+# How many decimal digits each integer type needs, as the formats count them.
+_DIGITS = {pa.int8(): 10, pa.int16(): 10, pa.int32(): 10, pa.int64(): 20}
+
+_STORED_AS = {
+    pa.uint8(): pa.int16(),
+    pa.uint16(): pa.int32(),
+    pa.uint32(): pa.int64(),
+    pa.uint64(): pa.decimal128(20, 0),
+    pa.float16(): pa.float32(),
+    pa.large_string(): pa.string(),
+    pa.string_view(): pa.string(),
+    pa.large_binary(): pa.binary(),
+    pa.binary_view(): pa.binary(),
+    pa.date64(): pa.date32(),
+}
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+
+
+def children(kind: pa.DataType) -> list[pa.Field]:
+    """The fields directly inside a struct, a list or a map."""
+    if types.is_struct(kind):
+        return list(kind)
+    if types.is_map(kind):
+        return [kind.key_field, kind.item_field]
+    return [kind.value_field] if is_list(kind) else []
+
+
+def with_children(kind: pa.DataType, fields: list[pa.Field]) -> pa.DataType:
+    if types.is_struct(kind):
+        return pa.struct(fields)
+    if types.is_map(kind):
+        return pa.map_(fields[0].with_name("key").with_nullable(False), fields[1].with_name("value"))
+    return pa.list_(fields[0].with_name("element")) if is_list(kind) else kind
+
+
+def shape(kind: pa.DataType) -> str:
+    if types.is_struct(kind):
+        return "struct"
+    if types.is_map(kind):
+        return "map"
+    return "list" if is_list(kind) else "leaf"
+
+
+def storable(kind: pa.DataType) -> pa.DataType:
+    """The type under which a table keeps values of `kind`."""
+    if types.is_dictionary(kind):
+        return storable(kind.value_type)
+    if isinstance(kind, pa.BaseExtensionType):
+        return storable(kind.storage_type)
+    if shape(kind) != "leaf":
+        return with_children(kind, [pa.field(f.name, storable(f.type), f.nullable) for f in children(kind)])
+    if types.is_timestamp(kind):
+        return pa.timestamp("us", "UTC" if kind.tz else None)
+    if types.is_time(kind):
+        return pa.time64("us")
+    if types.is_fixed_size_binary(kind):
+        return pa.binary()
+    if types.is_decimal(kind) and kind.precision <= 38:
+        return pa.decimal128(kind.precision, kind.scale)
+    return _STORED_AS.get(kind, kind)
+
+
+def widens(narrow: pa.DataType, wide: pa.DataType) -> bool:
+    """Whether every value of the storable leaf type `narrow` is also a value of `wide`."""
+    if narrow == wide or types.is_null(narrow):
+        return True
+    if types.is_integer(narrow):
+        if types.is_decimal(wide):
+            return wide.precision - wide.scale >= _DIGITS[narrow]
+        if types.is_integer(wide):
+            return wide.bit_width > narrow.bit_width
+        return wide == pa.float64() and narrow.bit_width <= 32
+    if types.is_decimal(narrow) and types.is_decimal(wide):
+        return wide.scale >= narrow.scale and wide.precision - wide.scale >= narrow.precision - narrow.scale
+    return (narrow, wide) in {(pa.float32(), pa.float64()), (pa.date32(), pa.timestamp("us"))}
+
+
+def type_name(kind: pa.DataType) -> str:
+    """A type as messages and the UI show it."""
+    inner = children(kind)
+    if types.is_struct(kind):
+        return f"struct<{', '.join(f'{f.name}: {type_name(f.type)}' for f in inner)}>"
+    if inner:
+        return f"{shape(kind)}<{', '.join(type_name(f.type) for f in inner)}>"
+    return {pa.float32(): "float32", pa.float64(): "float64", pa.date32(): "date"}.get(kind, str(kind))

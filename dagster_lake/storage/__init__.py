@@ -1,0 +1,1 @@
+"""Bytes and Parquet files, through fsspec."""

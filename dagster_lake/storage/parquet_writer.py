@@ -1,0 +1,138 @@
+"""Write one Parquet data file and measure its columns."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyarrow import types
+
+from dagster_lake.model.commit import NewFile
+from dagster_lake.model.errors import StorageError
+from dagster_lake.model.format import FileTuning
+from dagster_lake.model.reshape import by_name, reshape_column
+from dagster_lake.model.schema import FIELD_ID, FieldPath, annotation, leaf, stored_name, struct_leaves
+from dagster_lake.model.statistics import Measure, statistic
+from dagster_lake.model.types import children, shape, with_children
+from dagster_lake.storage.store import Store
+
+ROW_GROUP_ROWS = 128 * 1024
+"""Small enough that fetching a few changed rows decodes little else."""
+
+_SAMPLE_ROWS = 8192
+
+
+class ParquetFileWriter:
+    def __init__(
+        self, store: Store, path: str, schema: pa.Schema, tuning: FileTuning, sample: pl.DataFrame
+    ) -> None:
+        """`sample` is some of the rows to come, from which encodings are chosen."""
+        self._schema = schema
+        self._stored = pa.schema([_as_stored(field) for field in schema])
+        self._measures = _measures(schema, tuning.measured)
+        self._partials: list[pl.DataFrame] = []
+        self._rows = 0
+        self._upload = store.create(path)
+        packed = [stored_name(field) for field in schema if field.name in tuning.packed]
+        self._writer = pq.ParquetWriter(
+            self._upload,
+            self._stored,
+            compression=tuning.compression,
+            use_dictionary=[name for name in _repetitive_leaves(schema, sample) if name not in packed],
+            column_encoding=dict.fromkeys(packed, "DELTA_BINARY_PACKED"),
+            data_page_version="1.0",  # Not every engine reads version 2.
+            store_schema=False,
+            store_decimal_as_integer=True,
+            write_page_checksum=True,
+        )
+
+    @property
+    def size(self) -> int:
+        return self._upload.size
+
+    def write(self, frame: pl.DataFrame) -> None:
+        values = frame.to_arrow()
+        stored = [
+            pa.chunked_array(
+                [
+                    _relabel(chunk, target.type)
+                    for chunk in reshape_column(values[field.name], field, by_name).chunks
+                ]
+            )
+            for field, target in zip(self._schema, self._stored, strict=True)
+        ]
+        self._writer.write_table(pa.Table.from_arrays(stored, schema=self._stored), ROW_GROUP_ROWS)
+        self._partials.append(frame.select(pl.len(), **self._measures))
+        self._rows += frame.height
+
+    def finish(self, partition: Mapping[str, pa.Scalar]) -> NewFile:
+        self._writer.close()
+        self._upload.close()
+        statistics = self._partials[0]
+        if len(self._partials) > 1:
+            statistics = pl.concat(self._partials).select(
+                pl.col("^min .*$").min(), pl.col("^max .*$").max(), pl.col("^(len|nulls .*|nans .*)$").sum()
+            )
+            statistics = statistics.select(self._partials[0].columns)
+        return NewFile(self._upload.path, self.size, self._rows, partition, statistics)
+
+    def abandon(self) -> None:
+        with suppress(StorageError):  # The failure that led here is the one to report.
+            self._upload.close()
+        self._writer.close()
+
+
+def _measures(schema: pa.Schema, measured: Sequence[FieldPath]) -> dict[str, pl.Expr]:
+    expressions: dict[str, pl.Expr] = {}
+    for path, field in struct_leaves(schema):
+        if path not in measured:
+            continue
+        value = leaf(path)
+        measures: dict[Measure, pl.Expr] = {"nulls": value.null_count()}
+        if types.is_floating(field.type):
+            measures["nans"] = value.is_nan().sum()
+            value = value.fill_nan(None)
+        measures |= {"min": value.min(), "max": value.max()}
+        expressions |= {statistic(name, path): expression for name, expression in measures.items()}
+    return expressions
+
+
+def _repetitive_leaves(schema: pa.Schema, sample: pl.DataFrame) -> Iterator[str]:
+    """A dictionary of values that hardly repeat slows both writing and reading."""
+    sample = sample.head(_SAMPLE_ROWS)
+    for field in schema:
+        values = sample.get_column(field.name)
+        if values.dtype.is_nested() or values.n_unique() < 0.9 * len(values):
+            yield from _leaf_names(stored_name(field), field.type)
+
+
+def _leaf_names(name: str, kind: pa.DataType) -> Iterator[str]:
+    if shape(kind) == "leaf":
+        yield name
+    between = {"list": ".list", "map": ".key_value"}.get(shape(kind), "")
+    for child in children(kind):
+        yield from _leaf_names(f"{name}{between}.{stored_name(child)}", child.type)
+
+
+def _as_stored(field: pa.Field) -> pa.Field:
+    inner = [_as_stored(child) for child in children(field.type)]
+    if shape(field.type) == "list":
+        kind = pa.large_list(inner[0])
+    else:
+        large = {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}
+        kind = large.get(field.type) or with_children(field.type, inner)
+    field_id = annotation(field, FIELD_ID)
+    return pa.field(stored_name(field), kind, field.nullable, {FIELD_ID: field_id} if field_id else None)
+
+
+def _relabel(values: pa.Array, kind: pa.DataType) -> pa.Array:
+    """The same buffers under the stored names and ids."""
+    if shape(kind) == "leaf":
+        return values
+    if types.is_map(kind):
+        entries = [_relabel(values.values, kind.field(0).type)]
+        return pa.Array.from_buffers(kind, len(values), values.buffers()[:2], children=entries)
+    parts = [values.values] if shape(kind) == "list" else [values.field(i) for i in range(kind.num_fields)]
+    inner = [_relabel(part, field.type) for part, field in zip(parts, children(kind), strict=True)]
+    return pa.Array.from_buffers(kind, len(values), values.buffers()[: kind.num_buffers], children=inner)

@@ -1,0 +1,228 @@
+"""A table's folder. All IO goes through here, and here through fsspec."""
+
+import os
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import IO, Any
+from urllib.parse import urlsplit
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from dagster_lake.model.errors import InputError, LakeError, MissingFileError, StorageError
+
+Location = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    size: int
+    modified: datetime
+
+
+class Store:
+    """Paths are relative to the folder, or absolute on the same file system."""
+
+    def __init__(self, uri: Location, storage_options: Mapping[str, Any] | None = None) -> None:
+        uri = os.fspath(uri)
+        protocol = uri.partition("://")[0] if "://" in uri else "file"
+        if not uri or (protocol != "file" and (urlsplit(uri).password or urlsplit(uri).query)):
+            raise InputError(
+                "a table's location must be a path or a URL with no password or query. "
+                "Pass credentials in `storage_options`."
+            )
+        # Not `url_to_fs`, which takes `::` in a path for a chain of file systems.
+        try:
+            kind = fsspec.get_filesystem_class(protocol)
+        except (ImportError, ValueError) as error:
+            raise StorageError(f"{protocol}:// cannot be used: {error}", uri) from error
+        self._fs = kind(**{**kind._get_kwargs_from_urls(uri), **(storage_options or {})})
+        self._root: str = kind._strip_protocol(uri).rstrip("/")
+        self._is_local = isinstance(self._fs, LocalFileSystem)
+        self.uri = self._root if protocol == "file" else uri.rstrip("/")
+
+    def read(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
+        with self._attempt("read", path):
+            return self._fs.cat_file(self._resolve(path), start=start, end=end)
+
+    @contextmanager
+    def reader(self, path: str) -> Iterator[IO[bytes]]:
+        """A file to seek in. Only the ranges that are read are fetched."""
+        with self._attempt("read", path):
+            file = self._fs.open(self._resolve(path), "rb", cache_type="none")
+        with file:
+            yield file
+
+    def exists(self, path: str) -> bool:
+        # Not `fs.exists`, which answers False when the request fails.
+        try:
+            with self._attempt("look for", path):
+                self._fs.info(self._resolve(path))
+        except MissingFileError:
+            return False
+        return True
+
+    def list(self, folder: str) -> list[Entry]:
+        """The files directly in a folder, now. A folder that does not exist has none."""
+        try:
+            with self._attempt("list", folder):
+                self._fs.invalidate_cache(self._resolve(folder))
+                found = self._list_local(folder) if self._is_local else self._list_remote(folder)
+                return sorted(found, key=lambda entry: entry.name)
+        except MissingFileError:
+            return []
+
+    def create(self, path: str) -> "Upload":
+        """Start a file under a name that nobody else uses."""
+        with self._attempt("write", path):
+            if self._is_local:
+                self._fs.makedirs(os.path.dirname(self._resolve(path)), exist_ok=True)
+            return Upload(self, path, self._fs.open(self._resolve(path), "wb"))
+
+    def put(self, path: str, data: bytes) -> None:
+        """Write or replace a file. Readers see all of it or none."""
+        with self._attempt("write", path):
+            if not self._is_local:
+                self._fs.pipe_file(self._resolve(path), data)
+                return
+            with self._draft(path, data) as draft:
+                os.replace(draft, self._resolve(path))
+            self._sync_folder(path)
+
+    def put_if_absent(self, path: str, data: bytes) -> bool:
+        """Write a file unless it exists. Of several who try at once, one gets True."""
+        with self._attempt("write", path):
+            try:
+                if not self._is_local:
+                    self._fs.pipe_file(self._resolve(path), data, mode="create")
+                    return True
+                # fsspec's exclusive create is not atomic on a local disk. A hard link is.
+                with self._draft(path, data) as draft:
+                    os.link(draft, self._resolve(path))
+            except FileExistsError:
+                return False
+            self._sync_folder(path)
+            return True
+
+    def delete(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            with suppress(MissingFileError), self._attempt("delete", path):
+                self._fs.rm_file(self._resolve(path))
+
+    def inside(self, path: str) -> str | None:
+        """The path relative to the folder, or None if it leads out of it."""
+        if _is_absolute(path):
+            if not self._is_reachable(path) or not self._resolve(path).startswith(f"{self._root}/"):
+                return None
+            path = self._resolve(path).removeprefix(f"{self._root}/")
+        return None if ".." in path.split("/") else path
+
+    def _resolve(self, path: str) -> str:
+        if not _is_absolute(path):
+            return f"{self._root}/{path}"
+        if not self._is_reachable(path):
+            raise StorageError(
+                f"its file {path} is on another file system. "
+                "Copy the file into the table with its own engine.",
+                self.uri,
+            )
+        return self._fs._strip_protocol(path)
+
+    def _is_reachable(self, path: str) -> bool:
+        protocols = [self._fs.protocol] if isinstance(self._fs.protocol, str) else self._fs.protocol
+        return (urlsplit(path).scheme or "file") in protocols
+
+    def _list_local(self, folder: str) -> Iterator[Entry]:
+        for path in self._fs.ls(self._resolve(folder), detail=False):
+            # Drafts of other writers vanish while we list, and that must not look like a missing folder.
+            with suppress(FileNotFoundError):
+                if (info := self._fs.info(path))["type"] == "file":
+                    yield _entry(info)
+
+    def _list_remote(self, folder: str) -> Iterator[Entry]:
+        listing = self._fs.ls(self._resolve(folder), detail=True)
+        return (_entry(info) for info in listing if info["type"] == "file")
+
+    @contextmanager
+    def _draft(self, path: str, data: bytes) -> Iterator[str]:
+        folder, name = os.path.split(path)
+        draft = os.path.join(folder, f".{name}.{uuid.uuid4().hex}.tmp")
+        try:
+            upload = self.create(draft)
+            upload.write(data)
+            upload.close()
+            yield self._resolve(draft)
+        finally:
+            self.delete([draft])
+
+    def _sync_folder(self, path: str) -> None:
+        if os.name == "posix":
+            folder = os.open(os.path.dirname(self._resolve(path)), os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+
+    @contextmanager
+    def _attempt(self, action: str, path: str) -> Iterator[None]:
+        try:
+            yield
+        except LakeError:
+            raise
+        except Exception as error:  # Each client has its own family of errors.
+            if isinstance(error, FileNotFoundError) and action != "write":
+                raise MissingFileError(
+                    f"the file {path} is missing. It was expired, vacuumed or deleted: "
+                    "read a newer version, or restore the file from a backup.",
+                    self.uri,
+                ) from error
+            raise StorageError(
+                f"could not {action} {path} ({type(error).__name__}: {error}). "
+                "Check the storage and its permissions, then try again.",
+                self.uri,
+            ) from error
+
+
+class Upload:
+    """A file being written. It is durable once closed."""
+
+    def __init__(self, store: Store, path: str, file: Any) -> None:
+        self._store = store
+        self._file = file
+        self.path = path
+        self.size = 0
+        self.closed = False
+
+    def write(self, data: bytes) -> int:
+        if not self.closed:
+            with self._store._attempt("write", self.path):
+                self._file.write(data)
+        self.size += len(data)
+        return len(data)
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        with self._store._attempt("write", self.path), self._file:
+            if self._store._is_local:
+                self._file.flush()
+                os.fsync(self._file.fileno())
+                self._store._sync_folder(self.path)
+
+
+def _is_absolute(path: str) -> bool:
+    return path.startswith(("/", "file:/")) or "://" in path
+
+
+def _entry(info: Mapping[str, Any]) -> Entry:
+    modified = next(
+        info[key] for key in ("mtime", "LastModified", "last_modified", "created") if info.get(key)
+    )
+    if not isinstance(modified, datetime):
+        modified = datetime.fromtimestamp(modified, UTC)
+    return Entry(info["name"].rpartition("/")[2], info["size"], modified)
