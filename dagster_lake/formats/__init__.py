@@ -1,0 +1,1 @@
+"""One package a table format: metadata in, metadata out."""

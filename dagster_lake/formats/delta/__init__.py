@@ -1,0 +1,1 @@
+"""Delta Lake, written from its transaction log protocol."""

@@ -1,0 +1,141 @@
+"""The actions of the log, and one commit file's worth of them."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import Any
+from urllib.parse import unquote
+
+import polars as pl
+import pyarrow as pa
+
+from dagster_lake.model.errors import DamagedTableError
+
+Action = dict[str, Any]
+Actions = Mapping[str, list[Action]]
+"""Actions by their kind."""
+
+NOTE_KEY = "dagsterLake"
+COUNT_KEY = "dagsterLakeActions"
+
+_TEXT, _LONG, _FLAG = pa.string(), pa.int64(), pa.bool_()
+_MAP, _TEXTS = pa.map_(_TEXT, _TEXT), pa.list_(_TEXT)
+
+
+def _struct(**fields: pa.DataType) -> pa.StructType:
+    return pa.struct(fields)
+
+
+_VECTOR = _struct(
+    storageType=_TEXT, pathOrInlineDv=_TEXT, offset=pa.int32(), sizeInBytes=pa.int32(), cardinality=_LONG
+)
+_FILE = {
+    "path": _TEXT,
+    "partitionValues": _MAP,
+    "size": _LONG,
+    "dataChange": _FLAG,
+    "deletionVector": _VECTOR,
+    "baseRowId": _LONG,
+    "defaultRowCommitVersion": _LONG,
+}
+ACTION_TYPES = {
+    "add": _struct(**_FILE, modificationTime=_LONG, stats=_TEXT, tags=_MAP, clusteringProvider=_TEXT),
+    "remove": _struct(**_FILE, deletionTimestamp=_LONG, extendedFileMetadata=_FLAG),
+    "metaData": _struct(
+        id=_TEXT,
+        name=_TEXT,
+        description=_TEXT,
+        format=_struct(provider=_TEXT, options=_MAP),
+        schemaString=_TEXT,
+        partitionColumns=_TEXTS,
+        createdTime=_LONG,
+        configuration=_MAP,
+    ),
+    "protocol": _struct(
+        minReaderVersion=pa.int32(), minWriterVersion=pa.int32(), readerFeatures=_TEXTS, writerFeatures=_TEXTS
+    ),
+    "txn": _struct(appId=_TEXT, version=_LONG, lastUpdated=_LONG),
+    "domainMetadata": _struct(domain=_TEXT, configuration=_TEXT, removed=_FLAG),
+    "checkpointMetadata": _struct(version=_LONG, tags=_MAP),
+    "sidecar": _struct(path=_TEXT, sizeInBytes=_LONG, modificationTime=_LONG, tags=_MAP),
+}
+_REQUIRED = {
+    "add": {"path", "size"},
+    "remove": {"path"},
+    "cdc": {"path", "size"},
+    "metaData": {"id"},
+    "protocol": {"minReaderVersion", "minWriterVersion"},
+    "txn": {"appId", "version"},
+    "domainMetadata": {"domain"},
+    "sidecar": {"path"},
+}
+
+
+def parse_actions(data: bytes, path: str) -> Actions:
+    actions = defaultdict(list)
+    try:
+        lines = [json.loads(line) for line in data.splitlines() if line.strip()]
+        for line in lines:
+            for kind, action in line.items():
+                if action is None:
+                    continue
+                if missing := [key for key in _REQUIRED.get(kind, ()) if action.get(key) is None]:
+                    raise ValueError(f"an action '{kind}' has no {missing[0]}")
+                actions[kind].append(action)
+        # A file cut at the end of a line is still JSON, so our own commits say how long they are.
+        promised = next((info.get(COUNT_KEY) for info in actions.get("commitInfo", ())), None)
+        if len(lines) < (promised or 1):
+            raise ValueError(f"it ends after {len(lines)} actions")
+    except (ValueError, AttributeError, TypeError, RecursionError) as error:
+        raise damaged_log(path, error) from error
+    return dict(actions)
+
+
+def serialize_actions(actions: Iterable[tuple[str, Action]]) -> bytes:
+    lines = (
+        json.dumps({kind: {k: v for k, v in action.items() if v is not None}}, separators=(",", ":"))
+        for kind, action in actions
+    )
+    return "".join(f"{line}\n" for line in lines).encode()
+
+
+def damaged_log(path: str, cause: object) -> DamagedTableError:
+    return DamagedTableError(
+        f"the log file {path} is truncated or damaged ({cause}). Restore it from a backup."
+    )
+
+
+def file_frame(kind: str, actions: list[Action] | pa.ChunkedArray) -> pl.DataFrame:
+    """`add` or `remove` actions as columns, with the decoded `file` and the vector's `mask_id`."""
+    return _file_frame(kind, actions) if len(actions) else _no_files(kind).clone()
+
+
+@cache
+def _no_files(kind: str) -> pl.DataFrame:
+    return _file_frame(kind, [])
+
+
+def _file_frame(kind: str, actions: list[Action] | pa.ChunkedArray) -> pl.DataFrame:
+    if isinstance(actions, list):
+        try:
+            actions = pa.chunked_array([pa.array(actions, ACTION_TYPES[kind])])
+        except (pa.ArrowException, OverflowError, TypeError) as error:
+            raise damaged_log(f"with an action '{kind}'", error) from error
+    frame = pl.DataFrame(pa.Table.from_struct_array(actions))
+    escaped = frame["path"].filter(frame["path"].str.contains("%", literal=True)).unique()
+    vector = pl.col("deletionVector").struct
+    return frame.with_columns(
+        file=pl.col("path").replace({path: unquote(path) for path in escaped}),
+        mask_id=vector["storageType"]
+        + vector["pathOrInlineDv"]
+        + pl.format("@{}", vector["offset"]).fill_null(""),
+    )
+
+
+def as_action(kind: str, row: Mapping[str, Any]) -> Action:
+    """The fields of `row` that belong in an action of this kind."""
+    action = {name: row[name] for name in ACTION_TYPES[kind].names if row.get(name) is not None}
+    if vector := action.get("deletionVector"):
+        action["deletionVector"] = {key: value for key, value in vector.items() if value is not None}
+    return action

@@ -1,0 +1,78 @@
+"""Find the files that only expired versions need, and trim the log."""
+
+import re
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime, timedelta
+from urllib.parse import unquote
+
+from dagster_lake.formats.delta.actions import Action
+from dagster_lake.formats.delta.checkpoints import SIDECARS, sidecars_of, write_checkpoint
+from dagster_lake.formats.delta.deletion_vectors import vector_path
+from dagster_lake.formats.delta.listing import LOG, Listing, commit_path
+from dagster_lake.formats.delta.log import Log
+from dagster_lake.formats.delta.state import DeltaState
+from dagster_lake.model.errors import MissingFileError
+
+LOG_RETENTION = "delta.logRetentionDuration"
+
+_VERSIONED = re.compile(r"\.?(\d{20})\.")  # Hadoop's own checksum files start with a dot.
+_SIDECAR_GRACE = timedelta(days=2)
+
+
+def expired_files(log: Log, floor: DeltaState, head: DeltaState) -> list[str]:
+    head.metadata.protocol.check_writable()
+    listing = log.listing()
+    if (missing := listing.first_missing(floor.version, head.version)) is not None:
+        raise MissingFileError(f"the log file {commit_path(missing)} is missing, so nothing was expired.")
+    needed: list[Action] = floor.files.select("path", "deletionVector").to_dicts()
+    mentioned: list[Action] = floor.replay.removes.select("path", "deletionVector").to_dicts()
+    for version in listing.commits:
+        actions = log.actions(listing, version)
+        if version <= floor.version:
+            mentioned += [action for kind in ("add", "remove", "cdc") for action in actions.get(kind, ())]
+        if version >= floor.version:
+            needed += [*actions.get("add", ()), *actions.get("cdc", ())]
+
+    def inside(files: Iterable[Action]) -> set[str]:
+        # A clone names files in its source's folder. Those are not ours to delete.
+        return {own for path in _paths(files) if (own := log.store.inside(path)) is not None}
+
+    return sorted(path for path in inside(mentioned) - inside(needed) if not path.startswith((LOG, "_lake")))
+
+
+def drop_history(log: Log, floor: DeltaState, head: DeltaState, *, force: bool) -> None:
+    listing, keep_from = log.listing(), floor.version
+    if not force and (retention := head.metadata.duration(LOG_RETENTION)) is not None:
+        cutoff = datetime.now(UTC) - retention
+        keep_from = min(keep_from, max((v for v, at in listing.modified.items() if at <= cutoff), default=0))
+    if keep_from < listing.oldest or keep_from == 0:
+        return
+    if keep_from not in listing.checkpoints:
+        write_checkpoint(
+            log.state(listing, keep_from), is_newest=keep_from > max(listing.checkpoints, default=0)
+        )
+    # Oldest first, so that the commits that remain are always consecutive.
+    expired = sorted(
+        (int(found[1]), entry.name)
+        for entry in listing.entries
+        if (found := _VERSIONED.match(entry.name))
+        and int(found[1]) < keep_from + entry.name.endswith(".compacted.json")
+    )
+    log.store.delete(f"{LOG}/{name}" for _, name in expired)
+    _drop_sidecars(log)
+
+
+def _drop_sidecars(log: Log) -> None:
+    """Young ones may belong to a checkpoint that is still being written."""
+    cutoff = datetime.now(UTC) - _SIDECAR_GRACE
+    if old := {entry.name for entry in log.store.list(SIDECARS) if entry.modified < cutoff}:
+        checkpoints = [entry.name for entry in Listing(log.store).entries if ".checkpoint." in entry.name]
+        used = {sidecar for name in checkpoints if name[0] != "." for sidecar in sidecars_of(log.store, name)}
+        log.store.delete(f"{SIDECARS}/{name}" for name in old - used if name.endswith(".parquet"))
+
+
+def _paths(files: Iterable[Action]) -> Iterator[str]:
+    for action in files:
+        yield unquote(action["path"])
+        if (vector := action.get("deletionVector")) and (path := vector_path(vector)):
+            yield path

@@ -1,0 +1,86 @@
+"""Delta Lake behind the format interface."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+
+from dagster_lake.formats.delta import cleanup
+from dagster_lake.formats.delta.changed_files import changed_files
+from dagster_lake.formats.delta.checkpoints import FILE_RETENTION, write_checkpoint
+from dagster_lake.formats.delta.layout import CHECKPOINT_INTERVAL, DeltaLayout, delta_layout
+from dagster_lake.formats.delta.log import Log
+from dagster_lake.formats.delta.publishing import publish
+from dagster_lake.formats.delta.state import delta_state
+from dagster_lake.model.commit import Commit, CommitFiles, Edit, Note
+from dagster_lake.model.definition import Definition
+from dagster_lake.model.errors import MissingFileError, VersionNotFoundError
+from dagster_lake.model.format import Layout, TableFormat, TableState
+from dagster_lake.storage.store import Store
+
+
+class DeltaFormat(TableFormat):
+    name = "delta"
+    icon = "deltalake"
+
+    def __init__(self, store: Store) -> None:
+        self._log = Log(store)
+
+    def exists(self) -> bool:
+        return self._log.listing().head is not None
+
+    def latest(self) -> TableState | None:
+        return self._log.latest()
+
+    def state(self, version: int) -> TableState:
+        return self._log.state(self._log.listing(), version)
+
+    def version_at(self, timestamp: datetime) -> int:
+        listing = self._log.listing()
+        versions = [version for version in listing.commits if version >= listing.oldest]
+        # A copied table's file times may be later than the in-commit times that follow them.
+        if (
+            versions
+            and (since := self._log.state(listing, versions[-1]).metadata.timestamps_since) in versions
+        ):
+            index = versions.index(since)
+            is_stamped = self._log.commit(listing, since).timestamp <= timestamp
+            versions = versions[index:] if is_stamped or not index else versions[:index]
+        index = bisect_right(versions, timestamp, key=lambda at: self._log.commit(listing, at).timestamp)
+        if not index:
+            raise VersionNotFoundError(
+                f"no version is as old as {timestamp.isoformat()}. {listing.available()}"
+            )
+        return versions[index - 1]
+
+    def commits(self, until: TableState) -> Iterator[Commit]:
+        listing, version = self._log.listing(), until.version
+        while version in listing.commits:
+            try:
+                yield self._log.commit(listing, version)
+            except MissingFileError:
+                return  # It has expired since the listing, like all before it.
+            version -= 1
+
+    def commit_files(self, since: int | None, until: TableState) -> list[CommitFiles]:
+        return changed_files(self._log, -1 if since is None else since, delta_state(until))
+
+    def layout(self, base: TableState | None, wanted: Definition, *, keeps_files: bool) -> Layout:
+        return delta_layout(delta_state(base) if base else None, wanted, keeps_files=keeps_files)
+
+    def publish(self, base: TableState | None, layout: Layout, edit: Edit, note: Note) -> int | None:
+        assert isinstance(layout, DeltaLayout)
+        return publish(self._log, delta_state(base) if base else None, layout, edit, note)
+
+    def tidy(self, version: int, layout: Layout) -> None:
+        assert isinstance(layout, DeltaLayout)
+        if version and version % layout.metadata.number(CHECKPOINT_INTERVAL, 10, least=1) == 0:
+            write_checkpoint(self._log.state(self._log.listing(), version), is_newest=True)
+
+    def retention(self, state: TableState) -> timedelta | None:
+        return delta_state(state).metadata.duration(FILE_RETENTION)
+
+    def expired_files(self, floor: TableState, head: TableState) -> list[str]:
+        return cleanup.expired_files(self._log, delta_state(floor), delta_state(head))
+
+    def drop_history(self, floor: TableState, head: TableState, *, force: bool) -> None:
+        cleanup.drop_history(self._log, delta_state(floor), delta_state(head), force=force)

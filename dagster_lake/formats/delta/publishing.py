@@ -1,0 +1,142 @@
+"""Turn an edit into the next commit file."""
+
+import json
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+from urllib.parse import quote
+
+import polars as pl
+
+from dagster_lake.formats.delta import metadata as keys
+from dagster_lake.formats.delta.actions import COUNT_KEY, NOTE_KEY, Action, as_action, serialize_actions
+from dagster_lake.formats.delta.deletion_vectors import vector_path, write_vectors
+from dagster_lake.formats.delta.layout import DeltaLayout
+from dagster_lake.formats.delta.listing import Listing, commit_path
+from dagster_lake.formats.delta.log import EPOCH, Log
+from dagster_lake.formats.delta.operations import spell_operation
+from dagster_lake.formats.delta.partitions import spell_partitions
+from dagster_lake.formats.delta.records import record_actions
+from dagster_lake.formats.delta.slices import action_of
+from dagster_lake.formats.delta.state import DeltaState
+from dagster_lake.formats.delta.statistics_writer import loosened, spell_new_statistics
+from dagster_lake.model.commit import Edit, NewFile, Note, Operation
+
+_ROW_TRACKING = "delta.rowTracking"
+
+
+def publish(log: Log, base: DeltaState | None, layout: DeltaLayout, edit: Edit, note: Note) -> int | None:
+    # Put-if-absent alone is not enough: while we worked, the next version may have come and been expired.
+    listing = log.listing()
+    if listing.head != (base.version if base else None):
+        return None
+    if base and log.state(listing, base.version).table_id != base.table_id:
+        return None
+
+    version, now = base.version + 1 if base else 0, int(time.time() * 1000)
+    info, header = _header(log, listing, base, layout, edit, now)
+    adds = _new_files(edit.added, layout, now) + [dict(action_of(piece)) for piece in edit.revived]
+    counts = [file.rows for file in edit.added] + [piece.row_count() for piece in edit.revived]
+    domains = _assign_row_ids(adds, counts, base, layout, version)
+    vectors = write_vectors(log.store, [mask for _, mask in edit.masked])
+    for (piece, _), vector in zip(edit.masked, vectors, strict=True):
+        stats = loosened(action_of(piece)["stats"], piece.row_count())
+        adds.append({**action_of(piece), "deletionVector": vector, "stats": stats})
+    removes = [action_of(piece) for piece in [*edit.removed, *(piece for piece, _ in edit.masked)]]
+
+    changed = {"dataChange": edit.changes_rows}
+    removal = {**changed, "deletionTimestamp": now, "extendedFileMetadata": True}
+    actions = [
+        *header,
+        *(("txn", action) for action in record_actions(edit.records, now)),
+        *(("domainMetadata", action) for action in domains),
+        *(("remove", as_action("remove", action | removal)) for action in removes),
+        *(("add", as_action("add", action | changed)) for action in adds),
+        *(("cdc", action) for action in _feed_files(edit.feed, layout)),
+    ]
+    info |= {NOTE_KEY: note.model_dump(exclude_none=True), COUNT_KEY: len(actions) + 1}
+    content = serialize_actions([("commitInfo", info), *actions])
+    # A client that retries can collide with its own first attempt.
+    if (
+        log.store.put_if_absent(commit_path(version), content)
+        or log.store.read(commit_path(version)) == content
+    ):
+        return version
+    log.store.delete(path for vector in vectors[:1] if (path := vector_path(vector)))
+    return None
+
+
+def _header(
+    log: Log, listing: Listing, base: DeltaState | None, layout: DeltaLayout, edit: Edit, now: int
+) -> tuple[Action, list[tuple[str, Action]]]:
+    """The `commitInfo`, and the actions that change the protocol and the metadata."""
+    metadata, action = layout.metadata, layout.metadata.action
+    info = {
+        "timestamp": now,
+        **spell_operation(edit.operation),
+        "readVersion": base.version if base else None,
+        "isolationLevel": "Serializable",
+        "isBlindAppend": edit.operation is Operation.APPEND and not edit.records,
+        "engineInfo": "dagster-lake",
+    }
+    if layout.lineage:
+        info["tags"] = {f"{_ROW_TRACKING}.preserved": "true"}
+    if metadata.is_on("inCommitTimestamp"):
+        stamp = now
+        if base and base.version in listing.commits:
+            previous = (log.commit(listing, base.version).timestamp - EPOCH) // timedelta(milliseconds=1)
+            stamp = max(now, previous + 1)
+        info = {"inCommitTimestamp": stamp, **info}
+        if base and not base.metadata.is_on("inCommitTimestamp"):
+            since = {
+                keys.TIMESTAMPS_SINCE_VERSION: str(base.version + 1),
+                keys.TIMESTAMPS_SINCE_TIME: str(stamp),
+            }
+            action = {**action, "configuration": metadata.configuration | since}
+    header = []
+    if base is None or metadata.protocol != base.metadata.protocol:
+        header.append(("protocol", metadata.protocol.action))
+    if layout.is_changed:
+        header.append(("metaData", action))
+    return info, header
+
+
+def _located(files: Sequence[NewFile], layout: DeltaLayout) -> list[Action]:
+    partitions = spell_partitions([file.partition for file in files], layout.definition)
+    return [
+        {"path": quote(file.path, safe="/="), "partitionValues": values, "size": file.size}
+        for file, values in zip(files, partitions, strict=True)
+    ]
+
+
+def _feed_files(files: Sequence[NewFile], layout: DeltaLayout) -> list[Action]:
+    return [{**action, "dataChange": False} for action in _located(files, layout)]
+
+
+def _new_files(files: Sequence[NewFile], layout: DeltaLayout, now: int) -> list[Action]:
+    if not files:
+        return []
+    stats = spell_new_statistics(pl.concat(file.statistics for file in files), layout.file_schema)
+    located = zip(_located(files, layout), stats, strict=True)
+    return [{**action, "modificationTime": now, "stats": text} for action, text in located]
+
+
+def _assign_row_ids(
+    adds: list[Action], counts: Sequence[int], base: DeltaState | None, layout: DeltaLayout, version: int
+) -> list[Action]:
+    """Number the new files' rows in place, and return the action that moves the high-water mark."""
+    metadata = layout.metadata
+    if (
+        not adds
+        or "rowTracking" not in metadata.protocol.features
+        or metadata.flag("delta.rowTrackingSuspended")
+    ):
+        return []
+    domain = base.replay.domains.get(_ROW_TRACKING) if base else None
+    highest = json.loads(domain["configuration"])["rowIdHighWaterMark"] if domain else -1
+    for action, rows in zip(adds, counts, strict=True):
+        if action.get("baseRowId") is None:
+            action |= {"baseRowId": highest + 1, "defaultRowCommitVersion": version}
+            highest += rows
+    mark = json.dumps({"rowIdHighWaterMark": highest})
+    return [{"domain": _ROW_TRACKING, "configuration": mark, "removed": False}]
