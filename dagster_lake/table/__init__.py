@@ -1,0 +1,1 @@
+"""Reading, writing and upkeep, once for all formats."""

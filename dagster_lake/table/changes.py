@@ -1,0 +1,135 @@
+"""What changed in a table between two versions."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Self
+
+import polars as pl
+
+from dagster_lake.model.errors import InputError, SchemaError
+from dagster_lake.model.schema import CHANGE_COLUMNS, CHANGE_TYPE, COMMIT_TIMESTAMP, COMMIT_VERSION, listed
+from dagster_lake.table.rows import Frame
+
+KIND, VERSION, TIME = "_lake_kind", "_lake_version", "_lake_time"
+LABELS = {KIND: pl.String(), VERSION: pl.Int64(), TIME: pl.Datetime("us", "UTC")}
+"""The change columns, under names that no column of a table can have."""
+
+
+class Feed(ABC):
+    """One way of working out changes."""
+
+    is_full = False
+    moved_rows = 0
+    """At most how many rows working them out takes, where that is known."""
+
+    @abstractmethod
+    def labelled(self) -> pl.LazyFrame:
+        """The changed rows, with `LABELS`."""
+
+    def upserts(self) -> pl.LazyFrame:
+        return self.of_kind("insert", "update_postimage")
+
+    def deletes(self) -> pl.LazyFrame:
+        return self.of_kind("delete")
+
+    def of_kind(self, *kinds: str) -> pl.LazyFrame:
+        return self.labelled().filter(pl.col(KIND).is_in(kinds)).drop(*LABELS)
+
+    def is_empty(self) -> bool:
+        return not has_rows(self.labelled())
+
+
+class Changes:
+    """The rows that changed in a table, as lazy frames.
+
+    As the annotation of an asset's input, it asks for only what the asset has not consumed yet::
+
+        @lake_asset(mode="merge", primary_key=["id"])
+        def silver(bronze: Changes) -> pl.LazyFrame:
+            return bronze.upserts
+    """
+
+    def __init__(self, feed: Feed | Callable[[], Feed]) -> None:
+        self._source = feed
+        self._deletes_were_seen = False
+
+    @property
+    def _feed(self) -> Feed:
+        # A step's inputs load one by one, and what each holds can depend on the last.
+        return self._source if isinstance(self._source, Feed) else self._source()
+
+    @classmethod
+    def of(cls, inserts: Frame | None = None, deletes: Frame | None = None) -> Self:
+        """Changes made of the given rows, for a unit test of an asset's function."""
+        return cls(_GivenFeed(inserts, deletes))
+
+    @property
+    def frame(self) -> pl.LazyFrame:
+        """The table's columns plus `_change_type`, `_commit_version` and `_commit_timestamp`."""
+        self._deletes_were_seen = True
+        rows = self._feed.labelled()
+        if taken := [name for name in CHANGE_COLUMNS if name in rows.collect_schema()]:
+            raise SchemaError(
+                f"the source has its own column {listed(taken)}, so `.frame` cannot add it. "
+                "Use `.upserts` and `.deletes`, or ask for the other columns only."
+            )
+        return rows.rename({KIND: CHANGE_TYPE, VERSION: COMMIT_VERSION, TIME: COMMIT_TIMESTAMP})
+
+    @property
+    def upserts(self) -> pl.LazyFrame:
+        """Inserted rows and the new form of updated ones, in commit order. May repeat an unchanged row."""
+        return self._feed.upserts()
+
+    @property
+    def deletes(self) -> pl.LazyFrame:
+        """Deleted rows, in commit order."""
+        self._deletes_were_seen = True
+        return self._feed.deletes()
+
+    @property
+    def is_full(self) -> bool:
+        """Whether these are all of the table's rows, as inserts."""
+        return self._feed.is_full
+
+    @property
+    def is_empty(self) -> bool:
+        return self._feed.is_empty()
+
+
+def overlooked(changes: Changes, *, updates_matter: bool) -> bool:
+    """Whether they take rows back, and their reader never asked about that."""
+    feed = changes._feed
+    if changes._deletes_were_seen or feed.is_full:
+        return False
+    return has_rows(feed.of_kind("delete", "update_preimage") if updates_matter else feed.deletes())
+
+
+def has_rows(rows: pl.LazyFrame) -> bool:
+    return rows.head(1).select(pl.len()).collect().item() > 0
+
+
+def labels(kind: str, version: int, time: datetime | None) -> dict[str, pl.Expr]:
+    return {
+        name: pl.lit(value, LABELS[name]) for name, value in zip(LABELS, (kind, version, time), strict=True)
+    }
+
+
+class _GivenFeed(Feed):
+    def __init__(self, inserts: Frame | None, deletes: Frame | None) -> None:
+        now = datetime.now(UTC)
+        parts = [
+            (rows if isinstance(rows, pl.LazyFrame) else pl.LazyFrame(rows)).with_columns(
+                **labels(kind, 0, now)
+            )
+            for kind, rows in (("delete", deletes), ("insert", inserts))
+            if rows is not None
+        ]
+        if not parts:
+            raise InputError(
+                "`Changes.of` needs `inserts` or `deletes`, if only an empty frame for its columns."
+            )
+        self._rows = pl.concat(parts, how="diagonal_relaxed").select(pl.exclude(*LABELS), *LABELS)
+
+    def labelled(self) -> pl.LazyFrame:
+        return self._rows

@@ -1,0 +1,245 @@
+"""The one loop that every write goes through.
+
+A write that loses a race is planned again on the winner's version, so writers end as if they had run one
+after another.
+"""
+
+import logging
+import random
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import count, takewhile
+
+import polars as pl
+
+from dagster_lake.model.commit import Commit, Edit, NewFile, Note
+from dagster_lake.model.definition import Definition
+from dagster_lake.model.errors import (
+    CommitUnknownError,
+    ConflictError,
+    ConstraintError,
+    GapError,
+    LakeError,
+    MissingFileError,
+    StorageError,
+)
+from dagster_lake.model.format import Layout, TableState
+from dagster_lake.storage.store import Store
+from dagster_lake.table.access import Access
+from dagster_lake.table.declaration import Declaration, check_definition
+from dagster_lake.table.provenance import drift_from, drift_of, rows_as_of, worse
+from dagster_lake.table.staging import discard, stage
+from dagster_lake.table.state_files import digest, state_path, write_state
+
+LAST_WRITE = "write"
+"""The record that names the last write, for when its commit has expired from history."""
+
+_CONFLICT_PATIENCE_SECONDS = 600
+_PUBLISH_TRIES = 3
+
+
+@dataclass(frozen=True)
+class WriteResult:
+    """What a write did. One that changed nothing has the version that it found."""
+
+    version: int
+    committed: bool
+    rows_inserted: int = 0
+    rows_updated: int = 0
+    rows_deleted: int = 0
+
+
+@dataclass
+class Attempt:
+    """One try at a write. The files made through it are deleted if it loses."""
+
+    store: Store
+    base: TableState | None
+    layout: Layout
+    paths: list[str] = field(default_factory=list)
+
+    def stage(self, frames: Iterable[pl.DataFrame], *, feed: bool = False) -> list[NewFile]:
+        files = stage(self.store, self.layout, frames, feed=feed)
+        self.paths += [file.path for file in files]
+        return files
+
+    def write_state(self, state: pl.DataFrame) -> int:
+        number = write_state(self.store, state)
+        self.paths.append(state_path(number))
+        return number
+
+
+class Write(ABC):
+    replaces_rows = False
+
+    def definition(self, existing: Definition) -> Definition:
+        """What the table should become."""
+        return existing
+
+    def first_definition(self, declaration: Declaration) -> Definition | None:
+        """The table that this write creates when there is none, if it can."""
+        return None
+
+    @abstractmethod
+    def edit(self, attempt: Attempt) -> Edit: ...
+
+    def lasting_files(self) -> Iterable[str]:
+        """Files that the write keeps from one attempt to the next."""
+        return ()
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What a refresh adds to a write."""
+
+    declaration: Declaration | None = None
+    """Lets the write create the table."""
+    records: Callable[[Attempt], Mapping[str, int | None]] | None = None
+    """The records to commit with the rows. Raises if the attempt's base is not one to build on."""
+    write_id: str | None = None
+    refresh: str | None = None
+
+
+def commit(access: Access, write: Write, terms: Terms | None = None) -> WriteResult:
+    terms, commit_id = terms or Terms(), uuid.uuid4().hex
+    deadline = time.monotonic() + _CONFLICT_PATIENCE_SECONDS
+    base, attempt, edit, keep = access.format.latest(), None, None, set[str]()
+    try:
+        for tries in count():
+            started = time.monotonic()
+            attempt = Attempt(access.store, base, _layout(access, base, write, terms))
+            try:
+                edit = _plan(attempt, write, terms)
+            except (MissingFileError, GapError):
+                if not _has_moved(access, base):
+                    raise  # Otherwise the base was expired under us, which is one more way to lose.
+            else:
+                if base and not (edit.changes_files or edit.records or attempt.layout.is_changed):
+                    return WriteResult(base.version, committed=False)
+                if terms.write_id:
+                    edit.records[LAST_WRITE] = digest(terms.write_id)
+                note = _note(access, base, edit, commit_id, terms)
+                # From here on the files may be the table's, until we know that they are not.
+                keep = {*attempt.paths, *(file.path for file in edit.added)}
+                version, found = _publish(access, attempt, edit, note)
+                if version is not None:
+                    _tidy(access, version, attempt.layout)
+                    return result_of(version, note)
+                keep = set()
+                if found and found.note:
+                    return result_of(found.version, found.note)
+            discard(access.store, attempt.paths)
+            if time.monotonic() > deadline:
+                break
+            time.sleep(random.uniform(0, min(1.0, (time.monotonic() - started) * min(tries, 4))))
+            base = access.format.latest()
+        raise ConflictError(
+            f"other writers won {tries + 1} times in a row. Nothing was committed: try again."
+        )
+    finally:
+        made = [*(attempt.paths if attempt else ()), *write.lasting_files()]
+        discard(access.store, (path for path in made if path not in keep))
+
+
+def result_of(version: int, note: Note) -> WriteResult:
+    return WriteResult(version, True, note.inserted, note.updated, note.deleted)
+
+
+def _layout(access: Access, base: TableState | None, write: Write, terms: Terms) -> Layout:
+    if base is None:
+        wanted = write.first_definition(terms.declaration) if terms.declaration else None
+        if wanted is None:
+            raise access.missing()
+    else:
+        wanted = write.definition(base.definition)
+        if terms.declaration:
+            wanted = terms.declaration.over(wanted, replaces_rows=write.replaces_rows)
+    check_definition(wanted)
+    return access.format.layout(base, wanted, keeps_files=not write.replaces_rows)
+
+
+def _plan(attempt: Attempt, write: Write, terms: Terms) -> Edit:
+    records = terms.records(attempt) if terms.records else {}
+    edit = write.edit(attempt)
+    if attempt.layout.append_only and edit.changes_rows and (edit.removed or edit.masked):
+        raise ConstraintError(
+            "it is append-only, and this write changes stored rows. Append, or lift the rule."
+        )
+    stored = attempt.base.records if attempt.base else {}
+    edit.records = {
+        name: value for name, value in {**edit.records, **records}.items() if stored.get(name) != value
+    }
+    return edit
+
+
+def _note(access: Access, base: TableState | None, edit: Edit, commit_id: str, terms: Terms) -> Note:
+    drift = edit.drift or "none"
+    if base and edit.drift is None and terms.records is None:
+        drift = worse(
+            drift_of(access.format, base), drift_from(edit.operation) if edit.changes_rows else "none"
+        )
+    return Note(
+        id=commit_id,
+        write_id=terms.write_id,
+        inserted=edit.inserted,
+        updated=edit.updated,
+        deleted=edit.deleted,
+        refresh=terms.refresh,
+        rows_as_of=rows_as_of(access.format, base) if base and not edit.changes_rows else None,
+        drift=drift,
+    )
+
+
+def _publish(access: Access, attempt: Attempt, edit: Edit, note: Note) -> tuple[int | None, Commit | None]:
+    """The version, if it landed. If not, any commit that another attempt at the same write landed."""
+    failure: Exception | None = None
+    for pause in range(_PUBLISH_TRIES):
+        time.sleep(pause * 0.2)
+        has_lost = False
+        try:
+            if (version := access.format.publish(attempt.base, attempt.layout, edit, note)) is not None:
+                return version, None
+            has_lost = True
+        except StorageError as error:
+            failure = error
+        try:
+            later = _commits_after(access, attempt.base)
+        except StorageError as error:
+            failure = error
+            continue
+        for each in later:
+            if each.note and each.note.id == note.id:
+                return each.version, None
+        if later or has_lost:
+            twins = (
+                each for each in later if each.note and note.write_id and each.note.write_id == note.write_id
+            )
+            return None, next(twins, None)
+    raise CommitUnknownError(
+        f"storage failed while commit {note.id} was published, so it may or may not land ({failure}). "
+        "Nothing was deleted. Look at `history()` before writing the same rows again."
+    ) from failure
+
+
+def _commits_after(access: Access, base: TableState | None) -> list[Commit]:
+    head = access.format.latest()
+    commits = access.format.commits(head) if head else ()
+    return list(takewhile(lambda each: base is None or each.order > base.order, commits))
+
+
+def _has_moved(access: Access, base: TableState | None) -> bool:
+    head = access.format.latest()
+    return (head and head.version) != (base and base.version)
+
+
+def _tidy(access: Access, version: int, layout: Layout) -> None:
+    try:
+        access.format.tidy(version, layout)
+    except LakeError as error:
+        # Raising would invite the caller to write the rows a second time.
+        logging.getLogger(__name__).warning(
+            "Version %s is committed, but its checkpoint failed. %s", version, error
+        )

@@ -1,0 +1,199 @@
+"""Cursors: which version of each source a target has consumed. They are records of the target's commits."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Literal
+from urllib.parse import quote
+
+import polars as pl
+
+from dagster_lake.model.commit import Drift, Operation, Records
+from dagster_lake.model.errors import (
+    ConflictError,
+    GapError,
+    InputError,
+    StorageError,
+    VersionNotFoundError,
+    concerning,
+)
+from dagster_lake.model.format import TableState
+from dagster_lake.table.access import Access
+from dagster_lake.table.column_changes import check_columns_carry_over
+from dagster_lake.table.commit_loop import Attempt
+from dagster_lake.table.feeds import CommitRange, FeedKind, narrowed
+from dagster_lake.table.holds import hold_if_writable, release_hold
+from dagster_lake.table.provenance import drift_of
+from dagster_lake.table.reading import RowMeter
+from dagster_lake.table.snapshot import scan_state
+
+PinnedBy = Literal["user", "upstream"] | None
+
+DEFAULT_HOLD_AGE = timedelta(days=30)
+
+QUERY = "query"
+"""The record of the query whose result the rows are."""
+
+_CURSOR, _START = "cursor/", "start/"
+_FULL_REFRESH_HOLD_AGE = timedelta(days=1)
+
+
+@dataclass(frozen=True)
+class Source:
+    """An input of a refresh, pinned at `state`."""
+
+    name: str
+    access: Access
+    state: TableState
+    pinned_by: PinnedBy = None
+    columns: Sequence[str] | None = None
+    where: str | None = None
+    kind: FeedKind = "net"
+    start_version: int | None = None
+    meter: RowMeter = field(default_factory=RowMeter)
+
+    def scan(self) -> pl.LazyFrame:
+        return narrowed(
+            scan_state(self.access.uri, self.state, self.meter), self.state, self.columns, self.where
+        )
+
+    @property
+    def cursor_prefix(self) -> str:
+        return f"{_CURSOR}{quote(self.name, safe='')}/"
+
+    @property
+    def cursor_name(self) -> str:
+        return f"{self.cursor_prefix}{self.state.table_id}"
+
+    @property
+    def start_name(self) -> str:
+        return f"{_START}{quote(self.name, safe='')}"
+
+
+class Cursors:
+    """A target's cursors as one refresh found them, and as it will leave them."""
+
+    def __init__(self, target: Access, sources: Sequence[Source], max_hold_age: timedelta) -> None:
+        self._target = target
+        self._sources = sources
+        self._max_hold_age = max_hold_age
+        self._reached = {source.name: source.state for source in sources}
+        self._restarted: set[str] = set()
+        self._is_full = False
+        self.base = target.format.latest()
+        self.stored: Records = self.base.records if self.base else {}
+        self.drift: Drift = drift_of(target.format, self.base) if self.base else "none"
+
+    def restart(self, source: Source) -> bool:
+        """Put the source's `start_version` in place of a cursor that cannot be trusted, if it may be.
+
+        It acts once, so that one left in the code cannot replay anything at a later gap.
+        """
+        if source.start_version is None or self.stored.get(source.start_name) == source.start_version:
+            return False
+        self._restarted.add(source.name)
+        return True
+
+    def is_restarted(self, source: Source) -> bool:
+        return source.name in self._restarted
+
+    @property
+    def has_any(self) -> bool:
+        return bool(_progress(self.stored))
+
+    def pending(
+        self, source: Source, consumed: Sequence[str] | None, *, may_be_restored: bool = True
+    ) -> CommitRange:
+        """The source's commits that the target has not consumed, held against expiry. Raises GapError."""
+        with concerning(source.access.uri):
+            since = self._position(source)
+            if since.order > source.state.order and source.pinned_by == "user":
+                raise InputError(
+                    f"input {source.name!r} is pinned at version {source.state.version}, but version "
+                    f"{since.version} is consumed already. "
+                    "To go back, run with the tag lake/full_refresh=true."
+                )
+            until = self._reached[source.name] = max(source.state, since, key=lambda state: state.order)
+            commits = CommitRange(source.access, since.version, until)
+            fields = [each for each in until.definition.schema if consumed is None or each.name in consumed]
+            check_columns_carry_over(since.definition.schema, fields, by_name_too=True)
+            if not may_be_restored and any(
+                files.commit.operation is Operation.RESTORE and files.commit.changes_rows
+                for files in commits.files
+            ):
+                raise GapError(
+                    "it was restored, and `sequence_by` would ignore the older rows that came back."
+                )
+            return commits
+
+    def start_over(self) -> None:
+        self._is_full = True
+        self._reached = {source.name: source.state for source in self._sources}
+        for source in self._sources:
+            # Beside the cursor's own hold, which must outlast a refresh that fails.
+            hold_if_writable(
+                source.access, self._full_refresh_holder(source), source.state, _FULL_REFRESH_HOLD_AGE
+            )
+
+    def records(self, attempt: Attempt) -> Mapping[str, int | None]:
+        """What to commit, provided that the cursors are still those that were read."""
+        current = attempt.base.records if attempt.base else {}
+        ours = {source.cursor_name: self._reached[source.name].version for source in self._sources}
+        if _progress(current) != _progress(self.stored):
+            raise CursorsMovedError(covers_ours=not self._is_full and ours.items() <= current.items())
+        if attempt.base and self.base and attempt.base.version != self.base.version and not self._is_full:
+            drift = drift_of(self._target.format, attempt.base)
+            if drift != self.drift and (drift != "edited" or QUERY in current):
+                raise ConflictError("another writer changed its rows during the refresh. Run it again.")
+        starts = {
+            each.start_name: each.start_version for each in self._sources if each.start_version is not None
+        }
+        return {**dict.fromkeys(_progress(current)), **ours, **starts}
+
+    def settle(self) -> None:
+        """After the commit, let expiry have what is now consumed."""
+        for source in self._sources:
+            try:
+                hold_if_writable(
+                    source.access, self._holder(source), self._reached[source.name], self._max_hold_age
+                )
+                if self._is_full:
+                    release_hold(source.access, self._full_refresh_holder(source))
+            except (StorageError, VersionNotFoundError) as error:
+                logging.getLogger(__name__).warning(
+                    "The refresh is committed, but its hold did not move. %s", error
+                )
+
+    def _position(self, source: Source) -> TableState:
+        version = self.stored.get(source.cursor_name)
+        if source.name in self._restarted:
+            version = source.start_version
+        elif self.drift == "replaced":
+            raise GapError("its rows were restored or replaced by another writer.", self._target.uri)
+        if version is None:
+            if any(name.startswith(source.cursor_prefix) for name in self.stored):
+                raise GapError("it is not the table that was consumed before: it was made anew or moved.")
+            raise GapError(f"it has rows but no cursor for the input {source.name!r}.", self._target.uri)
+        try:
+            since = source.state if version == source.state.version else source.access.format.state(version)
+            hold_if_writable(source.access, self._holder(source), since, self._max_hold_age)
+        except VersionNotFoundError as error:
+            raise GapError(f"its history at the cursor is gone: {error.message}") from error
+        return since
+
+    def _holder(self, source: Source) -> str:
+        return f"{self._target.uri} (input {source.name})"
+
+    def _full_refresh_holder(self, source: Source) -> str:
+        return f"{self._target.uri} (full refresh from {source.name})"
+
+
+class CursorsMovedError(ConflictError):
+    def __init__(self, covers_ours: bool) -> None:
+        super().__init__("another run refreshed it meanwhile, so this one committed nothing. Run it again.")
+        self.covers_ours = covers_ours
+
+
+def _progress(records: Records) -> dict[str, int]:
+    return {name: value for name, value in records.items() if name.startswith(_CURSOR) or name == QUERY}

@@ -1,0 +1,79 @@
+"""The options that a table is declared with, applied to a new table or to one that exists."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, get_args
+
+import pyarrow as pa
+
+from dagster_lake.model.definition import Definition
+from dagster_lake.model.errors import InputError, SchemaError
+from dagster_lake.model.schema import check_names, listed
+
+RowUpdates = Literal["merge_on_read", "copy_on_write"]
+
+_RESERVED_PREFIX = "_lake_"
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """None leaves an existing table's setting as it is."""
+
+    primary_key: Sequence[str] | None = None
+    partition_by: Sequence[str] | None = None
+    row_updates: RowUpdates | None = None
+    properties: Mapping[str, str] = field(default_factory=dict)
+    prefers_merge_on_read: bool = False
+    """For a new table whose rows will change although it has no key."""
+
+    def __post_init__(self) -> None:
+        if self.row_updates not in (None, *get_args(RowUpdates)):
+            raise InputError(
+                f"row_updates is {self.row_updates!r}. Choose from {listed(get_args(RowUpdates))}."
+            )
+        for key, value in self.properties.items():
+            if not isinstance(key, str) or not isinstance(value, str):
+                raise InputError(f"the property {key!r} is not text. Give names and values as strings.")
+
+    def new(self, schema: pa.Schema) -> Definition:
+        blank = Definition(schema, merge_on_read=bool(self.primary_key) or self.prefers_merge_on_read)
+        return self.over(blank, replaces_rows=True)
+
+    def over(self, existing: Definition, *, replaces_rows: bool) -> Definition:
+        key = existing.primary_key if self.primary_key is None else tuple(self.primary_key)
+        partition_by = existing.partition_by if self.partition_by is None else tuple(self.partition_by)
+        for option, before, after in (
+            ("primary_key", existing.primary_key or key, key),
+            ("partition_by", existing.partition_by, partition_by),
+        ):
+            if before != after and not replaces_rows:
+                raise InputError(
+                    f"its {option} is {list(before)}, and {list(after)} was declared. "
+                    "Declare what it has, or replace its rows with a full refresh."
+                )
+        return replace(
+            existing,
+            primary_key=key,
+            partition_by=partition_by,
+            merge_on_read=self.row_updates == "merge_on_read" if self.row_updates else existing.merge_on_read,
+            properties={**existing.properties, **self.properties},
+        )
+
+
+def check_definition(definition: Definition) -> None:
+    names = definition.schema.names
+    check_names(definition.schema)
+    if not names:
+        raise SchemaError("it would have no columns. Give it at least one.")
+    if reserved := [name for name in names if name.startswith(_RESERVED_PREFIX)]:
+        raise SchemaError(
+            f"column names that start with {_RESERVED_PREFIX!r} are reserved. Rename {reserved[0]!r}."
+        )
+    if unknown := [name for name in definition.primary_key if name not in names]:
+        raise SchemaError(
+            f"the primary key needs the column {listed(unknown)}. Its columns are {listed(names)}."
+        )
+
+
+def names_of(names: str | Sequence[str] | None) -> tuple[str, ...] | None:
+    return None if names is None else (names,) if isinstance(names, str) else tuple(names)

@@ -1,0 +1,245 @@
+"""The ways to see a range of commits: all rows, net changes, each commit's changes, or appends alone."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Literal
+
+import polars as pl
+import pyarrow as pa
+
+from dagster_lake.model.commit import CommitFiles, Operation
+from dagster_lake.model.errors import DamagedTableError, GapError, MissingFileError
+from dagster_lake.model.format import TableState
+from dagster_lake.model.predicate import Where, condition
+from dagster_lake.model.schema import CHANGE_TYPE, STORED_NAME, columns, polars_schema, project
+from dagster_lake.model.slice import Slice
+from dagster_lake.storage.parallel import ordered_map
+from dagster_lake.table.access import Access
+from dagster_lake.table.change_reader import STEP, ChangeReader, as_kind
+from dagster_lake.table.changes import KIND, Feed, has_rows, labels
+from dagster_lake.table.holds import floor_of
+from dagster_lake.table.movement import Movement, fold
+from dagster_lake.table.multisets import join_on, without
+from dagster_lake.table.reading import RowMeter, Selection
+from dagster_lake.table.snapshot import scan_state
+
+FeedKind = Literal["net", "all", "appends"]
+
+
+def full_feed(
+    access: Access,
+    state: TableState,
+    names: Sequence[str] | None,
+    where: Where | None,
+    meter: RowMeter | None,
+) -> Feed:
+    newest = next(access.format.commits(state), None)
+    rows = narrowed(scan_state(access.uri, state, meter), state, names, where)
+    return _FullFeed(rows, labels("insert", state.version, newest.timestamp if newest else None))
+
+
+def narrowed(
+    rows: pl.LazyFrame, state: TableState, names: Sequence[str] | None, where: Where | None
+) -> pl.LazyFrame:
+    schema = state.definition.schema
+    if where is not None:
+        rows = rows.filter(condition(where, polars_schema(schema)))
+    return rows if names is None else rows.select(columns(project(schema, names).names))
+
+
+class CommitRange:
+    """The commits in (since, until]. Raises GapError unless their changes can be read."""
+
+    def __init__(self, access: Access, since: int | None, until: TableState) -> None:
+        self._access = access
+        self._until = until
+        self.files = access.format.commit_files(since, until)
+        if (
+            self.files
+            and (floor := floor_of(access, until.table_id))
+            and self.files[0].commit.order <= floor.order
+        ):
+            raise GapError(
+                f"its history before version {floor.version} has expired. "
+                f"Versions {floor.version} to {access.head().version} are available."
+            )
+
+    @property
+    def changes_rows(self) -> bool:
+        return any(files.commit.changes_rows for files in self.files)
+
+    def feed(
+        self,
+        kind: FeedKind,
+        names: Sequence[str] | None = None,
+        where: Where | None = None,
+        meter: RowMeter | None = None,
+        *,
+        exact_upserts: bool = False,
+    ) -> Feed:
+        definition = self._until.definition
+        reader = ChangeReader(
+            self._access.uri,
+            definition,
+            definition.schema.names if names is None else project(definition.schema, names).names,
+            None if where is None else condition(where, polars_schema(definition.schema)),
+            [files.commit for files in self.files],
+            meter,
+        )
+        try:
+            feed = (
+                _NetFeed(reader, self.files, exact_upserts)
+                if kind == "net"
+                else _CommitFeed(reader, self.files, kind)
+            )
+        except MissingFileError as error:
+            raise GapError(f"its changes cannot be read: {error.message}") from error
+        self._check_present(feed.slices)
+        return feed
+
+    def _check_present(self, slices: Sequence[Slice]) -> None:
+        """Now, and not halfway through a read, so that the caller can still choose to rebuild."""
+        paths = pl.Series([piece.path for piece in slices], dtype=pl.String).unique(maintain_order=True)
+        former = paths.filter(~paths.is_in(self._until.slice_index()["path"].implode())).to_list()
+        for path, exists in zip(former, ordered_map(self._access.store.exists, former), strict=True):
+            if not exists:
+                raise GapError(f"its changes need {path}, which was vacuumed. Start from a newer version.")
+
+
+class _FullFeed(Feed):
+    is_full = True
+
+    def __init__(self, rows: pl.LazyFrame, constants: dict[str, pl.Expr]) -> None:
+        self._rows = rows
+        self._constants = constants
+
+    def labelled(self) -> pl.LazyFrame:
+        return self._rows.with_columns(**self._constants)
+
+    def upserts(self) -> pl.LazyFrame:
+        return self._rows
+
+    def deletes(self) -> pl.LazyFrame:
+        return self._rows.clear()
+
+
+class _NetFeed(Feed):
+    def __init__(self, reader: ChangeReader, commits: Sequence[CommitFiles], exact_upserts: bool) -> None:
+        self._reader = reader
+        self._movement = movement = fold(commits)
+        self._exact_upserts = exact_upserts
+        self.slices = [moved.slice for moved in (*movement.born, *movement.died, *movement.passing)]
+        self.moved_rows = sum(len(moved.positions) for moved in (*movement.born, *movement.died))
+
+    def labelled(self) -> pl.LazyFrame:
+        def produce(names: list[str]) -> Iterator[pl.DataFrame]:
+            if self._movement.died:
+                yield self._net
+            else:
+                yield from (
+                    as_kind(rows, "insert") for rows in self._reader.stream(self._movement.born, names)
+                )
+
+        return self._reader.lazy(produce, labelled=True)
+
+    def upserts(self) -> pl.LazyFrame:
+        reader, movement = self._reader, self._movement
+        if self._exact_upserts and movement.died:
+            return super().upserts()
+
+        def produce(names: list[str]) -> Iterator[pl.DataFrame]:
+            # A new row that was compacted and then removed died in another file than it was born in.
+            if movement.born and (
+                moved := [each for each in movement.died if each.slice.path in movement.repacked]
+            ):
+                yield without(
+                    reader.gather(movement.born, reader.names),
+                    reader.gather(moved, reader.names),
+                    reader.names,
+                )
+            else:
+                yield from reader.stream(movement.born, names)
+
+        return reader.lazy(produce, labelled=False)
+
+    def deletes(self) -> pl.LazyFrame:
+        reader, movement = self._reader, self._movement
+
+        def produce(names: list[str]) -> Iterator[pl.DataFrame]:
+            if not movement.died:
+                return
+            if reader.key:
+                # While no key died twice, keys alone tell a delete from an update.
+                died = reader.gather(movement.died, [*reader.key, *names])
+                if not died.select(columns(reader.key)).is_duplicated().any():
+                    gone = join_on(died, reader.gather(movement.born, reader.key), reader.key, "anti")
+                    yield reader.dated(as_kind(gone, "delete"), movement, died)
+                    return
+            yield self._net.filter(pl.col(KIND) == "delete")
+
+        return reader.lazy(produce, labelled=False)
+
+    def of_kind(self, *kinds: str) -> pl.LazyFrame:
+        if not self._movement.died and "insert" not in kinds:
+            return self.deletes()
+        return super().of_kind(*kinds)
+
+    def is_empty(self) -> bool:
+        born, died = (
+            sum(len(each.positions) for each in side) for side in (self._movement.born, self._movement.died)
+        )
+        if self._reader.where is None and (born != died or not born):
+            return born == died
+        return not has_rows(self.labelled())
+
+    @cached_property
+    def _net(self) -> pl.DataFrame:
+        return self._reader.net(self._movement)
+
+
+class _CommitFeed(Feed):
+    def __init__(self, reader: ChangeReader, commits: Sequence[CommitFiles], kind: FeedKind) -> None:
+        self._reader = reader
+        self._appends_only = kind == "appends"
+        self._steps: list[tuple[int, CommitFiles, Movement]] = []
+        self.slices: list[Slice] = []
+        for step, files in enumerate(commits):
+            if self._appends_only and (not files.added or files.commit.operation is Operation.DELETE):
+                continue
+            movement = Movement() if files.feed else fold([files], step)
+            if movement.born or files.feed or not self._appends_only:
+                self._steps.append((step, files, movement))
+                self.slices += files.feed or [moved.slice for moved in (*movement.born, *movement.died)]
+
+    def labelled(self) -> pl.LazyFrame:
+        def produce(names: list[str]) -> Iterator[pl.DataFrame]:
+            for step, files, movement in self._steps:
+                for frame in self._changes(step, files, movement, names):
+                    yield frame.filter(pl.col(KIND) == "insert") if self._appends_only else frame
+
+        return self._reader.lazy(produce, labelled=True)
+
+    def of_kind(self, *kinds: str) -> pl.LazyFrame:
+        takes_back = not self._appends_only and any(
+            files.feed or moves.died for _, files, moves in self._steps
+        )
+        return super().of_kind(*kinds) if takes_back or "insert" in kinds else super().of_kind(*kinds).clear()
+
+    def _changes(
+        self, step: int, files: CommitFiles, movement: Movement, names: list[str]
+    ) -> Iterator[pl.DataFrame]:
+        reader = self._reader
+        if files.feed:
+            selections = [Selection(piece, None, {STEP: pl.lit(step, pl.Int64)}) for piece in files.feed]
+            kind = pa.field(KIND, pa.string(), metadata={STORED_NAME: CHANGE_TYPE})
+            for frame in reader.read(selections, names, kind):
+                if frame[KIND].has_nulls():
+                    raise DamagedTableError(
+                        f"a change file of version {files.commit.version} lacks change types."
+                    )
+                yield frame
+        elif movement.born and movement.died and (files.feed is None or self._appends_only):
+            yield reader.net(movement)
+        else:
+            yield from (as_kind(rows, "delete") for rows in reader.stream(movement.died, names))
+            yield from (as_kind(rows, "insert") for rows in reader.stream(movement.born, names))

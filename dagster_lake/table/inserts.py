@@ -1,0 +1,141 @@
+"""Writes that bring a stream of new rows: create, append and overwrite."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import polars as pl
+import pyarrow as pa
+
+from dagster_lake.model.commit import Edit, NewFile, Operation
+from dagster_lake.model.definition import Definition
+from dagster_lake.model.errors import InputError, TableExistsError
+from dagster_lake.model.format import Layout
+from dagster_lake.model.predicate import Where, condition
+from dagster_lake.model.schema import identity, polars_schema, project
+from dagster_lake.storage.parquet_reader import parquet_blocks
+from dagster_lake.storage.store import Store
+from dagster_lake.table.commit_loop import Attempt, Write
+from dagster_lake.table.conforming import check_rows, completed, typed
+from dagster_lake.table.declaration import Declaration
+from dagster_lake.table.locating import rows_where
+from dagster_lake.table.removal import remove_rows, stored_rows, write_feed
+from dagster_lake.table.rows import Batch, Rows
+from dagster_lake.table.schema_fit import SchemaMode, check_typed, fit_schema
+from dagster_lake.table.snapshot import row_count
+from dagster_lake.table.staging import discard, stage
+from dagster_lake.table.state_files import STATE
+
+
+class Create(Write):
+    def __init__(self, schema: pa.Schema) -> None:
+        self._schema = schema
+
+    def definition(self, existing: Definition) -> Definition:
+        raise TableExistsError("there is a table here already. Use `open_table`, or choose another location.")
+
+    def first_definition(self, declaration: Declaration) -> Definition:
+        check_typed(self._schema)
+        return declaration.new(self._schema)
+
+    def edit(self, attempt: Attempt) -> Edit:
+        return Edit(Operation.CREATE)
+
+
+class FrameWrite(Write):
+    """A write whose frame may create the table or change its schema."""
+
+    def __init__(self, schema: pa.Schema, schema_mode: SchemaMode, *, replaces_rows: bool) -> None:
+        if schema_mode == "overwrite" and not replaces_rows:
+            raise InputError('schema_mode="overwrite" replaces every row. Use it with a whole overwrite.')
+        self._frame_schema = schema
+        self._schema_mode = schema_mode
+        self.replaces_rows = replaces_rows
+
+    def definition(self, existing: Definition) -> Definition:
+        schema = fit_schema(
+            existing.schema, self._stored_part(existing), self._schema_mode, existing.generated
+        )
+        return replace(existing, schema=schema)
+
+    def first_definition(self, declaration: Declaration) -> Definition:
+        check_typed(schema := self._stored_part(None))
+        return declaration.new(schema)
+
+    def _stored_part(self, existing: Definition | None) -> pa.Schema:
+        return self._frame_schema
+
+
+class Append(FrameWrite):
+    def __init__(self, rows: Rows, schema_mode: SchemaMode, *, replaces_rows: bool = False) -> None:
+        super().__init__(rows.schema, schema_mode, replaces_rows=replaces_rows)
+        self._rows = rows
+        self._layout: Layout | None = None
+        self._files: list[NewFile] = []
+
+    def edit(self, attempt: Attempt) -> Edit:
+        files = self._staged(attempt)
+        edit = Edit(Operation.APPEND, added=list(files), inserted=sum(file.rows for file in files))
+        if self.replaces_rows:
+            clear(attempt, edit)
+        return edit
+
+    def lasting_files(self) -> Iterable[str]:
+        return [file.path for file in self._files]
+
+    def _staged(self, attempt: Attempt) -> list[NewFile]:
+        """The source is evaluated once. If the table has changed since, the files are converted."""
+        layout, earlier = attempt.layout, self._layout
+        if earlier is None or earlier.definition != layout.definition:
+            batches: Iterable[Batch] = self._rows.batches
+            if earlier is not None:
+                given = project(earlier.definition.schema, self._rows.schema.names)
+                batches = read_back(attempt.store, self._files, given)
+            frames = self._checked(completed(typed(batches, layout.definition.schema), layout), layout)
+            stale, self._files, self._layout = self._files, stage(attempt.store, layout, frames), layout
+            discard(attempt.store, (file.path for file in stale))
+        return self._files
+
+    def _checked(self, frames: Iterator[pl.DataFrame], layout: Layout) -> Iterator[pl.DataFrame]:
+        return frames
+
+
+class ReplaceWhere(Append):
+    def __init__(self, rows: Rows, where: Where, schema_mode: SchemaMode) -> None:
+        super().__init__(rows, schema_mode)
+        self._where = where
+
+    def edit(self, attempt: Attempt) -> Edit:
+        schema = attempt.layout.definition.schema
+        predicate = condition(self._where, polars_schema(schema))
+        edit = super().edit(attempt)
+        edit.operation = Operation.REPLACE_WHERE
+        doomed = rows_where(attempt.base, schema, predicate) if attempt.base else {}
+        edit.deleted = sum(map(len, doomed.values()))
+        remove_rows(attempt, edit, doomed)
+        if any(len(positions) < piece.row_count() - piece.dead_rows for piece, positions in doomed.items()):
+            new_rows = read_back(attempt.store, self._files, schema)
+            write_feed(attempt, edit, delete=stored_rows(attempt, doomed), insert=new_rows)
+        return edit
+
+    def _checked(self, frames: Iterator[pl.DataFrame], layout: Layout) -> Iterator[pl.DataFrame]:
+        predicate = condition(self._where, polars_schema(layout.definition.schema))
+        for frame in frames:
+            check_rows(frame, {f"the overwrite's own condition `{self._where}`": predicate})
+            yield frame
+
+
+def clear(attempt: Attempt, edit: Edit) -> None:
+    """Make `edit` replace all that the table holds, and what it remembers about those rows."""
+    edit.operation = Operation.OVERWRITE
+    if attempt.base:
+        edit.removed, edit.deleted = attempt.base.slices(), row_count(attempt.base)
+        edit.records = {name: None for name in attempt.base.records if name.startswith(STATE)} | edit.records
+
+
+def read_back(store: Store, files: Iterable[NewFile], schema: pa.Schema) -> Iterator[pl.DataFrame]:
+    for file in files:
+        constants = {
+            identity(field): file.partition[field.name] for field in schema if field.name in file.partition
+        }
+        for block in parquet_blocks(store, file.path, schema, constants):
+            yield pl.DataFrame(block.read())

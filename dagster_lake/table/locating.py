@@ -1,0 +1,82 @@
+"""Find stored rows, by a condition or by their values."""
+
+from collections.abc import Iterator, Sequence
+
+import polars as pl
+import pyarrow as pa
+from pyroaring import BitMap
+
+from dagster_lake.model.expressions import has_node
+from dagster_lake.model.format import TableState
+from dagster_lake.model.pruning import matching_slices, slices_holding
+from dagster_lake.model.schema import columns, polars_schema, project
+from dagster_lake.model.slice import Slice
+from dagster_lake.table.reading import POSITION, Selection, as_bitmap, collect, lazy_frame, read_selections
+
+SLICE = "_lake_slice"
+"""A row's slice, as an index into a list that comes with the rows."""
+
+PLACE = {SLICE: pl.UInt32(), POSITION: pl.UInt32()}
+
+Places = dict[Slice, BitMap]
+
+
+def rows_where(state: TableState, schema: pa.Schema, predicate: pl.Expr) -> Places:
+    slices = matching_slices(state, predicate)
+    named = predicate.meta.root_names()
+    read = schema if has_node(predicate, "Selector") else project(schema, named)
+    places: Places = {}
+    for frame in read_placed([Selection(piece) for piece in slices], read):
+        found = frame.filter(frame.drop(*PLACE).with_columns(_lake_match=predicate)["_lake_match"])
+        if found.height:
+            places.setdefault(slices[found[SLICE][0]], BitMap()).update(as_bitmap(found[POSITION]))
+    return places
+
+
+def read_placed(selections: Sequence[Selection], schema: pa.Schema) -> Iterator[pl.DataFrame]:
+    labelled = (
+        Selection(each.slice, each.positions, {SLICE: pl.lit(index, pl.UInt32)})
+        for index, each in enumerate(selections)
+    )
+    return read_selections(labelled, schema, with_positions=True)
+
+
+def places_of(found: pl.DataFrame, slices: Sequence[Slice]) -> Places:
+    parts = found.select(*PLACE).sort(SLICE).partition_by(SLICE)
+    return {slices[part[SLICE][0]]: as_bitmap(part[POSITION]) for part in parts}
+
+
+def selections_of(places: Places) -> list[Selection]:
+    return [Selection(piece, positions) for piece, positions in places.items()]
+
+
+class KeyFinder:
+    """Finds the stored rows with some keys. After a conflict it reads only the slices that changed."""
+
+    def __init__(self, uri: str) -> None:
+        self._uri = uri
+        self._schema = pa.schema([])
+        self._seen: dict[tuple[str, str | None], pl.DataFrame] = {}
+
+    def find(
+        self, state: TableState, keys: pl.DataFrame, schema: pa.Schema
+    ) -> tuple[list[Slice], pl.DataFrame]:
+        """The rows' places and their columns in `schema`. The keys must be the same on every call."""
+        if not schema.equals(self._schema, check_metadata=True):
+            self._schema, self._seen = schema, {}
+        slices = slices_holding(state, keys) if keys.height else []
+        if fresh := [piece for piece in slices if (piece.path, piece.mask_id) not in self._seen]:
+            selections = [Selection(piece) for piece in fresh]
+            stored = lazy_frame(
+                self._uri, {**polars_schema(schema), **PLACE}, lambda *_: read_placed(selections, schema)
+            )
+            found = stored.join(keys.lazy(), on=columns(keys.columns), how="semi", nulls_equal=True).collect()
+            parts = found.partition_by(SLICE, as_dict=True)
+            for index, piece in enumerate(fresh):
+                self._seen[piece.path, piece.mask_id] = parts.get((index,), found.clear())
+        hits = [piece for piece in slices if self._seen[piece.path, piece.mask_id].height]
+        labelled = (
+            self._seen[piece.path, piece.mask_id].with_columns(pl.lit(index, pl.UInt32).alias(SLICE))
+            for index, piece in enumerate(hits)
+        )
+        return hits, collect(labelled, schema, **PLACE)

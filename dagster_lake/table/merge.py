@@ -1,0 +1,163 @@
+"""Merge rows into a table by key."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+
+import polars as pl
+import pyarrow as pa
+
+from dagster_lake.model.commit import Edit, Operation
+from dagster_lake.model.definition import Definition
+from dagster_lake.model.errors import InputError, SchemaError
+from dagster_lake.model.predicate import Where, condition
+from dagster_lake.model.schema import CHANGE_COLUMNS, ROW_ID, column, columns, listed, polars_schema, project
+from dagster_lake.model.slice import Slice
+from dagster_lake.table.commit_loop import Attempt
+from dagster_lake.table.conforming import completed, typed
+from dagster_lake.table.inserts import FrameWrite, clear
+from dagster_lake.table.locating import PLACE, KeyFinder, places_of, selections_of
+from dagster_lake.table.merge_source import IS_DELETE, one_event_a_key
+from dagster_lake.table.multisets import join_on
+from dagster_lake.table.reading import collect, read_selections
+from dagster_lake.table.removal import remove_rows, stored_rows, write_feed
+from dagster_lake.table.rows import Rows
+from dagster_lake.table.schema_fit import SchemaMode
+from dagster_lake.table.tombstones import DEFAULT_RETENTION, Tombstones
+
+_IS_STORED, _STORED_SEQUENCE = "_lake_is_stored", "_lake_stored_sequence"
+
+
+@dataclass(frozen=True)
+class MergeRule:
+    on: Sequence[str] | None = None
+    sequence_by: str | None = None
+    delete_when: Where | None = None
+    skip_unchanged: bool = False
+    tombstone_retention: timedelta = DEFAULT_RETENTION
+
+
+class Merge(FrameWrite):
+    def __init__(
+        self, uri: str, rows: Rows, rule: MergeRule, schema_mode: SchemaMode, *, replaces_rows: bool = False
+    ) -> None:
+        super().__init__(rows.schema, schema_mode, replaces_rows=replaces_rows)
+        self._rule = rule
+        self._finder = KeyFinder(uri)
+        kinds = polars_schema(rows.schema)
+        self._is_delete = pl.lit(False) if rule.delete_when is None else condition(rule.delete_when, kinds)
+        self._source = collect(typed(rows.batches, rows.schema), rows.schema)
+
+    def edit(self, attempt: Attempt) -> Edit:
+        rule, schema = self._rule, attempt.layout.definition.schema
+        key = self._key(attempt.layout.definition)
+        events = self._events(schema, key)
+        slices, stored = self._stored(attempt, events, key)
+        edit = Edit(Operation.MERGE)
+
+        sequence = pl.lit(None) if rule.sequence_by is None else column(rule.sequence_by).max()
+        newest = stored.group_by(columns(key)).agg(
+            sequence.alias(_STORED_SEQUENCE), pl.lit(True).alias(_IS_STORED)
+        )
+        events = join_on(events, newest, key, "left").with_columns(pl.col(_IS_STORED).fill_null(False))
+        if rule.sequence_by is not None:
+            tombstones = Tombstones(
+                attempt, key, rule.sequence_by, rule.tombstone_retention, start_empty=self.replaces_rows
+            )
+            events = events.remove(column(rule.sequence_by) < pl.col(_STORED_SEQUENCE))
+            events = events.remove(~pl.col(_IS_STORED) & tombstones.outrank(events))
+            edit.records = tombstones.remember(events.filter(IS_DELETE))
+
+        upserts = events.remove(IS_DELETE).drop(IS_DELETE, _STORED_SEQUENCE)
+        inserts = upserts.remove(_IS_STORED).drop(_IS_STORED)
+        updates = upserts.filter(_IS_STORED).drop(_IS_STORED)
+        updates = self._over_stored_rows(attempt, updates, slices, join_on(stored, updates, key, "semi"), key)
+        inserts, updates = completed([inserts, updates], attempt.layout)
+        edit.added = attempt.stage([pl.concat([updates, inserts], how="diagonal")])
+
+        deleted = join_on(stored, events.filter(IS_DELETE), key, "semi")
+        replaced = join_on(stored, updates, key, "semi")
+        remove_rows(attempt, edit, places_of(pl.concat([deleted, replaced]), slices))
+        edit.inserted, edit.updated = inserts.height, updates.height
+        edit.deleted = deleted.height + replaced.height - updates.height
+        if deleted.height or replaced.height:
+            # Of several stored rows with one key, one is updated and the others go.
+            is_first = pl.struct(columns(key)).is_first_distinct()
+            write_feed(
+                attempt,
+                edit,
+                delete=stored_rows(
+                    attempt, places_of(pl.concat([deleted, replaced.remove(is_first)]), slices)
+                ),
+                update_preimage=stored_rows(attempt, places_of(replaced.filter(is_first), slices)),
+                update_postimage=[updates],
+                insert=[inserts],
+            )
+        if self.replaces_rows:
+            clear(attempt, edit)
+        return edit
+
+    def _stored_part(self, existing: Definition | None) -> pa.Schema:
+        """Change columns, and a delete flag that the table has no column for, only steer the merge."""
+        steering = set(CHANGE_COLUMNS)
+        if existing is not None:
+            steering = (steering | set(self._is_delete.meta.root_names())) - set(existing.schema.names)
+        return pa.schema([field for field in self._frame_schema if field.name not in steering])
+
+    def _key(self, definition: Definition) -> list[str]:
+        key = list(definition.primary_key if self._rule.on is None else self._rule.on)
+        if not key:
+            raise InputError(
+                "a merge needs a key, and the table has no primary key. Name the columns in `on`."
+            )
+        needed = project(definition.schema, [*key, *filter(None, [self._rule.sequence_by])])
+        if absent := [name for name in needed.names if name not in self._source.columns]:
+            raise SchemaError(
+                f"the frame lacks {listed(absent)}, which the merge goes by. Add it to the frame."
+            )
+        return list(dict.fromkeys(key))
+
+    def _events(self, schema: pa.Schema, key: list[str]) -> pl.DataFrame:
+        source = self._source
+        [rows] = typed([source], schema)
+        is_delete = source.with_columns(self._is_delete.fill_null(False).alias(IS_DELETE))[IS_DELETE]
+        control = source.select(
+            name for name in CHANGE_COLUMNS if name in source.columns and name not in schema.names
+        )
+        return one_event_a_key(rows, is_delete, control, key, self._rule.sequence_by)
+
+    def _stored(
+        self, attempt: Attempt, events: pl.DataFrame, key: list[str]
+    ) -> tuple[list[Slice], pl.DataFrame]:
+        read = project(attempt.layout.definition.schema, [*key, *filter(None, [self._rule.sequence_by])])
+        if attempt.base is None or self.replaces_rows:
+            return [], collect([], read, **PLACE)
+        return self._finder.find(attempt.base, events.select(columns(key)), read)
+
+    def _over_stored_rows(
+        self,
+        attempt: Attempt,
+        updates: pl.DataFrame,
+        slices: list[Slice],
+        stored: pl.DataFrame,
+        key: list[str],
+    ) -> pl.DataFrame:
+        """The updates, with what they keep of the rows they replace, less those that change nothing."""
+        definition = attempt.layout.definition
+        kept = [
+            f
+            for f in definition.schema
+            if f.name not in updates.columns and f.name not in definition.generated
+        ]
+        kept += [field for field in attempt.layout.lineage if field.name == ROW_ID]
+        if not kept and not self._rule.skip_unchanged:
+            return updates
+        compared = updates.columns if self._rule.skip_unchanged else key
+        read = pa.schema([*project(definition.schema, compared), *kept])
+        old = collect(read_selections(selections_of(places_of(stored, slices)), read), read)
+        if self._rule.skip_unchanged:
+            updates = join_on(updates, old.unique(columns(key), keep="none"), compared, "anti")
+        carried = old.select(columns([*key, *(field.name for field in kept)])).unique(
+            columns(key), keep="last"
+        )
+        return join_on(updates, carried, key, "left")

@@ -1,0 +1,136 @@
+"""Read chosen rows of slices as Polars frames, a block at a time."""
+
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from threading import Lock
+
+import numpy as np
+import numpy.typing as npt
+import polars as pl
+import pyarrow as pa
+from polars.io.plugins import register_io_source
+from pyroaring import BitMap
+
+from dagster_lake.model.errors import DamagedTableError, concerning
+from dagster_lake.model.schema import columns, polars_schema
+from dagster_lake.model.slice import Block, Slice
+from dagster_lake.storage.parallel import ordered_map
+
+POSITION = "_lake_position"
+
+
+@dataclass(frozen=True)
+class Selection:
+    slice: Slice
+    positions: BitMap | None = None
+    """None for the slice's live rows."""
+    labels: Mapping[str, pl.Expr] = field(default_factory=dict)
+    """Constant columns to add."""
+
+
+class RowMeter:
+    """Counts the rows that were taken from data files."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self.was_used = False
+        self._lock = Lock()
+
+    def add(self, rows: int) -> None:
+        with self._lock:
+            self.rows += rows
+            self.was_used = True
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return RowMeter, ()
+
+
+def read_selections(
+    selections: Iterable[Selection],
+    schema: pa.Schema,
+    *,
+    with_positions: bool = False,
+    meter: RowMeter | None = None,
+) -> Iterator[pl.DataFrame]:
+    """In the order of the selections, and of positions in each."""
+
+    def plan(selection: Selection) -> list[tuple[Selection, Block, BitMap]]:
+        blocks = selection.slice.blocks(schema)
+        rows = sum(block.rows for block in blocks)
+        if selection.slice.rows not in (None, rows):
+            raise DamagedTableError(
+                f"{selection.slice.path} has {rows} rows, and the table's metadata says "
+                f"{selection.slice.rows}. "
+                "Restore the file from a backup."
+            )
+        wanted = (
+            selection.slice.dead_positions().flip(0, rows)
+            if selection.positions is None
+            else selection.positions
+        )
+        parts = ((block, wanted & BitMap(range(block.offset, block.offset + block.rows))) for block in blocks)
+        return [(selection, block, positions) for block, positions in parts if positions]
+
+    def read(task: tuple[Selection, Block, BitMap]) -> pl.DataFrame:
+        selection, block, positions = task
+        frame = pl.DataFrame(block.read()) if schema.names else pl.DataFrame(height=block.rows)
+        if with_positions:
+            frame = frame.with_row_index(POSITION, block.offset)
+        if len(positions) * 2 < block.rows:
+            frame = frame[_as_indices(positions, block)] if frame.width else frame.head(len(positions))
+        elif len(positions) < block.rows:
+            keep = np.ones(block.rows, dtype=np.bool_)
+            keep[_as_indices(positions.flip(block.offset, block.offset + block.rows), block)] = False
+            frame = frame.filter(pl.Series(keep))
+        return frame.with_columns(**selection.labels) if selection.labels else frame
+
+    if meter:
+        meter.add(0)
+    for frame in ordered_map(read, (task for tasks in ordered_map(plan, selections) for task in tasks)):
+        if meter:
+            meter.add(frame.height)
+        yield frame
+
+
+def collect(frames: Iterable[pl.DataFrame], schema: pa.Schema, **extra: pl.DataType) -> pl.DataFrame:
+    """All frames as one, which has the right columns even when there are none."""
+    empty = pl.DataFrame(schema={**polars_schema(schema), **extra})
+    return pl.concat([empty, *(frame.select(columns(empty.columns)) for frame in frames)])
+
+
+def as_bitmap(positions: pl.Series) -> BitMap:
+    values = array("I")
+    values.frombytes(positions.cast(pl.UInt32).to_numpy().tobytes())
+    return BitMap(values)
+
+
+Producer = Callable[[list[str], pl.Expr | None], Iterable[pl.DataFrame]]
+"""Yields at least the columns asked for. It may use the predicate to leave rows out."""
+
+
+def lazy_frame(uri: str, schema: Mapping[str, pl.DataType], produce: Producer) -> pl.LazyFrame:
+    """A frame that reads when collected, and then only the columns and files that the query needs."""
+
+    def source(
+        names: list[str] | None, predicate: pl.Expr | None, limit: int | None, _: int | None
+    ) -> Iterator[pl.DataFrame]:
+        names = list(schema) if names is None else names
+        needed = list(
+            dict.fromkeys([*names, *(predicate.meta.root_names() if predicate is not None else ())])
+        )
+        with concerning(uri):
+            # Polars' limit counts rows before the filter.
+            for frame in produce(needed, predicate if limit is None else None):
+                if limit is not None:
+                    frame = frame.head(limit)
+                    limit -= frame.height
+                yield (frame if predicate is None else frame.filter(predicate)).select(columns(names))
+                if limit == 0:
+                    return
+
+    return register_io_source(source, schema=dict(schema), is_pure=True, explain_name="lake")
+
+
+def _as_indices(positions: BitMap, block: Block) -> npt.NDArray[np.uint32]:
+    return np.frombuffer(positions.to_array(), dtype=np.uint32) - np.uint32(block.offset)

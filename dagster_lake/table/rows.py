@@ -1,0 +1,90 @@
+"""The rows that a user hands in, in whichever form, as a schema and a stream."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias
+
+import polars as pl
+import pyarrow as pa
+
+from dagster_lake.model.errors import InputError, SchemaError
+from dagster_lake.model.schema import check_names, column, map_fields
+from dagster_lake.model.types import storable
+from dagster_lake.storage.parquet_writer import ROW_GROUP_ROWS
+
+Frame = Any
+"""A Polars frame, lazy or not, an Arrow table, batch or stream, or a pandas frame."""
+
+Batch: TypeAlias = pl.DataFrame | pa.Table
+
+
+@dataclass(frozen=True)
+class Rows:
+    schema: pa.Schema
+    """As a table would store the columns. All are nullable."""
+    batches: Iterator[Batch]
+    """Can be consumed once."""
+
+    @classmethod
+    def of(cls, frame: Frame) -> Self:
+        if isinstance(frame, pl.DataFrame | pl.LazyFrame):
+            frame = frame.with_columns(_exportable(frame.collect_schema()))
+            held = pl.DataFrame(schema=frame.collect_schema()).to_arrow().schema
+            batches: Iterable[Batch] = _polars_batches(frame)
+        else:
+            reader = _arrow_reader(frame)
+            held, batches = reader.schema, (pa.Table.from_batches([batch]) for batch in reader)
+        if not held.names:
+            raise SchemaError("the frame has no columns. To write no rows, give an empty frame with columns.")
+        return cls(
+            pa.schema(map_fields(table_schema(held), lambda field: field.with_nullable(True))), iter(batches)
+        )
+
+
+def table_schema(schema: Any) -> pa.Schema:
+    """A Polars or Arrow schema as a table would store it."""
+    if not isinstance(schema, pa.Schema):
+        try:
+            empty = pl.DataFrame(schema=pl.Schema(schema))
+        except (TypeError, ValueError) as error:
+            raise InputError(f"the schema is neither a Polars nor an Arrow schema ({error}).") from error
+        schema = empty.with_columns(_exportable(empty.schema)).to_arrow().schema
+    check_names(schema)
+    return pa.schema(storable(pa.struct(schema)))
+
+
+def _exportable(schema: pl.Schema) -> list[pl.Expr]:
+    """Casts for the types that Arrow lacks."""
+    for name, kind in schema.items():
+        if kind == pl.Object:
+            raise SchemaError(f"column {name!r} holds Python objects. Convert them to a Polars type.")
+    return [
+        column(name).cast(pl.Decimal(38, 0))
+        for name, kind in schema.items()
+        if kind in (pl.Int128, pl.UInt128)
+    ]
+
+
+def _polars_batches(frame: pl.DataFrame | pl.LazyFrame) -> Iterator[pl.DataFrame]:
+    if isinstance(frame, pl.DataFrame):
+        yield from frame.iter_slices(8 * ROW_GROUP_ROWS)
+    else:
+        yield from frame.collect_batches(chunk_size=ROW_GROUP_ROWS)
+
+
+def _arrow_reader(frame: Frame) -> pa.RecordBatchReader:
+    pandas = sys.modules.get("pandas")
+    if pandas and isinstance(frame, pandas.DataFrame):
+        try:
+            # An index with a name is data. One without is only a row number.
+            frame = pa.Table.from_pandas(frame, preserve_index=any(frame.index.names))
+        except (pa.ArrowException, ValueError) as error:
+            raise SchemaError(
+                f"the pandas frame has no Arrow form ({error}). Give each column one type."
+            ) from error
+    if not hasattr(frame, "__arrow_c_stream__") or isinstance(frame, pl.Series | pa.ChunkedArray):
+        raise InputError(f"it cannot store a {type(frame).__name__}. Give a Polars, Arrow or pandas frame.")
+    if isinstance(frame, pa.RecordBatchReader):
+        return frame
+    return frame.to_reader() if isinstance(frame, pa.Table) else pa.RecordBatchReader.from_stream(frame)

@@ -1,0 +1,99 @@
+"""A table at one version."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+import polars as pl
+import pyarrow as pa
+
+from dagster_lake.model.errors import InputError, concerning
+from dagster_lake.model.format import TableState
+from dagster_lake.model.pruning import matching_slices
+from dagster_lake.model.schema import plain, polars_schema, project
+from dagster_lake.table.access import Access
+from dagster_lake.table.holds import check_not_expired
+from dagster_lake.table.reading import RowMeter, Selection, lazy_frame, read_selections
+
+
+class Snapshot:
+    """A table at one version. It never changes, whatever is written later."""
+
+    def __init__(self, uri: str, state: TableState, meter: RowMeter | None = None) -> None:
+        self._uri = uri
+        self._state = state
+        self._meter = meter
+
+    @property
+    def version(self) -> int:
+        return self._state.version
+
+    @property
+    def schema(self) -> pa.Schema:
+        return plain(self._state.definition.schema)
+
+    def scan(self) -> pl.LazyFrame:
+        """The rows. Collecting reads only the columns and files that the query needs."""
+        return scan_state(self._uri, self._state, self._meter)
+
+    def to_arrow(self) -> pa.Table:
+        """The rows, with the table's exact types."""
+        return exact_batches(self.scan(), self.schema).read_all()
+
+    def files(self) -> pl.DataFrame:
+        """One row a data file: `path`, `size` in bytes, `rows`, and the `dead_rows` among them."""
+        with concerning(self._uri):
+            return self._state.slice_index()
+
+    def __repr__(self) -> str:
+        return f"Snapshot({self._uri!r}, version={self.version})"
+
+
+def scan_state(uri: str, state: TableState, meter: RowMeter | None = None) -> pl.LazyFrame:
+    schema = state.definition.schema
+
+    def produce(names: list[str], predicate: pl.Expr | None) -> Iterator[pl.DataFrame]:
+        selections = map(Selection, matching_slices(state, predicate))
+        return read_selections(selections, project(schema, names), meter=meter)
+
+    return lazy_frame(uri, polars_schema(schema), produce)
+
+
+def exact_batches(rows: pl.LazyFrame, schema: pa.Schema) -> pa.RecordBatchReader:
+    def batches() -> Iterator[pa.RecordBatch]:
+        for frame in rows.collect_batches():
+            yield from frame.to_arrow().cast(schema).to_batches()
+
+    return pa.RecordBatchReader.from_batches(schema, batches())
+
+
+def row_count(state: TableState) -> int:
+    index = state.slice_index()
+    uncounted = sum(piece.row_count() for piece in state.slices(index["rows"].is_null()))
+    return int(index["rows"].sum()) + uncounted - int(index["dead_rows"].sum())
+
+
+def resolve_state(access: Access, version: int | None, timestamp: datetime | str | None) -> TableState:
+    if version is not None and timestamp is not None:
+        raise InputError("both a version and a timestamp were given. Give one.")
+    head = access.head()
+    if timestamp is not None:
+        version = access.format.version_at(parse_timestamp(timestamp))
+    if version is None or check_version(version) == head.version:
+        return head
+    state = access.format.state(version)
+    check_not_expired(access, state)
+    return state
+
+
+def check_version(version: object) -> int:
+    if not isinstance(version, int) or isinstance(version, bool):
+        raise InputError(f"a version is a whole number, not {version!r}. Take one from `history()`.")
+    return version
+
+
+def parse_timestamp(timestamp: datetime | str) -> datetime:
+    try:
+        moment = timestamp if isinstance(timestamp, datetime) else datetime.fromisoformat(timestamp)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{timestamp!r} is not a time. Write it like '2025-01-31T09:00:00Z'.") from error
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)

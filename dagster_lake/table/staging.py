@@ -1,0 +1,143 @@
+"""Write a stream of rows into data files that no commit names yet."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import polars as pl
+import pyarrow as pa
+
+from dagster_lake.model.commit import NewFile
+from dagster_lake.model.errors import StorageError
+from dagster_lake.model.format import Layout
+from dagster_lake.model.schema import CHANGE_TYPE
+from dagster_lake.storage.parallel import ordered_map
+from dagster_lake.storage.parquet_writer import ROW_GROUP_ROWS, ParquetFileWriter
+from dagster_lake.storage.store import Store
+
+TARGET_FILE_SIZE = 128 * 2**20
+
+_ROW_GROUP_BYTES = 64 * 2**20
+_BUFFER_BYTES = 256 * 2**20
+_OPEN_FILES = 64
+
+
+@dataclass
+class _Partition:
+    values: dict[str, pa.Scalar]
+    waiting: list[pl.DataFrame] = field(default_factory=list)
+    rows: int = 0
+    bytes: int = 0
+    writer: ParquetFileWriter | None = None
+    files: list[NewFile] = field(default_factory=list)
+
+
+def stage(
+    store: Store,
+    layout: Layout,
+    frames: Iterable[pl.DataFrame],
+    *,
+    feed: bool = False,
+    target_size: int = TARGET_FILE_SIZE,
+    group_rows: int = ROW_GROUP_ROWS,
+) -> list[NewFile]:
+    """Rows keep their order within a partition. If anything fails, no file is left."""
+    staging = _Staging(store, layout, feed, target_size, group_rows)
+    try:
+        for frame in frames:
+            staging.write(frame)
+        return staging.finish()
+    except BaseException:
+        staging.abandon()
+        raise
+
+
+class _Staging:
+    def __init__(self, store: Store, layout: Layout, feed: bool, target_size: int, group_rows: int) -> None:
+        self._store = store
+        self._layout = layout
+        self._feed = feed
+        self._target_size = target_size
+        self._group_rows = group_rows
+        self._partitions: dict[tuple[str, ...], _Partition] = {}
+        self._paths: list[str] = []
+
+    def write(self, frame: pl.DataFrame) -> None:
+        if frame.is_empty():
+            return
+        bytes_a_row = frame.estimated_size() / frame.height
+        for partition, rows in self._split(frame):
+            for part in rows.iter_slices(self._group_rows):
+                partition.waiting.append(part)
+                partition.rows += part.height
+                partition.bytes += int(part.height * bytes_a_row)
+                if partition.rows >= self._group_rows * 0.75 or partition.bytes >= _ROW_GROUP_BYTES:
+                    self._flush(partition)
+            self._limit_open_files(partition)
+        fullest = sorted(self._partitions.values(), key=lambda partition: partition.bytes)
+        buffered = sum(partition.bytes for partition in fullest)
+        while buffered > _BUFFER_BYTES:
+            partition = fullest.pop()
+            buffered -= partition.bytes
+            self._flush(partition)
+            self._limit_open_files(partition)
+
+    def finish(self) -> list[NewFile]:
+        def finish_partition(partition: _Partition) -> list[NewFile]:
+            self._flush(partition)
+            self._close(partition)
+            return partition.files
+
+        return [file for files in ordered_map(finish_partition, self._partitions.values()) for file in files]
+
+    def abandon(self) -> None:
+        for partition in self._partitions.values():
+            if partition.writer:
+                partition.writer.abandon()
+        discard(self._store, self._paths)
+
+    def _split(self, frame: pl.DataFrame) -> Iterator[tuple[_Partition, pl.DataFrame]]:
+        named = {
+            f"_lake_partition_{i}": value for i, value in enumerate(self._layout.partition_values.values())
+        }
+        parts = frame.with_columns(**named).partition_by(list(named)) if named else [frame]
+        firsts = pl.concat(part.head(1) for part in parts).select(list(named)).to_arrow()
+        for index, part in enumerate(parts):
+            values = dict(
+                zip(self._layout.partition_values, (each[index] for each in firsts.columns), strict=True)
+            )
+            key = tuple(map(repr, values.values()))
+            yield self._partitions.setdefault(key, _Partition(values)), part.drop(list(named))
+
+    def _flush(self, partition: _Partition) -> None:
+        if not partition.waiting:
+            return
+        rows = pl.concat(partition.waiting, how="diagonal")
+        partition.waiting, partition.rows, partition.bytes = [], 0, 0
+        if partition.writer is None:
+            layout = self._layout
+            path = layout.new_path(partition.values, feed=self._feed)
+            extra = [pa.field(CHANGE_TYPE, pa.string())] if self._feed else layout.lineage
+            schema = pa.schema([*layout.file_schema, *(each for each in extra if each.name in rows.columns)])
+            self._paths.append(path)
+            partition.writer = ParquetFileWriter(self._store, path, schema, layout.tuning, rows)
+        partition.writer.write(rows)
+        if partition.writer.size >= self._target_size:
+            self._close(partition)
+
+    def _close(self, partition: _Partition) -> None:
+        if partition.writer is not None:
+            partition.files.append(partition.writer.finish(partition.values))
+            partition.writer = None
+
+    def _limit_open_files(self, newest: _Partition) -> None:
+        if newest.writer and sum(each.writer is not None for each in self._partitions.values()) > _OPEN_FILES:
+            self._close(newest)
+
+
+def discard(store: Store, paths: Iterable[str]) -> None:
+    """Delete files that no commit names. Failing to must not hide how the write itself ended."""
+    try:
+        store.delete(paths)
+    except StorageError as error:
+        logging.getLogger(__name__).warning("Unused files were left behind. %s", error)

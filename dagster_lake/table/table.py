@@ -1,0 +1,296 @@
+"""The public face of a table."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import polars as pl
+import pyarrow as pa
+
+from dagster_lake.formats.registry import DEFAULT_FORMAT
+from dagster_lake.model.definition import Definition
+from dagster_lake.model.errors import InputError, VersionNotFoundError, concerning
+from dagster_lake.model.predicate import Where
+from dagster_lake.model.schema import listed, plain
+from dagster_lake.storage.store import Location, Store
+from dagster_lake.table.access import Access
+from dagster_lake.table.changes import Changes
+from dagster_lake.table.column_changes import check_columns_carry_over
+from dagster_lake.table.commit_loop import Terms, WriteResult, commit
+from dagster_lake.table.compaction import CompactionResult, compact
+from dagster_lake.table.conditional_writes import Delete, Update
+from dagster_lake.table.declaration import Declaration, RowUpdates, names_of
+from dagster_lake.table.expiry import ExpiryResult, expire
+from dagster_lake.table.feeds import CommitRange, full_feed
+from dagster_lake.table.holds import Hold, active_holds, floor_of, release_hold
+from dagster_lake.table.inserts import Append, Create, ReplaceWhere
+from dagster_lake.table.merge import Merge, MergeRule
+from dagster_lake.table.restore import restore
+from dagster_lake.table.rows import Frame, Rows, table_schema
+from dagster_lake.table.schema_fit import SchemaMode
+from dagster_lake.table.snapshot import Snapshot, check_version, resolve_state
+from dagster_lake.table.staging import TARGET_FILE_SIZE
+from dagster_lake.table.tombstones import DEFAULT_RETENTION
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def _named_in_errors(
+    method: Callable[Concatenate["Table", _Arguments], _Result],
+) -> Callable[Concatenate["Table", _Arguments], _Result]:
+    @wraps(method)
+    def call(table: "Table", /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        with concerning(table.uri):
+            return method(table, *args, **kwargs)
+
+    return call
+
+
+@dataclass(frozen=True)
+class HistoryEntry:
+    """One commit. The row counts are None for another engine's."""
+
+    version: int
+    timestamp: datetime
+    operation: str
+    changes_rows: bool
+    rows_inserted: int | None
+    rows_updated: int | None
+    rows_deleted: int | None
+
+
+class Table:
+    """A live table: every call starts from the newest version. See `open_table` and `create_table`."""
+
+    def __init__(self, access: Access) -> None:
+        self._access = access
+
+    def __repr__(self) -> str:
+        return f"Table({self.uri!r}, format={self.format!r})"
+
+    @property
+    def uri(self) -> str:
+        return self._access.uri
+
+    @property
+    def format(self) -> str:
+        return self._access.format.name
+
+    @property
+    def version(self) -> int | None:
+        """The newest version, or None before any."""
+        with concerning(self.uri):
+            state = self._access.format.latest()
+        return state.version if state else None
+
+    @property
+    def schema(self) -> pa.Schema:
+        return plain(self._definition().schema)
+
+    @property
+    def primary_key(self) -> list[str]:
+        return list(self._definition().primary_key)
+
+    @property
+    def partition_by(self) -> list[str]:
+        return list(self._definition().partition_by)
+
+    @property
+    def properties(self) -> dict[str, str]:
+        return dict(self._definition().properties)
+
+    @_named_in_errors
+    def snapshot(self, version: int | None = None, timestamp: datetime | str | None = None) -> Snapshot:
+        """The table at a version, at a time (UTC unless it has a zone), or now."""
+        return Snapshot(self.uri, resolve_state(self._access, version, timestamp))
+
+    def scan(self, version: int | None = None, timestamp: datetime | str | None = None) -> pl.LazyFrame:
+        """The rows, lazily. The version is pinned now, not when the frame is collected."""
+        return self.snapshot(version, timestamp).scan()
+
+    def to_arrow(self, version: int | None = None, timestamp: datetime | str | None = None) -> pa.Table:
+        """The rows, with the table's exact types."""
+        return self.snapshot(version, timestamp).to_arrow()
+
+    @_named_in_errors
+    def append(self, rows: Frame, *, schema_mode: SchemaMode = "strict") -> WriteResult:
+        """Add rows. Keys are not checked: use `merge` for that."""
+        return commit(self._access, Append(Rows.of(rows), schema_mode))
+
+    @_named_in_errors
+    def overwrite(
+        self, rows: Frame, where: Where | None = None, *, schema_mode: SchemaMode = "strict"
+    ) -> WriteResult:
+        """Replace all rows, or those that meet `where`, which every new row must meet too."""
+        if where is None:
+            return commit(self._access, Append(Rows.of(rows), schema_mode, replaces_rows=True))
+        return commit(self._access, ReplaceWhere(Rows.of(rows), where, schema_mode))
+
+    @_named_in_errors
+    def merge(
+        self,
+        rows: Frame,
+        on: str | Sequence[str] | None = None,
+        sequence_by: str | None = None,
+        delete_when: Where | None = None,
+        *,
+        skip_unchanged: bool = False,
+        tombstone_retention: timedelta = DEFAULT_RETENTION,
+        schema_mode: SchemaMode = "strict",
+    ) -> WriteResult:
+        """Insert, replace or delete one row for each key.
+
+        Args:
+            on: The key. By default the table's primary key.
+            sequence_by: The column that orders a key's events. An event older than the stored row is ignored.
+            delete_when: Rows that meet this condition delete their key.
+            skip_unchanged: Compare whole rows, and leave equal ones alone.
+            tombstone_retention: How long a delete goes on outranking older events, with `sequence_by`.
+        """
+        rule = MergeRule(names_of(on), sequence_by, delete_when, skip_unchanged, tombstone_retention)
+        return commit(self._access, Merge(self.uri, Rows.of(rows), rule, schema_mode))
+
+    @_named_in_errors
+    def delete(self, where: Where) -> WriteResult:
+        """Delete the rows that meet a Polars expression or SQL condition."""
+        return commit(self._access, Delete(where))
+
+    @_named_in_errors
+    def update(self, values: Mapping[str, object], where: Where) -> WriteResult:
+        """Set columns to Polars expressions or plain values, in the rows that meet `where`."""
+        return commit(self._access, Update(values, where))
+
+    @_named_in_errors
+    def restore(self, version: int) -> WriteResult:
+        """Commit a version's rows, schema and cursors anew. The history in between stays."""
+        return restore(self._access, resolve_state(self._access, check_version(version), None))
+
+    @_named_in_errors
+    def changes(
+        self,
+        since: int | None = None,
+        until: int | None = None,
+        net: bool = True,
+        *,
+        columns: Sequence[str] | None = None,
+    ) -> Changes:
+        """What changed after `since`, up to and including `until`.
+
+        Args:
+            since: None for the table's beginning.
+            until: None for the newest version.
+            net: Give the difference between the two versions. Otherwise give each commit's changes.
+            columns: Read only these, and ignore changes to the others.
+        """
+        state, names = resolve_state(self._access, until, None), names_of(columns)
+        if since is None and net:
+            return Changes(full_feed(self._access, state, names, None, None))
+        commits = CommitRange(self._access, None if since is None else check_version(since), state)
+        if since is not None and commits.changes_rows:
+            # The commits can outlast the version before them. Then only reading finds a changed type.
+            with suppress(VersionNotFoundError):
+                after = [field for field in state.definition.schema if names is None or field.name in names]
+                check_columns_carry_over(
+                    self._access.format.state(since).definition.schema, after, by_name_too=False
+                )
+        return Changes(commits.feed("net" if net else "all", names))
+
+    @_named_in_errors
+    def history(self) -> list[HistoryEntry]:
+        """The commits that have not expired, newest first."""
+        head = self._access.head()
+        floor = floor_of(self._access, head.table_id)
+        return [
+            HistoryEntry(
+                each.version,
+                each.timestamp,
+                each.operation.value,
+                each.changes_rows,
+                *(
+                    (each.note.inserted, each.note.updated, each.note.deleted)
+                    if each.note
+                    else (None, None, None)
+                ),
+            )
+            for each in self._access.format.commits(head)
+            if floor is None or each.order >= floor.order
+        ]
+
+    @_named_in_errors
+    def compact(
+        self, target_size: int = TARGET_FILE_SIZE, where: Where | None = None, *, purge: bool = False
+    ) -> CompactionResult:
+        """Pack small files, and files with many dead rows, into files of about `target_size` bytes.
+
+        Args:
+            where: Take only the files that may hold rows that meet this condition.
+            purge: Rewrite every file that has any dead row.
+        """
+        return compact(self._access, target_size, where, purge)
+
+    @_named_in_errors
+    def expire(
+        self,
+        older_than: timedelta = timedelta(days=7),
+        keep_last: int = 1,
+        dry_run: bool = False,
+        force: bool = False,
+    ) -> ExpiryResult:
+        """Delete the versions superseded more than `older_than` ago, and the files that only they need.
+
+        The last `keep_last` versions stay, as does all that a hold needs. `force` waives the minimum age and
+        the table's own retention properties, never a hold.
+        """
+        return expire(self._access, older_than, keep_last, dry_run, force)
+
+    @_named_in_errors
+    def holds(self) -> list[Hold]:
+        """Who keeps which version from expiry: each has a `holder`, a `version` and `lapses_at`."""
+        return sorted(active_holds(self._access, self._access.head().table_id), key=lambda hold: hold.order)
+
+    @_named_in_errors
+    def release_hold(self, holder: str) -> None:
+        """Let expiry pass a consumer that is gone for good."""
+        if holder not in (holders := [hold.holder for hold in self.holds()]):
+            raise InputError(f"{holder!r} has no hold. The holders are: {listed(holders) or 'none'}.")
+        release_hold(self._access, holder)
+
+    @_named_in_errors
+    def _definition(self) -> Definition:
+        return self._access.head().definition
+
+
+def open_table(uri: Location, storage_options: Mapping[str, Any] | None = None) -> Table:
+    """Open the table in a folder, whichever engine wrote it. `storage_options` go to fsspec."""
+    access = Access.at(uri, storage_options)
+    with concerning(access.uri):
+        access.head()
+    return Table(access)
+
+
+def create_table(
+    uri: Location,
+    schema: pa.Schema | Mapping[str, Any],
+    format: str = DEFAULT_FORMAT,
+    primary_key: str | Sequence[str] | None = None,
+    partition_by: str | Sequence[str] | None = None,
+    *,
+    row_updates: RowUpdates | None = None,
+    table_properties: Mapping[str, str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Table:
+    """Create an empty table from a Polars or Arrow schema.
+
+    A table with a `primary_key` defaults to `row_updates="merge_on_read"`, others to `"copy_on_write"`.
+    """
+    with concerning(Store(uri, storage_options).uri):
+        access = Access.at(uri, storage_options, format)
+        declaration = Declaration(
+            names_of(primary_key), names_of(partition_by), row_updates, table_properties or {}
+        )
+        commit(access, Create(table_schema(schema)), Terms(declaration))
+    return Table(access)
