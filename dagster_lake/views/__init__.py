@@ -1,0 +1,1 @@
+"""Record a Polars query, plan its refresh, apply changes."""

@@ -1,0 +1,42 @@
+"""Take rows out of a table by their values and put others in. The table needs no key."""
+
+import polars as pl
+
+from dagster_lake.model.commit import Edit, Operation
+from dagster_lake.model.errors import GapError
+from dagster_lake.model.schema import columns
+from dagster_lake.table.commit_loop import Attempt, Write
+from dagster_lake.table.conforming import completed, typed
+from dagster_lake.table.locating import KeyFinder, places_of
+from dagster_lake.table.multisets import paired, without
+from dagster_lake.table.reading import collect
+from dagster_lake.table.removal import remove_rows, write_feed
+from dagster_lake.table.rows import Rows
+
+_IS_PAIRED = "_lake_is_paired"
+
+
+class Patch(Write):
+    def __init__(self, uri: str, retracted: pl.DataFrame, inserted: pl.DataFrame) -> None:
+        self._finder = KeyFinder(uri)
+        self._sides = retracted, inserted
+
+    def edit(self, attempt: Attempt) -> Edit:
+        assert attempt.base is not None
+        schema, key = attempt.layout.definition.schema, attempt.layout.definition.primary_key
+        old, new = (collect(typed(Rows.of(side).batches, schema), schema) for side in self._sides)
+        old, new = without(old, new, schema.names), without(new, old, schema.names)
+
+        slices, stored = self._finder.find(attempt.base, old.unique(columns(schema.names)), schema)
+        doomed = paired(stored, old, schema.names, **{_IS_PAIRED: pl.lit(True)}).filter(_IS_PAIRED)
+        if doomed.height < old.height:
+            raise GapError("it lacks rows that its query gave before.")
+        updated = new.height - without(new, old, key).height if key else 0
+        edit = Edit(
+            Operation.MERGE, inserted=new.height - updated, updated=updated, deleted=old.height - updated
+        )
+        edit.added = attempt.stage(completed([new], attempt.layout))
+        remove_rows(attempt, edit, places_of(doomed, slices))
+        if old.height:
+            write_feed(attempt, edit, delete=[old], insert=[new])
+        return edit
