@@ -1,0 +1,71 @@
+"""Lakehouse tables as Dagster assets."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from dagster_lake.model.errors import (
+    CommitUnknownError,
+    ConflictError,
+    ConstraintError,
+    DamagedTableError,
+    GapError,
+    InputError,
+    LakeError,
+    SchemaError,
+    StorageError,
+    TableExistsError,
+    TableNotFoundError,
+    UnsupportedError,
+    VersionNotFoundError,
+)
+from dagster_lake.table.changes import Changes
+from dagster_lake.table.snapshot import Snapshot
+from dagster_lake.table.table import Table, create_table, open_table
+
+if TYPE_CHECKING:
+    from dagster_lake.orchestration.decorators import lake_asset, lake_view
+    from dagster_lake.orchestration.io_manager import LakeIOManager
+    from dagster_lake.orchestration.maintenance import build_maintenance_defs
+    from dagster_lake.orchestration.resource import LakeResource
+
+__all__ = [
+    "Changes",
+    "CommitUnknownError",
+    "ConflictError",
+    "ConstraintError",
+    "DamagedTableError",
+    "GapError",
+    "InputError",
+    "LakeError",
+    "LakeIOManager",
+    "LakeResource",
+    "SchemaError",
+    "Snapshot",
+    "StorageError",
+    "Table",
+    "TableExistsError",
+    "TableNotFoundError",
+    "UnsupportedError",
+    "VersionNotFoundError",
+    "build_maintenance_defs",
+    "create_table",
+    "lake_asset",
+    "lake_view",
+    "open_table",
+]
+
+# Imported on first use, so that the table layer works without loading Dagster.
+_ORCHESTRATION = {
+    "LakeIOManager": "io_manager",
+    "LakeResource": "resource",
+    "build_maintenance_defs": "maintenance",
+    "lake_asset": "decorators",
+    "lake_view": "decorators",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _ORCHESTRATION:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.orchestration.{_ORCHESTRATION[name]}"), name)

@@ -1,0 +1,116 @@
+"""`lake_asset` and `lake_view`: `dg.asset` with table options, checked when definitions load."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from difflib import get_close_matches
+from typing import Any, Literal, overload
+
+import dagster as dg
+
+from dagster_lake.formats.registry import DEFAULT_FORMAT, format_icon
+from dagster_lake.model.errors import InputError, concerning
+from dagster_lake.orchestration.loading import wanted_form
+from dagster_lake.orchestration.options import (
+    OPTION_NAMES,
+    VIEW,
+    InputOptions,
+    TableOptions,
+    changes_need_a_mode,
+)
+from dagster_lake.table.changes import Changes
+
+Function = Callable[..., Any]
+Decorator = Callable[[Function], dg.AssetsDefinition]
+
+_ASSET_ARGUMENTS = {*inspect.signature(dg.asset).parameters, "compute_kind", "non_argument_deps"}
+_MOST_KINDS = 3
+
+
+@overload
+def lake_asset(function: Function, /, **arguments: Any) -> dg.AssetsDefinition: ...
+@overload
+def lake_asset(**arguments: Any) -> Decorator: ...
+def lake_asset(function: Function | None = None, /, **arguments: Any) -> dg.AssetsDefinition | Decorator:
+    """An asset whose function's result is committed to a table.
+
+    It takes the arguments of `dg.asset`, and these table options:
+
+    Args:
+        mode: "overwrite" (the default), "append" or "merge".
+        format: The format of a new table. By default the resource's.
+        uri: Where the table lives. By default under the resource's root.
+        primary_key: The columns that identify a row.
+        partition_by: The columns that files are laid out by.
+        sequence_by: The column that orders a key's events in a merge.
+        delete_when: A condition for the rows of a merge that delete their key.
+        skip_unchanged: Whether a merge compares rows and leaves equal ones alone.
+        tombstone_retention: How long a delete goes on outranking older events.
+        schema_mode: "strict" (the default), "merge" or "overwrite".
+        row_updates: "merge_on_read" or "copy_on_write".
+        on_gap: "fail" (the default) or "rebuild", for when a cursor cannot be trusted.
+        allow_full_refresh: False keeps the rows whatever a run's tags say.
+        max_hold_age: How long the asset may lag before its sources' history can expire.
+        table_properties: Properties of the format, as text.
+
+    Example::
+
+        @lake_asset(mode="merge", primary_key=["order_id"], sequence_by="updated_at")
+        def orders(order_events: Changes) -> pl.LazyFrame:
+            return order_events.upserts
+    """
+    return _define(function, arguments, {}) if function else lambda function: _define(function, arguments, {})
+
+
+@overload
+def lake_view(function: Function, /, **arguments: Any) -> dg.AssetsDefinition: ...
+@overload
+def lake_view(*, incremental: Literal["auto", "require"] = "auto", **arguments: Any) -> Decorator: ...
+def lake_view(
+    function: Function | None = None, /, *, incremental: str = "auto", **arguments: Any
+) -> dg.AssetsDefinition | Decorator:
+    """An asset whose table always equals its Polars query, and is refreshed from changes where that is sure.
+
+    It takes the arguments of `lake_asset`, but for those about modes. With `incremental="require"`, a query
+    that can only be computed in full is an error.
+
+    Example::
+
+        @lake_view()
+        def revenue(orders: pl.LazyFrame) -> pl.LazyFrame:
+            return orders.group_by("region").agg(pl.col("amount").sum())
+    """
+    marks = {VIEW: incremental}
+    return (
+        _define(function, arguments, marks)
+        if function
+        else lambda function: _define(function, arguments, marks)
+    )
+
+
+def _define(
+    function: Function, arguments: Mapping[str, Any], marks: Mapping[str, str]
+) -> dg.AssetsDefinition:
+    name = arguments.get("name") or getattr(function, "__name__", "")
+    with concerning(name):
+        known = [*OPTION_NAMES, *_ASSET_ARGUMENTS]
+        for unknown in arguments.keys() - known:
+            close = get_close_matches(unknown, known, n=1)
+            raise InputError(
+                f"there is no option {unknown!r}." + (f" Did you mean {close[0]!r}?" if close else "")
+            )
+        given = {key: value for key, value in arguments.items() if key in OPTION_NAMES and value is not None}
+        metadata = {**(arguments.get("metadata") or {}), **given, **marks}
+        options = TableOptions.of(metadata)
+        passed: dict[str, Any] = {
+            key: value for key, value in arguments.items() if key not in OPTION_NAMES
+        } | {"metadata": metadata}
+        if len(kinds := set(arguments.get("kinds") or ())) < _MOST_KINDS and not arguments.get(
+            "compute_kind"
+        ):
+            passed["kinds"] = {*kinds, format_icon(options.format or DEFAULT_FORMAT)}
+        definition = dg.asset(**passed)(function)
+        for each in definition.op.input_defs:
+            InputOptions.of(each.metadata)
+            if wanted_form(each.dagster_type.typing_type) is Changes and options.mode == "overwrite":
+                raise changes_need_a_mode(each.name, name)
+    return definition

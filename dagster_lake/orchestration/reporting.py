@@ -1,0 +1,105 @@
+"""What a materialization shows."""
+
+import re
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+import dagster as dg
+import polars as pl
+import pyarrow as pa
+from pyroaring import BitMap
+
+from dagster_lake.model.format import TableState
+from dagster_lake.model.types import type_name
+from dagster_lake.table.access import Access
+from dagster_lake.table.provenance import rows_as_of
+from dagster_lake.table.reading import Selection, read_selections
+from dagster_lake.table.refresh import Outcome
+from dagster_lake.table.snapshot import row_count
+
+VERSION, REFRESH, REASON, PREVIEW = "lake/version", "lake/refresh", "lake/refresh_reason", "lake/preview"
+
+_PREVIEW_COLUMNS = 30
+_PREVIEW_CHARACTERS = 60
+
+
+def data_version(access: Access, state: TableState) -> str:
+    return f"{rows_as_of(access.format, state)}@{state.table_id}"
+
+
+def write_metadata(outcome: Outcome, rows_read: int, versions_read: dict[str, int]) -> dict[str, Any]:
+    metadata = {
+        VERSION: str(outcome.result.version),
+        REFRESH: outcome.kind,
+        REASON: outcome.reason,
+        "lake/rows_read": count(rows_read),
+        "lake/rows_inserted": count(outcome.result.rows_inserted),
+        "lake/rows_updated": count(outcome.result.rows_updated),
+        "lake/rows_deleted": count(outcome.result.rows_deleted),
+    }
+    if versions_read:
+        # Spelled as the run tag `lake/versions` takes it.
+        metadata["lake/versions_read"] = ",".join(
+            f"{key}={version}" for key, version in sorted(versions_read.items())
+        )
+    return metadata
+
+
+def table_metadata(access: Access, key: dg.AssetKey, state: TableState) -> dict[str, Any]:
+    definition = state.definition
+    columns = [
+        dg.TableColumn(
+            field.name,
+            type_name(field.type),
+            constraints=dg.TableColumnConstraints(
+                nullable=field.nullable, other=["primary key"] if field.name in definition.primary_key else []
+            ),
+        )
+        for field in definition.schema
+    ]
+    return {
+        "dagster/row_count": count(row_count(state)),
+        "dagster/column_schema": dg.TableSchema(columns),
+        "dagster/table_name": ".".join(key.path),
+        "dagster/uri": dg.MetadataValue.path(access.uri),
+        "dagster/storage_kind": access.format.icon,
+    }
+
+
+def preview(state: TableState, rows: int) -> dg.MetadataValue[Any]:
+    """Rows of the newest file, which shows the last write and is cheap to read."""
+    schema = pa.schema(list(state.definition.schema)[:_PREVIEW_COLUMNS])
+    index = state.slice_index()
+    newest = state.slices(pl.int_range(index.height, eager=True) == index.height - 1)
+    selections = [Selection(piece, BitMap(islice(piece.live_positions(), rows))) for piece in newest]
+    lines: list[Sequence[str]] = [list(map(_cell, schema.names)), ["---"] * len(schema)]
+    for frame in read_selections(selections, schema):
+        lines += zip(*(map(_cell, _texts(values)) for values in frame), strict=True)
+    return dg.MetadataValue.md("\n".join(f"| {' | '.join(cells)} |" for cells in lines))
+
+
+def count(number: int) -> int | float:
+    """The UI drops integers above 32 bits."""
+    return number if number < 2**31 else float(number)
+
+
+def _texts(values: pl.Series) -> list[str | None]:
+    """Spelled by Polars, since Python's own types cannot hold every date."""
+    if values.dtype == pl.Binary:
+        return values.bin.encode("hex").to_list()
+    if values.dtype.is_nested():
+        with pl.Config(fmt_str_lengths=_PREVIEW_CHARACTERS):
+            return [str(values.slice(at, 1)).splitlines()[-2].strip() for at in range(len(values))]
+    return values.cast(pl.String).to_list()
+
+
+def _cell(text: str | None) -> str:
+    if text is None:
+        return "*null*"
+    if len(text) > _PREVIEW_CHARACTERS:
+        text = f"{text[:_PREVIEW_CHARACTERS]}…"
+    # In a code span nothing is markup, not even a bare link. Only the fence and the table's bars need care.
+    text = re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", " ", text).replace("\\|", "\\ |").replace("|", "\\|")
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if text.strip() else ""

@@ -1,0 +1,122 @@
+"""Commit what a step returned."""
+
+from dataclasses import dataclass, replace
+
+import dagster as dg
+
+from dagster_lake.model.errors import InputError
+from dagster_lake.orchestration.options import TableOptions
+from dagster_lake.orchestration.retries import write_identity
+from dagster_lake.orchestration.run_tags import RunTags
+from dagster_lake.orchestration.step import Inputs, Step
+from dagster_lake.table.access import Access
+from dagster_lake.table.changes import overlooked
+from dagster_lake.table.commit_loop import Terms, Write, WriteResult, commit
+from dagster_lake.table.inserts import Append
+from dagster_lake.table.merge import Merge
+from dagster_lake.table.refresh import (
+    ChangeRefresh,
+    NoRows,
+    Outcome,
+    RefreshKind,
+    RefreshPolicy,
+    earlier_outcome,
+)
+from dagster_lake.table.rows import Frame, Rows
+from dagster_lake.views.refresh import ViewPolicy, ViewRefresh
+
+
+@dataclass(frozen=True)
+class Target:
+    """The table that a step writes."""
+
+    key: dg.AssetKey
+    access: Access
+    options: TableOptions
+
+    def change_refresh(self, inputs: Inputs, tags: RunTags) -> ChangeRefresh:
+        if inputs.refresh is None:
+            options = self.options
+            policy = RefreshPolicy(
+                max_hold_age=options.max_hold_age,
+                force_full=tags.full_refresh and options.allow_full_refresh,
+                rebuild_on_gap=options.on_gap == "rebuild",
+                is_sequenced=options.sequence_by is not None,
+                appends=options.mode == "append",
+            )
+            inputs.refresh = ChangeRefresh(
+                self.access, [inputs.sources[name] for name in inputs.changes], policy
+            )
+        return inputs.refresh
+
+    def store(self, step: Step, result: Frame) -> Outcome | None:
+        """None if nothing was written and there is no table."""
+        options, inputs, tags = self.options, step.inputs, RunTags.of(step.context.run.tags)
+        is_repeatable = bool(inputs.changes) or options.mode == "overwrite"
+        identity = write_identity(step, self.key, is_repeatable=is_repeatable)
+        if identity.first_tried and (
+            earlier := earlier_outcome(
+                self.access, identity.id, identity.first_tried, is_repeatable=is_repeatable
+            )
+        ):
+            return earlier
+        if result is None:
+            if (head := self.access.format.latest()) is None:
+                return None
+            return Outcome(WriteResult(head.version, False), "unchanged", "The function returned None.")
+
+        terms = Terms(options.declaration, write_id=identity.id)
+        if options.view:
+            policy = ViewPolicy(
+                options.max_hold_age,
+                tags.full_refresh,
+                options.view == "require",
+                options.schema_mode or "overwrite",
+            )
+            return ViewRefresh(self.access, list(inputs.sources.values()), result, policy, terms).run()
+        if not inputs.changes:
+            return self._store_whole(result, terms)
+        if tags.full_refresh and not options.allow_full_refresh:
+            step.context.log.warning(
+                f"{self.key.to_user_string()} has allow_full_refresh=False, and keeps its rows."
+            )
+        refresh = self.change_refresh(inputs, tags)
+        if refresh.kind == "unchanged":
+            return refresh.commit(NoRows(), terms)
+        self._check_nothing_overlooked(inputs)
+        return refresh.commit(self._write(result, replaces_rows=refresh.kind == "full"), terms)
+
+    def _store_whole(self, result: Frame, terms: Terms) -> Outcome:
+        overwrites = self.options.mode == "overwrite"
+        kind: RefreshKind = "full" if overwrites else "incremental"
+        written = commit(
+            self.access, self._write(result, replaces_rows=overwrites), replace(terms, refresh=kind)
+        )
+        if not written.committed:
+            return Outcome(written, "unchanged", "The function's rows changed nothing.")
+        done = {"overwrite": "replaced the table's", "append": "were appended", "merge": "were merged in"}
+        return Outcome(written, kind, f"The function's rows {done[self.options.mode]}.")
+
+    def _write(self, result: Frame, *, replaces_rows: bool) -> Write:
+        schema_mode = self.options.schema_mode or "strict"
+        if schema_mode == "overwrite" and not replaces_rows:
+            schema_mode = "strict"  # The schema can be replaced only along with the rows.
+        rows = Rows.of(result)
+        if self.options.mode == "merge":
+            return Merge(
+                self.access.uri, rows, self.options.merge_rule, schema_mode, replaces_rows=replaces_rows
+            )
+        return Append(rows, schema_mode, replaces_rows=replaces_rows)
+
+    def _check_nothing_overlooked(self, inputs: Inputs) -> None:
+        appends = self.options.mode == "append"
+        for name, changes in inputs.changes.items():
+            if overlooked(changes, updates_matter=appends):
+                raise InputError(
+                    f"input {name!r} holds {'updates or deletes' if appends else 'deletes'}, and the asset "
+                    "looked "
+                    "at neither `.frame` nor `.deletes`. "
+                    f'To apply them, return `{name}.frame` with mode="merge". '
+                    f"To handle them yourself, read `{name}.deletes`. To ignore them, give the input "
+                    'AssetIn(metadata={"changes": "appends"}).'
+                )
