@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+DEMO_ENV := DAGSTER_HOME="$(CURDIR)/.demo/dagster" LAKE_ROOT="$(CURDIR)/.demo/lake"
+
+.PHONY: demo ui test lint bench clean
+
+demo: $(VENV)/.demo .demo/dagster/dagster.yaml
+	$(DEMO_ENV) $(BIN)/python -m example_project.demo
+
+ui: $(VENV)/.demo .demo/dagster/dagster.yaml
+	$(DEMO_ENV) $(BIN)/dagster dev --host 127.0.0.1 --workspace workspace.yaml
+
+test: $(VENV)/.test
+	$(BIN)/pytest -n auto --dist worksteal $(PYTEST_ARGS)
+
+lint: $(VENV)/.ci
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.test
+	$(BIN)/python benchmarks/merge.py
+
+clean:
+	rm -rf $(VENV) .demo
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Python 3.11 or newer is needed: set PYTHON.")'
+	$(PYTHON) -m venv $(VENV)
+
+# One stamp for each set of extras.
+$(VENV)/.demo $(VENV)/.test $(VENV)/.ci: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	touch $@
+
+.demo/dagster/dagster.yaml:
+	mkdir -p $(@D)
+	printf 'telemetry:\n  enabled: false\nnux:\n  enabled: false\n' > $@

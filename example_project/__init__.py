@@ -1,0 +1,1 @@
+"""An example lake: order events, the current orders, and revenue by region."""

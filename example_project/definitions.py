@@ -1,0 +1,57 @@
+import os
+
+import dagster as dg
+import polars as pl
+
+from dagster_lake import (
+    Changes,
+    LakeIOManager,
+    LakeResource,
+    TableNotFoundError,
+    build_maintenance_defs,
+    lake_asset,
+    lake_view,
+)
+from example_project.shop import fetch_events
+
+
+class Batch(dg.Config):
+    events: int = 10_000
+
+
+@lake_asset(mode="append", group_name="bronze", kinds={"bronze"})
+def order_events(config: Batch, lake: LakeResource) -> pl.DataFrame:
+    """Every event, as it came."""
+    try:
+        last_seen = lake.table("order_events").scan().select(pl.max("event_id")).collect().item()
+    except TableNotFoundError:
+        last_seen = None
+    return fetch_events(after=last_seen or 0, limit=config.events)
+
+
+@lake_asset(
+    mode="merge",
+    primary_key=["order_id"],
+    sequence_by="updated_at",
+    delete_when="op = 'D'",
+    group_name="silver",
+    kinds={"silver"},
+)
+def orders(order_events: Changes) -> pl.LazyFrame:
+    """The latest state of each order."""
+    return order_events.upserts.with_columns(pl.col("region").str.to_uppercase())
+
+
+@lake_view(group_name="gold", kinds={"gold"})
+def revenue(orders: pl.LazyFrame) -> pl.LazyFrame:
+    """Orders and their total, by region."""
+    return orders.group_by("region").agg(pl.len().alias("orders"), pl.col("amount").sum())
+
+
+tables = [order_events, orders, revenue]
+lake = LakeResource(root=os.environ.get("LAKE_ROOT", "lake"), format="delta")
+
+defs = dg.Definitions.merge(
+    dg.Definitions(assets=tables, resources={"lake": lake, "io_manager": LakeIOManager(lake=lake)}),
+    build_maintenance_defs(tables, cron_schedule="0 3 * * *"),
+)

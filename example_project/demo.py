@@ -1,0 +1,45 @@
+"""Run the example for a few ticks, and show how little each one reads."""
+
+import dagster as dg
+from rich.console import Console
+from rich.table import Table
+
+from example_project.definitions import defs, lake, revenue, tables
+
+BATCHES = [1_000_000, 10_000, 10_000, 10_000, 0]
+QUIET = {"loggers": {"console": {"config": {"log_level": "ERROR"}}}}
+
+
+def main() -> None:
+    console, instance = Console(width=100), dg.DagsterInstance.get()
+    report = Table("tick", "asset", "refresh", box=None)
+    for heading in ("rows read", "input size", "table size", "version", "seconds"):
+        report.add_column(heading, justify="right")
+
+    for tick, events in enumerate(BATCHES, start=1):
+        config = {"ops": {"order_events": {"config": {"events": events}}}, **QUIET}
+        with console.status(f"Tick {tick}: {events:,} new events"):
+            run = dg.materialize(tables, resources=defs.resources, run_config=config, instance=instance)
+        input_rows = None
+        for step in run.get_step_success_events():
+            [materialization] = run.asset_materializations_for_node(str(step.step_key))
+            shown = {name: value.value for name, value in materialization.metadata.items()}
+            report.add_row(
+                str(tick) if input_rows is None else "",
+                str(step.step_key),
+                str(shown["lake/refresh"]),
+                "" if input_rows is None else f"{shown['lake/rows_read']:,}",
+                "" if input_rows is None else f"{input_rows:,}",
+                f"{shown['dagster/row_count']:,}",
+                str(shown["lake/version"]),
+                f"{step.step_success_data.duration_ms / 1000:.2f}",
+            )
+            input_rows = shown["dagster/row_count"]
+
+    defs.resolve_job_def("lake_maintenance").execute_in_process(QUIET, instance=instance)
+    console.print(report)
+    print(lake.table(revenue).scan().sort("region").collect())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""Assertions that many tests share, and the other engines that judge what we write."""
+
+import os
+from collections import Counter
+from contextlib import contextmanager
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from unittest.mock import patch
+
+import duckdb
+import polars as pl
+import pyarrow as pa
+from deltalake import DeltaTable
+
+from dagster_lake.storage.store import Store
+
+IS_COMPLETE_RUN = bool(os.environ.get("LAKE_TESTS_ALL"))
+"""Set by `.ci/run`: longer property tests, the suites that need other programs, and no skipping."""
+
+
+def bag(rows):
+    """The rows as a multiset, where NaN equals NaN and column order is ignored."""
+    frame = rows.collect() if isinstance(rows, pl.LazyFrame) else pl.DataFrame(rows)
+    return Counter(repr(sorted(row.items())) for row in frame.to_dicts())
+
+
+def assert_rows(actual, expected):
+    assert bag(actual) == bag(expected)
+
+
+def tuples(rows, *names):
+    return sorted(rows.select(names or pl.all()).collect().rows(), key=repr)
+
+
+@cache
+def _duckdb():
+    connection = duckdb.connect(config={"autoinstall_known_extensions": False})
+    [extension] = Path(str(files("duckdb_extension_delta"))).rglob("delta.duckdb_extension")
+    connection.load_extension(str(extension))
+    connection.execute("SET TimeZone = 'UTC'")
+    return connection
+
+
+def duckdb_rows(table, where="true"):
+    return _duckdb().execute(f"SELECT * FROM delta_scan(?) WHERE {where}", [table.uri]).to_arrow_table()
+
+
+def deltalake_rows(table, version=None):
+    return pa.table(DeltaTable(table.uri, version=version).scan().read_all())
+
+
+OTHER_READERS = {"delta": [deltalake_rows, duckdb_rows]}
+
+
+def assert_others_agree(table):
+    ours = table.scan().collect()
+    for read in OTHER_READERS[table.format]:
+        theirs = pl.DataFrame(read(table))
+        assert theirs.columns == ours.columns, read.__name__
+        if ours.height < 1000:
+            assert bag(theirs) == bag(ours), read.__name__
+        else:
+            assert theirs.cast(ours.schema).sort(pl.all()).equals(ours.sort(pl.all())), read.__name__
+
+
+def files_of(table):
+    return {path: path.stat().st_size for path in Path(table.uri).rglob("*") if path.is_file()}
+
+
+@contextmanager
+def untouched(table):
+    before = files_of(table)
+    yield
+    assert files_of(table) == before
+
+
+@contextmanager
+def data_files_read():
+    """The data files that are opened inside the block."""
+    opened, real = set(), Store.reader
+
+    def reader(store, path):
+        if not path.startswith("_"):
+            opened.add(path)
+        return real(store, path)
+
+    with patch.object(Store, "reader", reader):
+        yield opened
+
+
+@contextmanager
+def before_publish(table, interloper):
+    """Run another writer just before the table's next commit is published."""
+    format, pending = table._access.format, [interloper]
+    real = format.publish
+
+    def publish(*arguments):
+        while pending:
+            pending.pop()()
+        return real(*arguments)
+
+    with patch.object(format, "publish", publish):
+        yield
+    assert not pending

@@ -1,0 +1,61 @@
+import os
+from itertools import count
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from dagster_lake import create_table
+from dagster_lake.table import removal
+from tests.checks import IS_COMPLETE_RUN
+from tests.orchestration.harness import Pipeline
+
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["DAGSTER_DISABLE_TELEMETRY"] = "true"
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+FORMATS = ["delta"]
+
+
+@pytest.fixture(params=FORMATS)
+def format(request):
+    return request.param
+
+
+@pytest.fixture(params=["merge_on_read", "copy_on_write"])
+def row_updates(request, monkeypatch):
+    """Both ways to change a row. Files of any size get masks, so that tiny tables take that path too."""
+    monkeypatch.setattr(removal, "SMALL_FILE_ROWS", 0)
+    return request.param
+
+
+@pytest.fixture
+def make_table(tmp_path, format):
+    """Create a table for a frame's schema, and append the frame."""
+    numbers = count()
+
+    def make(rows, **options):
+        table = create_table(tmp_path / f"table{next(numbers)}", rows.schema, format=format, **options)
+        table.append(rows)
+        return table
+
+    return make
+
+
+@pytest.fixture
+def pipeline(tmp_path, format):
+    return Pipeline(tmp_path / "lake", format)
+
+
+def pytest_terminal_summary(terminalreporter):
+    if IS_COMPLETE_RUN and terminalreporter.stats.get("skipped"):
+        terminalreporter.write_line("Skipping is not allowed in this run.", red=True)
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if IS_COMPLETE_RUN and reporter and reporter.stats.get("skipped"):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED

@@ -1,0 +1,53 @@
+"""Run assets against a lake in a temporary folder."""
+
+import dagster as dg
+import polars as pl
+
+from dagster_lake import LakeIOManager, LakeResource, TableNotFoundError, create_table
+
+QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
+
+
+class Pipeline:
+    def __init__(self, root, format):
+        self.lake = LakeResource(root=root, format=format)
+        self.resources = {"lake": self.lake, "io_manager": LakeIOManager(lake=self.lake)}
+        self.instance = dg.DagsterInstance.ephemeral()
+        self._sources = []
+
+    def source(self, name, rows, **options):
+        """A table that the test writes by hand, declared as an asset."""
+        table = create_table(f"{self.lake.root}/{name}", rows.schema, format=self.lake.format, **options)
+        table.append(rows)
+        if all(spec.key.path != [name] for spec in self._sources):
+            self._sources.append(dg.AssetSpec(name))
+        return table
+
+    def run(self, *assets, select=None, **tags):
+        """Each asset's metadata by its name. `full_refresh="true"` stands for the tag `lake/full_refresh`."""
+        result = dg.materialize(
+            [*assets, *self._sources],
+            selection=select or list(assets),
+            resources=self.resources,
+            instance=self.instance,
+            run_config=QUIET,
+            tags={f"lake/{name}": value for name, value in tags.items()},
+        )
+        return shown(result)
+
+    def rows(self, name, *columns):
+        try:
+            return sorted(self.lake.table(name).scan().select(columns or pl.all()).collect().rows(), key=repr)
+        except TableNotFoundError:
+            return None
+
+
+def shown(result):
+    events = (event.materialization for event in result.get_asset_materialization_events())
+    return {
+        event.asset_key.to_user_string(): {
+            **{name.partition("/")[2] or name: value.value for name, value in event.metadata.items()},
+            "data_version": event.tags["dagster/data_version"],
+        }
+        for event in events
+    }

@@ -1,0 +1,133 @@
+import multiprocessing
+import shutil
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from datetime import timedelta
+from pathlib import Path
+from unittest.mock import patch
+
+import polars as pl
+import pytest
+
+from dagster_lake import CommitUnknownError, SchemaError, StorageError, create_table, open_table
+from dagster_lake.storage.store import Store
+from tests.checks import assert_others_agree, before_publish, tuples
+
+
+def row(id, v):
+    return pl.DataFrame({"id": [id], "v": [v]})
+
+
+def test_put_if_absent_has_one_winner(tmp_path):
+    store = Store(tmp_path)
+    with ThreadPoolExecutor(8) as pool:
+        for name in map(str, range(50)):
+            won = list(pool.map(store.put_if_absent, [name] * 8, [bytes([n]) * 10_000 for n in range(8)]))
+            assert won.count(True) == 1
+            assert store.read(name) == bytes([won.index(True)]) * 10_000
+    assert len(list(tmp_path.iterdir())) == 50
+
+
+def test_two_merges_of_one_new_key_leave_one_row(make_table, row_updates):
+    table = make_table(row(1, 0), primary_key="id", row_updates=row_updates)
+    with before_publish(table, lambda: open_table(table.uri).merge(row(2, 1))):
+        assert table.merge(row(2, 2)).rows_updated == 1
+    assert tuples(table.scan()) == [(1, 0), (2, 2)]
+
+
+def test_a_delete_sees_rows_that_came_first(make_table, row_updates):
+    table = make_table(row(1, 0), row_updates=row_updates)
+    with before_publish(table, lambda: open_table(table.uri).append(row(2, 0))):
+        assert table.delete("v = 0").rows_deleted == 2
+
+
+@pytest.mark.parametrize("write", ["append", "overwrite", "merge"])
+def test_the_source_is_evaluated_once_and_losing_leaves_no_files(make_table, write):
+    table, calls = make_table(row(1, 0), primary_key="id"), []
+    source = pl.defer(lambda: calls.append(1) or row(2, 0), schema=row(2, 0).schema)
+    with before_publish(table, lambda: open_table(table.uri).append(row(3, 0))):
+        getattr(table, write)(source)
+    assert calls == [1]
+    assert (2, 0) in tuples(table.scan())
+    table.expire(timedelta(0), force=True)
+    assert len(list(Path(table.uri).glob("*.parquet"))) == table.snapshot().files().height
+
+
+def test_an_append_is_checked_against_a_schema_that_changed_under_it(make_table):
+    table = make_table(row(1, 0))
+    other = open_table(table.uri)
+    with before_publish(table, lambda: other.append(row(2, 0).with_columns(a=1), schema_mode="merge")):
+        table.append(row(3, 0).with_columns(b=2), schema_mode="merge")
+    assert tuples(table.scan()) == [(1, 0, None, None), (2, 0, 1, None), (3, 0, None, 2)]
+    retyped = before_publish(table, lambda: other.overwrite(row(1, "x"), schema_mode="overwrite"))
+    with retyped, pytest.raises(SchemaError, match="'v' is string"):
+        table.append(row(4, 0), schema_mode="merge")
+
+
+def test_a_slow_writer_does_not_fill_a_version_that_has_expired(make_table):
+    table = make_table(row(1, 0))
+
+    def race_ahead():
+        other = open_table(table.uri)
+        for number in (2, 3, 4):
+            other.append(row(number, 0))
+        other.expire(timedelta(0), force=True)
+
+    with before_publish(table, race_ahead):
+        table.append(row(5, 0))
+    assert tuples(open_table(table.uri).scan(), "id") == [(1,), (2,), (3,), (4,), (5,)]
+
+
+def test_a_handle_notices_that_its_table_was_made_anew(make_table, format):
+    table = make_table(row(1, 0))
+    table.scan()
+    shutil.rmtree(table.uri)
+    create_table(table.uri, row(1, 0).schema, format=format).append(row(2, 0))
+    assert tuples(table.scan()) == [(2, 0)]
+
+
+@pytest.mark.parametrize("acts", [True, False])
+def test_a_lost_reply_is_settled_from_history(make_table, acts):
+    table, real, failures = make_table(row(1, 0)), Store.put_if_absent, [StorageError("timed out")]
+
+    def put_if_absent(store, path, data):
+        if not failures:
+            return real(store, path, data)
+        if acts:
+            real(store, path, data)
+        raise failures.pop()
+
+    with patch.object(Store, "put_if_absent", put_if_absent):
+        assert table.append(row(2, 0)).version == table.version
+    assert tuples(table.scan()) == [(1, 0), (2, 0)]
+
+
+def test_an_unknown_outcome_deletes_nothing(make_table):
+    table, in_flight = make_table(row(1, 0)), []
+
+    def put_if_absent(*arguments):
+        in_flight.append(arguments)
+        raise StorageError("timed out")
+
+    with (
+        patch.object(Store, "put_if_absent", put_if_absent),
+        pytest.raises(CommitUnknownError, match="history"),
+    ):
+        table.append(row(2, 0))
+    assert Store.put_if_absent(*in_flight[0])
+    assert tuples(table.scan()) == [(1, 0), (2, 0)]
+
+
+def increment(uri, worker):
+    table = open_table(uri)
+    for step in range(5):
+        table.update({"v": pl.col("v") + 1}, "id = 0")
+        table.merge(row(1 + step, worker))
+
+
+def test_processes_end_as_if_they_had_taken_turns(make_table):
+    table = make_table(row(0, 0), primary_key="id")
+    with ProcessPoolExecutor(3, multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(increment, [table.uri] * 3, range(3)))
+    assert tuples(table.scan().filter(id=0)) == [(0, 15)]
+    assert tuples(table.scan(), "id") == [(id,) for id in range(6)]
+    assert_others_agree(table)

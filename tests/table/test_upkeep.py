@@ -1,0 +1,166 @@
+from datetime import timedelta
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import polars as pl
+import pytest
+
+from dagster_lake import InputError, VersionNotFoundError, open_table
+from dagster_lake.table import expiry
+from dagster_lake.table.holds import place_hold
+from tests.checks import assert_others_agree, assert_rows, before_publish, files_of, tuples, untouched
+
+NOW = {"older_than": timedelta(0), "force": True}
+
+
+def numbered(number):
+    return pl.DataFrame({"id": [number], "part": [number % 2]})
+
+
+def overwritten(make_table, times):
+    table = make_table(numbered(0))
+    return table, [table.version, *(table.overwrite(numbered(n)).version for n in range(1, times))]
+
+
+def hold(table, version, max_age=None):
+    place_hold(table._access, "consumer", table._access.format.state(version), max_age)
+
+
+def test_compaction_packs_each_partition_once(make_table):
+    table = make_table(numbered(0), partition_by="part")
+    for number in range(1, 6):
+        table.append(numbered(number))
+    before = table.scan().collect()
+    assert table.compact(where="part = 0").files_removed == 3
+    result = table.compact()
+    assert (result.files_removed, result.files_added) == (3, 1)
+    assert not table.compact().committed
+    assert not table.history()[0].changes_rows
+    assert_rows(table.scan(), before)
+    assert_others_agree(table)
+
+
+def test_compaction_aims_at_the_target_size(make_table):
+    rows = pl.DataFrame({"x": np.random.default_rng(0).random(100_000)})
+    table = make_table(rows.clear())
+    for part in rows.iter_slices(5_000):
+        table.append(part)
+    table.compact(target_size=200_000)
+    sizes = table.snapshot().files()["size"].sort(descending=True)
+    assert len(sizes) == 4
+    assert sizes.head(3).is_between(200_000, 260_000).all()
+    assert not table.compact(target_size=200_000).committed
+    assert table.scan().collect().equals(rows)
+
+
+def test_compaction_drops_dead_rows_when_they_are_many_or_on_request(make_table):
+    table = make_table(pl.DataFrame({"id": range(1000)}), primary_key="id")
+    table.delete("id = 1")
+    assert not table.compact().committed
+    assert table.compact(purge=True).committed
+    table.delete("id < 200")
+    table.compact()
+    assert table.snapshot().files().select("rows", "dead_rows").rows() == [(800, 0)]
+
+
+def test_compaction_drops_the_groups_that_a_writer_touched(make_table):
+    table = make_table(numbered(0), partition_by="part")
+    for number in range(1, 4):
+        table.append(numbered(number))
+    with before_publish(table, lambda: open_table(table.uri).delete("id = 0")):
+        assert table.compact().files_removed == 2
+    assert tuples(table.scan(), "id") == [(1,), (2,), (3,)]
+    table.expire(**NOW)
+    assert len(list(Path(table.uri).glob("part=*/*.parquet"))) == 2
+
+
+def test_expiry_keeps_every_version_it_says_it_keeps(make_table):
+    table, versions = overwritten(make_table, 12)
+    with untouched(table):
+        planned = table.expire(keep_last=7, dry_run=True, **NOW)
+    assert table.expire(keep_last=7, **NOW) == planned
+    assert len(planned.files_deleted) == 5
+    assert not any(Path(table.uri, path).exists() for path in planned.files_deleted)
+    fresh = open_table(table.uri)
+    assert [entry.version for entry in fresh.history()] == versions[:4:-1]
+    for number in range(5, 12):
+        assert_rows(fresh.scan(version=versions[number]), numbered(number))
+    with pytest.raises(VersionNotFoundError, match=f"{versions[5]} to {versions[-1]} are available"):
+        fresh.scan(version=versions[4])
+    assert_others_agree(table)
+
+
+def test_young_versions_stay_and_a_short_age_needs_force(make_table):
+    table, _ = overwritten(make_table, 3)
+    with untouched(table):
+        assert table.expire().versions_expired == 0
+        with pytest.raises(InputError, match="force=True"):
+            table.expire(timedelta(minutes=1))
+
+
+def test_expiry_through_a_stale_handle_deletes_nothing_live(make_table):
+    table = make_table(numbered(0))
+    open_table(table.uri).append(numbered(1))
+    assert table.expire(**NOW).files_deleted == []
+    assert tuples(table.scan(), "id") == [(0,), (1,)]
+
+
+def test_expiry_keeps_files_that_a_restore_brought_back(make_table):
+    table, versions = overwritten(make_table, 3)
+    table.restore(versions[0])
+    assert len(table.expire(keep_last=2, **NOW).files_deleted) == 1
+    assert_rows(table.scan(), numbered(0))
+
+
+def test_a_hold_beats_force_until_it_is_released(make_table):
+    table, versions = overwritten(make_table, 4)
+    hold(table, versions[1])
+    result = table.expire(**NOW)
+    assert (result.oldest_version, result.held_by) == (versions[1], ["consumer"])
+    assert tuples(table.changes(versions[1]).frame, "_change_type", "id") == [("delete", 1), ("insert", 3)]
+    table.release_hold(table.holds()[0].holder)
+    assert table.expire(**NOW).oldest_version == versions[3]
+
+
+def test_a_lapsed_hold_holds_nothing(make_table):
+    table, versions = overwritten(make_table, 2)
+    hold(table, versions[0], timedelta(0))
+    assert table.expire(**NOW).oldest_version == versions[1]
+
+
+def test_a_hold_placed_just_before_the_floor_is_honoured(make_table):
+    table, versions = overwritten(make_table, 4)
+    real, racers = expiry.publish_floor, [lambda: hold(table, versions[1])]
+
+    def publish_floor(*arguments):
+        while racers:
+            racers.pop()()
+        real(*arguments)
+
+    with patch.object(expiry, "publish_floor", publish_floor):
+        assert table.expire(**NOW).oldest_version == versions[1]
+    assert_rows(table.scan(version=versions[1]), numbered(1))
+
+
+def test_a_hold_placed_just_after_the_floor_is_refused(make_table):
+    table, versions = overwritten(make_table, 4)
+    real = expiry.publish_floor
+
+    def publish_floor(*arguments):
+        real(*arguments)
+        with pytest.raises(VersionNotFoundError, match="expired"):
+            hold(table, versions[1])
+
+    with patch.object(expiry, "publish_floor", publish_floor):
+        assert table.expire(**NOW).oldest_version == versions[3]
+
+
+def test_expiry_deletes_superseded_state_and_keeps_the_current(make_table):
+    table = make_table(numbered(0).clear(), primary_key="id")
+    for number in range(3):
+        table.merge(numbered(number).with_columns(part=5), sequence_by="part", delete_when="part = 5")
+    table.append(numbered(9))
+    table.expire(**NOW)
+    assert sum("state" in path.parts for path in files_of(table)) == 1
+    assert not table.merge(numbered(0), sequence_by="part").committed

@@ -1,0 +1,121 @@
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from urllib.request import urlopen
+
+import dagster as dg
+import polars as pl
+import pytest
+
+from dagster_lake import open_table
+from tests.checks import IS_COMPLETE_RUN, assert_others_agree, assert_rows
+
+PROJECT = Path(__file__).parent.parent
+BIN = Path(sys.executable).parent
+
+
+@pytest.fixture
+def environment(tmp_path):
+    (tmp_path / "dagster.yaml").write_text("telemetry:\n  enabled: false\nnux:\n  enabled: false\n")
+    return {**os.environ, "DAGSTER_HOME": str(tmp_path), "LAKE_ROOT": str(tmp_path / "lake")}
+
+
+def run(environment, *command):
+    return subprocess.run(
+        command, env=environment, cwd=PROJECT, check=True, stdout=subprocess.PIPE, text=True
+    ).stdout
+
+
+def test_the_demo_and_then_a_tick_in_separate_processes(environment):
+    report = [
+        line.split() for line in run(environment, sys.executable, "-m", "example_project.demo").splitlines()
+    ]
+    assert [line[1] for line in report if line[0] == "revenue"] == ["full", *["incremental"] * 3, "unchanged"]
+
+    module = "example_project.definitions"
+    run(environment, BIN / "dagster", "asset", "materialize", "-m", module, "--select", "*revenue")
+    with dg.DagsterInstance.from_config(environment["DAGSTER_HOME"]) as instance:
+        events = [
+            instance.get_latest_materialization_event(dg.AssetKey(name)) for name in ("orders", "revenue")
+        ]
+    assert len({event.dagster_event.pid for event in events}) == 2
+    assert {event.asset_materialization.metadata["lake/refresh"].value for event in events} == {"incremental"}
+
+    events, orders, revenue = (
+        open_table(f"{environment['LAKE_ROOT']}/{n}") for n in ("order_events", "orders", "revenue")
+    )
+    latest = (
+        events.scan()
+        .sort("updated_at", "event_id")
+        .unique("order_id", keep="last")
+        .filter(pl.col("op") != "D")
+    )
+    totals = latest.group_by(pl.col("region").str.to_uppercase()).agg(pl.sum("amount"), orders=pl.len())
+    assert_rows(revenue.scan(), totals)
+    assert_others_agree(orders)
+
+
+@pytest.fixture
+def web_server(environment):
+    run(environment, sys.executable, "-m", "example_project.demo")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [
+        BIN / "dagster-webserver",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+        "--workspace",
+        "workspace.yaml",
+    ]
+    with subprocess.Popen(command, env=environment, cwd=PROJECT) as server:
+        try:
+            for _ in range(240):
+                try:
+                    urlopen(f"http://127.0.0.1:{port}/server_info").close()
+                    break
+                except OSError:
+                    time.sleep(0.5)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            server.terminate()
+
+
+@pytest.fixture
+def page():
+    if not IS_COMPLETE_RUN:
+        pytest.skip("the browser test needs Chromium and Playwright, and runs in .ci/run")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(viewport={"width": 1900, "height": 1050})
+        page.set_default_timeout(60_000)
+        page.route(lambda url: not url.startswith("http://127.0.0.1:"), lambda route: route.abort())
+        yield page
+        browser.close()
+
+
+def test_the_ui_shows_lineage_and_metadata(page, web_server, tmp_path):
+    page.goto(f"{web_server}/asset-groups")
+    page.get_by_text("lake_maintenance").last.wait_for()
+    page.get_by_text("Hide navigation").click()
+    page.keyboard.press("Alt+e")  # Expands the groups.
+    for name in ("order_events", "orders", "revenue", "orders_compaction", "revenue_expiry"):
+        page.get_by_text(name, exact=True).first.wait_for()
+    page.get_by_text("Delta Lake").first.wait_for()
+    page.screenshot(path=tmp_path / "lineage.png")
+
+    page.goto(f"{web_server}/assets/orders?view=events")
+    page.get_by_text("lake/rows_read").first.wait_for()
+    page.screenshot(path=tmp_path / "metadata.png")
+    text = page.inner_text("body")
+    for key in ("version", "versions_read", "refresh", "rows_updated", "preview"):
+        assert f"lake/{key}" in text
+    assert "lake/orders" in text
