@@ -11,7 +11,13 @@ from dagster_lake.orchestration import reporting
 from dagster_lake.orchestration.loading import load, wanted_form
 from dagster_lake.orchestration.options import VIEW, InputOptions, TableOptions, changes_need_a_mode
 from dagster_lake.orchestration.pins import pinned_state
-from dagster_lake.orchestration.resource import LakeResource, not_materialized, table_access, update_signpost
+from dagster_lake.orchestration.resource import (
+    LakeResource,
+    not_materialized,
+    root_store,
+    table_access,
+    update_signpost,
+)
 from dagster_lake.orchestration.run_tags import RunTags
 from dagster_lake.orchestration.step import Step, current_step
 from dagster_lake.orchestration.storing import Target
@@ -63,7 +69,8 @@ class LakeIOManager(dg.ConfigurableIOManager):
             if step is not None:
                 step.inputs.sources[name], step.inputs.asset_keys[name] = source, key
                 if options.version is not None or options.timestamp is not None:
-                    hold_if_writable(access, f"{step.key} (pin of input {name})", state, None)
+                    holder = f"{step.key} in {root_store(self.lake).uri} (pin of input {name})"
+                    hold_if_writable(access, holder, state, None, releases_older=True)
             if form is Changes:
                 return _changes(step, name)
             asset = step.only_asset() if step else None

@@ -25,7 +25,7 @@ _PREVIEW_CHARACTERS = 60
 
 
 def data_version(access: Access, state: TableState) -> str:
-    return f"{rows_as_of(access.format, state)}@{state.table_id}"
+    return f"{rows_as_of(access, state)}@{state.table_id}"
 
 
 def write_metadata(outcome: Outcome, rows_read: int, versions_read: dict[str, int]) -> dict[str, Any]:

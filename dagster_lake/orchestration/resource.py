@@ -75,6 +75,10 @@ def table_access(lake: LakeResource, key: dg.AssetKey, options: TableOptions) ->
     return access
 
 
+def root_store(lake: LakeResource) -> Store:
+    return Store(_resolved(lake.root), _storage_options(lake))
+
+
 def not_materialized(access: Access, key: dg.AssetKey) -> TableNotFoundError:
     return TableNotFoundError(
         f"it does not exist yet. Materialize the asset {key.to_user_string()}.", access.uri
@@ -97,7 +101,7 @@ def _signposted(lake: LakeResource, key: dg.AssetKey) -> str | None:
 
 def _signpost(lake: LakeResource, key: dg.AssetKey) -> tuple[Store, str]:
     name = quote(key.to_user_string(), safe="")
-    return Store(_resolved(lake.root), _storage_options(lake)), f"_lake/locations/{name}.json"
+    return root_store(lake), f"_lake/locations/{name}.json"
 
 
 def _storage_options(lake: LakeResource) -> dict[str, str]:

@@ -1,40 +1,37 @@
 """Tell a retry of a write from a new write."""
 
-from dataclasses import dataclass
-from datetime import datetime
 from itertools import pairwise
 
 import dagster as dg
 
 from dagster_lake.orchestration.step import Step
+from dagster_lake.table.commit_loop import WriteIdentity
 
 _AUTOMATIC_RETRY = "dagster/retry_number"
+_FROM_FAILURE = "dagster/is_resume_retry"
 
 
-@dataclass(frozen=True)
-class WriteIdentity:
-    id: str
-    """Shared by every attempt at one write: step retries, run retries and re-executions from failure."""
-    first_tried: datetime | None
-    """None if this is the first attempt."""
+def write_identity(step: Step, key: dg.AssetKey, *, is_repeatable: bool) -> tuple[WriteIdentity, bool]:
+    """The identity of the step's write, and whether an earlier attempt may have made it.
 
-
-def write_identity(step: Step, key: dg.AssetKey, *, is_repeatable: bool) -> WriteIdentity:
-    """`is_repeatable` says that a second write could not double any row."""
+    `is_repeatable` says that a second write could not double any row.
+    """
     runs = step.runs()
     origin, started = runs[0]
+    is_asked_anew = False
     for (run, _), (parent, created) in pairwise(runs):
-        events = _step_events(step, parent)
         is_automatic = int(run.tags.get(_AUTOMATIC_RETRY, 0)) > int(parent.tags.get(_AUTOMATIC_RETRY, 0))
-        if dg.DagsterEventType.STEP_SUCCESS in events and not is_automatic:
-            break  # Someone asked for a step that succeeded to run again.
-        if events or parent.parent_run_id is None:
-            origin, started = parent, created
-    is_retry = step.context.retry_number > 0 or origin.run_id != step.context.run_id
+        is_asked_anew |= not is_automatic and run.tags.get(_FROM_FAILURE) != "true"
+        events = _step_events(step, parent)
+        if is_asked_anew and dg.DagsterEventType.STEP_SUCCESS in events:
+            break
+        if events or not is_asked_anew:
+            origin, started, is_asked_anew = parent, created, False
     # If the upstream has written again since the first attempt, such a step has new work to do.
     sources = step.inputs.sources.values() if is_repeatable else ()
     pins = sorted(f"{each.name}={each.state.version}" for each in sources if each.pinned_by == "upstream")
-    return WriteIdentity("/".join([origin.run_id, *key.path, *pins]), started if is_retry else None)
+    is_retry = step.context.retry_number > 0 or origin.run_id != step.context.run_id
+    return WriteIdentity("/".join([origin.run_id, *key.path, *pins]), started), is_retry
 
 
 def _step_events(step: Step, run: dg.DagsterRun) -> set[dg.DagsterEventType]:

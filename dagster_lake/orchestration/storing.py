@@ -53,19 +53,19 @@ class Target:
         """None if nothing was written and there is no table."""
         options, inputs, tags = self.options, step.inputs, RunTags.of(step.context.run.tags)
         is_repeatable = bool(inputs.changes) or options.mode == "overwrite"
-        identity = write_identity(step, self.key, is_repeatable=is_repeatable)
-        if identity.first_tried and (
-            earlier := earlier_outcome(
-                self.access, identity.id, identity.first_tried, is_repeatable=is_repeatable
-            )
-        ):
+        identity, is_retry = write_identity(step, self.key, is_repeatable=is_repeatable)
+        if is_retry and (earlier := earlier_outcome(self.access, identity, is_repeatable=is_repeatable)):
             return earlier
         if result is None:
             if (head := self.access.format.latest()) is None:
                 return None
-            return Outcome(WriteResult(head.version, False), "unchanged", "The function returned None.")
+            return Outcome(
+                WriteResult(head.version, False),
+                "unchanged",
+                "The function returned None, so nothing was written or consumed.",
+            )
 
-        terms = Terms(options.declaration, write_id=identity.id)
+        terms = Terms(options.declaration, identity=identity)
         if options.view:
             policy = ViewPolicy(
                 options.max_hold_age,
@@ -83,8 +83,10 @@ class Target:
         refresh = self.change_refresh(inputs, tags)
         if refresh.kind == "unchanged":
             return refresh.commit(NoRows(), terms)
+        by_commit = any(inputs.sources[name].kind == "all" for name in inputs.changes)
+        write = self._write(result, replaces_rows=refresh.kind == "full", by_commit=by_commit)
         self._check_nothing_overlooked(inputs)
-        return refresh.commit(self._write(result, replaces_rows=refresh.kind == "full"), terms)
+        return refresh.commit(write, terms)
 
     def _store_whole(self, result: Frame, terms: Terms) -> Outcome:
         overwrites = self.options.mode == "overwrite"
@@ -97,14 +99,18 @@ class Target:
         done = {"overwrite": "replaced the table's", "append": "were appended", "merge": "were merged in"}
         return Outcome(written, kind, f"The function's rows {done[self.options.mode]}.")
 
-    def _write(self, result: Frame, *, replaces_rows: bool) -> Write:
+    def _write(self, result: Frame, *, replaces_rows: bool, by_commit: bool = False) -> Write:
         schema_mode = self.options.schema_mode or "strict"
         if schema_mode == "overwrite" and not replaces_rows:
             schema_mode = "strict"  # The schema can be replaced only along with the rows.
         rows = Rows.of(result)
         if self.options.mode == "merge":
             return Merge(
-                self.access.uri, rows, self.options.merge_rule, schema_mode, replaces_rows=replaces_rows
+                self.access.uri,
+                rows,
+                replace(self.options.merge_rule, by_commit=by_commit),
+                schema_mode,
+                replaces_rows=replaces_rows,
             )
         return Append(rows, schema_mode, replaces_rows=replaces_rows)
 
@@ -113,10 +119,12 @@ class Target:
         for name, changes in inputs.changes.items():
             if overlooked(changes, updates_matter=appends):
                 raise InputError(
-                    f"input {name!r} holds {'updates or deletes' if appends else 'deletes'}, and the asset "
-                    "looked "
-                    "at neither `.frame` nor `.deletes`. "
-                    f'To apply them, return `{name}.frame` with mode="merge". '
-                    f"To handle them yourself, read `{name}.deletes`. To ignore them, give the input "
+                    f"input {name!r} holds {'updates or deletes' if appends else 'deletes'} (in a source "
+                    "with no "
+                    "key, an update is a delete and an insert), and the asset looked at neither "
+                    "`.deletes` nor the "
+                    f"`_change_type` of `.frame`. To apply them, return `{name}.frame` with that column and "
+                    f'mode="merge". To handle them yourself, read `{name}.deletes`. '
+                    "To ignore them, give the input "
                     'AssetIn(metadata={"changes": "appends"}).'
                 )

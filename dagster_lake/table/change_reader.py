@@ -1,7 +1,7 @@
 """Read the rows that commits moved, and compare them."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import polars as pl
 import pyarrow as pa
@@ -29,6 +29,8 @@ class ChangeReader:
     where: pl.Expr | None
     commits: Sequence[Commit]
     meter: RowMeter | None
+    labelled_reads: list[list[str]] = field(default_factory=list)
+    """The columns that each evaluation of a labelled frame asked for."""
 
     @property
     def key(self) -> Sequence[str]:
@@ -43,6 +45,8 @@ class ChangeReader:
         }
 
         def frames(names: list[str], _: object) -> Iterator[pl.DataFrame]:
+            if labelled:
+                self.labelled_reads.append(names)
             for frame in produce([name for name in names if name not in LABELS]):
                 yield self._labelled(frame) if labelled else frame
 

@@ -1,7 +1,7 @@
 """What changed in a table between two versions."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from typing import Self
 
@@ -20,6 +20,7 @@ class Feed(ABC):
     """One way of working out changes."""
 
     is_full = False
+    labelled_reads: Sequence[Sequence[str]] = ()
     moved_rows = 0
     """At most how many rows working them out takes, where that is known."""
 
@@ -52,7 +53,7 @@ class Changes:
 
     def __init__(self, feed: Feed | Callable[[], Feed]) -> None:
         self._source = feed
-        self._deletes_were_seen = False
+        self._frame_was_taken = self._deletes_were_taken = False
 
     @property
     def _feed(self) -> Feed:
@@ -67,7 +68,7 @@ class Changes:
     @property
     def frame(self) -> pl.LazyFrame:
         """The table's columns plus `_change_type`, `_commit_version` and `_commit_timestamp`."""
-        self._deletes_were_seen = True
+        self._frame_was_taken = True
         rows = self._feed.labelled()
         if taken := [name for name in CHANGE_COLUMNS if name in rows.collect_schema()]:
             raise SchemaError(
@@ -84,7 +85,7 @@ class Changes:
     @property
     def deletes(self) -> pl.LazyFrame:
         """Deleted rows, in commit order."""
-        self._deletes_were_seen = True
+        self._deletes_were_taken = True
         return self._feed.deletes()
 
     @property
@@ -100,7 +101,11 @@ class Changes:
 def overlooked(changes: Changes, *, updates_matter: bool) -> bool:
     """Whether they take rows back, and their reader never asked about that."""
     feed = changes._feed
-    if changes._deletes_were_seen or feed.is_full:
+    # To a merge, a frame whose change types were dropped unread would give deleted rows as new ones.
+    is_blind = (
+        not updates_matter and feed.labelled_reads and all(KIND not in each for each in feed.labelled_reads)
+    )
+    if changes._deletes_were_taken or (changes._frame_was_taken and not is_blind) or feed.is_full:
         return False
     return has_rows(feed.of_kind("delete", "update_preimage") if updates_matter else feed.deletes())
 

@@ -11,6 +11,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
 from itertools import count, takewhile
 
 import polars as pl
@@ -29,8 +30,9 @@ from dagster_lake.model.errors import (
 from dagster_lake.model.format import Layout, TableState
 from dagster_lake.storage.store import Store
 from dagster_lake.table.access import Access
+from dagster_lake.table.conforming import check_stored_rows
 from dagster_lake.table.declaration import Declaration, check_definition
-from dagster_lake.table.provenance import drift_from, drift_of, rows_as_of, worse
+from dagster_lake.table.provenance import commit_of_write, drift_from, drift_of, rows_as_of, worse
 from dagster_lake.table.staging import discard, stage
 from dagster_lake.table.state_files import digest, state_path, write_state
 
@@ -39,6 +41,7 @@ LAST_WRITE = "write"
 
 _CONFLICT_PATIENCE_SECONDS = 600
 _PUBLISH_TRIES = 3
+_TWIN_CLOCK_SKEW = timedelta(seconds=10)
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,8 @@ class Attempt:
 
 class Write(ABC):
     replaces_rows = False
+    has_lost_its_source = False
+    """True after a failure partway through a stream, which cannot be read again."""
 
     def definition(self, existing: Definition) -> Definition:
         """What the table should become."""
@@ -92,6 +97,13 @@ class Write(ABC):
 
 
 @dataclass(frozen=True)
+class WriteIdentity:
+    id: str
+    """Shared by every attempt at one write, in whichever process."""
+    first_tried: datetime
+
+
+@dataclass(frozen=True)
 class Terms:
     """What a refresh adds to a write."""
 
@@ -99,7 +111,7 @@ class Terms:
     """Lets the write create the table."""
     records: Callable[[Attempt], Mapping[str, int | None]] | None = None
     """The records to commit with the rows. Raises if the attempt's base is not one to build on."""
-    write_id: str | None = None
+    identity: WriteIdentity | None = None
     refresh: str | None = None
 
 
@@ -110,27 +122,26 @@ def commit(access: Access, write: Write, terms: Terms | None = None) -> WriteRes
     try:
         for tries in count():
             started = time.monotonic()
+            if twin := _twin(access, base, terms.identity):
+                return twin
             attempt = Attempt(access.store, base, _layout(access, base, write, terms))
             try:
                 edit = _plan(attempt, write, terms)
             except (MissingFileError, GapError):
-                if not _has_moved(access, base):
+                if write.has_lost_its_source or not _has_moved(access, base):
                     raise  # Otherwise the base was expired under us, which is one more way to lose.
             else:
                 if base and not (edit.changes_files or edit.records or attempt.layout.is_changed):
                     return WriteResult(base.version, committed=False)
-                if terms.write_id:
-                    edit.records[LAST_WRITE] = digest(terms.write_id)
+                if terms.identity:
+                    edit.records[LAST_WRITE] = digest(terms.identity.id)
                 note = _note(access, base, edit, commit_id, terms)
                 # From here on the files may be the table's, until we know that they are not.
                 keep = {*attempt.paths, *(file.path for file in edit.added)}
-                version, found = _publish(access, attempt, edit, note)
-                if version is not None:
+                if (version := _publish(access, attempt, edit, note)) is not None:
                     _tidy(access, version, attempt.layout)
                     return result_of(version, note)
                 keep = set()
-                if found and found.note:
-                    return result_of(found.version, found.note)
             discard(access.store, attempt.paths)
             if time.monotonic() > deadline:
                 break
@@ -148,6 +159,20 @@ def result_of(version: int, note: Note) -> WriteResult:
     return WriteResult(version, True, note.inserted, note.updated, note.deleted)
 
 
+def _twin(access: Access, base: TableState | None, identity: WriteIdentity | None) -> WriteResult | None:
+    """A worker that was given up for dead can still be running beside its own retry."""
+    if base is None or identity is None or LAST_WRITE not in base.records:
+        return None
+    is_last = base.records[LAST_WRITE] == digest(identity.id)
+    since = datetime.min.replace(tzinfo=UTC) if is_last else identity.first_tried - _TWIN_CLOCK_SKEW
+    found = commit_of_write(access, base, identity.id, since)
+    return (
+        result_of(found.version, found.note)
+        if found and found.note and found.note.write_id == identity.id
+        else None
+    )
+
+
 def _layout(access: Access, base: TableState | None, write: Write, terms: Terms) -> Layout:
     if base is None:
         wanted = write.first_definition(terms.declaration) if terms.declaration else None
@@ -163,6 +188,8 @@ def _layout(access: Access, base: TableState | None, write: Write, terms: Terms)
 
 def _plan(attempt: Attempt, write: Write, terms: Terms) -> Edit:
     records = terms.records(attempt) if terms.records else {}
+    if attempt.base and not write.replaces_rows:
+        check_stored_rows(attempt.base, attempt.layout)
     edit = write.edit(attempt)
     if attempt.layout.append_only and edit.changes_rows and (edit.removed or edit.masked):
         raise ConstraintError(
@@ -178,30 +205,28 @@ def _plan(attempt: Attempt, write: Write, terms: Terms) -> Edit:
 def _note(access: Access, base: TableState | None, edit: Edit, commit_id: str, terms: Terms) -> Note:
     drift = edit.drift or "none"
     if base and edit.drift is None and terms.records is None:
-        drift = worse(
-            drift_of(access.format, base), drift_from(edit.operation) if edit.changes_rows else "none"
-        )
+        drift = worse(drift_of(access, base), drift_from(edit.operation) if edit.changes_rows else "none")
     return Note(
         id=commit_id,
-        write_id=terms.write_id,
+        write_id=terms.identity.id if terms.identity else None,
         inserted=edit.inserted,
         updated=edit.updated,
         deleted=edit.deleted,
         refresh=terms.refresh,
-        rows_as_of=rows_as_of(access.format, base) if base and not edit.changes_rows else None,
+        rows_as_of=rows_as_of(access, base) if base and not edit.changes_rows else None,
         drift=drift,
     )
 
 
-def _publish(access: Access, attempt: Attempt, edit: Edit, note: Note) -> tuple[int | None, Commit | None]:
-    """The version, if it landed. If not, any commit that another attempt at the same write landed."""
+def _publish(access: Access, attempt: Attempt, edit: Edit, note: Note) -> int | None:
+    """The version, or None if another commit came first."""
     failure: Exception | None = None
     for pause in range(_PUBLISH_TRIES):
         time.sleep(pause * 0.2)
         has_lost = False
         try:
             if (version := access.format.publish(attempt.base, attempt.layout, edit, note)) is not None:
-                return version, None
+                return version
             has_lost = True
         except StorageError as error:
             failure = error
@@ -212,12 +237,9 @@ def _publish(access: Access, attempt: Attempt, edit: Edit, note: Note) -> tuple[
             continue
         for each in later:
             if each.note and each.note.id == note.id:
-                return each.version, None
+                return each.version
         if later or has_lost:
-            twins = (
-                each for each in later if each.note and note.write_id and each.note.write_id == note.write_id
-            )
-            return None, next(twins, None)
+            return None
     raise CommitUnknownError(
         f"storage failed while commit {note.id} was published, so it may or may not land ({failure}). "
         "Nothing was deleted. Look at `history()` before writing the same rows again."

@@ -7,10 +7,11 @@ import pyarrow as pa
 from pyarrow import types
 
 from dagster_lake.model.errors import ConstraintError
-from dagster_lake.model.format import Layout
+from dagster_lake.model.format import Layout, TableState
 from dagster_lake.model.reshape import by_name, reshape_column
 from dagster_lake.model.schema import column, polars_schema, walk
 from dagster_lake.model.types import children
+from dagster_lake.table.reading import Selection, read_selections
 from dagster_lake.table.rows import Batch
 
 
@@ -51,6 +52,17 @@ def completed(frames: Iterable[pl.DataFrame], layout: Layout) -> Iterator[pl.Dat
         }
         check_rows(frame, {**rules.checks, **generated})
         yield frame
+
+
+def check_stored_rows(base: TableState, layout: Layout) -> None:
+    """A constraint can be added only if the rows that are there meet it."""
+    if layout.definition.constraints.items() <= base.definition.constraints.items():
+        return
+    checks, schema = dict(layout.rules().checks), layout.definition.schema
+    named = {name for check in checks.values() for name in check.meta.root_names()}
+    read = pa.schema([field for field in schema if field.name in named]) if named else schema
+    for frame in read_selections(map(Selection, base.slices()), read):
+        check_rows(frame, checks)
 
 
 def check_rows(frame: pl.DataFrame, checks: dict[str, pl.Expr]) -> None:

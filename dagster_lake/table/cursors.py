@@ -2,8 +2,10 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cached_property
 from typing import Literal
 from urllib.parse import quote
 
@@ -19,14 +21,16 @@ from dagster_lake.model.errors import (
     concerning,
 )
 from dagster_lake.model.format import TableState
+from dagster_lake.model.predicate import condition
+from dagster_lake.model.schema import polars_schema
 from dagster_lake.table.access import Access
 from dagster_lake.table.column_changes import check_columns_carry_over
 from dagster_lake.table.commit_loop import Attempt
 from dagster_lake.table.feeds import CommitRange, FeedKind, narrowed
-from dagster_lake.table.holds import hold_if_writable, release_hold
+from dagster_lake.table.holds import hold_if_writable
 from dagster_lake.table.provenance import drift_of
 from dagster_lake.table.reading import RowMeter
-from dagster_lake.table.snapshot import scan_state
+from dagster_lake.table.snapshot import row_count, scan_state
 
 PinnedBy = Literal["user", "upstream"] | None
 
@@ -36,7 +40,6 @@ QUERY = "query"
 """The record of the query whose result the rows are."""
 
 _CURSOR, _START = "cursor/", "start/"
-_FULL_REFRESH_HOLD_AGE = timedelta(days=1)
 
 
 @dataclass(frozen=True)
@@ -53,9 +56,16 @@ class Source:
     start_version: int | None = None
     meter: RowMeter = field(default_factory=RowMeter)
 
+    @cached_property
+    def condition(self) -> pl.Expr | None:
+        """Parsed once, since `now()` would differ each time."""
+        return (
+            None if self.where is None else condition(self.where, polars_schema(self.state.definition.schema))
+        )
+
     def scan(self) -> pl.LazyFrame:
         return narrowed(
-            scan_state(self.access.uri, self.state, self.meter), self.state, self.columns, self.where
+            scan_state(self.access.uri, self.state, self.meter), self.state, self.columns, self.condition
         )
 
     @property
@@ -80,10 +90,10 @@ class Cursors:
         self._max_hold_age = max_hold_age
         self._reached = {source.name: source.state for source in sources}
         self._restarted: set[str] = set()
-        self._is_full = False
+        self._is_full = self._needs_empty = False
         self.base = target.format.latest()
         self.stored: Records = self.base.records if self.base else {}
-        self.drift: Drift = drift_of(target.format, self.base) if self.base else "none"
+        self.drift: Drift = drift_of(target, self.base) if self.base else "none"
 
     def restart(self, source: Source) -> bool:
         """Put the source's `start_version` in place of a cursor that cannot be trusted, if it may be.
@@ -106,14 +116,11 @@ class Cursors:
         self, source: Source, consumed: Sequence[str] | None, *, may_be_restored: bool = True
     ) -> CommitRange:
         """The source's commits that the target has not consumed, held against expiry. Raises GapError."""
+        if consumed is not None and source.condition is not None:
+            consumed = [*consumed, *source.condition.meta.root_names()]
         with concerning(source.access.uri):
             since = self._position(source)
-            if since.order > source.state.order and source.pinned_by == "user":
-                raise InputError(
-                    f"input {source.name!r} is pinned at version {source.state.version}, but version "
-                    f"{since.version} is consumed already. "
-                    "To go back, run with the tag lake/full_refresh=true."
-                )
+            _is_behind(source, since)
             until = self._reached[source.name] = max(source.state, since, key=lambda state: state.order)
             commits = CommitRange(source.access, since.version, until)
             fields = [each for each in until.definition.schema if consumed is None or each.name in consumed]
@@ -127,39 +134,49 @@ class Cursors:
                 )
             return commits
 
-    def start_over(self) -> None:
-        self._is_full = True
+    def is_any_pin_behind(self) -> bool:
+        """Whether starting over would undo something that has been consumed."""
+        for source in self._sources:
+            if (version := self.stored.get(source.cursor_name, source.state.version)) != source.state.version:
+                with suppress(VersionNotFoundError), concerning(source.access.uri):
+                    if _is_behind(source, source.access.format.state(version)):
+                        return True
+        return False
+
+    def start_over(self, *, only_if_empty: bool = False) -> None:
+        self._is_full, self._needs_empty = True, only_if_empty
         self._reached = {source.name: source.state for source in self._sources}
         for source in self._sources:
-            # Beside the cursor's own hold, which must outlast a refresh that fails.
-            hold_if_writable(
-                source.access, self._full_refresh_holder(source), source.state, _FULL_REFRESH_HOLD_AGE
-            )
+            hold_if_writable(source.access, self._holder(source), source.state, self._max_hold_age)
 
     def records(self, attempt: Attempt) -> Mapping[str, int | None]:
         """What to commit, provided that the cursors are still those that were read."""
         current = attempt.base.records if attempt.base else {}
         ours = {source.cursor_name: self._reached[source.name].version for source in self._sources}
         if _progress(current) != _progress(self.stored):
-            raise CursorsMovedError(covers_ours=not self._is_full and ours.items() <= current.items())
+            raise CursorsMovedError(
+                covers_ours=(self._needs_empty or not self._is_full) and ours.items() <= current.items()
+            )
         if attempt.base and self.base and attempt.base.version != self.base.version and not self._is_full:
-            drift = drift_of(self._target.format, attempt.base)
+            drift = drift_of(self._target, attempt.base)
             if drift != self.drift and (drift != "edited" or QUERY in current):
                 raise ConflictError("another writer changed its rows during the refresh. Run it again.")
+        if self._needs_empty and attempt.base and row_count(attempt.base):
+            raise ConflictError("another writer added rows during its first refresh. Run it again.")
         starts = {
             each.start_name: each.start_version for each in self._sources if each.start_version is not None
         }
         return {**dict.fromkeys(_progress(current)), **ours, **starts}
 
-    def settle(self) -> None:
+    def settle(self, committed: Records) -> None:
         """After the commit, let expiry have what is now consumed."""
         for source in self._sources:
+            reached = self._reached[source.name]
             try:
-                hold_if_writable(
-                    source.access, self._holder(source), self._reached[source.name], self._max_hold_age
-                )
-                if self._is_full:
-                    release_hold(source.access, self._full_refresh_holder(source))
+                if committed.get(source.cursor_name) == reached.version:
+                    hold_if_writable(
+                        source.access, self._holder(source), reached, self._max_hold_age, releases_older=True
+                    )
             except (StorageError, VersionNotFoundError) as error:
                 logging.getLogger(__name__).warning(
                     "The refresh is committed, but its hold did not move. %s", error
@@ -185,14 +202,21 @@ class Cursors:
     def _holder(self, source: Source) -> str:
         return f"{self._target.uri} (input {source.name})"
 
-    def _full_refresh_holder(self, source: Source) -> str:
-        return f"{self._target.uri} (full refresh from {source.name})"
-
 
 class CursorsMovedError(ConflictError):
     def __init__(self, covers_ours: bool) -> None:
         super().__init__("another run refreshed it meanwhile, so this one committed nothing. Run it again.")
         self.covers_ours = covers_ours
+
+
+def _is_behind(source: Source, consumed: TableState) -> bool:
+    if consumed.order > source.state.order and source.pinned_by == "user":
+        raise InputError(
+            f"input {source.name!r} is pinned at version {source.state.version}, but version "
+            f"{consumed.version} "
+            "is consumed already. To go back, run with the tag lake/full_refresh=true."
+        )
+    return consumed.order > source.state.order
 
 
 def _progress(records: Records) -> dict[str, int]:

@@ -11,6 +11,7 @@ from dagster_lake.model.format import TableState
 from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.table.access import Access
 from dagster_lake.table.holds import active_holds, drop_floors_below, floor_of, publish_floor, withdraw_floor
+from dagster_lake.table.provenance import drift_of
 from dagster_lake.table.state_files import STATE_FOLDER, state_paths
 
 MINIMUM_AGE = timedelta(hours=1)
@@ -37,6 +38,7 @@ def expire(access: Access, older_than: timedelta, keep_last: int, dry_run: bool,
             "Give an hour or more, or pass force=True."
         )
     head = access.head()
+    access.format.layout(head, head.definition, keeps_files=True)  # Refuses a table that we cannot write.
     if not force:
         older_than = max(older_than, access.format.retention(head) or older_than)
     cutoff = datetime.now(UTC) - older_than
@@ -47,16 +49,14 @@ def expire(access: Access, older_than: timedelta, keep_last: int, dry_run: bool,
     wanted = commits[max(current_then, keep_last - 1) :]
 
     floor, held_by = _floor(access, head, wanted)
-    if floor is not None and not dry_run and (marked is None or floor.order > marked.order):
-        name = uuid.uuid4().hex
-        publish_floor(access, name, floor)
-        announced = floor
-        floor, late = _floor(access, head, [each for each in wanted if each.order <= announced.order])
+    if floor is not None and not dry_run:
+        claim, claimed = uuid.uuid4().hex, floor
+        publish_floor(access, claim, claimed, drift_of(access, claimed))
+        floor, late = _floor(access, head, [each for each in wanted if each.order <= claimed.order])
         held_by = sorted({*held_by, *late})
-        if floor is None:
-            withdraw_floor(access, name)
-        elif floor.order < announced.order:
-            publish_floor(access, name, floor)
+        if floor is not None:
+            publish_floor(access, str(floor.order), floor, drift_of(access, floor))
+        withdraw_floor(access, claim)
     if floor is None:
         return ExpiryResult(commits[-1].version if commits else head.version, 0, [], held_by)
 
@@ -80,7 +80,7 @@ def _floor(access: Access, head: TableState, wanted: Sequence[Commit]) -> tuple[
     if not wanted:
         return None, []
     holds = [hold for hold in active_holds(access, head.table_id) if hold.order < wanted[0].order]
-    held_by = sorted(hold.holder for hold in holds)
+    held_by = sorted({hold.holder for hold in holds})
     floor = next((each for each in wanted if all(each.order <= hold.order for hold in holds)), None)
     try:
         return (access.format.state(floor.version) if floor else None), held_by

@@ -1,6 +1,7 @@
 """The ways to see a range of commits: all rows, net changes, each commit's changes, or appends alone."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Literal
 
@@ -24,6 +25,8 @@ from dagster_lake.table.reading import RowMeter, Selection
 from dagster_lake.table.snapshot import scan_state
 
 FeedKind = Literal["net", "all", "appends"]
+
+_NEVER_APPENDS = {Operation.DELETE, Operation.UPDATE, Operation.RESTORE}
 
 
 def full_feed(
@@ -67,6 +70,15 @@ class CommitRange:
     @property
     def changes_rows(self) -> bool:
         return any(files.commit.changes_rows for files in self.files)
+
+    @property
+    def rewrites_files(self) -> bool:
+        """Whether some commit may have copied rows that it did not change."""
+        return any(
+            {piece.path for piece in files.removed} - {piece.path for piece in files.added}
+            for files in self.files
+            if files.commit.changes_rows
+        )
 
     def feed(
         self,
@@ -126,6 +138,7 @@ class _FullFeed(Feed):
 class _NetFeed(Feed):
     def __init__(self, reader: ChangeReader, commits: Sequence[CommitFiles], exact_upserts: bool) -> None:
         self._reader = reader
+        self.labelled_reads = reader.labelled_reads
         self._movement = movement = fold(commits)
         self._exact_upserts = exact_upserts
         self.slices = [moved.slice for moved in (*movement.born, *movement.died, *movement.passing)]
@@ -200,11 +213,12 @@ class _NetFeed(Feed):
 class _CommitFeed(Feed):
     def __init__(self, reader: ChangeReader, commits: Sequence[CommitFiles], kind: FeedKind) -> None:
         self._reader = reader
+        self.labelled_reads = reader.labelled_reads
         self._appends_only = kind == "appends"
         self._steps: list[tuple[int, CommitFiles, Movement]] = []
         self.slices: list[Slice] = []
         for step, files in enumerate(commits):
-            if self._appends_only and (not files.added or files.commit.operation is Operation.DELETE):
+            if self._appends_only and (not files.added or files.commit.operation in _NEVER_APPENDS):
                 continue
             movement = Movement() if files.feed else fold([files], step)
             if movement.born or files.feed or not self._appends_only:
@@ -239,6 +253,10 @@ class _CommitFeed(Feed):
                     )
                 yield frame
         elif movement.born and movement.died and (files.feed is None or self._appends_only):
+            if self._appends_only:  # Only the key tells an insert from an update.
+                reader = replace(
+                    reader, names=list(dict.fromkeys([*reader.names, *reader.definition.primary_key]))
+                )
             yield reader.net(movement)
         else:
             yield from (as_kind(rows, "delete") for rows in reader.stream(movement.died, names))

@@ -9,11 +9,12 @@ import hashlib
 import logging
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from typing import TypeVar
 
-from dagster_lake.model.errors import MissingFileError, StorageError, VersionNotFoundError
+from dagster_lake.model.commit import Drift
+from dagster_lake.model.errors import CommitUnknownError, MissingFileError, StorageError, VersionNotFoundError
 from dagster_lake.model.format import TableState
 from dagster_lake.model.stored import StoredRecord
 from dagster_lake.table.access import Access
@@ -35,24 +36,32 @@ class Hold(_Mark):
     lapses_at: datetime | None
 
 
+class Floor(_Mark):
+    drift: Drift
+    """Of the floor's version, since the history that would tell is going."""
+
+
 _Kind = TypeVar("_Kind", bound=_Mark)
 
 
 def place_hold(access: Access, holder: str, state: TableState, max_age: timedelta | None) -> None:
-    """Replaces the holder's earlier hold. Raises VersionNotFoundError if expiry was first."""
+    """Raises VersionNotFoundError if expiry was first. The holder's other holds stay."""
     lapses_at = None if max_age is None else datetime.now(UTC) + max_age
     hold = Hold(
         table_id=state.table_id, version=state.version, order=state.order, holder=holder, lapses_at=lapses_at
     )
-    access.store.put(_hold_path(holder), hold.model_dump_json().encode())
+    path = f"{_HOLDS}/{_prefix(holder)}{state.order}.json"
+    access.store.put(path, hold.model_dump_json().encode())
     try:
         check_not_expired(access, state)
     except VersionNotFoundError:
-        release_hold(access, holder)
+        access.store.delete([path])
         raise
 
 
-def hold_if_writable(access: Access, holder: str, state: TableState, max_age: timedelta | None) -> None:
+def hold_if_writable(
+    access: Access, holder: str, state: TableState, max_age: timedelta | None, *, releases_older: bool = False
+) -> None:
     try:
         place_hold(access, holder, state, max_age)
     except StorageError as error:
@@ -61,19 +70,30 @@ def hold_if_writable(access: Access, holder: str, state: TableState, max_age: ti
             raise
         logging.getLogger(__name__).info("%s is read-only, so nothing keeps it from expiring.", access.uri)
         check_not_expired(access, state)
+    else:
+        if releases_older:
+            release_hold(access, holder, before=state.order)
 
 
-def release_hold(access: Access, holder: str) -> None:
-    access.store.delete([_hold_path(holder)])
+def release_hold(access: Access, holder: str, before: int | None = None) -> None:
+    prefix = _prefix(holder)
+    names = [entry.name for entry in access.store.list(_HOLDS) if entry.name.startswith(prefix)]
+    orders = {name: int(name.removeprefix(prefix).removesuffix(".json")) for name in names}
+    access.store.delete(f"{_HOLDS}/{name}" for name in names if before is None or orders[name] < before)
 
 
 @contextmanager
 def holding(access: Access, purpose: str, state: TableState) -> Iterator[None]:
-    holder = f"{purpose} {uuid.uuid4()}"
+    holder, may_land = f"{purpose} {uuid.uuid4()}", False
     place_hold(access, holder, state, timedelta(days=1))
-    yield
-    # Not after a failure: the commit may yet land. The hold lapses by itself.
-    release_hold(access, holder)
+    try:
+        yield
+    except CommitUnknownError:
+        may_land = True
+        raise
+    finally:
+        if not may_land:
+            release_hold(access, holder)
 
 
 def active_holds(access: Access, table_id: str) -> list[Hold]:
@@ -82,8 +102,8 @@ def active_holds(access: Access, table_id: str) -> list[Hold]:
     return [hold for hold in holds if hold.lapses_at is None or hold.lapses_at > now]
 
 
-def publish_floor(access: Access, name: str, state: TableState) -> None:
-    floor = _Mark(table_id=state.table_id, version=state.version, order=state.order)
+def publish_floor(access: Access, name: str, state: TableState, drift: Drift) -> None:
+    floor = Floor(table_id=state.table_id, version=state.version, order=state.order, drift=drift)
     access.store.put(f"{_FLOORS}/{name}.json", floor.model_dump_json().encode())
 
 
@@ -92,12 +112,12 @@ def withdraw_floor(access: Access, name: str) -> None:
 
 
 def drop_floors_below(access: Access, state: TableState) -> None:
-    floors = _read(access, _FLOORS, _Mark, state.table_id)
+    floors = _read(access, _FLOORS, Floor, state.table_id)
     access.store.delete(path for path, floor in floors.items() if floor.order < state.order)
 
 
-def floor_of(access: Access, table_id: str) -> _Mark | None:
-    return max(_read(access, _FLOORS, _Mark, table_id).values(), key=lambda floor: floor.order, default=None)
+def floor_of(access: Access, table_id: str) -> Floor | None:
+    return max(_read(access, _FLOORS, Floor, table_id).values(), key=lambda floor: floor.order, default=None)
 
 
 def check_not_expired(access: Access, state: TableState) -> None:
@@ -110,17 +130,21 @@ def check_not_expired(access: Access, state: TableState) -> None:
 
 def _read(access: Access, folder: str, kind: type[_Kind], table_id: str) -> dict[str, _Kind]:
     """Marks left by an earlier table in the same folder do not count."""
-    marks = {}
-    for entry in access.store.list(folder):
-        if entry.name.endswith(".json") and not entry.name.startswith("."):
-            path = f"{folder}/{entry.name}"
-            try:
+
+    def paths() -> list[str]:
+        names = (entry.name for entry in access.store.list(folder))
+        return [f"{folder}/{name}" for name in names if name.endswith(".json") and not name.startswith(".")]
+
+    # A mark moves by a write and then a delete, and one listing can miss both files.
+    marks: dict[str, _Kind] = {}
+    listed, seen = paths(), None
+    while listed != seen:
+        for path in set(listed) - marks.keys():
+            with suppress(MissingFileError):
                 marks[path] = kind.parse(access.store.read(path), path)
-            except MissingFileError:
-                # It went since the listing, perhaps in favour of one that the listing missed.
-                return _read(access, folder, kind, table_id)
+        listed, seen = paths(), listed
     return {path: mark for path, mark in marks.items() if mark.table_id == table_id}
 
 
-def _hold_path(holder: str) -> str:
-    return f"{_HOLDS}/{hashlib.sha256(holder.encode()).hexdigest()[:32]}.json"
+def _prefix(holder: str) -> str:
+    return f"{hashlib.sha256(holder.encode()).hexdigest()[:32]}-"

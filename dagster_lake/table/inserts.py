@@ -91,7 +91,9 @@ class Append(FrameWrite):
                 given = project(earlier.definition.schema, self._rows.schema.names)
                 batches = read_back(attempt.store, self._files, given)
             frames = self._checked(completed(typed(batches, layout.definition.schema), layout), layout)
+            self.has_lost_its_source = True
             stale, self._files, self._layout = self._files, stage(attempt.store, layout, frames), layout
+            self.has_lost_its_source = False
             discard(attempt.store, (file.path for file in stale))
         return self._files
 

@@ -11,13 +11,22 @@ from dagster_lake.model.commit import Edit, Operation
 from dagster_lake.model.definition import Definition
 from dagster_lake.model.errors import InputError, SchemaError
 from dagster_lake.model.predicate import Where, condition
-from dagster_lake.model.schema import CHANGE_COLUMNS, ROW_ID, column, columns, listed, polars_schema, project
+from dagster_lake.model.schema import (
+    CHANGE_COLUMNS,
+    CHANGE_TYPE,
+    ROW_ID,
+    column,
+    columns,
+    listed,
+    polars_schema,
+    project,
+)
 from dagster_lake.model.slice import Slice
 from dagster_lake.table.commit_loop import Attempt
 from dagster_lake.table.conforming import completed, typed
 from dagster_lake.table.inserts import FrameWrite, clear
 from dagster_lake.table.locating import PLACE, KeyFinder, places_of, selections_of
-from dagster_lake.table.merge_source import IS_DELETE, one_event_a_key
+from dagster_lake.table.merge_source import IS_DELETE, of_last_commit, one_event_a_key
 from dagster_lake.table.multisets import join_on
 from dagster_lake.table.reading import collect, read_selections
 from dagster_lake.table.removal import remove_rows, stored_rows, write_feed
@@ -35,6 +44,8 @@ class MergeRule:
     delete_when: Where | None = None
     skip_unchanged: bool = False
     tombstone_retention: timedelta = DEFAULT_RETENTION
+    by_commit: bool = False
+    """The rows are known to be each commit's changes, so a key's last commit decides."""
 
 
 class Merge(FrameWrite):
@@ -124,6 +135,13 @@ class Merge(FrameWrite):
         control = source.select(
             name for name in CHANGE_COLUMNS if name in source.columns and name not in schema.names
         )
+        if self._rule.by_commit and CHANGE_TYPE in control.columns:
+            is_last = of_last_commit(rows, control, key)
+            rows, is_delete, control = (
+                rows.filter(is_last),
+                is_delete.filter(is_last),
+                control.filter(is_last),
+            )
         return one_event_a_key(rows, is_delete, control, key, self._rule.sequence_by)
 
     def _stored(

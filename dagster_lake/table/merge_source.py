@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import polars as pl
 
 from dagster_lake.model.errors import InputError
-from dagster_lake.model.schema import CHANGE_TYPE, COMMIT_VERSION, column, columns, listed
+from dagster_lake.model.schema import CHANGE_TYPE, COMMIT_TIMESTAMP, COMMIT_VERSION, column, columns, listed
 from dagster_lake.table.multisets import join_on
 
 IS_DELETE = "_lake_is_delete"
@@ -42,6 +42,17 @@ def one_event_a_key(
         )
     ordered = events.with_row_index(_INDEX).sort(column(sequence), maintain_order=True)
     return ordered.filter(keys.is_last_distinct()).sort(_INDEX).drop(_INDEX)
+
+
+def of_last_commit(rows: pl.DataFrame, control: pl.DataFrame, key: Sequence[str]) -> pl.Series:
+    order = [name for name in (COMMIT_TIMESTAMP, COMMIT_VERSION) if name in control.columns]
+    if not order:
+        raise InputError(
+            f'with changes="all", a merge needs {COMMIT_VERSION} to order the rows. Keep that column.'
+        )
+    rank = control.select(pl.struct(order).rank("dense").alias(_INDEX)).to_series()
+    is_last = pl.col(_INDEX) == pl.col(_INDEX).max().over(columns(key))
+    return rows.with_columns(rank).select(is_last).to_series()
 
 
 def _apply_change_types(events: pl.DataFrame, control: pl.DataFrame, key: Sequence[str]) -> pl.DataFrame:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime, timedelta
+from datetime import timedelta
 from functools import cached_property
 from typing import Literal, cast
 
@@ -10,9 +10,19 @@ from dagster_lake.model.commit import Edit, Operation
 from dagster_lake.model.errors import ConflictError, GapError, concerning
 from dagster_lake.table.access import Access
 from dagster_lake.table.changes import Feed
-from dagster_lake.table.commit_loop import LAST_WRITE, Attempt, Terms, Write, WriteResult, commit, result_of
+from dagster_lake.table.commit_loop import (
+    LAST_WRITE,
+    Attempt,
+    Terms,
+    Write,
+    WriteIdentity,
+    WriteResult,
+    commit,
+    result_of,
+)
 from dagster_lake.table.cursors import Cursors, CursorsMovedError, Source
 from dagster_lake.table.feeds import full_feed
+from dagster_lake.table.provenance import commit_of_write
 from dagster_lake.table.snapshot import row_count
 from dagster_lake.table.state_files import digest
 
@@ -73,12 +83,12 @@ class ChangeRefresh:
             return self._full("A full refresh was asked for.")
         is_empty = cursors.base is None or row_count(cursors.base) == 0
         if is_empty and cursors.drift in ("edited", "replaced") and cursors.has_any:
-            return self._full("The table was empty.")
+            return self._full("The table was empty.", only_if_empty=True)
         try:
             feeds = {source.name: self._pending(source) for source in self._sources}
         except GapError as gap:
             if is_empty and not any(map(cursors.is_restarted, self._sources)):
-                return self._full("The table was empty.")
+                return self._full("The table was empty.", only_if_empty=True)
             if self._policy.rebuild_on_gap:
                 return self._full(f"There was a gap. {gap}")
             raise GapError(
@@ -103,18 +113,20 @@ class ChangeRefresh:
     def _from_cursor(self, source: Source) -> tuple[Feed, bool]:
         commits = self._cursors.pending(source, source.columns, may_be_restored=not self._policy.is_sequenced)
         with concerning(source.access.uri):
-            # A repeated row is harmless to a merge, but would be appended twice.
-            exact = self._policy.appends
-            feed = commits.feed(source.kind, source.columns, source.where, source.meter, exact_upserts=exact)
+            # A repeated row would be appended twice, and a copy of an old row could undo a newer one.
+            exact = self._policy.appends or commits.rewrites_files
+            feed = commits.feed(
+                source.kind, source.columns, source.condition, source.meter, exact_upserts=exact
+            )
         return feed, commits.changes_rows
 
-    def _full(self, reason: str) -> _Plan:
-        self._cursors.start_over()
+    def _full(self, reason: str, *, only_if_empty: bool = False) -> _Plan:
+        self._cursors.start_over(only_if_empty=only_if_empty)
         feeds = {}
         for source in self._sources:
             with concerning(source.access.uri):
                 feeds[source.name] = full_feed(
-                    source.access, source.state, source.columns, source.where, source.meter
+                    source.access, source.state, source.columns, source.condition, source.meter
                 )
         return _Plan(feeds, "full", reason)
 
@@ -137,28 +149,21 @@ def commit_refresh(
         return Outcome(
             WriteResult(target.head().version, False), "unchanged", "Another run applied these changes."
         )
-    cursors.settle()
+    cursors.settle(target.format.state(result.version).records)
     return Outcome(result, kind, reason)
 
 
-def earlier_outcome(
-    target: Access, write_id: str, first_tried: datetime, *, is_repeatable: bool
-) -> Outcome | None:
+def earlier_outcome(target: Access, identity: WriteIdentity, *, is_repeatable: bool) -> Outcome | None:
     """What an earlier attempt at this write committed, if one did."""
     reason = "An earlier attempt had committed this write, so nothing was written again."
     if (head := target.format.latest()) is None:
         return None
-    has_seen_all = False
-    for each in target.format.commits(head):
-        if each.note and each.note.write_id == write_id:
-            kind = cast(RefreshKind, each.note.refresh)
-            return Outcome(result_of(each.version, each.note), kind, reason)
-        has_seen_all = each.is_first or each.timestamp < first_tried
-        if each.timestamp < first_tried - _CLOCK_SKEW:
-            break
-    if head.records.get(LAST_WRITE) == digest(write_id):
+    last = commit_of_write(target, head, identity.id, identity.first_tried - _CLOCK_SKEW)
+    if last and last.note and last.note.write_id == identity.id:
+        return Outcome(result_of(last.version, last.note), cast(RefreshKind, last.note.refresh), reason)
+    if head.records.get(LAST_WRITE) == digest(identity.id):
         return Outcome(WriteResult(head.version, False), "unchanged", reason)
-    if has_seen_all or is_repeatable:
+    if is_repeatable or (last and (last.is_first or last.timestamp < identity.first_tried)):
         return None
     raise ConflictError(
         "its history since this step was first tried has expired, so a retry might write twice. "

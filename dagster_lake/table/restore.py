@@ -24,7 +24,7 @@ class _Restore(Write):
 
     def __init__(self, access: Access, wanted: TableState) -> None:
         self._wanted = wanted
-        self._drift = drift_of(access.format, wanted)
+        self._drift = drift_of(access, wanted)
 
     def definition(self, existing: Definition) -> Definition:
         # Properties turn on features, and those cannot all be turned off again.

@@ -76,6 +76,8 @@ def _polars_batches(frame: pl.DataFrame | pl.LazyFrame) -> Iterator[pl.DataFrame
 def _arrow_reader(frame: Frame) -> pa.RecordBatchReader:
     pandas = sys.modules.get("pandas")
     if pandas and isinstance(frame, pandas.DataFrame):
+        if not any(frame.index.names) and not pandas.api.types.is_integer_dtype(frame.index) and len(frame):
+            raise SchemaError("the pandas frame has values in an index with no name. Name it, or drop it.")
         try:
             # An index with a name is data. One without is only a row number.
             frame = pa.Table.from_pandas(frame, preserve_index=any(frame.index.names))

@@ -22,6 +22,11 @@ def spell_query(query: Query) -> str:
     return json.dumps(_spelled_query(query))
 
 
+def spell_expression(expression: pl.Expr) -> str:
+    """Not as JSON, which spells NaN and both infinities alike."""
+    return expression.meta.serialize().hex()
+
+
 def _spelled_query(query: Query) -> object:
     for step in query.steps:
         if step.method in _SEES_OUTSIDE:
@@ -33,7 +38,7 @@ def _spelled(value: object) -> object:
     if isinstance(value, pl.Expr):
         if not is_repeatable(value):
             raise NotIncrementalError(f"`{value}` calls Python code or draws random values")
-        return {"expression": value.meta.serialize(format="json")}
+        return {"expression": spell_expression(value)}
     if isinstance(value, pl.DataType | DataTypeClass):
         return _spelled(pl.first().cast(value))
     if (query := query_of(value)) is not None:

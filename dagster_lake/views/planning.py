@@ -117,9 +117,15 @@ def _taken_apart(expression: object, schema: pl.Schema) -> tuple[str, pl.Expr]:
             return "len", pl.lit(True)
         [(function, details)] = node.get("Agg", {"": None}).items()
         if function in {"Sum", "Mean", "Count"}:
-            # From the tree, since `pop` needs an expression with one output.
-            inner = details["input"] if function == "Count" else details
-            value = pl.Expr.deserialize(io.StringIO(json.dumps(inner)), format="json")
+            if bare.meta.has_multiple_outputs():  # `pop` takes only an expression with one output.
+                inner = details["input"] if function == "Count" else details
+                if "Selector" not in inner:
+                    raise NotIncrementalError(
+                        f"`{expression}` stands for several columns. Aggregate each by name"
+                    )
+                value = pl.Expr.deserialize(io.StringIO(json.dumps(inner)), format="json")
+            else:
+                [value] = bare.meta.pop(schema=schema)
             if _has_a_value_a_row(value, schema):
                 return "len" if function == "Count" and details["include_nulls"] else function.lower(), value
     raise NotIncrementalError(f"`{expression}` is not a plain sum, len, count or mean")
@@ -132,7 +138,7 @@ def _expanded(value: pl.Expr, frame: pl.LazyFrame, keys: list[str], width: int) 
     names = frame.select(value).collect_schema().names()
     if len(names) != width:
         names = [name for name in names if name not in keys]
-    if len(names) != width or not value.meta.is_column_selection():
+    if len(names) != width:
         raise NotIncrementalError(f"`{value}` stands for several columns. Aggregate each by name")
     return [column(name) for name in names]
 

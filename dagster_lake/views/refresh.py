@@ -10,7 +10,7 @@ from dagster_lake.model.errors import GapError, InputError, concerning
 from dagster_lake.model.schema import column
 from dagster_lake.table.access import Access
 from dagster_lake.table.changes import Feed
-from dagster_lake.table.commit_loop import Attempt, Terms, Write
+from dagster_lake.table.commit_loop import Attempt, Terms, Write, WriteResult
 from dagster_lake.table.cursors import QUERY, Cursors, Source
 from dagster_lake.table.declaration import Declaration
 from dagster_lake.table.inserts import Append
@@ -21,7 +21,7 @@ from dagster_lake.table.schema_fit import SchemaMode
 from dagster_lake.table.snapshot import row_count
 from dagster_lake.table.state_files import STATE, digest, read_state
 from dagster_lake.views.aggregation import for_storage, from_storage
-from dagster_lake.views.fingerprint import NotIncrementalError, spell_query
+from dagster_lake.views.fingerprint import NotIncrementalError, spell_expression, spell_query
 from dagster_lake.views.patch import Patch
 from dagster_lake.views.planning import IncrementalPlan, plan_query
 from dagster_lake.views.recording import Query, query_of, recorded, replay
@@ -98,7 +98,7 @@ class ViewRefresh:
         inputs = [
             (
                 name,
-                source.where,
+                None if source.condition is None else spell_expression(source.condition),
                 [
                     pair
                     for pair in source.scan().collect_schema().items()
@@ -138,7 +138,7 @@ class ViewRefresh:
             return self._rebuild(self._obstacle)
         source = self._sources[plan.source]
         with concerning(source.access.uri):
-            feed = pending[plan.source].feed("net", plan.columns, source.where, source.meter)
+            feed = pending[plan.source].feed("net", plan.columns, source.condition, source.meter)
         if feed.moved_rows > max(_ALWAYS_CHEAP_ROWS, row_count(source.state)):
             return self._rebuild("More rows changed than the input holds, so computing it all was cheaper.")
         return self._apply(plan, source, feed)
@@ -166,6 +166,10 @@ class ViewRefresh:
         return self._commit(Patch(self._target.uri, *rows), updated, "incremental", reason)
 
     def _rebuild(self, reason: str) -> Outcome:
+        if (base := self._cursors.base) and not self._policy.force_full and self._cursors.is_any_pin_behind():
+            return Outcome(
+                WriteResult(base.version, False), "unchanged", "It reflects a newer input already."
+            )
         self._cursors.start_over()
         rows, state, plan = self._result, None, self._plan
         if plan and plan.grouping:
@@ -195,6 +199,6 @@ class ViewRefresh:
 
 
 def _consumed(source: Source, plan: IncrementalPlan | None) -> Sequence[str] | None:
-    if plan is None or source.where is not None:
+    if plan is None:
         return None
     return plan.columns if source.name == plan.source else []

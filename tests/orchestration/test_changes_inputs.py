@@ -9,7 +9,7 @@ import dagster as dg
 import polars as pl
 import pytest
 
-from dagster_lake import Changes, ConflictError, GapError, InputError, lake_asset
+from dagster_lake import Changes, ConflictError, GapError, InputError, create_table, lake_asset
 from tests.checks import data_files_read, tuples, untouched
 
 
@@ -75,10 +75,13 @@ def test_a_row_that_leaves_the_filter_is_deleted(pipeline, source):
     assert pipeline.rows("target") == [(2,)]
 
 
-def test_deletes_cannot_be_overlooked(pipeline, source):
-    target = follower(take=lambda changes: changes.upserts)
+@pytest.mark.parametrize(
+    "take", [lambda changes: changes.upserts, lambda changes: changes.frame.select("id", "v")]
+)
+def test_deletes_cannot_be_overlooked(pipeline, source, take):
+    target = follower(take=take)
     pipeline.run(target)
-    source.merge(rows(1, v="b"))
+    source.append(rows(3))
     pipeline.run(target)
     source.delete("id = 2")
     with (
@@ -86,6 +89,15 @@ def test_deletes_cannot_be_overlooked(pipeline, source):
         pytest.raises(InputError, match=r"holds deletes.*\.frame.*appends"),
     ):
         pipeline.run(target)
+
+
+def test_a_merge_may_take_upserts_alone_or_pick_change_types_itself(pipeline, source):
+    pipeline.run(follower())
+    source.merge(rows(1, v="b"))
+    pipeline.run(follower(take=lambda changes: changes.upserts))
+    source.delete("id = 2")
+    pipeline.run(follower(take=lambda changes: changes.frame.filter(_change_type="insert").select("id", "v")))
+    assert pipeline.rows("target") == [(1, "b"), (2, "a")]
 
 
 def test_an_append_cannot_overlook_updates_and_never_repeats_a_copied_row(pipeline, source):
@@ -302,3 +314,47 @@ def test_changes_need_a_lake_output(pipeline, source):
 
     with pytest.raises(InputError, match="stored by LakeIOManager"):
         pipeline.run(target)
+
+
+def test_a_row_that_was_only_copied_does_not_undo_a_newer_one(pipeline, source):
+    latest = follower(take=lambda changes: changes.upserts.unique("v", keep="last"), primary_key="v")
+    pipeline.run(latest)
+    source.append(rows(3))
+    pipeline.run(latest)
+    source.merge(rows(1, v="b"))
+    pipeline.run(latest)
+    assert pipeline.rows("target") == [(1, "b"), (3, "a")]
+
+
+def test_of_all_changes_a_keys_last_commit_decides_however_they_are_reshaped(pipeline, source):
+    target = follower(
+        {"changes": "all"}, lambda c: c.frame.with_columns(at="_commit_timestamp").sort("_change_type")
+    )
+    pipeline.run(target)
+    source.merge(rows(1, 3, v="b"))
+    source.delete("id = 3")
+    pipeline.run(target)
+    assert pipeline.rows("target", "id", "v") == [(1, "b"), (2, "a")]
+
+
+def test_appends_leaves_out_updates_and_restores(pipeline, source):
+    target, first = appender({"changes": "appends", "columns": ["v"]}), source.version
+    pipeline.run(target)
+    source.merge(pl.concat([rows(1, v="updated"), rows(3, v="new")]))
+    source.update({"v": "updated"}, "id = 2")
+    source.restore(first)
+    pipeline.run(target)
+    assert pipeline.rows("target") == [("a",), ("a",), ("new",)]
+
+
+def test_a_first_refresh_does_not_erase_rows_that_came_meanwhile(pipeline, source):
+    def race(changes):
+        new = changes.upserts
+        create_table(f"{pipeline.lake.root}/target", rows().schema, format=pipeline.lake.format).append(
+            rows(77)
+        )
+        return new
+
+    with pytest.raises(ConflictError, match="added rows"):
+        pipeline.run(follower(take=race, mode="append"))
+    assert pipeline.rows("target", "id") == [(77,)]

@@ -87,3 +87,9 @@ def test_a_killed_process_is_re_executed_without_writing_twice(run):
     assert not killed.success
     assert run(again=killed, job=retry_jobs.multiprocess_job).success
     assert sizes() == [2, 2]
+
+
+def test_a_manual_re_execution_after_an_automatic_retry_writes_again(run):
+    retried = run(again=run("fail.silver"), tags={"dagster/retry_number": "1"})
+    run(again=retried, from_failure=False)
+    assert sizes() == [4, 4]

@@ -43,6 +43,8 @@ def test_a_named_pandas_index_is_a_column(make_table):
     table = make_table(pl.DataFrame(schema={"id": pl.Int64, "x": pl.Int64}))
     table.append(pd.DataFrame({"id": [7], "x": [1]}).set_index("id"))
     assert tuples(table.scan()) == [(7, 1)]
+    with pytest.raises(SchemaError, match="index with no name"):
+        table.append(pd.DataFrame({"id": [8], "x": [1]}, index=pd.date_range("2024", periods=1)))
 
 
 def test_a_missing_table_and_an_existing_one_are_errors(tmp_path, make_table):

@@ -1,15 +1,25 @@
 import multiprocessing
 import shutil
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from unittest.mock import patch
 
 import polars as pl
 import pytest
 
-from dagster_lake import CommitUnknownError, SchemaError, StorageError, create_table, open_table
+from dagster_lake import (
+    CommitUnknownError,
+    DamagedTableError,
+    SchemaError,
+    StorageError,
+    create_table,
+    open_table,
+)
 from dagster_lake.storage.store import Store
+from dagster_lake.table.commit_loop import Terms, WriteIdentity, commit
+from dagster_lake.table.inserts import Append
+from dagster_lake.table.rows import Rows
 from tests.checks import assert_others_agree, before_publish, tuples
 
 
@@ -131,3 +141,32 @@ def test_processes_end_as_if_they_had_taken_turns(make_table):
     assert tuples(table.scan().filter(id=0)) == [(0, 15)]
     assert tuples(table.scan(), "id") == [(id,) for id in range(6)]
     assert_others_agree(table)
+
+
+@pytest.mark.parametrize("write", ["append", "overwrite"])
+def test_a_source_that_fails_during_a_race_is_not_taken_for_an_empty_one(make_table, write):
+    table, source = make_table(row(1, 0)), make_table(row(2, 0))
+    expired = source.scan()
+    source.overwrite(row(3, 0))
+    source.expire(timedelta(0), force=True)
+    racing = pl.defer(
+        lambda: open_table(table.uri).append(row(4, 0)) and expired.collect(), schema=row(1, 0).schema
+    )
+    with pytest.raises(DamagedTableError, match=source.uri):
+        getattr(table, write)(racing)
+    assert tuples(table.scan(), "id") == [(1,), (4,)]
+
+
+@pytest.mark.parametrize("others", [0, 1])
+def test_two_attempts_at_one_write_commit_once(make_table, others):
+    table, identity = make_table(row(1, 0)), WriteIdentity("the write", datetime.now(UTC))
+
+    def attempt(table, identity=identity):
+        return commit(table._access, Append(Rows.of(row(2, 0)), "strict"), Terms(identity=identity))
+
+    with before_publish(table, lambda: attempt(open_table(table.uri))):
+        first = attempt(table)
+    for _ in range(others):
+        attempt(table, WriteIdentity("another", datetime.now(UTC)))
+    assert attempt(table) == first
+    assert table.scan().collect().height == 2 + others

@@ -164,3 +164,13 @@ def test_expiry_deletes_superseded_state_and_keeps_the_current(make_table):
     table.expire(**NOW)
     assert sum("state" in path.parts for path in files_of(table)) == 1
     assert not table.merge(numbered(0), sequence_by="part").committed
+
+
+def test_a_slow_holder_does_not_undo_its_own_newer_hold(make_table):
+    table, versions = overwritten(make_table, 4)
+    slow = table._access.format.state(versions[0])
+    hold(table, versions[2])
+    table.expire(**NOW)
+    with pytest.raises(VersionNotFoundError):
+        place_hold(table._access, "consumer", slow, None)
+    assert [each.version for each in table.holds()] == [versions[2]]

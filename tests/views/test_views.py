@@ -2,8 +2,9 @@
 
 import random
 import shutil
-from datetime import timedelta
+from datetime import datetime, timedelta
 from decimal import Decimal
+from functools import partial
 
 import dagster as dg
 import polars as pl
@@ -234,3 +235,25 @@ def test_views_feed_views_through_narrowed_inputs(pipeline, source):
 def test_a_view_can_be_called_like_a_function():
     rows = pl.LazyFrame({"g": ["a", "a"]})
     assert view_of(lambda rows: rows.group_by("g").len())(rows).collect().rows() == [("a", 2)]
+
+
+def test_infinite_literals_are_told_apart(pipeline, source):
+    for limit in (float("inf"), float("-inf"), float("nan")):
+        query = partial(lambda limit, rows: rows.group_by("g").agg((x < limit).sum()), limit)
+        assert pipeline.run(view_of(query, incremental="require"))["view"]["refresh"] == "full"
+        assert_equals_query(pipeline, query)
+
+
+def test_a_filter_on_the_clock_is_never_stale(pipeline):
+    pipeline.source("source", pl.DataFrame({"at": [datetime(2000, 1, 1)]}))
+    view = view_of(lambda rows: rows, ins={"source": dg.AssetIn(metadata={"where": "at < now()"})})
+    assert [pipeline.run(view)["view"]["refresh"] for _ in range(2)] == ["full", "full"]
+
+
+def test_a_rebuild_does_not_go_back_behind_the_cursor_unasked(pipeline, source):
+    view, pin = view_of(FULL["concat"][0]), f"source={source.version}"
+    source.delete("id < 60")
+    pipeline.run(view)
+    with pytest.raises(InputError, match="consumed already"):
+        pipeline.run(view, versions=pin)
+    assert pipeline.run(view, versions=pin, full_refresh="true")["view"]["refresh"] == "full"
