@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 DEMO_ENV := DAGSTER_HOME="$(CURDIR)/.demo/dagster" LAKE_ROOT="$(CURDIR)/.demo/lake"
 
-.PHONY: demo ui test lint bench clean
+.PHONY: demo ui test spark-jars lint bench clean
 
 demo: $(VENV)/.demo .demo/dagster/dagster.yaml
 	$(DEMO_ENV) $(BIN)/python -m example_project.demo
@@ -12,13 +12,17 @@ ui: $(VENV)/.demo .demo/dagster/dagster.yaml
 	$(DEMO_ENV) $(BIN)/dagster dev --host 127.0.0.1 --workspace workspace.yaml
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n auto --dist worksteal $(PYTEST_ARGS)
+	$(BIN)/pytest -n auto --dist loadgroup $(PYTEST_ARGS)
 
 lint: $(VENV)/.ci
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+spark-jars: | $(BIN)/python
+	mvn --quiet --batch-mode --file tests/spark/pom.xml dependency:copy-dependencies \
+		-DincludeScope=runtime -DincludeGroupIds=io.delta -DoutputDirectory="$(CURDIR)/$(VENV)/jars"
 
 bench: $(VENV)/.test
 	$(BIN)/python benchmarks/merge.py

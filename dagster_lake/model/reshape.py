@@ -45,6 +45,18 @@ def roomy(kind: pa.DataType) -> pa.DataType:
     return {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}.get(kind, kind)
 
 
+def relabel(values: pa.Array, kind: pa.DataType) -> pa.Array:
+    """The same buffers under other names, ids and nullability. `values` must not be a slice."""
+    if shape(kind) == "leaf":
+        return values
+    if types.is_map(kind):
+        entries = [relabel(values.values, kind.field(0).type)]
+        return pa.Array.from_buffers(kind, len(values), values.buffers()[:2], children=entries)
+    parts = [values.values] if shape(kind) == "list" else [values.field(i) for i in range(kind.num_fields)]
+    inner = [relabel(part, field.type) for part, field in zip(parts, children(kind), strict=True)]
+    return pa.Array.from_buffers(kind, len(values), values.buffers()[: kind.num_buffers], children=inner)
+
+
 def _reshape(values: pa.Array, wanted: pa.Field, match: Matcher, path: str) -> pa.Array:
     if isinstance(values, pa.ExtensionArray):
         values = values.storage

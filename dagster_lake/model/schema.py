@@ -57,6 +57,8 @@ def walk(fields: Iterable[pa.Field], parent: FieldPath = ()) -> Iterator[tuple[F
 def struct_leaves(fields: Iterable[pa.Field], parent: FieldPath = ()) -> Iterator[tuple[FieldPath, pa.Field]]:
     """The fields that hold one value a row, which are those that can have statistics."""
     for field in fields:
+        if is_pattern(field.name):
+            continue
         if types.is_struct(field.type):
             yield from struct_leaves(field.type, (*parent, field.name))
         elif shape(field.type) == "leaf":
@@ -92,8 +94,7 @@ def project(schema: pa.Schema, names: Iterable[str]) -> pa.Schema:
 
 def column(name: str) -> pl.Expr:
     """The column of exactly this name. `pl.col` would take `*` and `^...$` for patterns."""
-    is_pattern = name == "*" or (name.startswith("^") and name.endswith("$"))
-    return pl.selectors.by_name(name).as_expr() if is_pattern else pl.col(name)
+    return pl.selectors.by_name(name).as_expr() if is_pattern(name) else pl.col(name)
 
 
 def columns(names: Iterable[str]) -> list[pl.Expr]:
@@ -105,6 +106,11 @@ def leaf(path: FieldPath) -> pl.Expr:
     for name in path[1:]:
         value = value.struct.field(name)
     return value
+
+
+def is_pattern(name: str) -> bool:
+    """Polars cannot pick a struct's field of such a name."""
+    return name == "*" or (name.startswith("^") and name.endswith("$"))
 
 
 def listed(names: Iterable[str]) -> str:

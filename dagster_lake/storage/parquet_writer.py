@@ -11,7 +11,7 @@ from pyarrow import types
 from dagster_lake.model.commit import NewFile
 from dagster_lake.model.errors import StorageError
 from dagster_lake.model.format import FileTuning
-from dagster_lake.model.reshape import by_name, reshape_column
+from dagster_lake.model.reshape import by_name, relabel, reshape_column
 from dagster_lake.model.schema import FIELD_ID, FieldPath, annotation, leaf, stored_name, struct_leaves
 from dagster_lake.model.statistics import Measure, statistic
 from dagster_lake.model.types import children, shape, with_children
@@ -56,7 +56,7 @@ class ParquetFileWriter:
         stored = [
             pa.chunked_array(
                 [
-                    _relabel(chunk, target.type)
+                    relabel(chunk, target.type)
                     for chunk in reshape_column(values[field.name], field, by_name).chunks
                 ]
             )
@@ -124,15 +124,3 @@ def _as_stored(field: pa.Field) -> pa.Field:
         kind = large.get(field.type) or with_children(field.type, inner)
     field_id = annotation(field, FIELD_ID)
     return pa.field(stored_name(field), kind, field.nullable, {FIELD_ID: field_id} if field_id else None)
-
-
-def _relabel(values: pa.Array, kind: pa.DataType) -> pa.Array:
-    """The same buffers under the stored names and ids."""
-    if shape(kind) == "leaf":
-        return values
-    if types.is_map(kind):
-        entries = [_relabel(values.values, kind.field(0).type)]
-        return pa.Array.from_buffers(kind, len(values), values.buffers()[:2], children=entries)
-    parts = [values.values] if shape(kind) == "list" else [values.field(i) for i in range(kind.num_fields)]
-    inner = [_relabel(part, field.type) for part, field in zip(parts, children(kind), strict=True)]
-    return pa.Array.from_buffers(kind, len(values), values.buffers()[: kind.num_buffers], children=inner)

@@ -31,9 +31,7 @@ class Declaration:
             raise InputError(
                 f"row_updates is {self.row_updates!r}. Choose from {listed(get_args(RowUpdates))}."
             )
-        for key, value in self.properties.items():
-            if not isinstance(key, str) or not isinstance(value, str):
-                raise InputError(f"the property {key!r} is not text. Give names and values as strings.")
+        check_properties(self.properties)
 
     def new(self, schema: pa.Schema) -> Definition:
         blank = Definition(schema, merge_on_read=bool(self.primary_key) or self.prefers_merge_on_read)
@@ -58,6 +56,12 @@ class Declaration:
             merge_on_read=self.row_updates == "merge_on_read" if self.row_updates else existing.merge_on_read,
             properties={**existing.properties, **self.properties},
         )
+
+
+def check_properties(properties: Mapping[str, str]) -> None:
+    for key, value in properties.items():
+        if not isinstance(key, str) or not isinstance(value, str):
+            raise InputError(f"the property {key!r} is not text. Give names and values as strings.")
 
 
 def check_definition(definition: Definition) -> None:

@@ -9,7 +9,8 @@ import pyarrow as pa
 from dagster_lake.model.errors import InputError, concerning
 from dagster_lake.model.format import TableState
 from dagster_lake.model.pruning import matching_slices
-from dagster_lake.model.schema import plain, polars_schema, project
+from dagster_lake.model.reshape import relabel
+from dagster_lake.model.schema import map_fields, plain, polars_schema, project
 from dagster_lake.table.access import Access
 from dagster_lake.table.holds import check_not_expired
 from dagster_lake.table.reading import RowMeter, Selection, lazy_frame, read_selections
@@ -59,9 +60,17 @@ def scan_state(uri: str, state: TableState, meter: RowMeter | None = None) -> pl
 
 
 def exact_batches(rows: pl.LazyFrame, schema: pa.Schema) -> pa.RecordBatchReader:
+    nullable = pa.schema(map_fields(schema, lambda field: field.with_nullable(True)))
+
     def batches() -> Iterator[pa.RecordBatch]:
         for frame in rows.collect_batches():
-            yield from frame.to_arrow().cast(schema).to_batches()
+            for batch in frame.to_arrow().cast(nullable).to_batches():
+                # A cast would refuse the nulls that a NOT NULL field has wherever its parent is null.
+                arrays = [
+                    values if values.type == kind else relabel(pa.concat_arrays([values]), kind)
+                    for values, kind in zip(batch.columns, schema.types, strict=True)
+                ]
+                yield pa.RecordBatch.from_arrays(arrays, schema=schema)
 
     return pa.RecordBatchReader.from_batches(schema, batches())
 

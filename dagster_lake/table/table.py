@@ -16,6 +16,7 @@ from dagster_lake.model.errors import InputError, VersionNotFoundError, concerni
 from dagster_lake.model.predicate import Where
 from dagster_lake.model.schema import listed, plain
 from dagster_lake.storage.store import Location, Store
+from dagster_lake.table import alter
 from dagster_lake.table.access import Access
 from dagster_lake.table.changes import Changes
 from dagster_lake.table.column_changes import check_columns_carry_over
@@ -103,6 +104,10 @@ class Table:
     def properties(self) -> dict[str, str]:
         return dict(self._definition().properties)
 
+    @property
+    def constraints(self) -> dict[str, str]:
+        return dict(self._definition().constraints)
+
     @_named_in_errors
     def snapshot(self, version: int | None = None, timestamp: datetime | str | None = None) -> Snapshot:
         """The table at a version, at a time (UTC unless it has a zone), or now."""
@@ -168,6 +173,43 @@ class Table:
     def restore(self, version: int) -> WriteResult:
         """Commit a version's rows, schema and cursors anew. The history in between stays."""
         return restore(self._access, resolve_state(self._access, check_version(version), None))
+
+    @_named_in_errors
+    def add_columns(
+        self, schema: pa.Schema | Mapping[str, Any], inside: alter.ColumnName = ()
+    ) -> WriteResult:
+        """Add columns, to the table or `inside` a struct. Stored rows read them as null."""
+        return self._alter(lambda table: alter.add_columns(table, table_schema(schema), inside))
+
+    @_named_in_errors
+    def rename_column(self, column: alter.ColumnName, name: str) -> WriteResult:
+        """Rename a column, or a nested field given as "address.city" or ["address", "city"]."""
+        return self._alter(lambda table: alter.rename_column(table, column, name))
+
+    @_named_in_errors
+    def drop_column(self, column: alter.ColumnName) -> WriteResult:
+        """Drop a column. Its values stay in the files until they are rewritten and expired."""
+        return self._alter(lambda table: alter.drop_column(table, column))
+
+    @_named_in_errors
+    def widen_column(self, column: alter.ColumnName, dtype: Any) -> WriteResult:
+        """Give a column a Polars or Arrow type that holds all values of its present one."""
+        schema = pa.schema({"column": dtype}) if isinstance(dtype, pa.DataType) else {"column": dtype}
+        return self._alter(lambda table: alter.widen_column(table, column, table_schema(schema).types[0]))
+
+    @_named_in_errors
+    def add_constraint(self, name: str, condition: str) -> WriteResult:
+        """Demand that a condition, in the format's own SQL, is true of every row, stored or new."""
+        return self._alter(lambda table: alter.add_constraint(table, name, condition))
+
+    @_named_in_errors
+    def drop_constraint(self, name: str) -> WriteResult:
+        return self._alter(lambda table: alter.drop_constraint(table, name))
+
+    @_named_in_errors
+    def set_properties(self, properties: Mapping[str, str | None]) -> WriteResult:
+        """Set properties, or remove them with None. One that turns on a feature upgrades the protocol."""
+        return self._alter(lambda table: alter.set_properties(table, properties))
 
     @_named_in_errors
     def changes(
@@ -258,6 +300,9 @@ class Table:
         if holder not in (holders := [hold.holder for hold in self.holds()]):
             raise InputError(f"{holder!r} has no hold. The holders are: {listed(holders) or 'none'}.")
         release_hold(self._access, holder)
+
+    def _alter(self, change: Callable[[Definition], Definition]) -> WriteResult:
+        return commit(self._access, alter.Alter(change))
 
     @_named_in_errors
     def _definition(self) -> Definition:

@@ -20,7 +20,6 @@ _SIDECAR_GRACE = timedelta(days=2)
 
 
 def expired_files(log: Log, floor: DeltaState, head: DeltaState) -> list[str]:
-    head.metadata.protocol.check_writable()
     listing = log.listing()
     if (missing := listing.first_missing(floor.version, head.version)) is not None:
         raise MissingFileError(f"the log file {commit_path(missing)} is missing, so nothing was expired.")

@@ -16,13 +16,14 @@ from dagster_lake.formats.delta.evolution import evolve_metadata
 from dagster_lake.formats.delta.metadata import Metadata
 from dagster_lake.formats.delta.partitions import check_partitioning, partition_folder, spell_partitions
 from dagster_lake.formats.delta.protocol import refusal
-from dagster_lake.formats.delta.row_rules import row_rules
+from dagster_lake.formats.delta.row_rules import check_rules_keep_their_columns, row_rules
 from dagster_lake.formats.delta.schemas import native
 from dagster_lake.formats.delta.state import DeltaState
 from dagster_lake.model.definition import Definition
 from dagster_lake.model.errors import InputError, UnsupportedError
 from dagster_lake.model.format import FileTuning, Layout
 from dagster_lake.model.schema import (
+    CHANGE_COLUMNS,
     ROW_ID,
     ROW_VERSION,
     STORED_NAME,
@@ -69,6 +70,12 @@ def delta_layout(base: DeltaState | None, wanted: Definition, *, keeps_files: bo
         metadata.number(CHECKPOINT_INTERVAL, 10, least=1)
         metadata.duration(FILE_RETENTION)
         metadata.duration(LOG_RETENTION)
+        if base is not None:
+            check_rules_keep_their_columns(base.definition, definition)
+    if metadata.is_on("changeDataFeed") and (
+        taken := set(CHANGE_COLUMNS) & set(map(str.lower, definition.schema.names))
+    ):
+        raise InputError(f"its change feed needs the name {min(taken)!r}. Rename that column.")
     clustering = _clustering_columns(base, definition)
     stored = pa.struct([field for field in definition.schema if field.name not in definition.partition_by])
     file_schema = pa.schema(map_fields([pa.field("", stored)], _as_filed)[0].type)
@@ -88,7 +95,7 @@ def delta_layout(base: DeltaState | None, wanted: Definition, *, keeps_files: bo
         file_schema=file_schema,
         partition_values={name: column(name) for name in definition.partition_by},
         tuning=FileTuning(_CODECS.get(codec, "zstd"), _measured(metadata, file_schema, clustering), packed),
-        rules=cache(partial(row_rules, metadata)),
+        rules=cache(partial(row_rules, definition)),
         append_only=metadata.is_on("appendOnly"),
         wants_feed=metadata.is_on("changeDataFeed"),
         lineage=lineage,

@@ -1,5 +1,6 @@
 """Read the `stats` of `add` actions, trusting them only as far as every writer is right."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 import polars as pl
@@ -12,7 +13,15 @@ from dagster_lake.formats.delta.values import (
     has_bounds,
     parse_value,
 )
-from dagster_lake.model.schema import FieldPath, fields_along, leaf, polars_schema, stored_name, stored_path
+from dagster_lake.model.schema import (
+    FieldPath,
+    fields_along,
+    is_pattern,
+    leaf,
+    polars_schema,
+    stored_name,
+    stored_path,
+)
 from dagster_lake.model.statistics import statistic
 
 # Writers put the count first, where it is found without parsing the rest.
@@ -45,6 +54,8 @@ def parse_statistics(stats: pl.Series, schema: pa.Schema) -> pl.Series:
         members = {}
         for field in fields:
             path = (*parent, stored_name(field))
+            if is_pattern(path[-1]):
+                continue
             if types.is_struct(field.type):
                 members[path[-1]] = section(name, field.type, path)
             elif name == "nullCount":
@@ -68,7 +79,10 @@ def _bound(text: pl.Expr, kind: pl.DataType, outward: int) -> pl.Expr:
         # Decimals pass through floats, and a float32 that was widened keeps its short spelling.
         number = text.cast(pl.Float64, strict=False).fill_nan(None)
         number += outward * (number.abs() * 1e-6 + (1e-44 if kind.is_float() else 0))
-        return number.fill_nan(None).cast(kind, strict=False)
+        limit = (
+            10.0 ** ((kind.precision or 38) - kind.scale) * 0.99 if isinstance(kind, pl.Decimal) else math.inf
+        )
+        return pl.when(number.abs() < limit).then(number).cast(kind, strict=False)
     if outward > 0 and kind == pl.String:
         return text.str.strip_suffix("\ufffd") + LAST_CHARACTER * 2  # It may be a prefix of the maximum.
     if isinstance(kind, pl.Datetime):

@@ -14,7 +14,7 @@ from dagster_lake.formats.delta.values import (
     has_bounds,
     has_plain_year,
 )
-from dagster_lake.model.schema import FieldPath, leaf, stored_name
+from dagster_lake.model.schema import FieldPath, is_pattern, leaf, stored_name
 from dagster_lake.model.statistics import Measure, statistic
 from dagster_lake.model.types import shape
 
@@ -50,7 +50,7 @@ def spell_parsed_statistics(parsed: pl.Series, schema: pa.Schema) -> pl.Series:
         kind: Any = parsed.dtype
         for name in (section, *stored):
             kind = dict(kind.to_schema()).get(name) if isinstance(kind, pl.Struct) else None
-        return None if kind is None else (leaf((section, *stored)), kind)
+        return None if kind is None or any(map(is_pattern, stored)) else (leaf((section, *stored)), kind)
 
     count = pl.col("numRecords") if "numRecords" in frame.columns else pl.lit(None, pl.Int64)
     tight = pl.col("tightBounds") if "tightBounds" in frame.columns else pl.lit(None, pl.Boolean)
