@@ -111,3 +111,11 @@ def test_records_of_a_later_release_are_not_guessed_at(table):
     forge(table, {"txn": {"appId": "dagster-lake/2/cursor/x", "version": 1}})
     with pytest.raises(UnsupportedError, match="Upgrade dagster-lake"):
         read(table)
+
+
+def test_a_file_that_the_log_spells_in_two_ways_is_not_expired(table, tmp_path):
+    [add] = [action for action in actions(table, "add") if "deletionVector" not in action]
+    (tmp_path / "link").symlink_to(table.uri)
+    forge(table, {"remove": {"path": add["path"]}}, {"add": add | {"path": f"{tmp_path}/link/{add['path']}"}})
+    table.expire(timedelta(0), force=True)
+    assert_rows(read(table), ROWS)

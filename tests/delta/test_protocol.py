@@ -16,9 +16,11 @@ from dagster_lake import (
     InputError,
     SchemaError,
     UnsupportedError,
+    VersionNotFoundError,
     lake_asset,
     open_table,
 )
+from dagster_lake.formats.delta.statistics_writer import spell_parsed_statistics
 from tests.checks import assert_others_agree, assert_rows, before_publish, tuples, untouched
 from tests.delta.logs import actions, commit_file, forge, forge_features, protocol
 
@@ -251,3 +253,69 @@ def test_our_expiry_does_not_hide_another_engines_overwrite(pipeline):
     table.expire(timedelta(0), force=True)
     with pytest.raises(GapError, match="replaced by another writer"):
         pipeline.run(target)
+
+
+def test_statistics_from_int96_keep_their_zone():
+    parsed = pl.Series([{"numRecords": 1, "minValues": {"at": datetime(2024, 1, 1)}}])
+    [text] = spell_parsed_statistics(parsed, pa.schema({"at": pa.timestamp("us", "UTC")}))
+    assert json.loads(text)["minValues"] == {"at": "2024-01-01T00:00:00.000Z"}
+
+
+def test_a_restore_across_column_mappings_is_refused(make_table):
+    table = make_table(ROWS, table_properties={"delta.columnMapping.mode": "name"})
+    forge_features(table, readers=["columnMapping"], properties={"delta.columnMapping.mode": "none"})
+    with untouched(table), pytest.raises(UnsupportedError, match="column mapping 'name'"):
+        table.restore(1)
+
+
+def test_column_mapping_raises_the_reader_version_too(make_table):
+    table = make_table(ROWS)
+    forge(table, {"protocol": {"minReaderVersion": 1, "minWriterVersion": 6}})
+    table.set_properties({"delta.columnMapping.mode": "name"})
+    assert protocol(table) == {"minReaderVersion": 2, "minWriterVersion": 6}
+
+
+def test_a_user_defined_type_outlives_a_change_of_properties(make_table):
+    table = make_table(ROWS)
+    [metadata] = actions(table, "metaData", 0)
+    metadata["schemaString"] = metadata["schemaString"].replace('"long"', '{"type":"udt","sqlType":"long"}')
+    forge(table, {"metaData": metadata})
+    table.set_properties({"owner": "us"})
+    assert actions(table, "metaData")[0]["schemaString"] == metadata["schemaString"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda table: table.widen_column("n", pl.Int64),
+        lambda table: table.drop_column("items.element.b"),
+        lambda table: table.rename_column("id", "key"),
+        lambda table: table.set_properties({"delta.rowTrackingSuspended": "true"}),
+    ],
+)
+def test_a_change_that_would_stop_spark_is_refused(make_table, change):
+    properties = {
+        "delta.columnMapping.mode": "name",
+        "delta.enableTypeWidening": "true",
+        "delta.enableRowTracking": "true",
+        "delta.dataSkippingStatsColumns": "id",
+        "delta.constraints.both": "n > 0 AND size(items) > 0",
+    }
+    table = make_table(
+        ROWS.with_columns(items=pl.concat_list(pl.struct(a="id", b="id"))), table_properties=properties
+    )
+    with untouched(table), pytest.raises(InputError):
+        change(table)
+
+
+def test_the_log_outlasts_the_data_files(make_table):
+    table = make_table(ROWS)
+    table.overwrite(ROWS)
+    for version in range(3):
+        then = (datetime.now() - timedelta(days=8, hours=-version)).timestamp()
+        os.utime(commit_file(table, version), (then, then))
+    assert len(table.expire().files_deleted) == 1
+    assert commit_file(table, 0).exists()
+    assert [entry.version for entry in table.history()] == [2]
+    with pytest.raises(VersionNotFoundError, match="2 to 2"):
+        table.scan(version=1)

@@ -291,7 +291,7 @@ n > 0 OR s = "it's"; NOT (n > 0 AND x > 0); coalesce(n, 0); nullif(n, 7); if(n >
 CASE WHEN n > 0 THEN 1 WHEN n < 0 THEN 2 END; CASE n WHEN 7 THEN 'a' ELSE 'b' END; upper(s); lower(s)
 length(s); trim(s); ltrim(s); rtrim(s); concat(s, '-', n); s || 'x'; concat_ws('-', s, n)
 substring(s, 2, 2); substr(s, 2); left(s, 2); right(s, 2); s LIKE '%\\_c%'; s NOT LIKE 'i_.s'
-s RLIKE '^[a-z]+'; startswith(s, 'it'); endswith(s, 's'); contains(s, '_'); CAST(t AS DATE); to_date(t)
+s RLIKE '\\\\w_'; startswith(s, 'it'); endswith(s, 's'); contains(s, '_'); CAST(t AS DATE); to_date(t)
 year(t); quarter(t); month(t); day(t); dayofmonth(t); hour(t); minute(t); second(t); size(l)
 date_format(t, 'yyyy-MM-dd HH:mm'); date_trunc('WEEK', t); date_trunc('MONTH', t)
 trunc(CAST(t AS DATE), 'YEAR'); t > '2024-02-29'; t >= TIMESTAMP '2024-02-29 23:59:58'

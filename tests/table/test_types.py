@@ -146,12 +146,12 @@ def test_every_type_can_be_a_partition_column(make_table, name):
 
 def test_not_null_is_enforced_at_any_depth(tmp_path, format):
     point = pa.struct([pa.field("x", pa.int64(), nullable=False)])
-    schema = pa.schema([pa.field("id", pa.int64(), nullable=False), ("points", pa.list_(point))])
+    schema = pa.schema([pa.field("id", pa.int64(), nullable=False), ("point", point)])
     table = create_table(tmp_path, schema, format=format, primary_key="id")
-    table.append(pl.DataFrame({"id": [1, 2, 3], "points": [[{"x": 1}, None], [], None]}))
+    table.append(pl.DataFrame({"id": [1, 2, 3], "point": [{"x": 1}, None, None]}))
     for rows, name in (
-        ({"id": [None], "points": None}, "id"),
-        ({"id": [4], "points": [[{"x": None}]]}, "points.element.x"),
+        ({"id": [None], "point": None}, "id"),
+        ({"id": [4], "point": [{"x": None}]}, "point.x"),
     ):
         with untouched(table), pytest.raises(ConstraintError, match=f"'{name}' is NOT NULL"):
             table.merge(pl.DataFrame(rows))

@@ -82,14 +82,16 @@ def write_checkpoint(state: DeltaState, *, is_newest: bool) -> None:
 
 def _checkpoint_adds(state: DeltaState) -> pl.DataFrame:
     adds, definition = state.files, state.definition
-    if state.metadata.flag("delta.checkpoint.writeStatsAsStruct"):
+    as_json = state.metadata.flag("delta.checkpoint.writeStatsAsJson", True)
+    # One form or the other is needed: a file with a deletion vector must have its row count.
+    if state.metadata.flag("delta.checkpoint.writeStatsAsStruct", not as_json):
         measured = pa.schema([f for f in definition.schema if f.name not in definition.partition_by])
         adds = adds.with_columns(stats_parsed=parse_statistics(adds["stats"], measured))
         if definition.partition_by:
             stored = {name: stored_name(definition.schema.field(name)) for name in definition.partition_by}
             values = parse_partitions(adds, definition).rename(stored)
             adds = adds.with_columns(partitionValues_parsed=values.to_struct())
-    return adds if state.metadata.flag("delta.checkpoint.writeStatsAsJson", True) else adds.drop("stats")
+    return adds if as_json else adds.drop("stats")
 
 
 def _column(kind: str, files: pl.DataFrame) -> pa.Table:

@@ -32,17 +32,21 @@ def expired_files(log: Log, floor: DeltaState, head: DeltaState) -> list[str]:
         if version >= floor.version:
             needed += [*actions.get("add", ()), *actions.get("cdc", ())]
 
-    def inside(files: Iterable[Action]) -> set[str]:
-        # A clone names files in its source's folder. Those are not ours to delete.
-        return {own for path in _paths(files) if (own := log.store.inside(path)) is not None}
-
-    return sorted(path for path in inside(mentioned) - inside(needed) if not path.startswith((LOG, "_lake")))
+    # By name alone, since the log can spell one file's path in several ways.
+    names = {path.rpartition("/")[2] for path in _paths(needed)}
+    spent = {path for path in _paths(mentioned) if path.rpartition("/")[2] not in names}
+    # A clone names files in its source's folder. Those are not ours to delete.
+    return sorted({own for own in map(log.store.inside, spent) if own and not own.startswith((LOG, "_lake"))})
 
 
 def drop_history(log: Log, floor: DeltaState, head: DeltaState, *, force: bool) -> None:
     listing, keep_from = log.listing(), floor.version
-    if not force and (retention := head.metadata.duration(LOG_RETENTION)) is not None:
-        cutoff = datetime.now(UTC) - retention
+    if not force:
+        if not head.metadata.flag("delta.enableExpiredLogCleanup", True):
+            return
+        # Spark's streams count on the log outlasting the data files.
+        retention = head.metadata.duration(LOG_RETENTION)
+        cutoff = datetime.now(UTC) - (timedelta(days=30) if retention is None else retention)
         keep_from = min(keep_from, max((v for v, at in listing.modified.items() if at <= cutoff), default=0))
     if keep_from < listing.oldest or keep_from == 0:
         return

@@ -4,7 +4,7 @@ import json
 import re
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import count
 
 import pyarrow as pa
@@ -19,6 +19,7 @@ from dagster_lake.model.definition import Definition
 from dagster_lake.model.errors import InputError, UnsupportedError
 from dagster_lake.model.schema import (
     FIELD_ID,
+    MATCH_BY_ID,
     NATIVE,
     STORED_NAME,
     FieldPath,
@@ -46,7 +47,11 @@ def evolve_metadata(base: DeltaState | None, wanted: Definition, *, keeps_files:
         asked |= _schema_features(wanted.schema).keys()
         if "columnMapping" in asked and configuration.get(keys.MAPPING_MODE, "none") == "none":
             configuration[keys.MAPPING_MODE] = "name"
-    protocol = base.metadata.protocol if base and asked <= had else Protocol.needing(had | asked)
+    if base and asked <= had:
+        protocol = base.metadata.protocol
+    else:
+        lists_features = base is not None and base.metadata.protocol.action["minWriterVersion"] == 7
+        protocol = Protocol.needing(had | asked, lists_features=lists_features)
     draft = Metadata({"configuration": configuration}, protocol)
     _check_transitions(base, draft, wanted.schema)
 
@@ -56,6 +61,9 @@ def evolve_metadata(base: DeltaState | None, wanted: Definition, *, keeps_files:
     fields = list(wanted.schema)
     if base is not None and keeps_files:
         fields = _over_old_files(pa.struct(base.definition.schema), pa.struct(fields), draft, ())
+    elif base is not None:
+        _check_mapping_fits(wanted.schema, draft)
+    _check_new_fields(wanted.schema)
     if draft.mapping != "none":
         ids = count(draft.number(keys.MAX_COLUMN_ID, 0, least=0) + 1)
         fields = [_mapped(field, ids) for field in fields]
@@ -63,7 +71,7 @@ def evolve_metadata(base: DeltaState | None, wanted: Definition, *, keeps_files:
 
     action = base.metadata.action if base else _new_table()
     changed = {
-        "schemaString": serialize_schema(pa.schema(fields)),
+        "schemaString": _schema_text(base, pa.schema(fields)),
         "partitionColumns": list(wanted.partition_by),
         "configuration": configuration,
     }
@@ -71,6 +79,45 @@ def evolve_metadata(base: DeltaState | None, wanted: Definition, *, keeps_files:
     if base and protocol == base.metadata.protocol and configuration == before:
         return base.metadata if evolved.definition == base.definition else evolved
     return evolved
+
+
+def _schema_text(base: DeltaState | None, schema: pa.Schema) -> str:
+    text = serialize_schema(schema)
+    if base is None:
+        return text
+    if text == serialize_schema(base.definition.schema):
+        return base.metadata.action["schemaString"]
+    if re.search(r'"type"\s*:\s*"udt"', base.metadata.action["schemaString"]):
+        raise UnsupportedError("it has a column of a user-defined Spark type. Change its schema with Spark.")
+    return text
+
+
+def _check_mapping_fits(schema: pa.Schema, draft: Metadata) -> None:
+    """For a restore: files written under one column mapping are not readable under every other."""
+    for _, field in walk(schema):
+        written = (
+            "id" if annotation(field, MATCH_BY_ID) else "name" if annotation(field, FIELD_ID) else "none"
+        )
+        if (
+            annotation(field, STORED_NAME)
+            and written != draft.mapping
+            and (written, draft.mapping) != ("none", "name")
+        ):
+            raise UnsupportedError(
+                f"that version has the column mapping {written!r}, and the table now has {draft.mapping!r}. "
+                "Overwrite the table with that version's rows instead."
+            )
+
+
+def _check_new_fields(fields: Iterable[pa.Field], *, is_in_collection: bool = False) -> None:
+    for field in fields:
+        is_struct = types.is_struct(field.type)
+        for child in field.type if is_struct and is_in_collection else ():
+            if not child.nullable and not annotation(child, STORED_NAME):
+                raise UnsupportedError(
+                    f"Spark cannot keep {child.name!r} NOT NULL in a list or map. Make it nullable."
+                )
+        _check_new_fields(children(field.type), is_in_collection=is_in_collection or not is_struct)
 
 
 def _new_table() -> dict[str, object]:
@@ -130,8 +177,11 @@ def _schema_features(schema: pa.Schema) -> dict[str, FieldPath]:
 
 
 def _check_transitions(base: DeltaState | None, draft: Metadata, schema: pa.Schema) -> None:
+    if draft.is_on("rowTracking") and draft.flag("delta.rowTrackingSuspended"):
+        raise InputError("row tracking cannot be both enabled and suspended. Set one of the two.")
     if base is None:
         return
+    _check_statistics_columns(draft, schema)
     needed, known = _schema_features(schema), _schema_features(base.definition.schema)
     if "timestampNtz" in needed and "timestampNtz" not in draft.protocol.features:
         what = f"the zoneless timestamp {'.'.join(needed['timestampNtz'])!r}"
@@ -146,6 +196,14 @@ def _check_transitions(base: DeltaState | None, draft: Metadata, schema: pa.Sche
     is_newly_tracked = draft.is_on("rowTracking") and not base.metadata.is_on("rowTracking")
     if is_newly_tracked and base.files["baseRowId"].has_nulls():
         raise UnsupportedError("turning on 'rowTracking' needs ids for the rows it has. Turn it on in Spark.")
+
+
+def _check_statistics_columns(draft: Metadata, schema: pa.Schema) -> None:
+    known = {".".join(path).lower() for path, _ in walk(schema)}
+    if unknown := set(draft.statistics_columns or ()) - known:
+        raise InputError(
+            f"the property {keys.STATISTICS_COLUMNS} needs the column {min(unknown)!r}. Change it first."
+        )
 
 
 def _over_old_files(old: pa.DataType, new: pa.DataType, draft: Metadata, parent: FieldPath) -> list[pa.Field]:

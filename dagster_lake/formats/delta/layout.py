@@ -134,8 +134,8 @@ def _clustering_columns(base: DeltaState | None, definition: Definition) -> list
 
 def _measured(metadata: Metadata, file_schema: pa.Schema, clustering: list[FieldPath]) -> list[FieldPath]:
     paths = [path for path, _ in struct_leaves(file_schema)]
-    if (text := metadata.configuration.get("delta.dataSkippingStatsColumns")) is not None:
-        named = tuple(f"{name.strip().replace('`', '').lower()}." for name in text.split(","))
+    if metadata.statistics_columns is not None:
+        named = tuple(f"{name}." for name in metadata.statistics_columns)
         return [
             path for path in paths if path in clustering or f"{'.'.join(path).lower()}.".startswith(named)
         ]

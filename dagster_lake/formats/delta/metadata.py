@@ -16,6 +16,7 @@ from dagster_lake.model.types import widens
 
 PRIMARY_KEY = "lake.primaryKey"
 CONSTRAINT = "delta.constraints."
+STATISTICS_COLUMNS = "delta.dataSkippingStatsColumns"
 GENERATED = "delta.generationExpression"
 DELETION_VECTORS = "delta.enableDeletionVectors"
 MAPPING_MODE = "delta.columnMapping.mode"
@@ -67,6 +68,16 @@ class Metadata:
     def timestamps_since(self) -> int:
         """The first version that holds its own timestamp, if any does."""
         return self.number(TIMESTAMPS_SINCE_VERSION, 0, least=0)
+
+    @property
+    def statistics_columns(self) -> list[str] | None:
+        """Dotted and in lower case."""
+        text = self.configuration.get(STATISTICS_COLUMNS)
+        return (
+            None
+            if text is None
+            else [name.strip().replace("`", "").lower() for name in text.split(",") if name.strip()]
+        )
 
     def is_on(self, feature: str) -> bool:
         supported = not self.protocol.features.isdisjoint({feature, f"{feature}-preview"})

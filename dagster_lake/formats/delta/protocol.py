@@ -51,12 +51,12 @@ class Protocol:
     action: Action
 
     @classmethod
-    def needing(cls, features: frozenset[str]) -> Self:
+    def needing(cls, features: frozenset[str], *, lists_features: bool) -> Self:
         """The oldest protocol that has all of these, so that the most engines can use the table."""
         reader = 2 if "columnMapping" in features else 1
-        if features <= _LEGACY.keys():
+        if features <= _LEGACY.keys() and not lists_features:
             writer = max((_LEGACY[feature] for feature in features), default=2)
-            return cls({"minReaderVersion": 2 if writer >= 5 else 1, "minWriterVersion": writer})
+            return cls({"minReaderVersion": reader, "minWriterVersion": writer})
         action = {"minReaderVersion": reader, "minWriterVersion": 7, "writerFeatures": sorted(features)}
         if for_readers := features & (_READER_FEATURES | _HARMLESS_TO_READ):
             action |= {"minReaderVersion": 3, "readerFeatures": sorted(for_readers)}
@@ -65,8 +65,8 @@ class Protocol:
     @cached_property
     def features(self) -> frozenset[str]:
         writer = self.action["minWriterVersion"]
-        implied = [name for name, since in _LEGACY.items() if since <= writer < 7]
-        if self.action["minReaderVersion"] == 2:
+        implied = [name for name, since in _LEGACY.items() if since <= writer < 7 and name != "columnMapping"]
+        if self.action["minReaderVersion"] == 2:  # Readers must know of it too.
             implied.append("columnMapping")
         named = [*(self.action.get("readerFeatures") or ()), *(self.action.get("writerFeatures") or ())]
         return frozenset([*implied, *named])

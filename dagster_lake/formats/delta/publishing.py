@@ -36,12 +36,13 @@ def publish(log: Log, base: DeltaState | None, layout: DeltaLayout, edit: Edit, 
     version, now = base.version + 1 if base else 0, int(time.time() * 1000)
     info, header = _header(log, listing, base, layout, edit, now)
     adds = _new_files(edit.added, layout, now) + [dict(action_of(piece)) for piece in edit.revived]
-    counts = [file.rows for file in edit.added] + [piece.row_count() for piece in edit.revived]
-    domains = _assign_row_ids(adds, counts, base, layout, version)
     vectors = write_vectors(log.store, [mask for _, mask in edit.masked])
     for (piece, _), vector in zip(edit.masked, vectors, strict=True):
         stats = loosened(action_of(piece)["stats"], piece.row_count())
         adds.append({**action_of(piece), "deletionVector": vector, "stats": stats})
+    kept = [*edit.revived, *(piece for piece, _ in edit.masked)]
+    counts = [file.rows for file in edit.added] + [piece.row_count() for piece in kept]
+    domains = _assign_row_ids(adds, counts, base, layout, version)
     removes = [action_of(piece) for piece in [*edit.removed, *(piece for piece, _ in edit.masked)]]
 
     changed = {"dataChange": edit.changes_rows}

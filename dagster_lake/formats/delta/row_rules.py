@@ -14,6 +14,7 @@ from dagster_lake.model.definition import Definition
 from dagster_lake.model.errors import SchemaError, UnsupportedError
 from dagster_lake.model.format import RowRules
 from dagster_lake.model.schema import leaf, polars_schema, struct_leaves, walk
+from dagster_lake.model.types import children
 
 _LENGTH_LIMIT = "__CHAR_VARCHAR_TYPE_STRING"
 
@@ -47,20 +48,27 @@ def row_rules(definition: Definition) -> RowRules:
 
 
 def check_rules_keep_their_columns(before: Definition, after: Definition) -> None:
-    """Rules name columns as text, so a column that one names can be neither renamed nor dropped."""
+    """Rules name columns as text, so a column that one names cannot be renamed, dropped or retyped."""
     if not (rules := list(_sql_rules(after))):
         return
     from dagster_lake.formats.delta.spark_sql import UntranslatableError, column_paths
 
-    had, has = ({tuple(map(str.lower, path)) for path, _ in walk(each.schema)} for each in (before, after))
-    for rule in rules if had - has else ():
+    had, has = (
+        {tuple(map(str.lower, path)): field.type for path, field in walk(each.schema)}
+        for each in (before, after)
+    )
+    changed = [
+        path for path, kind in had.items() if path not in has or (not children(kind) and has[path] != kind)
+    ]
+    for rule in rules if changed else ():
         try:
-            lost = set(column_paths(rule.text)) & (had - has)
+            named = [*column_paths(rule.text), *([(rule.generates.lower(),)] if rule.generates else [])]
         except UntranslatableError:
-            lost = had - has
-        if lost:
+            named = [()]
+        if lost := [path for path in changed if any(path[: len(each)] == each for each in named)]:
             raise SchemaError(
-                f"{rule.description} ({rule.text}) needs {'.'.join(min(lost))!r}. Drop that rule first."
+                f"{rule.description} ({rule.text}) needs {'.'.join(lost[0])!r} as it is. "
+                "Drop that rule first."
             )
 
 

@@ -35,7 +35,6 @@ _OF_TWO: dict[str, _Binary] = {
     "startswith": lambda text, part: text.str.starts_with(part),
     "endswith": lambda text, part: text.str.ends_with(part),
     "contains": lambda text, part: text.str.contains(part, literal=True),
-    "regexplike": lambda text, pattern: text.str.contains(pattern),
     "left": lambda text, count: text.str.head(count.clip(lower_bound=0)),
     "right": lambda text, count: text.str.tail(count.clip(lower_bound=0)),
     "nullif": lambda value, other: pl.when(value == other).then(None).otherwise(value),
@@ -245,6 +244,15 @@ class _Translator:
         pattern = "".join(wildcards.get(piece) or pl.escape_regex(piece[-1]) for piece in pieces)
         test = self.value(node.this).str.contains(rf"(?s)\A{pattern}\z")
         return ~test if node.args.get("negate") else test
+
+    def _on_regexplike(self, node: exp.RegexpLike) -> pl.Expr | None:
+        def as_ascii(escape: re.Match[str]) -> str:
+            """Java's classes are ASCII, and Rust's are Unicode."""
+            name = {"d": "digit", "s": "space", "w": "word"}.get(escape[1].lower())
+            return f"[[:{'^' * escape[1].isupper()}{name}:]]" if name else escape[0]
+
+        pattern = re.sub(r"\\(.)", as_ascii, node.expression.name)
+        return self.value(node.this).str.contains(pattern) if node.expression.is_string else None
 
     def _on_if(self, node: exp.If) -> pl.Expr:
         then, otherwise = self._alike(node.args["true"], node.args.get("false") or exp.Null())

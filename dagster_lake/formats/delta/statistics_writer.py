@@ -14,7 +14,7 @@ from dagster_lake.formats.delta.values import (
     has_bounds,
     has_plain_year,
 )
-from dagster_lake.model.schema import FieldPath, is_pattern, leaf, stored_name
+from dagster_lake.model.schema import FieldPath, fields_along, is_pattern, leaf, stored_name
 from dagster_lake.model.statistics import Measure, statistic
 from dagster_lake.model.types import shape
 
@@ -46,11 +46,16 @@ def spell_parsed_statistics(parsed: pl.Series, schema: pa.Schema) -> pl.Series:
     """`stats` from a checkpoint's `stats_parsed`."""
     frame = parsed.struct.unnest()
 
-    def value(section: str, _: FieldPath, stored: FieldPath) -> tuple[pl.Expr, pl.DataType] | None:
+    def value(section: str, path: FieldPath, stored: FieldPath) -> tuple[pl.Expr, pl.DataType] | None:
         kind: Any = parsed.dtype
         for name in (section, *stored):
             kind = dict(kind.to_schema()).get(name) if isinstance(kind, pl.Struct) else None
-        return None if kind is None or any(map(is_pattern, stored)) else (leaf((section, *stored)), kind)
+        if kind is None or any(map(is_pattern, stored)):
+            return None
+        if isinstance(kind, pl.Datetime):  # INT96 does not say whether it has a zone. The table does.
+            kind = pl.Datetime("us", getattr(fields_along(schema, path)[-1].type, "tz", None))
+            return leaf((section, *stored)).cast(kind), kind
+        return leaf((section, *stored)), kind
 
     count = pl.col("numRecords") if "numRecords" in frame.columns else pl.lit(None, pl.Int64)
     tight = pl.col("tightBounds") if "tightBounds" in frame.columns else pl.lit(None, pl.Boolean)
