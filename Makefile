@@ -1,7 +1,8 @@
 PYTHON ?= python3
+FORMAT ?= delta
 VENV := .venv
 BIN := $(VENV)/bin
-DEMO_ENV := DAGSTER_HOME="$(CURDIR)/.demo/dagster" LAKE_ROOT="$(CURDIR)/.demo/lake"
+DEMO_ENV := DAGSTER_HOME="$(CURDIR)/.demo/dagster" LAKE_ROOT="$(CURDIR)/.demo/$(FORMAT)" LAKE_FORMAT=$(FORMAT)
 
 .PHONY: demo ui test spark-jars lint bench clean
 
@@ -22,7 +23,7 @@ lint: $(VENV)/.ci
 
 spark-jars: | $(BIN)/python
 	mvn --quiet --batch-mode --file tests/spark/pom.xml dependency:copy-dependencies \
-		-DincludeScope=runtime -DincludeGroupIds=io.delta -DoutputDirectory="$(CURDIR)/$(VENV)/jars"
+		-DincludeScope=runtime -DincludeGroupIds=io.delta,org.apache.iceberg -DoutputDirectory="$(CURDIR)/$(VENV)/jars"
 
 bench: $(VENV)/.test
 	$(BIN)/python benchmarks/merge.py

@@ -19,8 +19,9 @@ from dagster_lake.model.errors import (
     VersionNotFoundError,
 )
 from dagster_lake.table.changes import Changes
+from dagster_lake.table.opening import create_table, open_table
 from dagster_lake.table.snapshot import Snapshot
-from dagster_lake.table.table import Table, create_table, open_table
+from dagster_lake.table.table import Table
 
 if TYPE_CHECKING:
     from dagster_lake.orchestration.decorators import lake_asset, lake_view

@@ -14,12 +14,14 @@ from dagster_lake import (
 )
 from example_project.shop import fetch_events
 
+FORMAT = os.environ.get("LAKE_FORMAT", "delta")  # or "iceberg"
+
 
 class Batch(dg.Config):
     events: int = 10_000
 
 
-@lake_asset(mode="append", group_name="bronze", kinds={"bronze"})
+@lake_asset(mode="append", format=FORMAT, group_name="bronze", kinds={"bronze"})
 def order_events(config: Batch, lake: LakeResource) -> pl.DataFrame:
     """Every event, as it came."""
     try:
@@ -34,6 +36,7 @@ def order_events(config: Batch, lake: LakeResource) -> pl.DataFrame:
     primary_key=["order_id"],
     sequence_by="updated_at",
     delete_when="op = 'D'",
+    format=FORMAT,
     group_name="silver",
     kinds={"silver"},
 )
@@ -42,14 +45,14 @@ def orders(order_events: Changes) -> pl.LazyFrame:
     return order_events.upserts.with_columns(pl.col("region").str.to_uppercase())
 
 
-@lake_view(group_name="gold", kinds={"gold"})
+@lake_view(format=FORMAT, group_name="gold", kinds={"gold"})
 def revenue(orders: pl.LazyFrame) -> pl.LazyFrame:
     """Orders and their total, by region."""
     return orders.group_by("region").agg(pl.len().alias("orders"), pl.col("amount").sum())
 
 
 tables = [order_events, orders, revenue]
-lake = LakeResource(root=os.environ.get("LAKE_ROOT", "lake"), format="delta")
+lake = LakeResource(root=os.environ.get("LAKE_ROOT", "lake"))
 
 defs = dg.Definitions.merge(
     dg.Definitions(assets=tables, resources={"lake": lake, "io_manager": LakeIOManager(lake=lake)}),

@@ -12,6 +12,7 @@ import duckdb
 import polars as pl
 import pyarrow as pa
 from deltalake import DeltaTable
+from pyiceberg.table import StaticTable
 
 from dagster_lake.storage.store import Store
 
@@ -36,27 +37,37 @@ def tuples(rows, *names):
 @cache
 def _duckdb():
     connection = duckdb.connect(config={"autoinstall_known_extensions": False})
-    [extension] = Path(str(files("duckdb_extension_delta"))).rglob("delta.duckdb_extension")
-    connection.load_extension(str(extension))
+    for name in ("avro", "delta", "iceberg"):
+        [extension] = Path(str(files(f"duckdb_extension_{name}"))).rglob(f"{name}.duckdb_extension")
+        connection.load_extension(str(extension))
     connection.execute("SET TimeZone = 'UTC'")
     return connection
 
 
-def duckdb_rows(table, where="true"):
-    return _duckdb().execute(f"SELECT * FROM delta_scan(?) WHERE {where}", [table.uri]).to_arrow_table()
+def duckdb_rows(table):
+    return _duckdb().execute(f"SELECT * FROM {table.format}_scan(?)", [table.uri]).to_arrow_table()
 
 
-def deltalake_rows(table, version=None):
-    return pa.table(DeltaTable(table.uri, version=version).scan().read_all())
+def deltalake_rows(table):
+    return pa.table(DeltaTable(table.uri).scan().read_all())
 
 
-OTHER_READERS = {"delta": [deltalake_rows, duckdb_rows]}
+def pyiceberg_table(table):
+    return StaticTable.from_metadata(table.uri)
+
+
+def pyiceberg_rows(table):
+    return pyiceberg_table(table).scan().to_arrow()
+
+
+OTHER_READERS = {"delta": [deltalake_rows, duckdb_rows], "iceberg": [pyiceberg_rows, duckdb_rows]}
 
 
 def assert_others_agree(table):
-    ours = table.scan().collect()
     for read in OTHER_READERS[table.format]:
-        theirs = pl.DataFrame(read(table))
+        ours, theirs = table.scan().collect(), pl.DataFrame(read(table))
+        if read is pyiceberg_rows:  # It reads a null list of structs as an empty one, which DuckDB does not.
+            ours = ours.with_columns(pl.selectors.list(pl.selectors.struct()).fill_null([]))
         assert theirs.columns == ours.columns, read.__name__
         if ours.height < 1000:
             assert bag(theirs) == bag(ours), read.__name__
@@ -81,7 +92,7 @@ def data_files_read():
     opened, real = set(), Store.reader
 
     def reader(store, path):
-        if not path.startswith("_"):
+        if not path.startswith("_") and "-deletes." not in path:
             opened.add(path)
         return real(store, path)
 

@@ -17,7 +17,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-FORMATS = ["delta"]
+FORMATS = ["delta", "iceberg"]
 
 
 @pytest.fixture(params=FORMATS)

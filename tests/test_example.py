@@ -1,9 +1,7 @@
 import os
 import shutil
-import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 from urllib.request import urlopen
 
@@ -13,6 +11,7 @@ import pytest
 
 from dagster_lake import open_table
 from tests.checks import IS_COMPLETE_RUN, assert_others_agree, assert_rows
+from tests.services import eventually, free_ports, running
 
 PROJECT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
@@ -62,9 +61,7 @@ def test_the_demo_and_then_a_tick_in_separate_processes(environment):
 @pytest.fixture
 def web_server(environment):
     run(environment, sys.executable, "-m", "example_project.demo")
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    [port] = free_ports(1)
     command = [
         BIN / "dagster-webserver",
         "--host",
@@ -74,17 +71,9 @@ def web_server(environment):
         "--workspace",
         "workspace.yaml",
     ]
-    with subprocess.Popen(command, env=environment, cwd=PROJECT) as server:
-        try:
-            for _ in range(240):
-                try:
-                    urlopen(f"http://127.0.0.1:{port}/server_info").close()
-                    break
-                except OSError:
-                    time.sleep(0.5)
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            server.terminate()
+    with running(command, env=environment, cwd=PROJECT):
+        eventually(lambda: urlopen(f"http://127.0.0.1:{port}/server_info").close())
+        yield f"http://127.0.0.1:{port}"
 
 
 @pytest.fixture

@@ -1,29 +1,49 @@
-"""The formats by name, and the format of a folder."""
+"""The formats by name, and the format of a folder or a catalog's table."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from dagster_lake.formats.delta.format import DeltaFormat
+from dagster_lake.formats.iceberg.format import IcebergFormat
+from dagster_lake.formats.located import LocatedFormat
 from dagster_lake.model.errors import InputError
-from dagster_lake.model.format import TableFormat
 from dagster_lake.model.schema import listed
-from dagster_lake.storage.store import Store
+from dagster_lake.storage.store import Location, Store
 
 DEFAULT_FORMAT = DeltaFormat.name
+CATALOG_FORMAT = IcebergFormat.name
+"""The format of the tables that a catalog keeps."""
 
-_FORMATS = {DeltaFormat.name: DeltaFormat}
-
-
-def format_named(name: str) -> Callable[[Store], TableFormat]:
-    if name not in _FORMATS:
-        raise InputError(f"there is no format {name!r}. Choose from {listed(_FORMATS)}.")
-    return _FORMATS[name]
+_FORMATS: dict[str, type[DeltaFormat | IcebergFormat]] = {
+    kind.name: kind for kind in (DeltaFormat, IcebergFormat)
+}
 
 
 def format_icon(name: str) -> str:
-    format_named(name)
+    check_format(name)
     return _FORMATS[name].icon
 
 
-def detect_format(store: Store) -> TableFormat | None:
+def check_format(name: str) -> None:
+    if name not in _FORMATS:
+        raise InputError(f"there is no format {name!r}. Choose from {listed(_FORMATS)}.")
+
+
+def format_at(uri: Location, storage_options: Mapping[str, Any] | None, new_format: str) -> LocatedFormat:
+    """The table at that place, or else the one of `new_format` that a write would create."""
+    check_format(new_format)
+    if pinned := IcebergFormat.at_file(os.fspath(uri), storage_options):
+        return pinned
+    store = Store(uri, storage_options)
     candidates = (kind(store) for kind in _FORMATS.values())
-    return next((candidate for candidate in candidates if candidate.exists()), None)
+    return next((each for each in candidates if each.exists()), None) or _FORMATS[new_format](store)
+
+
+def format_in(
+    catalog: Mapping[str, str],
+    name: Sequence[str],
+    location: str | None,
+    storage_options: Mapping[str, Any] | None,
+) -> LocatedFormat:
+    return IcebergFormat.in_catalog(catalog, name, location, storage_options or {})

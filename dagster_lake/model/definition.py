@@ -11,6 +11,7 @@ class Definition:
     schema: pa.Schema
     partition_by: tuple[str, ...] = ()
     primary_key: tuple[str, ...] = ()
+    sort_by: tuple[str, ...] = ()
     merge_on_read: bool = False
     properties: Mapping[str, str] = field(default_factory=dict)
     constraints: Mapping[str, str] = field(default_factory=dict)

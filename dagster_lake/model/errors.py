@@ -70,6 +70,13 @@ class MissingFileError(DamagedTableError):
     """A file that the table needs is gone."""
 
 
+def unsupported(what: str, verb: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"it uses {what}, which dagster-lake cannot {verb}. "
+        f"{verb.capitalize()} it with an engine that can, or drop the feature there."
+    )
+
+
 @contextmanager
 def concerning(table: str) -> Iterator[None]:
     """Name `table` in the errors raised inside, so that inner code need not carry the name."""

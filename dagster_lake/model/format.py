@@ -2,17 +2,22 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import polars as pl
 import pyarrow as pa
 
 from dagster_lake.model.commit import Commit, CommitFiles, Edit, Note, Records
 from dagster_lake.model.definition import Definition
+from dagster_lake.model.errors import UnsupportedError
 from dagster_lake.model.schema import FieldPath
 from dagster_lake.model.slice import Slice
+from dagster_lake.model.statistics import Bounds
+
+NO_VERSION = -1
+"""The version of a table that exists and has no commit yet."""
 
 
 class TableState(ABC):
@@ -23,13 +28,24 @@ class TableState(ABC):
     order: int
     definition: Definition
     records: Records
+    schema_id: int | None = None
+    """Given by formats whose schema can change without a new version."""
+    outlives_expiry = False
+    """Whether a tag or a branch keeps this version."""
+
+    def earlier_schema(self, schema_id: int) -> pa.Schema | None:
+        return None
+
+    def narrowed(self, paths: Sequence[FieldPath], may_match: Callable[[Bounds], pl.Series]) -> "TableState":
+        """Without the groups of slices that `may_match` rules out by their joint bounds."""
+        return self
 
     @abstractmethod
     def slice_index(self) -> pl.DataFrame:
         """One row a slice, oldest first: `path`, `size`, `rows` and `dead_rows`."""
 
     @abstractmethod
-    def bounds(self, paths: Sequence[FieldPath]) -> pl.DataFrame:
+    def bounds(self, paths: Sequence[FieldPath]) -> Bounds:
         """The pruning statistics of these fields, row by row with `slice_index`."""
 
     @abstractmethod
@@ -52,6 +68,21 @@ class RowRules:
     """Conditions that must be true of each new row, by the words that describe them."""
     generated: Mapping[str, pl.Expr]
     """Columns that are computed from the others."""
+    defaults: Mapping[str, pl.Expr] = field(default_factory=dict)
+    """For columns that a frame leaves out."""
+
+
+class SortKey(NamedTuple):
+    value: pl.Expr
+    descending: bool
+    nulls_last: bool
+
+
+class Retention(NamedTuple):
+    """What a table's own properties ask expiry to keep."""
+
+    age: timedelta
+    versions: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,8 +99,12 @@ class Layout(ABC):
     tuning: FileTuning
     rules: Callable[[], RowRules]
     """Asked for only when rows are written, since upkeep and deletes do without."""
-    append_only: bool
-    wants_feed: bool
+    sort_keys: Sequence[SortKey] = ()
+    """The order of the rows in each file."""
+    revives_files: bool = True
+    """Whether a file that was removed may be added again. If not, a restore copies its rows."""
+    append_only: bool = False
+    wants_feed: bool = False
     """Whether a commit that changes stored rows must come with change files."""
     lineage: Sequence[pa.Field]
     """The hidden fields ROW_ID and ROW_VERSION, if the table wants them kept when rows are rewritten."""
@@ -123,18 +158,21 @@ class TableFormat(ABC):
         None means that another commit came first. A StorageError means that the outcome is unknown.
         """
 
-    @abstractmethod
     def tidy(self, version: int, layout: Layout) -> None:
         """Do the optional work that follows a commit, such as a checkpoint."""
+        return
+
+    def named_versions(self) -> dict[str, int]:
+        """Tags and branches."""
+        return {}
+
+    def set_tag(self, name: str, version: int | None) -> None:
+        """None drops the tag."""
+        raise UnsupportedError(f"a {self.name} table has no tags. Pin the version by its number.")
 
     @abstractmethod
-    def retention(self, state: TableState) -> timedelta | None:
-        """How long the table's own properties ask for old versions to stay readable."""
+    def retention(self, state: TableState) -> Retention: ...
 
     @abstractmethod
-    def expired_files(self, floor: TableState, head: TableState) -> list[str]:
-        """The data files that only versions before `floor` need."""
-
-    @abstractmethod
-    def drop_history(self, floor: TableState, head: TableState, *, force: bool) -> None:
-        """Delete the metadata of versions before `floor`, leaving every later one readable."""
+    def expire(self, floor: TableState, *, force: bool, dry_run: bool) -> Sequence[str]:
+        """Delete what only versions before `floor` need, by the newest state. Returns the data files."""

@@ -1,5 +1,6 @@
 """Decide from statistics which slices a predicate cannot match. What is not understood may match."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import polars as pl
@@ -16,7 +17,7 @@ from dagster_lake.model.expressions import (
 from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import FieldPath, polars_schema, struct_leaves
 from dagster_lake.model.slice import Slice
-from dagster_lake.model.statistics import Measure, statistic
+from dagster_lake.model.statistics import Bounds, Measure, statistic
 
 _MIRRORED = {"Lt": "Gt", "LtEq": "GtEq", "Gt": "Lt", "GtEq": "LtEq", "Eq": "Eq", "NotEq": "NotEq"}
 _NEGATED = {"Lt": "GtEq", "LtEq": "Gt", "Gt": "LtEq", "GtEq": "Lt", "Eq": "NotEq", "NotEq": "Eq"}
@@ -26,36 +27,40 @@ _MAYBE = pl.lit(True)
 def matching_slices(state: TableState, predicate: pl.Expr | None) -> list[Slice]:
     if predicate is None:
         return state.slices()
-    schema = state.definition.schema
-    named = set(predicate.meta.root_names())
+    schema, named = state.definition.schema, set(predicate.meta.root_names())
     paths = [path for path, _ in struct_leaves(field for field in schema if field.name in named)]
-    if not paths:
-        return state.slices()
-    bounds = state.bounds(paths)
-    try:
-        keep = _Pruner(bounds.schema, polars_schema(schema)).may_be(True, predicate)
-        chosen = bounds.with_columns(keep=keep)["keep"]
-    except PolarsError:
-        # An expression may fail on bounds and not on rows. If it is at fault, the scan says so.
-        return state.slices()
-    return state.slices(chosen)
+    return _kept(state, paths, lambda pruner: pruner.may_be(True, predicate))
 
 
 def slices_holding(state: TableState, keys: pl.DataFrame) -> list[Slice]:
     """The slices that may hold a row equal to one of `keys`."""
-    schema = state.definition.schema
-    paths = [path for path, _ in struct_leaves(schema) if len(path) == 1 and path[0] in keys.schema]
+    leaves = struct_leaves(state.definition.schema)
+    paths = [path for path, _ in leaves if len(path) == 1 and path[0] in keys.schema]
+    return _kept(
+        state, paths, lambda pruner: pl.all_horizontal(pruner.one_of(path, keys[path[0]]) for path in paths)
+    )
+
+
+def _kept(state: TableState, paths: Sequence[FieldPath], keep: Callable[["_Pruner"], pl.Expr]) -> list[Slice]:
+    schema = polars_schema(state.definition.schema)
+
+    def may_match(bounds: Bounds) -> pl.Series:
+        try:
+            return bounds.frame.with_columns(keep=keep(_Pruner(bounds, schema)))["keep"]
+        except PolarsError:
+            # An expression may fail on bounds and not on rows. If it is at fault, the scan says so.
+            return pl.repeat(True, bounds.frame.height, eager=True)
+
     if not paths:
         return state.slices()
-    bounds = state.bounds(paths)
-    pruner = _Pruner(bounds.schema, polars_schema(schema))
-    keep = pl.all_horizontal(pruner.one_of(path, keys[path[0]]) for path in paths)
-    return state.slices(bounds.with_columns(keep=keep)["keep"])
+    state = state.narrowed(paths, may_match)
+    return state.slices(may_match(state.bounds(paths)))
 
 
 class _Pruner:
-    def __init__(self, bounds: pl.Schema, schema: pl.Schema) -> None:
-        self._bounds = bounds
+    def __init__(self, bounds: Bounds, schema: pl.Schema) -> None:
+        self._bounds = bounds.frame.schema
+        self._hashed = bounds.hashed
         self._schema = schema
 
     def may_be(self, outcome: bool, predicate: pl.Expr) -> pl.Expr:
@@ -101,7 +106,7 @@ class _Pruner:
         return _MAYBE
 
     def one_of(self, path: FieldPath, values: pl.Series) -> pl.Expr:
-        kind = self._bounds[statistic("min", path)]
+        kind = self._bounds.get(statistic("min", path), pl.Boolean())
         if values.dtype.is_integer() and kind.is_integer():
             values = values.cast(kind, strict=False)
         if values.dtype != kind or kind.is_float() or kind == pl.Boolean:
@@ -110,6 +115,7 @@ class _Pruner:
         low, high = _measure("min", path), _measure("max", path)
         any_between = ordered.search_sorted(low, "left") < ordered.search_sorted(high, "right")
         found = (low.is_null() | high.is_null() | any_between) & _measure("may_be_present", path)
+        found = pl.all_horizontal(found, *(may_hold(values) for may_hold in self._hashed.get(path, ())))
         return found | _measure("may_be_null", path) if values.has_nulls() else found
 
     def _comparison(self, operator: str, left: pl.Expr, right: pl.Expr) -> pl.Expr:
@@ -134,6 +140,8 @@ class _Pruner:
         if self._bounds[statistic("min", path)].is_float():
             nan = pl.lit(float("nan"))  # Bounds leave NaN out. Polars sorts it above all numbers.
             possible |= _measure("may_be_nan", path) & spans(nan, nan)
+        if operator == "Eq" and path in self._hashed:
+            possible &= self.one_of(path, pl.select(value).to_series())
         return possible & _measure("may_be_present", path)
 
     def _path(self, expression: pl.Expr) -> FieldPath | None:

@@ -1,5 +1,6 @@
 """Turn Arrow data of one schema into another, at any depth, without changing a value."""
 
+import json
 from collections.abc import Callable, Sequence
 
 import pyarrow as pa
@@ -7,7 +8,15 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from dagster_lake.model.errors import SchemaError
-from dagster_lake.model.schema import FIELD_ID, MATCH_BY_ID, annotation, stored_name
+from dagster_lake.model.schema import (
+    DEFAULT,
+    FIELD_ID,
+    FORMER_NAMES,
+    MATCH_BY_ID,
+    annotated,
+    annotation,
+    stored_name,
+)
 from dagster_lake.model.types import children, shape, storable, type_name, widens, with_children
 
 Matcher = Callable[[pa.Field, Sequence[pa.Field]], int | None]
@@ -23,6 +32,8 @@ def by_stored_field(wanted: pa.Field, present: Sequence[pa.Field]) -> int | None
     if annotation(wanted, MATCH_BY_ID) and any(annotation(field, FIELD_ID) for field in present):
         ids = [annotation(field, FIELD_ID) for field in present]
         return ids.index(annotation(wanted, FIELD_ID)) if annotation(wanted, FIELD_ID) in ids else None
+    if (former := annotation(wanted, FORMER_NAMES)) is not None:
+        return next((i for i, field in enumerate(present) if field.name in json.loads(former)), None)
     name = stored_name(wanted)
     exact = (i for i, field in enumerate(present) if field.name == name)
     other_case = (i for i, field in enumerate(present) if field.name.lower() == name.lower())
@@ -33,6 +44,20 @@ def reshape_column(values: pa.ChunkedArray, wanted: pa.Field, match: Matcher) ->
     """The values under the wanted type, or its variant with 64-bit offsets. Absent fields are null."""
     chunks = values.chunks or [pa.nulls(0, values.type)]
     return pa.chunked_array([_reshape(chunk, wanted, match, wanted.name) for chunk in chunks])
+
+
+def with_default(field: pa.Field, value: pa.Array) -> pa.Field:
+    return annotated(field, {DEFAULT: pa.record_batch({"value": value}).serialize().to_pybytes().hex()})
+
+
+def absent_values(field: pa.Field, rows: int) -> pa.Array:
+    """What a file that lacks the field holds."""
+    if (default := annotation(field, DEFAULT)) is None:
+        return pa.nulls(rows, roomy(field.type))
+    batch = pa.ipc.read_record_batch(
+        pa.py_buffer(bytes.fromhex(default)), pa.schema({"value": roomy(field.type)})
+    )
+    return batch.column(0).take(pa.repeat(0, rows))
 
 
 def roomy(kind: pa.DataType) -> pa.DataType:
@@ -74,8 +99,13 @@ def _reshape(values: pa.Array, wanted: pa.Field, match: Matcher, path: str) -> p
         fields = []
         for field in wanted.type:
             index = match(field, list(values.type))
-            held = pa.nulls(len(values)) if index is None else pc.struct_field(values, [index])
-            fields.append(_reshape(held, field, match, f"{path}.{field.name}"))
+            if index is not None:
+                fields.append(
+                    _reshape(pc.struct_field(values, [index]), field, match, f"{path}.{field.name}")
+                )
+            else:
+                is_from_file = match is by_stored_field
+                fields.append(absent_values(field if is_from_file else field.remove_metadata(), len(values)))
         return pa.StructArray.from_arrays(fields, names=wanted.type.names, mask=absent)
 
     if types.is_map(wanted.type):
@@ -100,6 +130,8 @@ def _cast(values: pa.Array, wanted: pa.Field, path: str) -> pa.Array:
     try:
         if types.is_integer(values.type) and types.is_decimal(target):
             values = values.cast(pa.decimal128(20, 0))
+        if isinstance(target, pa.BaseExtensionType):
+            return pa.ExtensionArray.from_storage(target, values.cast(target.storage_type))
         return values.cast(target)
     except pa.ArrowInvalid as error:
         hint = "Round or cast it first"

@@ -14,6 +14,10 @@ STORED_NAME = b"lake:stored_name"
 """The field's name in data files, where that differs from the name users see."""
 MATCH_BY_ID = b"lake:match_by_id"
 """Present when data files are matched to the field by its id and not by its stored name."""
+FORMER_NAMES = b"lake:former_names"
+"""As a JSON list, the names under which a file without ids may hold the field."""
+DEFAULT = b"lake:default"
+"""The value of the field in a file that lacks it."""
 NATIVE = b"lake:native"
 """What the format keeps about the field. Shared code only carries it along."""
 
@@ -54,13 +58,15 @@ def walk(fields: Iterable[pa.Field], parent: FieldPath = ()) -> Iterator[tuple[F
         yield from walk(children(field.type), (*parent, field.name))
 
 
-def struct_leaves(fields: Iterable[pa.Field], parent: FieldPath = ()) -> Iterator[tuple[FieldPath, pa.Field]]:
+def struct_leaves(
+    fields: Iterable[pa.Field], parent: FieldPath = (), *, any_name: bool = False
+) -> Iterator[tuple[FieldPath, pa.Field]]:
     """The fields that hold one value a row, which are those that can have statistics."""
     for field in fields:
-        if is_pattern(field.name):
+        if is_pattern(field.name) and not any_name:
             continue
         if types.is_struct(field.type):
-            yield from struct_leaves(field.type, (*parent, field.name))
+            yield from struct_leaves(field.type, (*parent, field.name), any_name=any_name)
         elif shape(field.type) == "leaf":
             yield (*parent, field.name), field
 

@@ -29,11 +29,14 @@ class Slice(ABC):
     size: int
     rows: int | None
     """Dead rows included. None where the writer left the count out."""
-    dead_rows: int
     partition: Hashable
     """Equal for slices that may be compacted into one file."""
     mask_id: str | None
     """Equal for slices of one path that have the same dead rows."""
+
+    @property
+    @abstractmethod
+    def dead_rows(self) -> int: ...
 
     @abstractmethod
     def blocks(self, schema: pa.Schema) -> list[Block]:

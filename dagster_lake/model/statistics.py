@@ -1,7 +1,11 @@
 """Column statistics of files, as frames with one row a file."""
 
 import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
+
+import polars as pl
 
 from dagster_lake.model.schema import FieldPath
 
@@ -11,6 +15,13 @@ Measure = Literal["min", "max", "nulls", "nans", "may_be_null", "may_be_present"
 For pruning, a format gives a `min` and a `max` that may be wide or null for unknown, and the three `may_be_`
 flags. For a column that is constant in each file it also gives the `value`.
 """
+
+
+@dataclass(frozen=True)
+class Bounds:
+    frame: pl.DataFrame
+    hashed: Mapping[FieldPath, Sequence[Callable[[pl.Series], pl.Expr]]] = field(default_factory=dict)
+    """For a field that is partitioned by its hash: given values, which rows of `frame` may hold one."""
 
 
 def statistic(measure: Measure, path: FieldPath) -> str:

@@ -7,7 +7,7 @@ from typing import Any, Literal, overload
 
 import dagster as dg
 
-from dagster_lake.formats.registry import DEFAULT_FORMAT, format_icon
+from dagster_lake.formats.registry import format_icon
 from dagster_lake.model.errors import InputError, concerning
 from dagster_lake.orchestration.loading import wanted_form
 from dagster_lake.orchestration.options import (
@@ -37,10 +37,11 @@ def lake_asset(function: Function | None = None, /, **arguments: Any) -> dg.Asse
 
     Args:
         mode: "overwrite" (the default), "append" or "merge".
-        format: The format of a new table. By default the resource's.
+        format: The format of a new table. By default the resource's. Naming it here shows its icon.
         uri: Where the table lives. By default under the resource's root.
         primary_key: The columns that identify a row.
         partition_by: The columns that files are laid out by.
+        sort_by: The order of the rows in each file, for formats that keep one.
         sequence_by: The column that orders a key's events in a merge.
         delete_when: A condition for the rows of a merge that delete their key.
         skip_unchanged: Whether a merge compares rows and leaves equal ones alone.
@@ -104,10 +105,10 @@ def _define(
         passed: dict[str, Any] = {
             key: value for key, value in arguments.items() if key not in OPTION_NAMES
         } | {"metadata": metadata}
-        if len(kinds := set(arguments.get("kinds") or ())) < _MOST_KINDS and not arguments.get(
-            "compute_kind"
-        ):
-            passed["kinds"] = {*kinds, format_icon(options.format or DEFAULT_FORMAT)}
+        # Kinds are fixed before any resource is known, so only a format that the asset names has its icon.
+        kinds = set(arguments.get("kinds") or ())
+        if options.format and len(kinds) < _MOST_KINDS and not arguments.get("compute_kind"):
+            passed["kinds"] = {*kinds, format_icon(options.format)}
         definition = dg.asset(**passed)(function)
         for each in definition.op.input_defs:
             InputOptions.of(each.metadata)

@@ -13,8 +13,8 @@ from dagster_lake.orchestration.options import VIEW, InputOptions, TableOptions,
 from dagster_lake.orchestration.pins import pinned_state
 from dagster_lake.orchestration.resource import (
     LakeResource,
+    lake_name,
     not_materialized,
-    root_store,
     table_access,
     update_signpost,
 )
@@ -46,7 +46,7 @@ class LakeIOManager(dg.ConfigurableIOManager):
         key, step = _asset_key(context), current_step()
         upstream = context.upstream_output.definition_metadata if context.upstream_output else None
         access = _target(self.lake, key, upstream).access
-        with concerning(access.uri):
+        with concerning(access.name):
             options = InputOptions.of(context.definition_metadata)
             try:
                 state, pinned_by = pinned_state(access, key, options, step)
@@ -69,7 +69,7 @@ class LakeIOManager(dg.ConfigurableIOManager):
             if step is not None:
                 step.inputs.sources[name], step.inputs.asset_keys[name] = source, key
                 if options.version is not None or options.timestamp is not None:
-                    holder = f"{step.key} in {root_store(self.lake).uri} (pin of input {name})"
+                    holder = f"{step.key} in {lake_name(self.lake)} (pin of input {name})"
                     hold_if_writable(access, holder, state, None, releases_older=True)
             if form is Changes:
                 return _changes(step, name)
@@ -85,10 +85,10 @@ class LakeIOManager(dg.ConfigurableIOManager):
             return
         key, step = _asset_key(context), current_step()
         target = _target(self.lake, key, context.definition_metadata)
-        with concerning(target.access.uri):
+        with concerning(target.access.name):
             if step is None:
                 raise InputError("an output can be stored only within a run. Use `dg.materialize`.")
-            update_signpost(self.lake, key, target.options.uri and target.access.uri)
+            update_signpost(self.lake, key, target.options.uri and target.access.name)
             if outcome := target.store(step, obj):
                 context.log.info(
                     f"{key.to_user_string()} is at version {outcome.result.version}. {outcome.reason}"
@@ -153,11 +153,11 @@ def _changes(step: Step | None, name: str) -> Changes:
         )
     target = _target(asset[1].lake, asset[0].key, asset[0].metadata)
     if target.options.mode == "overwrite":
-        raise changes_need_a_mode(name, target.access.uri)
+        raise changes_need_a_mode(name, target.access.name)
     inputs, tags = step.inputs, RunTags.of(step.context.run.tags)
 
     def feed() -> Feed:
-        with concerning(target.access.uri):
+        with concerning(target.access.name):
             return target.change_refresh(inputs, tags).feed(name)
 
     inputs.changes[name] = Changes(feed)

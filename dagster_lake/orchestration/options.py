@@ -9,7 +9,7 @@ import dagster as dg
 import polars as pl
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from dagster_lake.formats.registry import format_named
+from dagster_lake.formats.registry import check_format
 from dagster_lake.model.errors import InputError, UnsupportedError
 from dagster_lake.model.schema import listed
 from dagster_lake.table.cursors import DEFAULT_HOLD_AGE
@@ -47,6 +47,7 @@ class TableOptions(_Options):
     uri: Annotated[str | None, BeforeValidator(os.fspath)] = None
     primary_key: _Names = None
     partition_by: _Names = None
+    sort_by: _Names = None
     sequence_by: str | None = None
     delete_when: str | pl.Expr | None = None
     skip_unchanged: bool = False
@@ -67,7 +68,7 @@ class TableOptions(_Options):
         if "write_mode" in keys:
             raise InputError("`write_mode` is called `mode` here, and 'upsert' is 'merge'. Rename it.")
         if options.format is not None:
-            format_named(options.format)
+            check_format(options.format)
         if options.mode == "merge" and not options.primary_key:
             raise InputError('mode="merge" needs a key. Give `primary_key`.')
         if options.mode != "merge" and (stray := _MERGE_ONLY & options.model_fields_set):
@@ -84,7 +85,9 @@ class TableOptions(_Options):
 
     @property
     def declaration(self) -> Declaration:
-        return Declaration(self.primary_key, self.partition_by, self.row_updates, self.table_properties)
+        return Declaration(
+            self.primary_key, self.partition_by, self.row_updates, self.table_properties, self.sort_by
+        )
 
     @property
     def merge_rule(self) -> MergeRule:
@@ -98,7 +101,7 @@ class TableOptions(_Options):
 
 
 class InputOptions(_Options):
-    version: int | None = None
+    version: int | str | None = None
     timestamp: datetime | str | None = None
     columns: _Names = None
     where: str | None = None

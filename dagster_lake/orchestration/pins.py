@@ -25,8 +25,8 @@ def pinned_state(
     tags = RunTags.of(step.context.run.tags)
     if (version := tags.versions.get(key.to_user_string())) is not None:
         return resolve_state(access, version, None), "user"
-    if (version := _committed_upstream(step, key)) is not None:
-        return resolve_state(access, version, None), "upstream"
+    if (committed := _committed_upstream(step, key)) is not None:
+        return resolve_state(access, committed, None), "upstream"
     return resolve_state(access, None, tags.as_of), "user" if tags.as_of else None
 
 

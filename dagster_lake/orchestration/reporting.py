@@ -61,8 +61,8 @@ def table_metadata(access: Access, key: dg.AssetKey, state: TableState) -> dict[
     return {
         "dagster/row_count": count(row_count(state)),
         "dagster/column_schema": dg.TableSchema(columns),
-        "dagster/table_name": ".".join(key.path),
-        "dagster/uri": dg.MetadataValue.path(access.uri),
+        "dagster/table_name": access.format.catalog_name or ".".join(key.path),
+        "dagster/uri": dg.MetadataValue.path(access.store.uri),
         "dagster/storage_kind": access.format.icon,
     }
 

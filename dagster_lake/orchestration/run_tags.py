@@ -1,6 +1,5 @@
 """The run tags that steer a refresh."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -17,7 +16,7 @@ FULL_REFRESH, AS_OF, VERSIONS = "lake/full_refresh", "lake/as_of", "lake/version
 class RunTags:
     full_refresh: bool = False
     as_of: datetime | None = None
-    versions: Mapping[str, int] = field(default_factory=dict)
+    versions: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, tags: Mapping[str, str]) -> Self:
@@ -32,9 +31,9 @@ class RunTags:
         if (full_refresh := tags.get(FULL_REFRESH, "false").lower()) not in {"true", "false"}:
             raise InputError(f"the run tag {FULL_REFRESH} is {full_refresh!r}. Set it to 'true' or 'false'.")
         pairs = [pair.rpartition("=") for pair in tags.get(VERSIONS, "").split(",") if pair.strip()]
-        if not all(key.strip() and re.fullmatch(r"\s*-?\d+\s*", version) for key, _, version in pairs):
+        if not all(key.strip() and version.strip() for key, _, version in pairs):
             raise InputError(
                 f"the run tag {VERSIONS} is {tags[VERSIONS]!r}. Write it like 'orders=12,shop/items=3'."
             )
         as_of = parse_timestamp(tags[AS_OF]) if AS_OF in tags else None
-        return cls(full_refresh == "true", as_of, {key.strip(): int(version) for key, _, version in pairs})
+        return cls(full_refresh == "true", as_of, {key.strip(): version.strip() for key, _, version in pairs})

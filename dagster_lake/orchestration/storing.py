@@ -106,7 +106,7 @@ class Target:
         rows = Rows.of(result)
         if self.options.mode == "merge":
             return Merge(
-                self.access.uri,
+                self.access.name,
                 rows,
                 replace(self.options.merge_rule, by_commit=by_commit),
                 schema_mode,

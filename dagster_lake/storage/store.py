@@ -2,10 +2,11 @@
 
 import os
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import compress
 from typing import IO, Any
 from urllib.parse import urlsplit
 
@@ -13,6 +14,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from dagster_lake.model.errors import InputError, LakeError, MissingFileError, StorageError
+from dagster_lake.storage.parallel import ordered_map
 
 Location = str | os.PathLike[str]
 
@@ -27,7 +29,10 @@ class Entry:
 class Store:
     """Paths are relative to the folder, or absolute on the same file system."""
 
-    def __init__(self, uri: Location, storage_options: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, uri: Location, storage_options: Mapping[str, Any] | None = None, filesystem: Any = None
+    ) -> None:
+        """`filesystem` is one that is set up already, with the credentials that a catalog gave."""
         uri = os.fspath(uri)
         protocol = uri.partition("://")[0] if "://" in uri else "file"
         if not uri or (protocol != "file" and (urlsplit(uri).password or urlsplit(uri).query)):
@@ -40,10 +45,14 @@ class Store:
             kind = fsspec.get_filesystem_class(protocol)
         except (ImportError, ValueError) as error:
             raise StorageError(f"{protocol}:// cannot be used: {error}", uri) from error
-        self._fs = kind(**{**kind._get_kwargs_from_urls(uri), **(storage_options or {})})
+        self._fs = filesystem or kind(**{**kind._get_kwargs_from_urls(uri), **(storage_options or {})})
         self._root: str = kind._strip_protocol(uri).rstrip("/")
         self._is_local = isinstance(self._fs, LocalFileSystem)
         self.uri = self._root if protocol == "file" else uri.rstrip("/")
+
+    @property
+    def url(self) -> str:
+        return self.uri if "://" in self.uri else f"file://{self.uri}"
 
     def read(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
         with self._attempt("read", path):
@@ -73,6 +82,15 @@ class Store:
                 self._fs.invalidate_cache(self._resolve(folder))
                 found = self._list_local(folder) if self._is_local else self._list_remote(folder)
                 return sorted(found, key=lambda entry: entry.name)
+        except MissingFileError:
+            return []
+
+    def names(self, folder: str) -> Sequence[str]:
+        """Like `list`, and cheaper."""
+        try:
+            with self._attempt("list", folder):
+                self._fs.invalidate_cache(self._resolve(folder))
+                return [path.rpartition("/")[2] for path in self._fs.ls(self._resolve(folder), detail=False)]
         except MissingFileError:
             return []
 
@@ -112,6 +130,13 @@ class Store:
         for path in paths:
             with suppress(MissingFileError), self._attempt("delete", path):
                 self._fs.rm_file(self._resolve(path))
+
+    def purge(self, paths: Sequence[str], *, dry_run: bool = False) -> Sequence[str]:
+        """Delete those of the files that exist, side by side, and name them."""
+        present = list(compress(paths, ordered_map(self.exists, paths)))
+        if not dry_run:
+            list(ordered_map(lambda path: self.delete([path]), present))
+        return present
 
     def inside(self, path: str) -> str | None:
         """The path relative to the folder, or None if it leads out of it."""

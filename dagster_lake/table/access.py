@@ -1,31 +1,44 @@
-"""A table's folder together with its format: what every operation needs."""
+"""A table's storage together with its format: what every operation needs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from dagster_lake.formats.registry import DEFAULT_FORMAT, detect_format, format_named
+from dagster_lake.formats.located import LocatedFormat
+from dagster_lake.formats.registry import DEFAULT_FORMAT, format_at, format_in
 from dagster_lake.model.errors import TableNotFoundError
-from dagster_lake.model.format import TableFormat, TableState
+from dagster_lake.model.format import TableState
 from dagster_lake.storage.store import Location, Store
 
 
 @dataclass(frozen=True)
 class Access:
-    store: Store
-    format: TableFormat
+    format: LocatedFormat
 
     @classmethod
     def at(
-        cls, uri: Location, storage_options: Mapping[str, Any] | None = None, new_format: str = DEFAULT_FORMAT
+        cls, uri: Location, storage_options: Mapping[str, Any] | None, new_format: str = DEFAULT_FORMAT
     ) -> Self:
-        """The table in that folder, or else the one of `new_format` that a write would create."""
-        store, create = Store(uri, storage_options), format_named(new_format)
-        return cls(store, detect_format(store) or create(store))
+        return cls(format_at(uri, storage_options, new_format))
+
+    @classmethod
+    def in_catalog(
+        cls,
+        catalog: Mapping[str, str],
+        name: Sequence[str],
+        storage_options: Mapping[str, Any] | None,
+        location: str | None = None,
+    ) -> Self:
+        return cls(format_in(catalog, name, location, storage_options))
 
     @property
-    def uri(self) -> str:
-        return self.store.uri
+    def store(self) -> Store:
+        return self.format.store
+
+    @property
+    def name(self) -> str:
+        """What messages and holds call the table."""
+        return self.format.catalog_name or self.store.uri
 
     def head(self) -> TableState:
         if (state := self.format.latest()) is None:
@@ -34,5 +47,5 @@ class Access:
 
     def missing(self) -> TableNotFoundError:
         return TableNotFoundError(
-            "there is no table here. Check the location, or create the table.", self.uri
+            "there is no such table. Check the name or location, or create it.", self.name
         )

@@ -16,7 +16,7 @@ from itertools import count, takewhile
 
 import polars as pl
 
-from dagster_lake.model.commit import Commit, Edit, NewFile, Note
+from dagster_lake.model.commit import Commit, Edit, NewFile, Note, Operation
 from dagster_lake.model.definition import Definition
 from dagster_lake.model.errors import (
     CommitUnknownError,
@@ -77,6 +77,7 @@ class Attempt:
 
 class Write(ABC):
     replaces_rows = False
+    only_creates = False
     has_lost_its_source = False
     """True after a failure partway through a stream, which cannot be read again."""
 
@@ -119,6 +120,13 @@ def commit(access: Access, write: Write, terms: Terms | None = None) -> WriteRes
     terms, commit_id = terms or Terms(), uuid.uuid4().hex
     deadline = time.monotonic() + _CONFLICT_PATIENCE_SECONDS
     base, attempt, edit, keep = access.format.latest(), None, None, set[str]()
+    if base is None and access.format.catalog_name:
+        # A catalog says where a table's files go, and gives the credentials, only once the table exists.
+        layout = _layout(access, None, write, terms)
+        created = access.format.publish(None, layout, Edit(Operation.CREATE), Note(id=commit_id))
+        if created is not None and write.only_creates:
+            return WriteResult(created, committed=True)
+        base = access.head()
     try:
         for tries in count():
             started = time.monotonic()
@@ -151,8 +159,10 @@ def commit(access: Access, write: Write, terms: Terms | None = None) -> WriteRes
             f"other writers won {tries + 1} times in a row. Nothing was committed: try again."
         )
     finally:
-        made = [*(attempt.paths if attempt else ()), *write.lasting_files()]
-        discard(access.store, (path for path in made if path not in keep))
+        if attempt:
+            discard(
+                attempt.store, (path for path in [*attempt.paths, *write.lasting_files()] if path not in keep)
+            )
 
 
 def result_of(version: int, note: Note) -> WriteResult:

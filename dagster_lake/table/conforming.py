@@ -36,12 +36,13 @@ def completed(frames: Iterable[pl.DataFrame], layout: Layout) -> Iterator[pl.Dat
     """Typed frames with the columns they lack filled in, once every row has passed the table's rules."""
     schema, rules = layout.definition.schema, layout.rules()
     kinds = polars_schema(schema)
+    fillers = {**rules.defaults, **rules.generated}
     strict = [field for field in schema if not all(inner.nullable for _, inner in walk([field]))]
     for frame in frames:
         absent = [name for name in kinds if name not in frame.columns]
         if absent:
             frame = frame.with_columns(pl.lit(None, kinds[name]).alias(name) for name in absent)
-        if computed := [rules.generated[name].alias(name) for name in absent if name in rules.generated]:
+        if computed := [fillers[name].alias(name) for name in absent if name in fillers]:
             frame = frame.with_columns(computed)
         for field in strict:
             _check_not_null(frame.get_column(field.name), field, field.name)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property
+from itertools import takewhile
 from typing import Literal
 from urllib.parse import quote
 
@@ -39,7 +40,7 @@ DEFAULT_HOLD_AGE = timedelta(days=30)
 QUERY = "query"
 """The record of the query whose result the rows are."""
 
-_CURSOR, _START = "cursor/", "start/"
+_CURSOR, _SCHEMA, _START = "cursor/", "schema/", "start/"
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class Source:
 
     def scan(self) -> pl.LazyFrame:
         return narrowed(
-            scan_state(self.access.uri, self.state, self.meter), self.state, self.columns, self.condition
+            scan_state(self.access.name, self.state, self.meter), self.state, self.columns, self.condition
         )
 
     @property
@@ -75,6 +76,10 @@ class Source:
     @property
     def cursor_name(self) -> str:
         return f"{self.cursor_prefix}{self.state.table_id}"
+
+    @property
+    def schema_name(self) -> str:
+        return f"{_SCHEMA}{quote(self.name, safe='')}"
 
     @property
     def start_name(self) -> str:
@@ -118,13 +123,13 @@ class Cursors:
         """The source's commits that the target has not consumed, held against expiry. Raises GapError."""
         if consumed is not None and source.condition is not None:
             consumed = [*consumed, *source.condition.meta.root_names()]
-        with concerning(source.access.uri):
+        with concerning(source.access.name):
             since = self._position(source)
-            _is_behind(source, since)
-            until = self._reached[source.name] = max(source.state, since, key=lambda state: state.order)
+            until = self._reached[source.name] = since if _is_behind(source, since) else source.state
             commits = CommitRange(source.access, since.version, until)
             fields = [each for each in until.definition.schema if consumed is None or each.name in consumed]
-            check_columns_carry_over(since.definition.schema, fields, by_name_too=True)
+            consumed_schema = source.state.earlier_schema(self.stored.get(source.schema_name, -1))
+            check_columns_carry_over(consumed_schema or since.definition.schema, fields, by_name_too=True)
             if not may_be_restored and any(
                 files.commit.operation is Operation.RESTORE and files.commit.changes_rows
                 for files in commits.files
@@ -138,7 +143,7 @@ class Cursors:
         """Whether starting over would undo something that has been consumed."""
         for source in self._sources:
             if (version := self.stored.get(source.cursor_name, source.state.version)) != source.state.version:
-                with suppress(VersionNotFoundError), concerning(source.access.uri):
+                with suppress(VersionNotFoundError), concerning(source.access.name):
                     if _is_behind(source, source.access.format.state(version)):
                         return True
         return False
@@ -163,10 +168,11 @@ class Cursors:
                 raise ConflictError("another writer changed its rows during the refresh. Run it again.")
         if self._needs_empty and attempt.base and row_count(attempt.base):
             raise ConflictError("another writer added rows during its first refresh. Run it again.")
+        schemas = {each.schema_name: self._reached[each.name].schema_id for each in self._sources}
         starts = {
             each.start_name: each.start_version for each in self._sources if each.start_version is not None
         }
-        return {**dict.fromkeys(_progress(current)), **ours, **starts}
+        return {**dict.fromkeys(_progress(current)), **ours, **schemas, **starts}
 
     def settle(self, committed: Records) -> None:
         """After the commit, let expiry have what is now consumed."""
@@ -187,11 +193,11 @@ class Cursors:
         if source.name in self._restarted:
             version = source.start_version
         elif self.drift == "replaced":
-            raise GapError("its rows were restored or replaced by another writer.", self._target.uri)
+            raise GapError("its rows were restored or replaced by another writer.", self._target.name)
         if version is None:
             if any(name.startswith(source.cursor_prefix) for name in self.stored):
                 raise GapError("it is not the table that was consumed before: it was made anew or moved.")
-            raise GapError(f"it has rows but no cursor for the input {source.name!r}.", self._target.uri)
+            raise GapError(f"it has rows but no cursor for the input {source.name!r}.", self._target.name)
         try:
             since = source.state if version == source.state.version else source.access.format.state(version)
             hold_if_writable(source.access, self._holder(source), since, self._max_hold_age)
@@ -200,7 +206,7 @@ class Cursors:
         return since
 
     def _holder(self, source: Source) -> str:
-        return f"{self._target.uri} (input {source.name})"
+        return f"{self._target.name} (input {source.name})"
 
 
 class CursorsMovedError(ConflictError):
@@ -210,13 +216,20 @@ class CursorsMovedError(ConflictError):
 
 
 def _is_behind(source: Source, consumed: TableState) -> bool:
-    if consumed.order > source.state.order and source.pinned_by == "user":
+    if consumed.order <= source.state.order:
+        return False
+    later = takewhile(
+        lambda each: each.order >= consumed.order, source.access.format.commits(source.access.head())
+    )
+    if all(each.version != consumed.version for each in later):
+        return False  # It was rolled back, which is a gap.
+    if source.pinned_by == "user":
         raise InputError(
             f"input {source.name!r} is pinned at version {source.state.version}, but version "
             f"{consumed.version} "
             "is consumed already. To go back, run with the tag lake/full_refresh=true."
         )
-    return consumed.order > source.state.order
+    return True
 
 
 def _progress(records: Records) -> dict[str, int]:

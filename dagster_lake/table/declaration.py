@@ -23,6 +23,7 @@ class Declaration:
     partition_by: Sequence[str] | None = None
     row_updates: RowUpdates | None = None
     properties: Mapping[str, str] = field(default_factory=dict)
+    sort_by: Sequence[str] | None = None
     prefers_merge_on_read: bool = False
     """For a new table whose rows will change although it has no key."""
 
@@ -40,19 +41,16 @@ class Declaration:
     def over(self, existing: Definition, *, replaces_rows: bool) -> Definition:
         key = existing.primary_key if self.primary_key is None else tuple(self.primary_key)
         partition_by = existing.partition_by if self.partition_by is None else tuple(self.partition_by)
-        for option, before, after in (
-            ("primary_key", existing.primary_key or key, key),
-            ("partition_by", existing.partition_by, partition_by),
-        ):
-            if before != after and not replaces_rows:
-                raise InputError(
-                    f"its {option} is {list(before)}, and {list(after)} was declared. "
-                    "Declare what it has, or replace its rows with a full refresh."
-                )
+        if existing.primary_key not in ((), key) and not replaces_rows:
+            raise InputError(
+                f"its primary_key is {list(existing.primary_key)}, and {list(key)} was declared. "
+                "Declare what it has, or replace its rows with a full refresh."
+            )
         return replace(
             existing,
             primary_key=key,
             partition_by=partition_by,
+            sort_by=existing.sort_by if self.sort_by is None else tuple(self.sort_by),
             merge_on_read=self.row_updates == "merge_on_read" if self.row_updates else existing.merge_on_read,
             properties={**existing.properties, **self.properties},
         )

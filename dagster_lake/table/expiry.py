@@ -8,7 +8,6 @@ from datetime import UTC, datetime, timedelta
 from dagster_lake.model.commit import Commit
 from dagster_lake.model.errors import InputError, VersionNotFoundError
 from dagster_lake.model.format import TableState
-from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.table.access import Access
 from dagster_lake.table.holds import active_holds, drop_floors_below, floor_of, publish_floor, withdraw_floor
 from dagster_lake.table.provenance import drift_of
@@ -39,8 +38,9 @@ def expire(access: Access, older_than: timedelta, keep_last: int, dry_run: bool,
         )
     head = access.head()
     access.format.layout(head, head.definition, keeps_files=True)  # Refuses a table that we cannot write.
+    retention = access.format.retention(head)
     if not force:
-        older_than = max(older_than, access.format.retention(head) or older_than)
+        older_than, keep_last = max(older_than, retention.age), max(keep_last, retention.versions)
     cutoff = datetime.now(UTC) - older_than
     marked = floor_of(access, head.table_id)
     commits = [each for each in access.format.commits(head) if marked is None or each.order >= marked.order]
@@ -60,17 +60,12 @@ def expire(access: Access, older_than: timedelta, keep_last: int, dry_run: bool,
     if floor is None:
         return ExpiryResult(commits[-1].version if commits else head.version, 0, [], held_by)
 
-    # Read again, after the holds: a restore that has finished holds nothing, and is seen only here.
-    head = access.head()
-    candidates = [*access.format.expired_files(floor, head), *_superseded_state(access, floor, head, cutoff)]
+    # Both read the table again, after the holds: a restore that has finished holds nothing.
     doomed = [
-        path
-        for path, exists in zip(candidates, ordered_map(access.store.exists, candidates), strict=True)
-        if exists
+        *access.format.expire(floor, force=force, dry_run=dry_run),
+        *access.store.purge(_superseded_state(access, floor, access.head(), cutoff), dry_run=dry_run),
     ]
     if not dry_run:
-        list(ordered_map(lambda path: access.store.delete([path]), doomed))
-        access.format.drop_history(floor, head, force=force)
         drop_floors_below(access, floor)
     return ExpiryResult(floor.version, sum(each.order < floor.order for each in commits), doomed, held_by)
 

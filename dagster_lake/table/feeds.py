@@ -37,7 +37,7 @@ def full_feed(
     meter: RowMeter | None,
 ) -> Feed:
     newest = next(access.format.commits(state), None)
-    rows = narrowed(scan_state(access.uri, state, meter), state, names, where)
+    rows = narrowed(scan_state(access.name, state, meter), state, names, where)
     return _FullFeed(rows, labels("insert", state.version, newest.timestamp if newest else None))
 
 
@@ -91,7 +91,7 @@ class CommitRange:
     ) -> Feed:
         definition = self._until.definition
         reader = ChangeReader(
-            self._access.uri,
+            self._access.name,
             definition,
             definition.schema.names if names is None else project(definition.schema, names).names,
             None if where is None else condition(where, polars_schema(definition.schema)),

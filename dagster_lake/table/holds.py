@@ -68,7 +68,7 @@ def hold_if_writable(
         cause = error.__cause__
         if not isinstance(cause, PermissionError) and getattr(cause, "errno", None) != errno.EROFS:
             raise
-        logging.getLogger(__name__).info("%s is read-only, so nothing keeps it from expiring.", access.uri)
+        logging.getLogger(__name__).info("%s is read-only, so nothing keeps it from expiring.", access.name)
         check_not_expired(access, state)
     else:
         if releases_older:
@@ -121,7 +121,11 @@ def floor_of(access: Access, table_id: str) -> Floor | None:
 
 
 def check_not_expired(access: Access, state: TableState) -> None:
-    if (floor := floor_of(access, state.table_id)) and state.order < floor.order:
+    if (
+        (floor := floor_of(access, state.table_id))
+        and state.order < floor.order
+        and not state.outlives_expiry
+    ):
         raise VersionNotFoundError(
             f"version {state.version} has expired. "
             f"Versions {floor.version} to {access.head().version} are available."

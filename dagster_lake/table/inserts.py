@@ -27,6 +27,8 @@ from dagster_lake.table.state_files import STATE
 
 
 class Create(Write):
+    only_creates = True
+
     def __init__(self, schema: pa.Schema) -> None:
         self._schema = schema
 

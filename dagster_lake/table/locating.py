@@ -11,7 +11,8 @@ from dagster_lake.model.format import TableState
 from dagster_lake.model.pruning import matching_slices, slices_holding
 from dagster_lake.model.schema import columns, polars_schema, project
 from dagster_lake.model.slice import Slice
-from dagster_lake.table.reading import POSITION, Selection, as_bitmap, collect, lazy_frame, read_selections
+from dagster_lake.storage.bitmaps import as_bitmap
+from dagster_lake.table.reading import POSITION, Selection, collect, lazy_frame, read_selections
 
 SLICE = "_lake_slice"
 """A row's slice, as an index into a list that comes with the rows."""

@@ -1,6 +1,5 @@
 """Read chosen rows of slices as Polars frames, a block at a time."""
 
-from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from threading import Lock
@@ -97,12 +96,6 @@ def collect(frames: Iterable[pl.DataFrame], schema: pa.Schema, **extra: pl.DataT
     """All frames as one, which has the right columns even when there are none."""
     empty = pl.DataFrame(schema={**polars_schema(schema), **extra})
     return pl.concat([empty, *(frame.select(columns(empty.columns)) for frame in frames)])
-
-
-def as_bitmap(positions: pl.Series) -> BitMap:
-    values = array("I")
-    values.frombytes(positions.cast(pl.UInt32).to_numpy().tobytes())
-    return BitMap(values)
 
 
 Producer = Callable[[list[str], pl.Expr | None], Iterable[pl.DataFrame]]

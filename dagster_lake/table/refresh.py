@@ -95,7 +95,7 @@ class ChangeRefresh:
                 f"it cannot go on from its cursor. {gap} Rebuild it by running with the tag "
                 "lake/full_refresh=true, or give the input a new `start_version`: the version of the source "
                 "that the table already reflects.",
-                self._target.uri,
+                self._target.name,
             ) from gap
         just_feeds = {name: feed for name, (feed, _) in feeds.items()}
         if cursors.base is None or any(has_news for _, has_news in feeds.values()):
@@ -112,7 +112,7 @@ class ChangeRefresh:
 
     def _from_cursor(self, source: Source) -> tuple[Feed, bool]:
         commits = self._cursors.pending(source, source.columns, may_be_restored=not self._policy.is_sequenced)
-        with concerning(source.access.uri):
+        with concerning(source.access.name):
             # A repeated row would be appended twice, and a copy of an old row could undo a newer one.
             exact = self._policy.appends or commits.rewrites_files
             feed = commits.feed(
@@ -124,7 +124,7 @@ class ChangeRefresh:
         self._cursors.start_over(only_if_empty=only_if_empty)
         feeds = {}
         for source in self._sources:
-            with concerning(source.access.uri):
+            with concerning(source.access.name):
                 feeds[source.name] = full_feed(
                     source.access, source.state, source.columns, source.condition, source.meter
                 )

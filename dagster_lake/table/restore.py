@@ -10,8 +10,11 @@ from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.table.access import Access
 from dagster_lake.table.commit_loop import Attempt, Write, WriteResult, commit
 from dagster_lake.table.holds import holding
+from dagster_lake.table.locating import selections_of
 from dagster_lake.table.movement import moved_rows
 from dagster_lake.table.provenance import drift_of
+from dagster_lake.table.reading import read_selections
+from dagster_lake.table.removal import remove_rows, with_lineage
 
 
 def restore(access: Access, wanted: TableState) -> WriteResult:
@@ -46,12 +49,16 @@ class _Restore(Write):
                     "Restore a newer version."
                 )
         born, died = moved_rows(revived, removed)
-        return Edit(
+        edit = Edit(
             Operation.RESTORE,
-            removed=removed,
-            revived=revived,
             records={**dict.fromkeys(attempt.base.records), **self._wanted.records},
             inserted=sum(map(len, born.values())),
             deleted=sum(map(len, died.values())),
             drift=self._drift,
         )
+        if attempt.layout.revives_files:
+            edit.removed, edit.revived = removed, revived
+        else:
+            edit.added = attempt.stage(read_selections(selections_of(born), with_lineage(attempt.layout)))
+            remove_rows(attempt, edit, died)
+        return edit

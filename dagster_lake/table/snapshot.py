@@ -1,16 +1,17 @@
 """A table at one version."""
 
+import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
 import polars as pl
 import pyarrow as pa
 
-from dagster_lake.model.errors import InputError, concerning
-from dagster_lake.model.format import TableState
+from dagster_lake.model.errors import InputError, VersionNotFoundError, concerning
+from dagster_lake.model.format import NO_VERSION, TableState
 from dagster_lake.model.pruning import matching_slices
 from dagster_lake.model.reshape import relabel
-from dagster_lake.model.schema import map_fields, plain, polars_schema, project
+from dagster_lake.model.schema import listed, map_fields, plain, polars_schema, project
 from dagster_lake.table.access import Access
 from dagster_lake.table.holds import check_not_expired
 from dagster_lake.table.reading import RowMeter, Selection, lazy_frame, read_selections
@@ -25,8 +26,8 @@ class Snapshot:
         self._meter = meter
 
     @property
-    def version(self) -> int:
-        return self._state.version
+    def version(self) -> int | None:
+        return None if self._state.version == NO_VERSION else self._state.version
 
     @property
     def schema(self) -> pa.Schema:
@@ -81,23 +82,34 @@ def row_count(state: TableState) -> int:
     return int(index["rows"].sum()) + uncounted - int(index["dead_rows"].sum())
 
 
-def resolve_state(access: Access, version: int | None, timestamp: datetime | str | None) -> TableState:
+def resolve_state(access: Access, version: int | str | None, timestamp: datetime | str | None) -> TableState:
     if version is not None and timestamp is not None:
         raise InputError("both a version and a timestamp were given. Give one.")
     head = access.head()
     if timestamp is not None:
         version = access.format.version_at(parse_timestamp(timestamp))
-    if version is None or check_version(version) == head.version:
+    if version is None or (number := version_number(access, version)) == head.version:
         return head
-    state = access.format.state(version)
+    state = access.format.state(number)
     check_not_expired(access, state)
     return state
 
 
-def check_version(version: object) -> int:
-    if not isinstance(version, int) or isinstance(version, bool):
-        raise InputError(f"a version is a whole number, not {version!r}. Take one from `history()`.")
-    return version
+def version_number(access: Access, version: object) -> int:
+    """Of a version given as its number, or as the name of a tag or a branch."""
+    if isinstance(version, int) and not isinstance(version, bool):
+        return version
+    if not isinstance(version, str):
+        raise InputError(
+            f"a version is a whole number or a name, not {version!r}. Take one from `history()`."
+        )
+    if version in (named := access.format.named_versions()):
+        return named[version]
+    if not re.fullmatch(r"-?\d+", version):
+        raise VersionNotFoundError(
+            f"no tag or branch is named {version!r}. It has: {listed(named) or 'none'}."
+        )
+    return int(version)
 
 
 def parse_timestamp(timestamp: datetime | str) -> datetime:

@@ -41,7 +41,7 @@ def stage(
     target_size: int = TARGET_FILE_SIZE,
     group_rows: int = ROW_GROUP_ROWS,
 ) -> list[NewFile]:
-    """Rows keep their order within a partition. If anything fails, no file is left."""
+    """Unless sorted, rows keep their order within a partition. If anything fails, no file is left."""
     staging = _Staging(store, layout, feed, target_size, group_rows)
     try:
         for frame in frames:
@@ -71,7 +71,8 @@ class _Staging:
                 partition.waiting.append(part)
                 partition.rows += part.height
                 partition.bytes += int(part.height * bytes_a_row)
-                if partition.rows >= self._group_rows * 0.75 or partition.bytes >= _ROW_GROUP_BYTES:
+                is_group = partition.rows >= self._group_rows * 0.75 or partition.bytes >= _ROW_GROUP_BYTES
+                if is_group and not self._layout.sort_keys:  # Sorted rows wait until memory is full.
                     self._flush(partition)
             self._limit_open_files(partition)
         fullest = sorted(self._partitions.values(), key=lambda partition: partition.bytes)
@@ -114,6 +115,17 @@ class _Staging:
             return
         rows = pl.concat(partition.waiting, how="diagonal")
         partition.waiting, partition.rows, partition.bytes = [], 0, 0
+        if not self._layout.sort_keys:
+            self._write(partition, rows)
+            return
+        values, descending, nulls_last = map(list, zip(*self._layout.sort_keys, strict=True))
+        for part in rows.sort(
+            values, descending=descending, nulls_last=nulls_last, maintain_order=True
+        ).iter_slices(self._group_rows):
+            self._write(partition, part)
+        self._close(partition)
+
+    def _write(self, partition: _Partition, rows: pl.DataFrame) -> None:
         if partition.writer is None:
             layout = self._layout
             path = layout.new_path(partition.values, feed=self._feed)

@@ -10,29 +10,28 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import polars as pl
 import pyarrow as pa
 
-from dagster_lake.formats.registry import DEFAULT_FORMAT
 from dagster_lake.model.definition import Definition
 from dagster_lake.model.errors import InputError, VersionNotFoundError, concerning
+from dagster_lake.model.format import NO_VERSION
 from dagster_lake.model.predicate import Where
 from dagster_lake.model.schema import listed, plain
-from dagster_lake.storage.store import Location, Store
 from dagster_lake.table import alter
 from dagster_lake.table.access import Access
 from dagster_lake.table.changes import Changes
 from dagster_lake.table.column_changes import check_columns_carry_over
-from dagster_lake.table.commit_loop import Terms, WriteResult, commit
+from dagster_lake.table.commit_loop import WriteResult, commit
 from dagster_lake.table.compaction import CompactionResult, compact
 from dagster_lake.table.conditional_writes import Delete, Update
-from dagster_lake.table.declaration import Declaration, RowUpdates, names_of
+from dagster_lake.table.declaration import Declaration, names_of
 from dagster_lake.table.expiry import ExpiryResult, expire
 from dagster_lake.table.feeds import CommitRange, full_feed
-from dagster_lake.table.holds import Hold, active_holds, floor_of, release_hold
-from dagster_lake.table.inserts import Append, Create, ReplaceWhere
+from dagster_lake.table.holds import Hold, active_holds, floor_of, holding, release_hold
+from dagster_lake.table.inserts import Append, ReplaceWhere
 from dagster_lake.table.merge import Merge, MergeRule
 from dagster_lake.table.restore import restore
 from dagster_lake.table.rows import Frame, Rows, table_schema
 from dagster_lake.table.schema_fit import SchemaMode
-from dagster_lake.table.snapshot import Snapshot, check_version, resolve_state
+from dagster_lake.table.snapshot import Snapshot, resolve_state, version_number
 from dagster_lake.table.staging import TARGET_FILE_SIZE
 from dagster_lake.table.tombstones import DEFAULT_RETENTION
 
@@ -45,7 +44,7 @@ def _named_in_errors(
 ) -> Callable[Concatenate["Table", _Arguments], _Result]:
     @wraps(method)
     def call(table: "Table", /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        with concerning(table.uri):
+        with concerning(table._access.name):
             return method(table, *args, **kwargs)
 
     return call
@@ -75,7 +74,7 @@ class Table:
 
     @property
     def uri(self) -> str:
-        return self._access.uri
+        return self._access.store.uri
 
     @property
     def format(self) -> str:
@@ -86,7 +85,7 @@ class Table:
         """The newest version, or None before any."""
         with concerning(self.uri):
             state = self._access.format.latest()
-        return state.version if state else None
+        return state.version if state and state.version != NO_VERSION else None
 
     @property
     def schema(self) -> pa.Schema:
@@ -101,6 +100,10 @@ class Table:
         return list(self._definition().partition_by)
 
     @property
+    def sort_by(self) -> list[str]:
+        return list(self._definition().sort_by)
+
+    @property
     def properties(self) -> dict[str, str]:
         return dict(self._definition().properties)
 
@@ -109,15 +112,15 @@ class Table:
         return dict(self._definition().constraints)
 
     @_named_in_errors
-    def snapshot(self, version: int | None = None, timestamp: datetime | str | None = None) -> Snapshot:
+    def snapshot(self, version: int | str | None = None, timestamp: datetime | str | None = None) -> Snapshot:
         """The table at a version, at a time (UTC unless it has a zone), or now."""
-        return Snapshot(self.uri, resolve_state(self._access, version, timestamp))
+        return Snapshot(self._access.name, resolve_state(self._access, version, timestamp))
 
-    def scan(self, version: int | None = None, timestamp: datetime | str | None = None) -> pl.LazyFrame:
+    def scan(self, version: int | str | None = None, timestamp: datetime | str | None = None) -> pl.LazyFrame:
         """The rows, lazily. The version is pinned now, not when the frame is collected."""
         return self.snapshot(version, timestamp).scan()
 
-    def to_arrow(self, version: int | None = None, timestamp: datetime | str | None = None) -> pa.Table:
+    def to_arrow(self, version: int | str | None = None, timestamp: datetime | str | None = None) -> pa.Table:
         """The rows, with the table's exact types."""
         return self.snapshot(version, timestamp).to_arrow()
 
@@ -157,7 +160,7 @@ class Table:
             tombstone_retention: How long a delete goes on outranking older events, with `sequence_by`.
         """
         rule = MergeRule(names_of(on), sequence_by, delete_when, skip_unchanged, tombstone_retention)
-        return commit(self._access, Merge(self.uri, Rows.of(rows), rule, schema_mode))
+        return commit(self._access, Merge(self._access.name, Rows.of(rows), rule, schema_mode))
 
     @_named_in_errors
     def delete(self, where: Where) -> WriteResult:
@@ -170,9 +173,9 @@ class Table:
         return commit(self._access, Update(values, where))
 
     @_named_in_errors
-    def restore(self, version: int) -> WriteResult:
+    def restore(self, version: int | str) -> WriteResult:
         """Commit a version's rows, schema and cursors anew. The history in between stays."""
-        return restore(self._access, resolve_state(self._access, check_version(version), None))
+        return restore(self._access, resolve_state(self._access, version_number(self._access, version), None))
 
     @_named_in_errors
     def add_columns(
@@ -212,10 +215,35 @@ class Table:
         return self._alter(lambda table: alter.set_properties(table, properties))
 
     @_named_in_errors
+    def set_layout(
+        self, partition_by: str | Sequence[str] | None = None, sort_by: str | Sequence[str] | None = None
+    ) -> WriteResult:
+        """Change how new files are partitioned or sorted, where the format allows. None keeps a setting."""
+        declared = Declaration(partition_by=names_of(partition_by), sort_by=names_of(sort_by))
+        return self._alter(lambda table: declared.over(table, replaces_rows=False))
+
+    @_named_in_errors
+    def create_tag(self, name: str, version: int | None = None) -> None:
+        """Name a version, by default the newest. Expiry keeps it, and the name can stand for its number."""
+        state = resolve_state(self._access, version, None)
+        with holding(self._access, "tag", state):
+            self._access.format.set_tag(name, state.version)
+
+    @_named_in_errors
+    def drop_tag(self, name: str) -> None:
+        version_number(self._access, name)
+        self._access.format.set_tag(name, None)
+
+    @_named_in_errors
+    def named_versions(self) -> dict[str, int]:
+        """The version of each tag and branch."""
+        return self._access.format.named_versions()
+
+    @_named_in_errors
     def changes(
         self,
-        since: int | None = None,
-        until: int | None = None,
+        since: int | str | None = None,
+        until: int | str | None = None,
         net: bool = True,
         *,
         columns: Sequence[str] | None = None,
@@ -231,7 +259,8 @@ class Table:
         state, names = resolve_state(self._access, until, None), names_of(columns)
         if since is None and net:
             return Changes(full_feed(self._access, state, names, None, None))
-        commits = CommitRange(self._access, None if since is None else check_version(since), state)
+        since = None if since is None else version_number(self._access, since)
+        commits = CommitRange(self._access, since, state)
         if since is not None and commits.changes_rows:
             # The commits can outlast the version before them. Then only reading finds a changed type.
             with suppress(VersionNotFoundError):
@@ -307,35 +336,3 @@ class Table:
     @_named_in_errors
     def _definition(self) -> Definition:
         return self._access.head().definition
-
-
-def open_table(uri: Location, storage_options: Mapping[str, Any] | None = None) -> Table:
-    """Open the table in a folder, whichever engine wrote it. `storage_options` go to fsspec."""
-    access = Access.at(uri, storage_options)
-    with concerning(access.uri):
-        access.head()
-    return Table(access)
-
-
-def create_table(
-    uri: Location,
-    schema: pa.Schema | Mapping[str, Any],
-    format: str = DEFAULT_FORMAT,
-    primary_key: str | Sequence[str] | None = None,
-    partition_by: str | Sequence[str] | None = None,
-    *,
-    row_updates: RowUpdates | None = None,
-    table_properties: Mapping[str, str] | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-) -> Table:
-    """Create an empty table from a Polars or Arrow schema.
-
-    A table with a `primary_key` defaults to `row_updates="merge_on_read"`, others to `"copy_on_write"`.
-    """
-    with concerning(Store(uri, storage_options).uri):
-        access = Access.at(uri, storage_options, format)
-        declaration = Declaration(
-            names_of(primary_key), names_of(partition_by), row_updates, table_properties or {}
-        )
-        commit(access, Create(table_schema(schema)), Terms(declaration))
-    return Table(access)

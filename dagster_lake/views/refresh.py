@@ -137,7 +137,7 @@ class ViewRefresh:
         if plan is None:
             return self._rebuild(self._obstacle)
         source = self._sources[plan.source]
-        with concerning(source.access.uri):
+        with concerning(source.access.name):
             feed = pending[plan.source].feed("net", plan.columns, source.condition, source.meter)
         if feed.moved_rows > max(_ALWAYS_CHEAP_ROWS, row_count(source.state)):
             return self._rebuild("More rows changed than the input holds, so computing it all was cheaper.")
@@ -149,11 +149,11 @@ class ViewRefresh:
             for kinds in (("delete", "update_preimage"), ("insert", "update_postimage"))
         )
         if (grouping := plan.grouping) is None:
-            patch = Patch(self._target.uri, old.collect(), new.collect())
+            patch = Patch(self._target.name, old.collect(), new.collect())
             return self._commit(patch, None, "incremental", "Only the changed rows were recomputed.")
         if (number := self._cursors.stored.get(_GROUPS)) is None:
-            raise GapError("its state is missing.", self._target.uri)
-        with concerning(self._target.uri):
+            raise GapError("its state is missing.", self._target.name)
+        with concerning(self._target.name):
             state = from_storage(read_state(self._target.store, number))
         delta = grouping.combine([grouping.accumulate(old, -1), grouping.accumulate(new)])
         before = join_on(state, delta, grouping.keys, "semi")
@@ -163,7 +163,7 @@ class ViewRefresh:
             None if delta.is_empty() else pl.concat([join_on(state, delta, grouping.keys, "anti"), after])
         )
         reason = "The changed rows were applied to their groups."
-        return self._commit(Patch(self._target.uri, *rows), updated, "incremental", reason)
+        return self._commit(Patch(self._target.name, *rows), updated, "incremental", reason)
 
     def _rebuild(self, reason: str) -> Outcome:
         if (base := self._cursors.base) and not self._policy.force_full and self._cursors.is_any_pin_behind():

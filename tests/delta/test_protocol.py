@@ -56,6 +56,17 @@ def test_an_upgrade_waits_until_it_is_asked_for(make_table, change, key, value):
     assert tuples(open_table(table.uri).scan(), "id") == [(1,), (2,), (3,)]
 
 
+def test_partitioning_changes_only_with_all_rows_and_there_are_no_tags(make_table):
+    table = make_table(ROWS)
+    for change in (
+        lambda: table.set_layout("n"),
+        lambda: table.set_layout(sort_by="n"),
+        lambda: table.create_tag("t"),
+    ):
+        with untouched(table), pytest.raises((InputError, UnsupportedError)):
+            change()
+
+
 def test_a_version_from_before_column_mapping_can_be_restored(make_table):
     table = make_table(ROWS)
     old = table.version

@@ -201,7 +201,7 @@ def recreate_the_source(pipeline, source):
 
 
 def retype_a_column(pipeline, source):
-    source.overwrite(rows(1, v="5").cast({"v": pl.Int8}), schema_mode="overwrite")
+    source.overwrite(rows(1, v="5").cast({"v": pl.Int32}), schema_mode="overwrite")
 
 
 def replace_the_target(pipeline, source):
@@ -225,7 +225,7 @@ def restore_the_source(pipeline, source):
     [
         (expire_past_the_cursor, "history at the cursor is gone"),
         (recreate_the_source, "made anew"),
-        (retype_a_column, "'v' changed from string to int8"),
+        (retype_a_column, "its column 'v' "),
         (replace_the_target, "restored or replaced"),
         (lose_the_cursor, "rows but no cursor"),
         (restore_the_source, "sequence_by"),

@@ -26,6 +26,11 @@ from tests.table.samples import EVERY_TYPE, ODD_TEXTS
 pytestmark = pytest.mark.xdist_group("spark")
 
 
+@pytest.fixture
+def format():
+    return "delta"
+
+
 class InSpark:
     def __init__(self, spark, uri):
         self.spark, self.uri = spark, str(uri)

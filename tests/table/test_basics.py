@@ -149,10 +149,10 @@ def test_sql_compares_dates_and_times_with_text(make_table):
 
 
 def test_update_takes_python_numbers_that_fit(make_table):
-    table = make_table(pl.DataFrame({"n": [1], "d": ["1.00"]}).cast({"n": pl.Int8, "d": pl.Decimal(5, 2)}))
+    table = make_table(pl.DataFrame({"n": [1], "d": ["1.00"]}).cast({"n": pl.Int32, "d": pl.Decimal(5, 2)}))
     table.update({"n": 7, "d": 2.5}, "n = 1")
     assert table.scan().collect().row(0) == (7, 2.5)
-    for values in ({"n": 300}, {"n": 1.5}, {"d": 0.001}, {"n": "seven"}, {"nope": 1}):
+    for values in ({"n": 2**31}, {"n": 1.5}, {"d": 0.001}, {"n": "seven"}, {"nope": 1}):
         with untouched(table), pytest.raises(SchemaError, match=f"'{next(iter(values))}'"):
             table.update(values, "n = 7")
 

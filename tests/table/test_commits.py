@@ -59,7 +59,7 @@ def test_the_source_is_evaluated_once_and_losing_leaves_no_files(make_table, wri
     assert calls == [1]
     assert (2, 0) in tuples(table.scan())
     table.expire(timedelta(0), force=True)
-    assert len(list(Path(table.uri).glob("*.parquet"))) == table.snapshot().files().height
+    assert len(list(Path(table.uri).rglob("part-*.parquet"))) == table.snapshot().files().height
 
 
 def test_an_append_is_checked_against_a_schema_that_changed_under_it(make_table):

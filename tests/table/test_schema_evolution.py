@@ -9,8 +9,8 @@ from tests.checks import assert_others_agree, assert_rows, data_files_read, tupl
 
 ROWS = pl.DataFrame({"id": [1, 2], "v": ["a", "b"], "items": [[{"a": 1}], []]})
 
-EVOLVING = {"delta": {"delta.columnMapping.mode": "name"}}
-WIDENING = {"delta": {"delta.enableTypeWidening": "true"}}
+EVOLVING = {"delta": {"delta.columnMapping.mode": "name"}, "iceberg": {}}
+WIDENING = {"delta": {"delta.enableTypeWidening": "true"}, "iceberg": {}}
 
 
 @pytest.fixture

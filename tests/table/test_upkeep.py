@@ -72,7 +72,7 @@ def test_compaction_drops_the_groups_that_a_writer_touched(make_table):
         assert table.compact().files_removed == 2
     assert tuples(table.scan(), "id") == [(1,), (2,), (3,)]
     table.expire(**NOW)
-    assert len(list(Path(table.uri).glob("part=*/*.parquet"))) == 2
+    assert len(list(Path(table.uri).rglob("part-*.parquet"))) == 2
 
 
 def test_expiry_keeps_every_version_it_says_it_keeps(make_table):
@@ -109,7 +109,9 @@ def test_expiry_through_a_stale_handle_deletes_nothing_live(make_table):
 def test_expiry_keeps_files_that_a_restore_brought_back(make_table):
     table, versions = overwritten(make_table, 3)
     table.restore(versions[0])
-    assert len(table.expire(keep_last=2, **NOW).files_deleted) == 1
+    table.expire(keep_last=2, **NOW)
+    assert len(list(Path(table.uri).rglob("part-*.parquet"))) == 2
+    assert_rows(table.scan(version=versions[2]), numbered(2))
     assert_rows(table.scan(), numbered(0))
 
 

@@ -1,9 +1,7 @@
 """Deletion vectors: the positions of a data file's dead rows, inline or in a file."""
 
 import base64
-import struct
 import uuid
-import zlib
 from collections.abc import Sequence
 from urllib.parse import unquote
 
@@ -11,9 +9,15 @@ from pyroaring import BitMap
 
 from dagster_lake.formats.delta.actions import Action
 from dagster_lake.model.errors import DamagedTableError
+from dagster_lake.storage.bitmaps import (
+    FRAME_BYTES,
+    damaged_bitmap,
+    framed_bitmap,
+    parse_bitmap,
+    read_framed_bitmap,
+)
 from dagster_lake.storage.store import Store
 
-_MAGIC = 1681511377
 _FILE_VERSION = b"\x01"
 _Z85 = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ.-:+=^!/*?&<>()[]{}@%$#"
 _BASE85 = "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz!#$%&()*+-;<=>?@^_`{|}~"
@@ -35,26 +39,14 @@ def vector_path(vector: Action) -> str | None:
 
 
 def read_vector(store: Store, vector: Action, data_file: str) -> BitMap:
-    path, size = vector_path(vector), vector["sizeInBytes"]
+    size, count = vector["sizeInBytes"], vector["cardinality"]
+    if (path := vector_path(vector)) is not None:
+        return read_framed_bitmap(store, path, vector.get("offset") or 0, size + FRAME_BYTES, count)
+    place = f"in the log for {data_file}"
     try:
-        if path is None:
-            data = _decode(vector["pathOrInlineDv"])[:size]
-        else:
-            start = vector.get("offset") or 0
-            framed = store.read(path, start, start + size + 8)
-            data = framed[4:-4]
-            if framed != _frame(data) or len(data) != size:
-                raise ValueError("its size or checksum is wrong")
-        positions = _deserialize(data)
-        if len(positions) != vector["cardinality"]:
-            raise ValueError(f"it has {len(positions)} rows, not {vector['cardinality']}")
-    except (ValueError, IndexError, struct.error) as error:
-        raise DamagedTableError(
-            f"the deletion vector {path or 'in the log'} for {data_file} is damaged ({error}). "
-            "Restore it from a backup.",
-            store.uri,
-        ) from error
-    return positions
+        return parse_bitmap(_decode(vector["pathOrInlineDv"])[:size], count, place)
+    except ValueError as error:
+        raise damaged_bitmap(place, error) from error
 
 
 def write_vectors(store: Store, masks: Sequence[BitMap]) -> list[Action]:
@@ -62,38 +54,20 @@ def write_vectors(store: Store, masks: Sequence[BitMap]) -> list[Action]:
     name = base64.b85encode(uuid.uuid4().bytes).decode().translate(str.maketrans(_BASE85, _Z85))
     content, vectors = bytearray(_FILE_VERSION), []
     for mask in masks:
-        mask.run_optimize()
-        data = struct.pack("<iQI", _MAGIC, 1, 0) + mask.serialize()
+        framed = framed_bitmap(mask)
         vectors.append(
             {
                 "storageType": "u",
                 "pathOrInlineDv": name,
                 "offset": len(content),
-                "sizeInBytes": len(data),
+                "sizeInBytes": len(framed) - FRAME_BYTES,
                 "cardinality": len(mask),
             }
         )
-        content += _frame(data)
+        content += framed
     if vectors and (path := vector_path(vectors[0])):
         store.put(path, bytes(content))
     return vectors
-
-
-def _frame(data: bytes) -> bytes:
-    return struct.pack(">I", len(data)) + data + struct.pack(">I", zlib.crc32(data))
-
-
-def _deserialize(data: bytes) -> BitMap:
-    # The first release of the feature wrote big-endian, with a length before each bitmap.
-    if struct.unpack_from(">i", data)[0] == _MAGIC - 1:
-        buckets, high, start = struct.unpack_from(">I", data, 4)[0], 0, 12
-    elif struct.unpack_from("<i", data)[0] == _MAGIC:
-        buckets, high, start = struct.unpack_from("<Q", data, 4)[0], int.from_bytes(data[12:16], "little"), 16
-    else:
-        raise ValueError("its magic number is unknown")
-    if buckets > 1 or high:
-        raise ValueError("it has positions beyond four billion")
-    return BitMap.deserialize(data[start:]) if buckets else BitMap()
 
 
 def _decode(text: str) -> bytes:

@@ -1,7 +1,7 @@
 """Delta Lake behind the format interface."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 
 from dagster_lake.formats.delta import cleanup
@@ -11,19 +11,24 @@ from dagster_lake.formats.delta.layout import CHECKPOINT_INTERVAL, DeltaLayout, 
 from dagster_lake.formats.delta.log import Log
 from dagster_lake.formats.delta.publishing import publish
 from dagster_lake.formats.delta.state import delta_state
+from dagster_lake.formats.located import LocatedFormat
 from dagster_lake.model.commit import Commit, CommitFiles, Edit, Note
 from dagster_lake.model.definition import Definition
 from dagster_lake.model.errors import MissingFileError, VersionNotFoundError
-from dagster_lake.model.format import Layout, TableFormat, TableState
+from dagster_lake.model.format import Layout, Retention, TableState
 from dagster_lake.storage.store import Store
 
 
-class DeltaFormat(TableFormat):
+class DeltaFormat(LocatedFormat):
     name = "delta"
     icon = "deltalake"
 
     def __init__(self, store: Store) -> None:
         self._log = Log(store)
+
+    @property
+    def store(self) -> Store:
+        return self._log.store
 
     def exists(self) -> bool:
         return self._log.listing().head is not None
@@ -76,11 +81,14 @@ class DeltaFormat(TableFormat):
         if version and version % layout.metadata.number(CHECKPOINT_INTERVAL, 10, least=1) == 0:
             write_checkpoint(self._log.state(self._log.listing(), version), is_newest=True)
 
-    def retention(self, state: TableState) -> timedelta | None:
-        return delta_state(state).metadata.duration(FILE_RETENTION)
+    def retention(self, state: TableState) -> Retention:
+        return Retention(delta_state(state).metadata.duration(FILE_RETENTION) or timedelta(0))
 
-    def expired_files(self, floor: TableState, head: TableState) -> list[str]:
-        return cleanup.expired_files(self._log, delta_state(floor), delta_state(head))
-
-    def drop_history(self, floor: TableState, head: TableState, *, force: bool) -> None:
-        cleanup.drop_history(self._log, delta_state(floor), delta_state(head), force=force)
+    def expire(self, floor: TableState, *, force: bool, dry_run: bool) -> Sequence[str]:
+        oldest, head = delta_state(floor), self._log.latest()
+        assert head is not None
+        # The files go first, since the log is how a second try finds them.
+        deleted = self.store.purge(cleanup.expired_files(self._log, oldest, head), dry_run=dry_run)
+        if not dry_run:
+            cleanup.drop_history(self._log, oldest, head, force=force)
+        return deleted

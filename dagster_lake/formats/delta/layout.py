@@ -15,12 +15,11 @@ from dagster_lake.formats.delta.cleanup import LOG_RETENTION
 from dagster_lake.formats.delta.evolution import evolve_metadata
 from dagster_lake.formats.delta.metadata import Metadata
 from dagster_lake.formats.delta.partitions import check_partitioning, partition_folder, spell_partitions
-from dagster_lake.formats.delta.protocol import refusal
 from dagster_lake.formats.delta.row_rules import check_rules_keep_their_columns, row_rules
 from dagster_lake.formats.delta.schemas import native
 from dagster_lake.formats.delta.state import DeltaState
 from dagster_lake.model.definition import Definition
-from dagster_lake.model.errors import InputError, UnsupportedError
+from dagster_lake.model.errors import InputError, UnsupportedError, unsupported
 from dagster_lake.model.format import FileTuning, Layout
 from dagster_lake.model.schema import (
     CHANGE_COLUMNS,
@@ -62,9 +61,21 @@ class DeltaLayout(Layout):
 def delta_layout(base: DeltaState | None, wanted: Definition, *, keeps_files: bool) -> DeltaLayout:
     if base is not None:
         _check_writable(base.metadata)
+    if wanted.sort_by:
+        raise UnsupportedError("Delta has no sort order. Leave out `sort_by`, and sort the frame.")
     check_partitioning(wanted)
     metadata = evolve_metadata(base, wanted, keeps_files=keeps_files)
     definition = metadata.definition
+    if (
+        base is not None
+        and keeps_files
+        and _stored_partitions(base.definition) != _stored_partitions(definition)
+    ):
+        raise InputError(
+            f"its partition_by is {list(base.definition.partition_by)}, and Delta cannot change that to "
+            f"{list(definition.partition_by)} in place. "
+            "Declare what it has, or replace its rows with a full refresh."
+        )
     if base is None or metadata is not base.metadata:
         # Fail now on a property that would otherwise fail some later checkpoint or expiry.
         metadata.number(CHECKPOINT_INTERVAL, 10, least=1)
@@ -102,20 +113,24 @@ def delta_layout(base: DeltaState | None, wanted: Definition, *, keeps_files: bo
     )
 
 
+def _stored_partitions(definition: Definition) -> list[FieldPath]:
+    return [stored_path(definition.schema, (name,)) for name in definition.partition_by]
+
+
 def _check_writable(metadata: Metadata) -> None:
     metadata.protocol.check_writable()
     for feature in ("icebergCompatV1", "icebergCompatV2"):
         if metadata.is_on(feature):
-            raise refusal(f"the feature {feature!r}", "write")
+            raise unsupported(f"the feature {feature!r}", "write")
     if metadata.configuration.get("delta.universalFormat.enabledFormats"):
-        raise refusal("the feature 'universalFormat'", "write")
+        raise unsupported("the feature 'universalFormat'", "write")
     for path, field in walk(metadata.definition.schema):
         for key, feature in (
             ("delta.identity.start", "identityColumns"),
             ("CURRENT_DEFAULT", "allowColumnDefaults"),
         ):
             if key in native(field):
-                raise refusal(f"the feature {feature!r} on {'.'.join(path)!r}", "write")
+                raise unsupported(f"the feature {feature!r} on {'.'.join(path)!r}", "write")
 
 
 def _clustering_columns(base: DeltaState | None, definition: Definition) -> list[FieldPath]:

@@ -7,10 +7,10 @@ from datetime import timedelta
 from functools import cached_property
 
 from dagster_lake.formats.delta.actions import Action, damaged_log
-from dagster_lake.formats.delta.protocol import Protocol, refusal
+from dagster_lake.formats.delta.protocol import Protocol
 from dagster_lake.formats.delta.schemas import native, parse_schema, parse_type
 from dagster_lake.model.definition import Definition
-from dagster_lake.model.errors import InputError
+from dagster_lake.model.errors import InputError, unsupported
 from dagster_lake.model.schema import walk
 from dagster_lake.model.types import widens
 
@@ -104,7 +104,7 @@ class Metadata:
     def definition(self) -> Definition:
         self.protocol.check_readable()
         if (provider := (self.action.get("format") or {}).get("provider", "parquet")) != "parquet":
-            raise refusal(f"{provider!r} data files", "read")
+            raise unsupported(f"{provider!r} data files", "read")
         try:
             schema = parse_schema(self.action["schemaString"], self.mapping)
             key = json.loads(self.configuration.get(PRIMARY_KEY, "[]"))
@@ -116,7 +116,7 @@ class Metadata:
             for change in native(field).get("delta.typeChanges", ()):
                 if not widens(parse_type(change["fromType"]), parse_type(change["toType"])):
                     types = f"{change['fromType']} to {change['toType']}"
-                    raise refusal(f"'typeWidening' of {'.'.join(path)!r} from {types}", "read")
+                    raise unsupported(f"'typeWidening' of {'.'.join(path)!r} from {types}", "read")
         settings = self.configuration.items()
         hidden = {*BOOKKEEPING, PRIMARY_KEY, DELETION_VECTORS}
         return Definition(

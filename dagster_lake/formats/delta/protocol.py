@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Self
 
 from dagster_lake.formats.delta.actions import Action
-from dagster_lake.model.errors import UnsupportedError
+from dagster_lake.model.errors import unsupported
 from dagster_lake.model.schema import listed
 
 # The writer version that implies each feature older than feature lists.
@@ -73,19 +73,12 @@ class Protocol:
 
     def check_readable(self) -> None:
         if (version := self.action["minReaderVersion"]) > 3:
-            raise refusal(f"reader version {version}", "read")
+            raise unsupported(f"reader version {version}", "read")
         if unknown := set(self.action.get("readerFeatures") or ()) - _READER_FEATURES - _HARMLESS_TO_READ:
-            raise refusal(f"the feature {listed(sorted(unknown))}", "read")
+            raise unsupported(f"the feature {listed(sorted(unknown))}", "read")
 
     def check_writable(self) -> None:
         if (version := self.action["minWriterVersion"]) > 7:
-            raise refusal(f"writer version {version}", "write")
+            raise unsupported(f"writer version {version}", "write")
         if unknown := self.features - IMPLEMENTED - _HARMLESS_TO_READ - _HARMLESS_TO_WRITE:
-            raise refusal(f"the feature {listed(sorted(unknown))}", "write")
-
-
-def refusal(what: str, verb: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"it uses {what}, which dagster-lake cannot {verb}. "
-        f"{verb.capitalize()} it with an engine that can, or drop the feature there."
-    )
+            raise unsupported(f"the feature {listed(sorted(unknown))}", "write")

@@ -1,13 +1,11 @@
 """A Delta slice: a data file and its deletion vector."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import dataclass
+from functools import cached_property
 
-import numpy as np
 import polars as pl
 import pyarrow as pa
-import pyarrow.compute as pc
 from pyroaring import BitMap
 
 from dagster_lake.formats.delta.actions import Action
@@ -15,8 +13,9 @@ from dagster_lake.formats.delta.deletion_vectors import read_vector
 from dagster_lake.formats.delta.partitions import parse_partitions
 from dagster_lake.formats.delta.statistics_reader import ROW_COUNT
 from dagster_lake.model.definition import Definition
-from dagster_lake.model.schema import ROW_ID, ROW_VERSION, identity
+from dagster_lake.model.schema import identity
 from dagster_lake.model.slice import Block, Slice
+from dagster_lake.storage.lineage import with_lineage_defaults
 from dagster_lake.storage.parquet_reader import parquet_blocks
 from dagster_lake.storage.store import Store
 
@@ -27,11 +26,15 @@ class DeltaSlice(Slice):
     action: Action
     constants: Mapping[str, pa.Scalar]
 
+    @property
+    def dead_rows(self) -> int:
+        return (self.action["deletionVector"] or {}).get("cardinality", 0)
+
     def blocks(self, schema: pa.Schema) -> list[Block]:
         blocks = parquet_blocks(self.store, self.path, schema, self.constants)
-        if ROW_ID in schema.names and self.action.get("baseRowId") is not None:
-            return [replace(block, read=partial(self._with_lineage, block)) for block in blocks]
-        return blocks
+        return with_lineage_defaults(
+            blocks, schema, self.action["baseRowId"], self.action["defaultRowCommitVersion"]
+        )
 
     def dead_positions(self) -> BitMap:
         return self._dead
@@ -40,20 +43,6 @@ class DeltaSlice(Slice):
     def _dead(self) -> BitMap:
         vector = self.action.get("deletionVector")
         return read_vector(self.store, vector, self.path) if vector else BitMap()
-
-    def _with_lineage(self, block: Block) -> pa.Table:
-        """Rows that were never copied have no stored lineage, and take it from the log."""
-        rows = block.read()
-        first = self.action["baseRowId"] + block.offset
-        defaults = {
-            ROW_ID: pa.array(np.arange(first, first + block.rows, dtype=np.int64)),
-            ROW_VERSION: pa.scalar(self.action.get("defaultRowCommitVersion"), pa.int64()),
-        }
-        for name in defaults.keys() & rows.column_names:
-            rows = rows.set_column(
-                rows.column_names.index(name), name, pc.coalesce(rows[name], defaults[name])
-            )
-        return rows
 
 
 def make_slices(store: Store, files: pl.DataFrame, definition: Definition) -> list[Slice]:
@@ -70,7 +59,6 @@ def make_slices(store: Store, files: pl.DataFrame, definition: Definition) -> li
                 path=action["file"],
                 size=action["size"] or 0,
                 rows=action["rows"],
-                dead_rows=(action["deletionVector"] or {}).get("cardinality", 0),
                 partition=tuple(map(str, own.values())),
                 mask_id=action["mask_id"],
                 store=store,

@@ -17,7 +17,7 @@ from dagster_lake.formats.delta.statistics_reader import ROW_COUNT, read_bounds
 from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import FieldPath
 from dagster_lake.model.slice import Slice
-from dagster_lake.model.statistics import statistic
+from dagster_lake.model.statistics import Bounds, statistic
 from dagster_lake.storage.store import Store
 
 
@@ -95,7 +95,7 @@ class DeltaState(TableState):
         dead = pl.col("deletionVector").struct["cardinality"].fill_null(0)
         return self.files.select(path="file", size="size", rows=ROW_COUNT, dead_rows=dead)
 
-    def bounds(self, paths: Sequence[FieldPath]) -> pl.DataFrame:
+    def bounds(self, paths: Sequence[FieldPath]) -> Bounds:
         measured = [path for path in paths if path[0] not in self.definition.partition_by]
         found = (
             read_bounds(self.files["stats"], self.definition.schema, measured).get_columns()
@@ -113,7 +113,7 @@ class DeltaState(TableState):
                 value.is_not_null().alias(statistic("may_be_present", path)),
                 (value.is_not_null() & number.is_null()).alias(statistic("may_be_nan", path)),
             ]
-        return pl.DataFrame(found)
+        return Bounds(pl.DataFrame(found))
 
     def slices(self, chosen: pl.Series | None = None) -> list[Slice]:
         files = self.files if chosen is None else self.files.filter(chosen)

@@ -1,0 +1,1 @@
+"""Apache Iceberg, written from its table and Puffin specifications."""

@@ -1,0 +1,279 @@
+"""Apache Iceberg behind the format interface."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import datetime, timedelta
+from itertools import pairwise
+from typing import Any, Self
+
+from dagster_lake.formats.iceberg.cleanup import unreachable_files, without_expired
+from dagster_lake.formats.iceberg.evolution import blank_metadata, evolve_metadata
+from dagster_lake.formats.iceberg.layout import IcebergLayout, iceberg_layout
+from dagster_lake.formats.iceberg.manifests import Files, Manifests
+from dagster_lake.formats.iceberg.metadata import Metadata
+from dagster_lake.formats.iceberg.pointers import METADATA_FILE, FolderPointer, Pointer
+from dagster_lake.formats.iceberg.publishing import with_snapshot
+from dagster_lake.formats.iceberg.schemas import Json
+from dagster_lake.formats.iceberg.snapshots import commit_of, is_first, moment
+from dagster_lake.formats.iceberg.state import IcebergState, iceberg_state
+from dagster_lake.formats.located import LocatedFormat
+from dagster_lake.model.commit import Commit, CommitFiles, Edit, Note, Operation
+from dagster_lake.model.definition import Definition
+from dagster_lake.model.errors import (
+    ConflictError,
+    GapError,
+    InputError,
+    MissingFileError,
+    TableNotFoundError,
+    UnsupportedError,
+    VersionNotFoundError,
+)
+from dagster_lake.model.format import NO_VERSION, Layout, Retention, TableState
+from dagster_lake.storage.store import Store
+
+_SWAP_TRIES = 20
+
+
+class IcebergFormat(LocatedFormat):
+    name = "iceberg"
+    icon = "iceberg"
+
+    def __init__(self, store: Store | Pointer) -> None:
+        self._pointer = FolderPointer(store) if isinstance(store, Store) else store
+        self._manifests: Manifests | None = None
+        self._head: IcebergState | None = None
+
+    @classmethod
+    def at_file(cls, uri: str, storage_options: Mapping[str, Any] | None) -> Self | None:
+        """If `uri` names a metadata file."""
+        folder, found, name = uri.rpartition("/metadata/")
+        if not found or not METADATA_FILE.fullmatch(name):
+            return None
+        return cls(FolderPointer(Store(folder, storage_options), f"metadata/{name}"))
+
+    @classmethod
+    def in_catalog(
+        cls,
+        catalog: Mapping[str, str],
+        name: Sequence[str],
+        location: str | None,
+        storage_options: Mapping[str, Any],
+    ) -> Self:
+        from dagster_lake.formats.iceberg.catalog import CatalogPointer  # PyIceberg is slow to import.
+
+        pointer = CatalogPointer(catalog, name, location, storage_options)
+        table = cls(pointer)
+        table.catalog_name = pointer.label
+        return table
+
+    @property
+    def store(self) -> Store:
+        return self._pointer.store
+
+    def exists(self) -> bool:
+        return isinstance(self._pointer, FolderPointer) and self._pointer.exists()
+
+    def latest(self) -> TableState | None:
+        if (metadata := self._pointer.load()) is None:
+            return None
+        if (head := self._head) is None or head.metadata is not metadata:
+            self._head = head = IcebergState(self._reader(metadata), metadata, metadata.current, is_head=True)
+        return head
+
+    def state(self, version: int) -> TableState:
+        metadata = self._metadata()
+        line = list(metadata.ancestry(metadata.current))
+        if version not in metadata.snapshots and (version != NO_VERSION or (line and not is_first(line[-1]))):
+            raise VersionNotFoundError(
+                f"version {version} has expired or never existed. {_available(metadata)}"
+            )
+        return IcebergState(self._reader(metadata), metadata, metadata.snapshots.get(version), is_head=False)
+
+    def version_at(self, timestamp: datetime) -> int:
+        metadata = self._metadata()
+        log = metadata.json.get("snapshot-log") or list(metadata.ancestry(metadata.current))[::-1]
+        if not (earlier := [each for each in log if moment(each["timestamp-ms"]) <= timestamp]):
+            raise VersionNotFoundError(
+                f"no version is as old as {timestamp.isoformat()}. {_available(metadata)}"
+            )
+        return earlier[-1]["snapshot-id"]
+
+    def named_versions(self) -> dict[str, int]:
+        return {name: ref["snapshot-id"] for name, ref in self._metadata().refs.items()}
+
+    def set_tag(self, name: str, version: int | None) -> None:
+        def tagged(metadata: Metadata) -> Json:
+            held = metadata.refs.get(name, {})
+            if name == "main" or held.get("type") == "branch":
+                raise InputError(f"{name!r} is a branch, not a tag. Choose another name.")
+            if version is not None and (
+                version not in metadata.snapshots or held.get("snapshot-id", version) != version
+            ):
+                raise InputError(
+                    f"the tag {name!r} names another version, or {version} is none. Drop the tag first."
+                )
+            own = {} if version is None else {name: {**held, "snapshot-id": version, "type": "tag"}}
+            return metadata.json | {"refs": {n: ref for n, ref in metadata.refs.items() if n != name} | own}
+
+        self._swap(tagged)
+
+    def commits(self, until: TableState) -> Iterator[Commit]:
+        state = iceberg_state(until)
+        return map(commit_of, state.metadata.ancestry(state.snapshot))
+
+    def commit_files(self, since: int | None, until: TableState) -> list[CommitFiles]:
+        state = iceberg_state(until)
+        metadata, line = state.metadata, list(state.metadata.ancestry(state.snapshot))[::-1]
+        versions = [snapshot["snapshot-id"] for snapshot in line]
+        if since in versions:
+            start = versions.index(since) + 1
+        elif since in (None, NO_VERSION) and (not line or is_first(line[0])):
+            start = 0
+        else:
+            raise GapError(
+                f"version {since or 'zero'} has expired, or was rolled back and does not lead to version "
+                f"{until.version}. {_available(metadata)}"
+            )
+        states = [IcebergState(state.reader, metadata, each, is_head=False) for each in [None, *line][start:]]
+        try:
+            return [_difference(before, after) for before, after in pairwise(states)]
+        except MissingFileError as error:
+            raise GapError(f"its changes cannot be read: {error.message}") from error
+
+    def layout(self, base: TableState | None, wanted: Definition, *, keeps_files: bool) -> Layout:
+        if base is None:
+            before = blank_metadata("" if self.catalog_name else self.store.url)
+        else:
+            before = iceberg_state(base).metadata
+            self._check_writable(before)
+        metadata = evolve_metadata(before, base.definition if base else None, wanted, keeps_files=keeps_files)
+        self._pointer.check_writable(metadata)
+        return iceberg_layout(metadata, is_changed=metadata is not before)
+
+    def publish(self, base: TableState | None, layout: Layout, edit: Edit, note: Note) -> int | None:
+        assert isinstance(layout, IcebergLayout)
+        old = iceberg_state(base).metadata if base else None
+        if edit.operation is Operation.CREATE:
+            return NO_VERSION if self._pointer.swap(None, layout.metadata.json) else None
+        parent = (
+            iceberg_state(base)
+            if base
+            else IcebergState(self._reader(layout.metadata), layout.metadata, None, is_head=True)
+        )
+        try:
+            new, written = with_snapshot(parent, layout, edit, note)
+        except MissingFileError:
+            if old is None or self._metadata().path == old.path:
+                raise
+            return None  # The base was superseded and expired while we worked.
+        if self._pointer.swap(old, new):
+            return new["current-snapshot-id"]
+        # A catalog's client that retries can lose to its own first attempt.
+        if (now := self._pointer.load()) is None or new["current-snapshot-id"] not in now.snapshots:
+            self.store.delete(written)
+        return None
+
+    def retention(self, state: TableState) -> Retention:
+        properties = iceberg_state(state).metadata.properties
+        age, count = (
+            properties.get(f"history.expire.{name}", "0")
+            for name in ("max-snapshot-age-ms", "min-snapshots-to-keep")
+        )
+        if not age.isdigit() or not count.isdigit():
+            raise InputError("its `history.expire` properties are not whole numbers. Correct them.")
+        if properties.get("gc.enabled", "true").lower() != "true":
+            raise UnsupportedError(
+                "it has gc.enabled=false, as its files may be another table's. Do not expire it."
+            )
+        return Retention(timedelta(milliseconds=int(age)), int(count))
+
+    def expire(self, floor: TableState, *, force: bool, dry_run: bool) -> Sequence[str]:
+        snapshot, doomed = iceberg_state(floor).snapshot, list[list[str]]()
+        assert snapshot is not None
+
+        def trimmed(metadata: Metadata) -> Json:
+            after = without_expired(metadata, snapshot)
+            doomed[:] = unreachable_files(self._reader(metadata), metadata, Metadata(after))
+            return (
+                after if len(after["snapshots"]) < len(metadata.snapshots) and not dry_run else metadata.json
+            )
+
+        # The metadata goes first, so that no snapshot that an engine can see lacks a file.
+        self._swap(trimmed)
+        deleted = self.store.purge(doomed[0], dry_run=dry_run)
+        if not dry_run:
+            self.store.purge(doomed[1])
+            self._drop_metadata_files(moment(snapshot["timestamp-ms"]))
+        return deleted
+
+    def _drop_metadata_files(self, before: datetime) -> None:
+        current = self._metadata().path.rpartition("/")[2]
+        old = [
+            each for each in self.store.list("metadata") if each.modified < before and each.name != current
+        ]
+        names = [
+            each.name
+            for each in sorted(old, key=lambda each: each.modified)
+            if METADATA_FILE.fullmatch(each.name)
+        ]
+        self.store.delete(path for name in names for path in (f"metadata/{name}", f"metadata/.{name}.crc"))
+
+    def _swap(self, change: Callable[[Metadata], Json]) -> None:
+        """For a change that makes no version, and is harmless to make twice."""
+        for _ in range(_SWAP_TRIES):
+            metadata = self._metadata()
+            self._check_writable(metadata)
+            iceberg_layout(metadata, is_changed=False)
+            if (new := change(metadata)) == metadata.json or self._pointer.swap(metadata, new):
+                return
+        raise ConflictError(
+            f"other writers won {_SWAP_TRIES} times in a row. Nothing was changed: try again."
+        )
+
+    def _check_writable(self, metadata: Metadata) -> None:
+        self._pointer.check_writable(metadata)
+        if self._reader(metadata).files.is_moved:
+            raise UnsupportedError(
+                "it was moved or copied, and other engines would look for its files in the old place. "
+                "Write its rows to a new table, or rewrite its paths with Spark's `rewrite_table_path`."
+            )
+
+    def _metadata(self) -> Metadata:
+        if (metadata := self._pointer.load()) is None:
+            raise TableNotFoundError("there is no table here. Check the location, or create the table.")
+        return metadata
+
+    def _reader(self, metadata: Metadata) -> Manifests:
+        files = Files(self.store, metadata.json["location"])
+        if (reader := self._manifests) is None or reader.files != files:
+            self._manifests = reader = Manifests(files)
+        return reader
+
+
+def _difference(before: IcebergState, after: IcebergState) -> CommitFiles:
+    assert after.snapshot is not None
+    commit = commit_of(after.snapshot)
+    old, new = ({each["manifest_path"] for each in state.manifests} for state in (before, after))
+    if all(
+        each["manifest_path"] in old & new
+        for each in [*before.manifests, *after.manifests]
+        if each.get("content")
+    ):
+        # With the same delete files on both sides, the data manifests that they share hold no change.
+        before, after = (
+            state.with_manifests(
+                [m for m in state.manifests if m.get("content") or m["manifest_path"] not in old & new]
+            )
+            for state in (before, after)
+        )
+    had, has = ({(piece.path, piece.mask_id): piece for piece in state.slices()} for state in (before, after))
+    added, removed = [has[key] for key in has if key not in had], [had[key] for key in had if key not in has]
+    return CommitFiles(commit, added, removed)
+
+
+def _available(metadata: Metadata) -> str:
+    line = list(metadata.ancestry(metadata.current))
+    return (
+        f"Versions {line[-1]['snapshot-id']} to {line[0]['snapshot-id']} are available."
+        if line
+        else "It has none."
+    )

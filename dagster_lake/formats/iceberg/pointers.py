@@ -1,0 +1,134 @@
+"""What says which metadata is current, and swaps it for the next: here, the folder's numbered files."""
+
+import gzip
+import json
+import logging
+import re
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from dagster_lake.formats.iceberg.manifests import Files
+from dagster_lake.formats.iceberg.metadata import Metadata
+from dagster_lake.formats.iceberg.schemas import Json
+from dagster_lake.model.errors import InputError, MissingFileError, StorageError, UnsupportedError
+from dagster_lake.storage.store import Store
+
+METADATA_FILE = re.compile(r".*\.metadata\.json(\.gz)?")
+
+_NUMBERED = re.compile(r"v(\d+)(\.gz)?\.metadata\.json(\.gz)?")
+_CATALOGS = re.compile(r"(\d+)-[0-9a-fA-F-]{36}(\.gz)?\.metadata\.json(\.gz)?")
+_VERSION_1_ONLY = ("schema", "partition-spec")
+
+
+class Pointer(ABC):
+    @property
+    @abstractmethod
+    def store(self) -> Store: ...
+
+    @abstractmethod
+    def load(self) -> Metadata | None: ...
+
+    @abstractmethod
+    def check_writable(self, metadata: Metadata) -> None: ...
+
+    @abstractmethod
+    def swap(self, old: Metadata | None, new: Json) -> bool:
+        """False if `old` is no longer current. A StorageError means that the outcome is unknown."""
+
+
+class FolderPointer(Pointer):
+    """The layout of Spark's Hadoop catalog, made safe by put-if-absent."""
+
+    def __init__(self, store: Store, pinned: str | None = None) -> None:
+        self._store = store
+        self._pinned = pinned
+        self._is_a_catalogs = False
+        self._last: tuple[bytes, Metadata] | None = None
+
+    @property
+    def store(self) -> Store:
+        return self._store
+
+    def exists(self) -> bool:
+        return any(METADATA_FILE.fullmatch(name) for name in self.store.names("metadata"))
+
+    def load(self) -> Metadata | None:
+        try:
+            return self._newest()
+        except MissingFileError:
+            return self._newest()  # An expiry may have come between the listing and the read.
+
+    def check_writable(self, metadata: Metadata) -> None:
+        if self._pinned:
+            raise UnsupportedError("it was opened at one metadata file, which is read-only. Open its folder.")
+        if self._is_a_catalogs:
+            raise UnsupportedError(
+                "it belongs to a catalog, which would not see a write to its folder. "
+                "Write it through `LakeResource(catalog=...)`, or `open_table(name, catalog=...)`."
+            )
+
+    def swap(self, old: Metadata | None, new: Json) -> bool:
+        # Put-if-absent alone is not enough: while we worked, the next file may have come and been expired.
+        current = self.load()
+        if (current and (current.path, current.json.get("table-uuid"))) != (
+            old and (old.path, old.json.get("table-uuid"))
+        ):
+            return False
+        numbered = _NUMBERED.fullmatch(old.path.rpartition("/")[2]) if old else None
+        number = int(numbered[1]) + 1 if numbered else 1
+        if old:
+            self.check_writable(old)
+            most = max(1, int(old.properties.get("write.metadata.previous-versions-max", 100)))
+            previous = {
+                "timestamp-ms": old.json["last-updated-ms"],
+                "metadata-file": Files(self.store, old.json["location"]).recorded(old.path),
+            }
+            new = new | {"metadata-log": [*(new.get("metadata-log") or ()), previous][-most:]}
+        if old is None or new["last-updated-ms"] == old.json["last-updated-ms"]:
+            new = new | {"last-updated-ms": max(int(time.time() * 1000), new["last-updated-ms"])}
+        content = json.dumps(
+            {k: v for k, v in new.items() if k not in _VERSION_1_ONLY}, separators=(",", ":")
+        ).encode()
+        # Engines race for the name that the table's own codec gives, so we must too.
+        is_zipped = new.get("properties", {}).get("write.metadata.compression-codec", "").lower() == "gzip"
+        path = f"metadata/v{number}{'.gz' * is_zipped}.metadata.json"
+        content = gzip.compress(content) if is_zipped else content
+        if not self.store.put_if_absent(path, content) and self.store.read(path) != content:
+            return False
+        try:
+            # Hadoop checks a file against its `.crc`, and would refuse a hint that we have replaced.
+            self.store.delete(["metadata/.version-hint.text.crc"])
+            self.store.put("metadata/version-hint.text", str(number).encode())
+        except StorageError as error:
+            logging.getLogger(__name__).warning("The commit landed, but its version hint is stale. %s", error)
+        return True
+
+    def _newest(self) -> Metadata | None:
+        if self._pinned:
+            return self._read(self._pinned)
+        names = self.store.names("metadata")
+        own, catalogs = (_highest(names, pattern) for pattern in (_NUMBERED, _CATALOGS))
+        self._is_a_catalogs = bool(catalogs)
+        if (
+            len(catalogs) > 1
+            or len(own) > 1
+            or (not own and not catalogs and any(map(METADATA_FILE.fullmatch, names)))
+        ):
+            raise InputError(
+                "its folder does not say which metadata file is current. Open that file, or the catalog."
+            )
+        candidates = [self._read(f"metadata/{name}") for name in [*own, *catalogs]]
+        return max(candidates, key=lambda each: each.json["last-updated-ms"], default=None)
+
+    def _read(self, path: str) -> Metadata:
+        content, last = self.store.read(path), self._last
+        if last is None or last[0] != content or last[1].path != path:
+            self._last = last = content, Metadata.parse(content, path)
+        return last[1]
+
+
+def _highest(names: Sequence[str], pattern: re.Pattern[str]) -> list[str]:
+    numbers = {name: int(found[1]) for name in names if (found := pattern.fullmatch(name))}
+    top = max(numbers.values(), default=0)
+    return [name for name, number in numbers.items() if number == top]

@@ -1,0 +1,97 @@
+"""An Iceberg slice: a data file and the delete files that apply to it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import polars as pl
+import pyarrow as pa
+from pyroaring import BitMap
+
+from dagster_lake.formats.iceberg.deletes import delete_rows, deleted_positions, equal_positions, file_blocks
+from dagster_lake.formats.iceberg.manifest_schemas import EQUALITY_DELETES
+from dagster_lake.formats.iceberg.manifests import Entry, Files
+from dagster_lake.formats.iceberg.metadata import Metadata
+from dagster_lake.formats.iceberg.values import from_raw
+from dagster_lake.model.schema import STORED_NAME, FieldPath, annotated, identity, leaf
+from dagster_lake.model.slice import Block, Slice
+from dagster_lake.storage.lineage import with_lineage_defaults
+
+
+@dataclass(frozen=True, eq=False)
+class IcebergSlice(Slice):
+    files: Files
+    entry: Entry
+    deletes: Sequence[Entry]
+    context: "SliceContext"
+
+    @property
+    def dead_rows(self) -> int:
+        match self.deletes:
+            case []:
+                return 0
+            case [only] if only.content != EQUALITY_DELETES and only.only_for:
+                return only.file["record_count"]
+        return len(self._dead)
+
+    def blocks(self, schema: pa.Schema) -> list[Block]:
+        constants = {
+            identity(field): from_raw([self.entry.partition.get(number)], field.type)[0]
+            for number, field in self.context.constants[self.entry.spec_id].items()
+        }
+        blocks = file_blocks(self.files, self.entry, schema, constants)
+        return with_lineage_defaults(blocks, schema, self.entry.file.get("first_row_id"), self.entry.sequence)
+
+    def dead_positions(self) -> BitMap:
+        return self._dead
+
+    @cached_property
+    def _dead(self) -> BitMap:
+        dead, by_columns = BitMap(), dict[tuple[int, ...], list[Entry]]()
+        for delete in self.deletes:
+            if delete.content == EQUALITY_DELETES:
+                by_columns.setdefault(tuple(delete.file["equality_ids"]), []).append(delete)
+            else:
+                dead |= deleted_positions(self.files, delete, self.entry)
+        for ids, deletes in by_columns.items():
+            found = [self.context.compared[number] for number in ids]
+            schema = pa.schema(root for root, _ in found)
+            keys = pl.concat(
+                delete_rows(self.files, each, schema.serialize().to_pybytes()) for each in deletes
+            )
+            compared = [leaf((root.name, *path)).alias(root.name) for root, path in found]
+            dead |= equal_positions(self.blocks(schema), keys, compared)
+        return dead
+
+
+@dataclass(frozen=True)
+class SliceContext:
+    """The little of the metadata that a slice needs, wherever it is sent."""
+
+    constants: Mapping[int, Mapping[int, pa.Field]]
+    """By spec and partition field, the column whose value that is."""
+    compared: Mapping[int, tuple[pa.Field, FieldPath]]
+    """By field id, the column to read for an equality delete, and the path within it."""
+
+    @classmethod
+    def of(cls, metadata: Metadata, data: Sequence[Entry], deletes: Sequence[Entry]) -> "SliceContext":
+        constants = {
+            spec_id: {
+                each.id: metadata.find_field(each.source_id)[2]
+                for each in metadata.specs[spec_id]
+                if each.transform.name == "identity"
+            }
+            for spec_id in {entry.spec_id for entry in data}
+        }
+        compared = {}
+        for number in {number for entry in deletes for number in entry.file.get("equality_ids") or ()}:
+            schema, path, _ = metadata.find_field(number)
+            # Under a name of its own, since a dropped column's may have been taken.
+            root = annotated(schema.field(path[0]), {STORED_NAME: path[0]}).with_name(f"field {number}")
+            compared[number] = root, path[1:]
+        return cls(constants, compared)
+
+
+def iceberg_slice(piece: Slice) -> IcebergSlice:
+    assert isinstance(piece, IcebergSlice)
+    return piece

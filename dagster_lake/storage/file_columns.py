@@ -1,0 +1,45 @@
+"""Where each of a table's columns comes from, for one data file."""
+
+from collections.abc import Mapping, Sequence
+
+import pyarrow as pa
+
+from dagster_lake.model.errors import DamagedTableError, SchemaError
+from dagster_lake.model.reshape import absent_values, by_stored_field, reshape_column
+from dagster_lake.model.schema import identity
+
+
+class FileColumns:
+    def __init__(
+        self, path: str, stored: Sequence[pa.Field], schema: pa.Schema, constants: Mapping[str, pa.Scalar]
+    ) -> None:
+        """`constants` gives, by field identity, the values that metadata holds."""
+        self._path = path
+        self._schema = schema
+        self._constants = constants
+        self._sources = {
+            field.name: index
+            for field in schema
+            if identity(field) not in constants and (index := by_stored_field(field, stored)) is not None
+        }
+        self.wanted = sorted(set(self._sources.values()))
+        """The file's columns to read, by number."""
+
+    def assemble(self, held: Sequence[pa.ChunkedArray], rows: int) -> pa.Table:
+        values = {}
+        for field in self._schema:
+            if field.name in self._sources:
+                source = held[self.wanted.index(self._sources[field.name])]
+                try:
+                    values[field.name] = reshape_column(source, field, by_stored_field)
+                except SchemaError as error:
+                    raise DamagedTableError(
+                        f"in {self._path}, {error.message} Read a version whose schema fits the file."
+                    ) from error
+            elif (constant := self._constants.get(identity(field))) is not None:
+                values[field.name] = reshape_column(
+                    pa.chunked_array([pa.repeat(constant, rows)]), field, by_stored_field
+                )
+            else:
+                values[field.name] = absent_values(field, rows)
+        return pa.table(values)

@@ -1,0 +1,77 @@
+"""Open and create tables."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from dagster_lake.formats.registry import CATALOG_FORMAT, DEFAULT_FORMAT
+from dagster_lake.model.errors import InputError, concerning
+from dagster_lake.storage.store import Location
+from dagster_lake.table.access import Access
+from dagster_lake.table.commit_loop import Terms, commit
+from dagster_lake.table.declaration import Declaration, RowUpdates, names_of
+from dagster_lake.table.inserts import Create
+from dagster_lake.table.rows import table_schema
+from dagster_lake.table.table import Table
+
+
+def open_table(
+    uri: Location,
+    storage_options: Mapping[str, Any] | None = None,
+    *,
+    catalog: Mapping[str, str] | None = None,
+) -> Table:
+    """Open the table in a folder, or at an Iceberg metadata file, whichever engine wrote it.
+
+    Args:
+        storage_options: Passed to fsspec.
+        catalog: The settings of a PyIceberg catalog. `uri` is then the table's name, as in "sales.orders".
+    """
+    access = _access(uri, storage_options, catalog, None)
+    with concerning(access.name):
+        access.head()
+    return Table(access)
+
+
+def create_table(
+    uri: Location,
+    schema: pa.Schema | Mapping[str, Any],
+    format: str | None = None,
+    primary_key: str | Sequence[str] | None = None,
+    partition_by: str | Sequence[str] | None = None,
+    *,
+    sort_by: str | Sequence[str] | None = None,
+    row_updates: RowUpdates | None = None,
+    table_properties: Mapping[str, str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    catalog: Mapping[str, str] | None = None,
+) -> Table:
+    """Create an empty table from a Polars or Arrow schema.
+
+    `format` is "delta" (the default) or "iceberg", which is also the format of a `catalog`'s tables.
+    A table with a `primary_key` defaults to `row_updates="merge_on_read"`, others to `"copy_on_write"`.
+    """
+    access = _access(uri, storage_options, catalog, format)
+    with concerning(access.name):
+        key, properties = names_of(primary_key), table_properties or {}
+        declaration = Declaration(key, names_of(partition_by), row_updates, properties, names_of(sort_by))
+        commit(access, Create(table_schema(schema)), Terms(declaration))
+    return Table(access)
+
+
+def _access(
+    uri: Location,
+    storage_options: Mapping[str, Any] | None,
+    catalog: Mapping[str, str] | None,
+    format: str | None,
+) -> Access:
+    if catalog is None:
+        return Access.at(uri, storage_options, format or DEFAULT_FORMAT)
+    if format not in (None, CATALOG_FORMAT):
+        raise InputError(
+            f"a catalog keeps {CATALOG_FORMAT} tables, not {format}. Leave one of the two out.",
+            os.fspath(uri),
+        )
+    return Access.in_catalog(catalog, os.fspath(uri).split("."), storage_options)

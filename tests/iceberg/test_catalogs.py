@@ -1,0 +1,150 @@
+from datetime import timedelta
+
+import dagster as dg
+import polars as pl
+import pytest
+from pyiceberg.catalog import load_catalog
+
+from dagster_lake import (
+    Changes,
+    LakeIOManager,
+    LakeResource,
+    StorageError,
+    TableExistsError,
+    TableNotFoundError,
+    UnsupportedError,
+    create_table,
+    lake_asset,
+    lake_view,
+    open_table,
+)
+from tests import services
+from tests.checks import assert_rows, before_publish, tuples
+from tests.orchestration.harness import QUIET, shown
+
+pytestmark = pytest.mark.xdist_group("catalogs")
+
+
+def rows(ids, v):
+    return pl.DataFrame({"id": ids}).with_columns(v=pl.lit(v), point=pl.struct(x="id"))
+
+
+def on_s3(endpoint):
+    keys = {"access-key-id": services.KEY, "secret-access-key": services.SECRET, "region": "us-east-1"}
+    return {
+        "s3.endpoint": endpoint,
+        **{f"{scope}.{key}": value for scope in ("s3", "client") for key, value in keys.items()},
+    }
+
+
+def sqlite(folder):
+    return {"type": "sql", "uri": f"sqlite:///{folder}/catalog.db", "warehouse": f"file://{folder}"}
+
+
+@pytest.fixture(scope="module", params=["sqlite", "postgresql", "rest", "glue"])
+def catalog(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("warehouse")
+    if request.param == "sqlite":
+        yield sqlite(folder)
+    elif request.param == "postgresql":
+        with services.postgresql() as url:
+            yield {**sqlite(folder), "uri": url}
+    elif request.param == "rest":
+        with services.seaweedfs() as (s3, rest):
+            signing = {
+                "rest.sigv4-enabled": "true",
+                "rest.signing-name": "s3",
+                "rest.signing-region": "us-east-1",
+            }
+            yield {"type": "rest", "uri": rest, "warehouse": "s3://lake", **signing, **on_s3(s3)}
+    else:
+        with services.moto() as endpoint:
+            yield {"type": "glue", "glue.endpoint": endpoint, "warehouse": "s3://lake", **on_s3(endpoint)}
+
+
+def test_a_pipeline_runs_in_a_catalog_beside_pyiceberg(catalog):
+    batches = [rows(range(200), "a"), rows([1, 300], "b"), rows([2], "gone")]
+
+    @lake_asset(mode="append", key_prefix="shop")
+    def events():
+        return batches.pop(0)
+
+    @lake_asset(mode="merge", primary_key="id", sequence_by="v", delete_when="v = 'gone'", key_prefix="shop")
+    def orders(events: Changes):
+        return events.upserts
+
+    @lake_view(incremental="require")
+    def totals(orders):
+        return orders.group_by("v").len()
+
+    lake, theirs = LakeResource(catalog=catalog), load_catalog("default", **catalog)
+    while batches:
+        run = dg.materialize(
+            [events, orders, totals], resources={"io_manager": LakeIOManager(lake=lake)}, run_config=QUIET
+        )
+        if len(batches) == 1:
+            outside = theirs.load_table("shop.events")
+            outside.append(rows([400], "c").to_arrow().cast(outside.schema().as_arrow()))
+            lake.table("shop/orders").compact()
+            lake.table("shop/orders").expire(timedelta(0), force=True)
+    assert (shown(run)["totals"]["refresh"], shown(run)["totals"]["table_name"]) == (
+        "incremental",
+        "default.totals",
+    )
+    assert tuples(lake.table("totals").scan()) == [("a", 198), ("b", 2), ("c", 1)]
+    assert_rows(theirs.load_table("shop.orders").scan().to_arrow(), lake.table("shop/orders").scan())
+
+
+def test_a_catalogs_table_evolves_races_and_expires(catalog):
+    with pytest.raises(TableNotFoundError, match=r"direct\.table"):
+        open_table("direct.table", catalog=catalog)
+    table = create_table(
+        "direct.table", rows([1], "a").schema, primary_key="id", partition_by="v", catalog=catalog
+    )
+    with pytest.raises(TableExistsError):
+        create_table("direct.table", rows([1], "a").schema, catalog=catalog)
+    first = table.append(rows([1], "a")).version
+    table.create_tag("first")
+    with before_publish(table, lambda: open_table("direct.table", catalog=catalog).merge(rows([2], "b"))):
+        assert table.merge(rows([2], "c")).rows_updated == 1
+    table.set_layout(partition_by="bucket(2, id)", sort_by="id desc")
+    table.rename_column("v", "w")
+    table.append(rows([3], "d").rename({"v": "w"}).with_columns(extra=1), schema_mode="merge")
+    assert len(table.expire(timedelta(0), force=True).files_deleted) == 1
+
+    theirs = load_catalog("default", **catalog).load_table("direct.table")
+    assert tuples(table.scan(), "id", "w") == [(1, "a"), (2, "c"), (3, "d")]
+    assert_rows(theirs.scan().to_arrow(), table.scan())
+    assert {snapshot.snapshot_id for snapshot in theirs.snapshots()} == {first, table.version}
+    assert_rows(table.scan(version="first"), rows([1], "a"))
+
+
+def test_a_catalogs_table_is_read_but_never_written_by_folder(tmp_path):
+    table = create_table("ns.table", rows([1], "a").schema, catalog=sqlite(tmp_path))
+    table.append(rows([1], "a"))
+    by_folder = open_table(table.uri)
+    assert_rows(by_folder.scan(), rows([1], "a"))
+    for write in (
+        lambda: by_folder.append(rows([2], "b")),
+        lambda: by_folder.expire(timedelta(0), force=True),
+    ):
+        with pytest.raises(UnsupportedError, match="belongs to a catalog"):
+            write()
+
+
+def test_formats_mix_under_one_root(tmp_path):
+    bronze = lake_asset(name="bronze", mode="append", format="delta")(lambda: rows([1], "a"))
+    gold = lake_view(name="gold")(lambda bronze: bronze.group_by("v").len())
+    lake = LakeResource(root=tmp_path / "lake", catalog=sqlite(tmp_path))
+    for _ in range(2):
+        dg.materialize([bronze, gold], resources={"io_manager": LakeIOManager(lake=lake)}, run_config=QUIET)
+    assert [lake.table(name).format for name in ("bronze", "gold")] == ["delta", "iceberg"]
+    assert open_table("gold", catalog=sqlite(tmp_path)).uri == str(tmp_path / "lake" / "gold")
+    assert tuples(lake.table("gold").scan()) == [("a", 2)]
+
+
+def test_a_catalog_that_fails_is_not_taken_for_no_table_and_keeps_its_secrets(tmp_path):
+    settings = {"type": "sql", "uri": f"sqlite://user:hunter2@/{tmp_path}/catalog.db"}
+    with pytest.raises(StorageError, match="the catalog could not load it") as raised:
+        open_table("ns.table", catalog=settings)
+    assert "hunter2" not in str(raised.value)

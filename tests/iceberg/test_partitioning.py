@@ -1,0 +1,102 @@
+from datetime import UTC, date, datetime
+from decimal import Decimal
+from unittest.mock import patch
+
+import polars as pl
+import pyarrow.parquet as pq
+import pytest
+
+from dagster_lake import InputError, open_table
+from dagster_lake.storage.store import Store
+from tests.checks import assert_others_agree, assert_rows, data_files_read, pyiceberg_table, tuples, untouched
+
+TIMES = [
+    datetime(1969, 12, 31, 23, 59, tzinfo=UTC),
+    datetime(2017, 11, 16, 22, 31, 8, tzinfo=UTC),
+    datetime(2024, 2, 29, tzinfo=UTC),
+]
+ROWS = pl.DataFrame(
+    {
+        "n": [-1, 34, 77, None],
+        "text": ["", "iceberg", "éclair", None],
+        "amount": pl.Series(
+            [Decimal("-0.01"), Decimal("14.20"), Decimal("10.65"), None], dtype=pl.Decimal(9, 2)
+        ),
+        "at": [*TIMES, None],
+        "day": [*(time.date() for time in TIMES), None],
+    }
+)
+NO_METRICS = {"write.metadata.metrics.default": "none"}
+TERMS = [
+    *(f"{unit}(at)" for unit in ("year", "month", "day", "hour")),
+    *(f"{unit}(day)" for unit in ("year", "month", "day")),
+    *(f"bucket(1000, {name})" for name in ROWS.columns),
+    *(f"truncate(2, {name})" for name in ("n", "text", "amount")),
+]
+
+
+@pytest.mark.parametrize("term", TERMS)
+def test_a_filter_on_the_source_column_prunes_here_and_in_pyiceberg(make_table, term):
+    table = make_table(ROWS, partition_by=term, table_properties=NO_METRICS)
+    name = term.rstrip(")").replace("(", " ").split()[-1]
+    assert table.partition_by == [term]
+    for index, value in enumerate(ROWS[name]):
+        literal = pl.lit(value, ROWS.schema[name])
+        with data_files_read() as read:
+            found = table.scan().filter(pl.col(name).is_null() if value is None else pl.col(name) == literal)
+            assert_rows(found, ROWS[index])
+        assert len(read) == 1
+        if value is not None:
+            text = value.isoformat() if isinstance(value, date) else value
+            assert pyiceberg_table(table).scan(f"\"{name}\" = '{text}'").to_arrow().num_rows == 1
+    assert_others_agree(table)
+
+
+def test_manifests_that_cannot_match_are_not_read(make_table):
+    table = make_table(ROWS[1], partition_by="day(at)")
+    table.append(ROWS[2])
+    read, real = [], Store.read
+    with patch.object(Store, "read", lambda store, path: read.append(path) or real(store, path)):
+        assert_rows(open_table(table.uri).scan().filter(pl.col("at") >= TIMES[2]), ROWS[2])
+    assert sum("-m0.avro" in path for path in read) == 1
+
+
+def test_an_overwrite_reaches_files_of_an_older_spec(make_table, row_updates):
+    rows = pl.DataFrame({"c": list("aabb"), "r": list("xyxy"), "v": 0})
+    table = make_table(rows, partition_by="c", row_updates=row_updates)
+    table.set_layout(partition_by=["c", "r"])
+    table.overwrite(rows.head(1).with_columns(v=1), where="c = 'a' AND r = 'x'")
+    assert tuples(table.scan()) == [("a", "x", 1), ("a", "y", 0), ("b", "x", 0), ("b", "y", 0)]
+    assert_others_agree(table)
+    table.set_layout(partition_by=[])
+    table.drop_column("r")
+    table.delete("v = 0")
+    assert tuples(open_table(table.uri).scan()) == [("a", 1)]
+
+
+def test_a_renamed_source_keeps_its_spec_and_a_term_has_many_spellings(make_table):
+    table = make_table(ROWS, partition_by=["days(at)", "bucket(n, 4)"], sort_by="at")
+    table.rename_column("at", "time")
+    assert (table.partition_by, table.sort_by) == (["day(time)", "bucket(4, n)"], ["time"])
+    assert not table.set_layout(["DAY( time )", "bucket(4,n)"]).committed
+    assert len(pyiceberg_table(table).specs()) == 1
+    with pytest.raises(InputError, match="needs a plain column 'time'"):
+        table.drop_column("time")
+
+
+@pytest.mark.parametrize(
+    "terms", ["hour(day)", "bucket(n)", "week(at)", "nope", ["day(at)", "hour(at)"], ["n", "n"]]
+)
+def test_a_term_that_does_not_apply_is_refused(make_table, terms):
+    table = make_table(ROWS)
+    with untouched(table), pytest.raises(InputError):
+        table.set_layout(terms)
+
+
+def test_files_follow_the_sort_order(make_table):
+    table = make_table(ROWS, sort_by="n desc")
+    table.append(ROWS)
+    table.compact()
+    [task] = pyiceberg_table(table).scan().plan_files()
+    assert task.file.sort_order_id == pyiceberg_table(table).sort_order().order_id != 0
+    assert pq.read_table(task.file.file_path)["n"].to_pylist() == [77, 77, 34, 34, -1, -1, None, None]

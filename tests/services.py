@@ -1,0 +1,124 @@
+"""Real servers for the tests, each on 127.0.0.1 and ended with its fixture."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import pytest
+
+from tests.checks import IS_COMPLETE_RUN
+
+KEY, SECRET = "lake-test", "lake-test-secret"
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for each in sockets:
+            each.bind(("127.0.0.1", 0))
+        return [each.getsockname()[1] for each in sockets]
+
+
+def eventually(attempt, seconds=120):
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            return attempt()
+        except Exception:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.5)
+
+
+@contextmanager
+def running(command, **options):
+    with subprocess.Popen(command, **options) as server:
+        try:
+            yield
+        finally:
+            server.terminate()
+            try:
+                server.wait(20)
+            except subprocess.TimeoutExpired:
+                server.kill()
+
+
+def program(name):
+    if not IS_COMPLETE_RUN:
+        pytest.skip(f"this test needs the program {name}, and runs in .ci/run")
+    assert shutil.which(name), f"{name} is not on the PATH"
+    return shutil.which(name)
+
+
+@contextmanager
+def postgresql():
+    """Yields a SQLAlchemy URL."""
+    initdb, [port] = Path(program("initdb")), free_ports(1)
+    import psycopg2
+
+    user = "nobody" if os.geteuid() == 0 else None  # It refuses to run as root.
+    with tempfile.TemporaryDirectory() as folder:
+        if user:
+            shutil.chown(folder, user)
+        options = {"user": user, "cwd": folder}
+        subprocess.run(
+            [initdb, "-D", "data", "-U", "lake", "-A", "trust", "--no-sync"], check=True, **options
+        )
+        with running(
+            [initdb.with_name("postgres"), "-D", "data", "-h", "127.0.0.1", "-p", str(port), "-k", ""],
+            **options,
+        ):
+            eventually(
+                lambda: psycopg2.connect(host="127.0.0.1", port=port, user="lake", dbname="postgres").close()
+            )
+            yield f"postgresql+psycopg2://lake@127.0.0.1:{port}/postgres"
+
+
+def aws_client(service, endpoint):
+    import boto3
+
+    keys = {"aws_access_key_id": KEY, "aws_secret_access_key": SECRET}
+    return boto3.client(service, endpoint_url=endpoint, region_name="us-east-1", **keys)
+
+
+@contextmanager
+def seaweedfs():
+    """Yields the endpoints of its S3 and of its Iceberg REST catalog, which has the table bucket `lake`."""
+    weed = program("weed")
+    names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
+    ports = dict(zip([*names, "s3.port.iceberg"], free_ports(len(names) + 1), strict=True))
+    with tempfile.TemporaryDirectory() as folder:
+        identity = {
+            "name": "lake",
+            "credentials": [{"accessKey": KEY, "secretKey": SECRET}],
+            "actions": ["Admin"],
+        }
+        Path(folder, "s3.json").write_text(json.dumps({"identities": [identity]}))
+        flags = (
+            "-dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -s3 -s3.config=s3.json "
+            "-master.volumeSizeLimitMB=64 -volume.max=100 -volume.preStopSeconds=0"
+        )
+        with running(
+            [weed, "server", *flags.split(), *(f"-{name}={port}" for name, port in ports.items())], cwd=folder
+        ):
+            s3, rest = (f"http://127.0.0.1:{ports[name]}" for name in ("s3.port", "s3.port.iceberg"))
+            eventually(lambda: aws_client("s3tables", s3).create_table_bucket(name="lake"))
+            yield s3, rest
+
+
+@contextmanager
+def moto():
+    """Yields the endpoint of a mock of Glue and S3, which has the bucket `lake`."""
+    if not IS_COMPLETE_RUN:
+        pytest.skip("this test needs moto, and runs in .ci/run")
+    [port] = free_ports(1)
+    with running([sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)]):
+        eventually(lambda: aws_client("s3", f"http://127.0.0.1:{port}").create_bucket(Bucket="lake"))
+        yield f"http://127.0.0.1:{port}"
