@@ -27,6 +27,7 @@ spark-jars: | $(BIN)/python
 
 bench: $(VENV)/.test
 	$(BIN)/python benchmarks/merge.py
+	$(BIN)/python benchmarks/commits.py
 
 clean:
 	rm -rf $(VENV) .demo

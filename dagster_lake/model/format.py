@@ -33,6 +33,11 @@ class TableState(ABC):
     outlives_expiry = False
     """Whether a tag or a branch keeps this version."""
 
+    def row_count(self) -> int:
+        index = self.slice_index()
+        uncounted = sum(piece.row_count() for piece in self.slices(index["rows"].is_null()))
+        return int(index["rows"].sum()) + uncounted - int(index["dead_rows"].sum())
+
     def earlier_schema(self, schema_id: int) -> pa.Schema | None:
         return None
 

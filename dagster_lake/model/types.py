@@ -1,7 +1,12 @@
 """Which Arrow types a table stores, and which of them widen to which."""
 
+import re
+from collections.abc import Mapping
+
 import pyarrow as pa
 from pyarrow import types
+
+from dagster_lake.model.errors import unsupported
 
 # How many decimal digits each integer type needs, as the formats count them.
 _DIGITS = {pa.int8(): 10, pa.int16(): 10, pa.int32(): 10, pa.int64(): 20}
@@ -81,6 +86,15 @@ def widens(narrow: pa.DataType, wide: pa.DataType) -> bool:
     if types.is_decimal(narrow) and types.is_decimal(wide):
         return wide.scale >= narrow.scale and wide.precision - wide.scale >= narrow.precision - narrow.scale
     return (narrow, wide) in {(pa.float32(), pa.float64()), (pa.date32(), pa.timestamp("us"))}
+
+
+def parse_primitive(text: str, known: Mapping[str, pa.DataType]) -> pa.DataType:
+    """A type by its name in a format's schema."""
+    if decimal := re.fullmatch(r"decimal\(\s*(\d+)\s*,\s*(\d+)\s*\)", text):
+        return pa.decimal128(int(decimal[1]), int(decimal[2]))
+    if text not in known:
+        raise unsupported(f"a column of type {text!r}", "read")
+    return known[text]
 
 
 def type_name(kind: pa.DataType) -> str:

@@ -16,7 +16,6 @@ from dagster_lake.table.access import Access
 from dagster_lake.table.provenance import rows_as_of
 from dagster_lake.table.reading import Selection, read_selections
 from dagster_lake.table.refresh import Outcome
-from dagster_lake.table.snapshot import row_count
 
 VERSION, REFRESH, REASON, PREVIEW = "lake/version", "lake/refresh", "lake/refresh_reason", "lake/preview"
 
@@ -59,7 +58,7 @@ def table_metadata(access: Access, key: dg.AssetKey, state: TableState) -> dict[
         for field in definition.schema
     ]
     return {
-        "dagster/row_count": count(row_count(state)),
+        "dagster/row_count": count(state.row_count()),
         "dagster/column_schema": dg.TableSchema(columns),
         "dagster/table_name": access.format.catalog_name or ".".join(key.path),
         "dagster/uri": dg.MetadataValue.path(access.store.uri),

@@ -248,7 +248,8 @@ def _publish(access: Access, attempt: Attempt, edit: Edit, note: Note) -> int | 
         for each in later:
             if each.note and each.note.id == note.id:
                 return each.version
-        if later or has_lost:
+        # After a failure, only another commit proves that the request still on its way cannot land.
+        if later or (has_lost and failure is None):
             return None
     raise CommitUnknownError(
         f"storage failed while commit {note.id} was published, so it may or may not land ({failure}). "

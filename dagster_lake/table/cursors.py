@@ -31,7 +31,7 @@ from dagster_lake.table.feeds import CommitRange, FeedKind, narrowed
 from dagster_lake.table.holds import hold_if_writable
 from dagster_lake.table.provenance import drift_of
 from dagster_lake.table.reading import RowMeter
-from dagster_lake.table.snapshot import row_count, scan_state
+from dagster_lake.table.snapshot import scan_state
 
 PinnedBy = Literal["user", "upstream"] | None
 
@@ -166,7 +166,7 @@ class Cursors:
             drift = drift_of(self._target, attempt.base)
             if drift != self.drift and (drift != "edited" or QUERY in current):
                 raise ConflictError("another writer changed its rows during the refresh. Run it again.")
-        if self._needs_empty and attempt.base and row_count(attempt.base):
+        if self._needs_empty and attempt.base and attempt.base.row_count():
             raise ConflictError("another writer added rows during its first refresh. Run it again.")
         schemas = {each.schema_name: self._reached[each.name].schema_id for each in self._sources}
         starts = {

@@ -84,7 +84,8 @@ def _floor(access: Access, head: TableState, wanted: Sequence[Commit]) -> tuple[
 
 
 def _superseded_state(access: Access, floor: TableState, head: TableState, cutoff: datetime) -> list[str]:
-    needed = state_paths(floor.records)
+    named = [access.format.state(version) for version in access.format.named_versions().values()]
+    needed = {path for state in [floor, *named] for path in state_paths(state.records)}
     for each in access.format.commits(head):
         needed |= state_paths(each.records)
         if each.order <= floor.order:

@@ -21,7 +21,6 @@ from dagster_lake.table.locating import rows_where
 from dagster_lake.table.removal import remove_rows, stored_rows, write_feed
 from dagster_lake.table.rows import Batch, Rows
 from dagster_lake.table.schema_fit import SchemaMode, check_typed, fit_schema
-from dagster_lake.table.snapshot import row_count
 from dagster_lake.table.staging import discard, stage
 from dagster_lake.table.state_files import STATE
 
@@ -132,7 +131,7 @@ def clear(attempt: Attempt, edit: Edit) -> None:
     """Make `edit` replace all that the table holds, and what it remembers about those rows."""
     edit.operation = Operation.OVERWRITE
     if attempt.base:
-        edit.removed, edit.deleted = attempt.base.slices(), row_count(attempt.base)
+        edit.removed, edit.deleted = attempt.base.slices(), attempt.base.row_count()
         edit.records = {name: None for name in attempt.base.records if name.startswith(STATE)} | edit.records
 
 

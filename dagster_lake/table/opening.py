@@ -47,13 +47,15 @@ def create_table(
     table_properties: Mapping[str, str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     catalog: Mapping[str, str] | None = None,
+    location: str | None = None,
 ) -> Table:
     """Create an empty table from a Polars or Arrow schema.
 
-    `format` is "delta" (the default) or "iceberg", which is also the format of a `catalog`'s tables.
+    `format` is "delta" (the default) or "iceberg", which is also the format of a `catalog`'s tables. In a
+    catalog, `uri` is the table's name, and `location` says where it goes if the catalog is not to choose.
     A table with a `primary_key` defaults to `row_updates="merge_on_read"`, others to `"copy_on_write"`.
     """
-    access = _access(uri, storage_options, catalog, format)
+    access = _access(uri, storage_options, catalog, format, location)
     with concerning(access.name):
         key, properties = names_of(primary_key), table_properties or {}
         declaration = Declaration(key, names_of(partition_by), row_updates, properties, names_of(sort_by))
@@ -66,7 +68,10 @@ def _access(
     storage_options: Mapping[str, Any] | None,
     catalog: Mapping[str, str] | None,
     format: str | None,
+    location: str | None = None,
 ) -> Access:
+    if catalog is None and location is not None:
+        raise InputError("`location` is for a table in a catalog. Give the place as `uri`.", os.fspath(uri))
     if catalog is None:
         return Access.at(uri, storage_options, format or DEFAULT_FORMAT)
     if format not in (None, CATALOG_FORMAT):
@@ -74,4 +79,4 @@ def _access(
             f"a catalog keeps {CATALOG_FORMAT} tables, not {format}. Leave one of the two out.",
             os.fspath(uri),
         )
-    return Access.in_catalog(catalog, os.fspath(uri).split("."), storage_options)
+    return Access.in_catalog(catalog, os.fspath(uri).split("."), storage_options, location)

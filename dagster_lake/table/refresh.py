@@ -23,7 +23,6 @@ from dagster_lake.table.commit_loop import (
 from dagster_lake.table.cursors import Cursors, CursorsMovedError, Source
 from dagster_lake.table.feeds import full_feed
 from dagster_lake.table.provenance import commit_of_write
-from dagster_lake.table.snapshot import row_count
 from dagster_lake.table.state_files import digest
 
 RefreshKind = Literal["incremental", "full", "unchanged"]
@@ -81,7 +80,7 @@ class ChangeRefresh:
         cursors = self._cursors
         if self._policy.force_full:
             return self._full("A full refresh was asked for.")
-        is_empty = cursors.base is None or row_count(cursors.base) == 0
+        is_empty = cursors.base is None or cursors.base.row_count() == 0
         if is_empty and cursors.drift in ("edited", "replaced") and cursors.has_any:
             return self._full("The table was empty.", only_if_empty=True)
         try:

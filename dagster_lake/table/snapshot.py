@@ -76,12 +76,6 @@ def exact_batches(rows: pl.LazyFrame, schema: pa.Schema) -> pa.RecordBatchReader
     return pa.RecordBatchReader.from_batches(schema, batches())
 
 
-def row_count(state: TableState) -> int:
-    index = state.slice_index()
-    uncounted = sum(piece.row_count() for piece in state.slices(index["rows"].is_null()))
-    return int(index["rows"].sum()) + uncounted - int(index["dead_rows"].sum())
-
-
 def resolve_state(access: Access, version: int | str | None, timestamp: datetime | str | None) -> TableState:
     if version is not None and timestamp is not None:
         raise InputError("both a version and a timestamp were given. Give one.")

@@ -101,14 +101,19 @@ class _Staging:
         named = {
             f"_lake_partition_{i}": value for i, value in enumerate(self._layout.partition_values.values())
         }
-        parts = frame.with_columns(**named).partition_by(list(named)) if named else [frame]
+        frame = frame.with_columns(**named)
+        # Floats by their spelling too, since Polars would put -0.0 with 0.0.
+        signs = {
+            f"{name}_text": pl.col(name).cast(pl.String) for name in named if frame.schema[name].is_float()
+        }
+        parts = frame.with_columns(**signs).partition_by([*named, *signs]) if named else [frame]
         firsts = pl.concat(part.head(1) for part in parts).select(list(named)).to_arrow()
         for index, part in enumerate(parts):
             values = dict(
                 zip(self._layout.partition_values, (each[index] for each in firsts.columns), strict=True)
             )
             key = tuple(map(repr, values.values()))
-            yield self._partitions.setdefault(key, _Partition(values)), part.drop(list(named))
+            yield self._partitions.setdefault(key, _Partition(values)), part.drop(*named, *signs)
 
     def _flush(self, partition: _Partition) -> None:
         if not partition.waiting:

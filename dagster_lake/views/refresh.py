@@ -18,7 +18,6 @@ from dagster_lake.table.multisets import join_on
 from dagster_lake.table.refresh import NOTHING_NEW, NoRows, Outcome, RefreshKind, commit_refresh
 from dagster_lake.table.rows import Frame, Rows
 from dagster_lake.table.schema_fit import SchemaMode
-from dagster_lake.table.snapshot import row_count
 from dagster_lake.table.state_files import STATE, digest, read_state
 from dagster_lake.views.aggregation import for_storage, from_storage
 from dagster_lake.views.fingerprint import NotIncrementalError, spell_expression, spell_query
@@ -139,7 +138,7 @@ class ViewRefresh:
         source = self._sources[plan.source]
         with concerning(source.access.name):
             feed = pending[plan.source].feed("net", plan.columns, source.condition, source.meter)
-        if feed.moved_rows > max(_ALWAYS_CHEAP_ROWS, row_count(source.state)):
+        if feed.moved_rows > max(_ALWAYS_CHEAP_ROWS, source.state.row_count()):
             return self._rebuild("More rows changed than the input holds, so computing it all was cheaper.")
         return self._apply(plan, source, feed)
 

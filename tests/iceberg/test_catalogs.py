@@ -1,12 +1,16 @@
 from datetime import timedelta
+from unittest.mock import patch
 
 import dagster as dg
 import polars as pl
 import pytest
 from pyiceberg.catalog import load_catalog
+from pyiceberg.catalog.sql import SqlCatalog
+from pyiceberg.table.update import SetPropertiesUpdate
 
 from dagster_lake import (
     Changes,
+    CommitUnknownError,
     LakeIOManager,
     LakeResource,
     StorageError,
@@ -41,28 +45,36 @@ def sqlite(folder):
     return {"type": "sql", "uri": f"sqlite:///{folder}/catalog.db", "warehouse": f"file://{folder}"}
 
 
+def s3_options(endpoint):
+    return {"key": services.KEY, "secret": services.SECRET, "endpoint_url": endpoint}
+
+
 @pytest.fixture(scope="module", params=["sqlite", "postgresql", "rest", "glue"])
-def catalog(request, tmp_path_factory):
+def lake(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("warehouse")
     if request.param == "sqlite":
-        yield sqlite(folder)
+        yield LakeResource(catalog=sqlite(folder))
     elif request.param == "postgresql":
         with services.postgresql() as url:
-            yield {**sqlite(folder), "uri": url}
+            yield LakeResource(catalog={**sqlite(folder), "uri": url})
     elif request.param == "rest":
         with services.seaweedfs() as (s3, rest):
+            # Its table buckets refuse a `_lake/` folder, so the tables go in an ordinary one.
+            services.aws_client("s3", s3).create_bucket(Bucket="plain")
             signing = {
                 "rest.sigv4-enabled": "true",
                 "rest.signing-name": "s3",
                 "rest.signing-region": "us-east-1",
             }
-            yield {"type": "rest", "uri": rest, "warehouse": "s3://lake", **signing, **on_s3(s3)}
+            catalog = {"type": "rest", "uri": rest, "prefix": "lake", **signing, **on_s3(s3)}
+            yield LakeResource(root="s3://plain", catalog=catalog, storage_options=s3_options(s3))
     else:
         with services.moto() as endpoint:
-            yield {"type": "glue", "glue.endpoint": endpoint, "warehouse": "s3://lake", **on_s3(endpoint)}
+            catalog = {"type": "glue", "glue.endpoint": endpoint, "warehouse": "s3://lake", **on_s3(endpoint)}
+            yield LakeResource(catalog=catalog)
 
 
-def test_a_pipeline_runs_in_a_catalog_beside_pyiceberg(catalog):
+def test_a_pipeline_runs_in_a_catalog_beside_pyiceberg(lake):
     batches = [rows(range(200), "a"), rows([1, 300], "b"), rows([2], "gone")]
 
     @lake_asset(mode="append", key_prefix="shop")
@@ -77,7 +89,7 @@ def test_a_pipeline_runs_in_a_catalog_beside_pyiceberg(catalog):
     def totals(orders):
         return orders.group_by("v").len()
 
-    lake, theirs = LakeResource(catalog=catalog), load_catalog("default", **catalog)
+    theirs = load_catalog("default", **lake.catalog)
     while batches:
         run = dg.materialize(
             [events, orders, totals], resources={"io_manager": LakeIOManager(lake=lake)}, run_config=QUIET
@@ -95,11 +107,17 @@ def test_a_pipeline_runs_in_a_catalog_beside_pyiceberg(catalog):
     assert_rows(theirs.load_table("shop.orders").scan().to_arrow(), lake.table("shop/orders").scan())
 
 
-def test_a_catalogs_table_evolves_races_and_expires(catalog):
+def test_a_catalogs_table_evolves_races_and_expires(lake):
+    catalog, location = lake.catalog, lake.root and f"{lake.root}/direct/table"
     with pytest.raises(TableNotFoundError, match=r"direct\.table"):
         open_table("direct.table", catalog=catalog)
     table = create_table(
-        "direct.table", rows([1], "a").schema, primary_key="id", partition_by="v", catalog=catalog
+        "direct.table",
+        rows([1], "a").schema,
+        primary_key="id",
+        partition_by="v",
+        catalog=catalog,
+        location=location,
     )
     with pytest.raises(TableExistsError):
         create_table("direct.table", rows([1], "a").schema, catalog=catalog)
@@ -119,10 +137,11 @@ def test_a_catalogs_table_evolves_races_and_expires(catalog):
     assert_rows(table.scan(version="first"), rows([1], "a"))
 
 
-def test_a_catalogs_table_is_read_but_never_written_by_folder(tmp_path):
-    table = create_table("ns.table", rows([1], "a").schema, catalog=sqlite(tmp_path))
+def test_a_catalogs_table_is_read_but_never_written_by_folder(lake):
+    location, endpoint = lake.root and f"{lake.root}/ns/table", lake.catalog.get("s3.endpoint")
+    table = create_table("ns.table", rows([1], "a").schema, catalog=lake.catalog, location=location)
     table.append(rows([1], "a"))
-    by_folder = open_table(table.uri)
+    by_folder = open_table(table.uri, endpoint and s3_options(endpoint))
     assert_rows(by_folder.scan(), rows([1], "a"))
     for write in (
         lambda: by_folder.append(rows([2], "b")),
@@ -148,3 +167,48 @@ def test_a_catalog_that_fails_is_not_taken_for_no_table_and_keeps_its_secrets(tm
     with pytest.raises(StorageError, match="the catalog could not load it") as raised:
         open_table("ns.table", catalog=settings)
     assert "hunter2" not in str(raised.value)
+
+
+def test_the_credentials_that_a_catalog_vends_are_used(tmp_path):
+    """No server at hand vends any, so the catalog's answer is given them on its way to us."""
+    with services.moto() as endpoint:
+        catalog = {**sqlite(tmp_path), "warehouse": "s3://lake", **on_s3(endpoint)}
+        create_table("ns.table", rows([1], "a").schema, catalog=catalog).append(rows([1], "a"))
+        real, keys = SqlCatalog.load_table, []
+
+        def load_table(*arguments):
+            table = real(*arguments)
+            keys.append(f"vended-{len(keys)}")
+            table.io.properties = {**table.io.properties, "s3.access-key-id": keys[-1]}
+            return table
+
+        with patch.object(SqlCatalog, "load_table", load_table):
+            table = open_table("ns.table", catalog=catalog)
+            assert_rows(table.scan(), rows([1], "a"))
+        assert table._access.store._fs.client_kwargs["aws_access_key_id"] == keys[-1] != keys[0]
+
+
+def test_a_commit_that_may_still_land_keeps_its_files(tmp_path):
+    table = create_table("ns.table", rows([1], "a").schema, catalog=sqlite(tmp_path))
+    real, in_flight = SqlCatalog.commit_table, []
+
+    def commit_table(catalog, theirs, *arguments):
+        in_flight.append((catalog, theirs, *arguments))
+        real(catalog, theirs, (), (SetPropertiesUpdate(updates={"owner": "them"}),))
+        raise TimeoutError
+
+    with patch.object(SqlCatalog, "commit_table", commit_table), pytest.raises(CommitUnknownError):
+        table.append(rows([1], "a"))
+    real(*in_flight[0])
+    assert_rows(table.scan(), rows([1], "a"))
+
+
+def test_expiry_spares_another_table_in_the_same_folder(tmp_path):
+    for name in ("old", None):
+        table = create_table("ns.table", rows([1], "a").schema, catalog=sqlite(tmp_path))
+        table.append(rows([1], "a"))
+        table.append(rows([2], "a"))
+        if name:
+            load_catalog("default", **sqlite(tmp_path)).rename_table("ns.table", f"ns.{name}")
+    table.expire(timedelta(0), force=True)
+    assert_rows(open_table("ns.old", catalog=sqlite(tmp_path)).scan(), rows([1, 2], "a"))

@@ -100,3 +100,17 @@ def test_files_follow_the_sort_order(make_table):
     [task] = pyiceberg_table(table).scan().plan_files()
     assert task.file.sort_order_id == pyiceberg_table(table).sort_order().order_id != 0
     assert pq.read_table(task.file.file_path)["n"].to_pylist() == [77, 77, 34, 34, -1, -1, None, None]
+
+
+def test_a_column_cannot_take_a_partition_fields_name(make_table):
+    table = make_table(ROWS, partition_by=["day(at)", "n"])
+    table.rename_column("n", "m")
+    for name in ("at_day", "n"):
+        with untouched(table), pytest.raises(InputError, match="partition fields"):
+            table.add_columns({name: pl.Int64})
+
+
+def test_the_last_string_of_a_prefix_is_not_pruned(make_table):
+    rows = pl.DataFrame({"text": ["a" + "\U0010ffff" * 3], "n": 1})
+    table = make_table(rows, partition_by="truncate(1, text)", table_properties=NO_METRICS)
+    assert_rows(table.scan().filter(text=rows["text"][0]), rows)

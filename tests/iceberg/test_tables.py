@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 import uuid
+from contextlib import nullcontext
 from datetime import time, timedelta
 from pathlib import Path
 
@@ -306,7 +307,70 @@ def test_pyiceberg_is_not_imported_for_tables_in_folders(tmp_path):
     script = f"""
 import sys, polars as pl, dagster_lake as lake
 for format in ("delta", "iceberg"):
-    lake.create_table({str(tmp_path)!r} + "/" + format, {{"id": pl.Int64}}, format).append(pl.DataFrame({{"id": [1]}}))
+    table = lake.create_table({str(tmp_path)!r} + "/" + format, {{"id": pl.Int64}}, format)
+    table.append(pl.DataFrame({{"id": [1]}}))
 print([name for name in sys.modules if name.startswith("pyiceberg")])
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+
+
+def foreign_snapshot(table):
+    """Another engine's upkeep, which moves no row."""
+
+    def add(metadata):
+        parent = next(
+            each for each in metadata["snapshots"] if each["snapshot-id"] == metadata["current-snapshot-id"]
+        )
+        number = metadata["last-sequence-number"] = metadata["last-sequence-number"] + 1
+        own = {"snapshot-id": number, "sequence-number": number, "parent-snapshot-id": parent["snapshot-id"]}
+        metadata["snapshots"].append(parent | own | {"summary": {"operation": "replace"}})
+
+    forge(table, add)
+    roll_back(table, table._access.head().metadata.json["last-sequence-number"])
+
+
+@pytest.mark.parametrize("is_rolled_back", [False, True])
+def test_cursors_outlive_a_foreign_expiry_unless_they_were_abandoned(pipeline, is_rolled_back):
+    @lake_asset(mode="append")
+    def target(source: Changes):
+        return source.upserts
+
+    source = pipeline.source("source", ROWS[0])
+    first = int(pipeline.run(target)["target"]["version"])
+    source.append(ROWS[1])
+    pipeline.run(target)
+    table = pipeline.lake.table("target")
+    if is_rolled_back:
+        roll_back(table, first)
+    for _ in range(2):
+        foreign_snapshot(table)
+    forge(table, lambda m: m.update(snapshots=m["snapshots"][-1:]))
+    with pytest.raises(GapError, match="no cursor") if is_rolled_back else nullcontext():
+        assert pipeline.run(target)["target"]["refresh"] == "unchanged"
+
+
+def test_a_summary_without_counts_hides_no_change(make_table):
+    table = make_table(ROWS, primary_key="id")
+    since = table.version
+    table.delete("id = 1")
+    forge(
+        table, lambda m: m["snapshots"][-1].update(summary={"operation": "delete", "total-data-files": "1"})
+    )
+    assert tuples(table.changes(since).deletes) == [(1, "a")]
+
+
+def test_a_restore_keeps_a_promotion_and_a_tag_keeps_its_state(make_table):
+    events = pl.DataFrame({"id": [1], "seq": 5}, schema_overrides={"id": pl.Int32, "seq": pl.Int64})
+    table = make_table(events, primary_key="id", partition_by="id")
+    table.merge(events, sequence_by="seq", delete_when="seq = 5")
+    table.create_tag("then")
+    table.widen_column("id", pl.Int64)
+    for id in (2**40, 3):
+        table.merge(
+            pl.DataFrame({"id": [id, id + 1], "seq": [5, 6]}), sequence_by="seq", delete_when="seq = 5"
+        )
+    table.expire(**NOW)
+    table.restore("then")
+    assert table.schema.field("id").type == pa.int64()
+    assert not table.merge(events.with_columns(seq=4), sequence_by="seq").committed
+    assert_others_agree(table)

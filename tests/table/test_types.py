@@ -219,3 +219,8 @@ def test_a_filtered_scan_equals_a_scan_filtered_afterwards(make_table, partition
         )
 
     check()
+
+
+def test_a_partition_keeps_the_sign_of_zero(make_table):
+    rows = pl.DataFrame({"part": [0.0, -0.0], "v": 1})
+    assert_rows(make_table(rows, partition_by="part").scan(), rows)

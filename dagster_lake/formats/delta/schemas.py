@@ -1,7 +1,6 @@
 """Delta's JSON schema, to and from annotated Arrow."""
 
 import json
-import re
 from typing import Any
 
 import pyarrow as pa
@@ -16,7 +15,7 @@ from dagster_lake.model.schema import (
     annotation,
     stored_name,
 )
-from dagster_lake.model.types import is_list, type_name
+from dagster_lake.model.types import is_list, parse_primitive, type_name
 
 _ID = "delta.columnMapping.id"
 _PHYSICAL_NAME = "delta.columnMapping.physicalName"
@@ -54,11 +53,7 @@ def native(field: pa.Field) -> dict[str, Any]:
 
 def parse_type(kind: str | dict[str, Any], mapping: str = "none") -> pa.DataType:
     if isinstance(kind, str):
-        if decimal := re.fullmatch(r"decimal\(\s*(\d+)\s*,\s*(\d+)\s*\)", kind):
-            return pa.decimal128(int(decimal[1]), int(decimal[2]))
-        if kind not in _PRIMITIVES:
-            raise UnsupportedError(f"it has a column of type {kind!r}, which is not supported. Use Spark.")
-        return _PRIMITIVES[kind]
+        return parse_primitive(kind, _PRIMITIVES)
     if kind["type"] == "udt":
         return parse_type(kind["sqlType"], mapping)
     if kind["type"] == "array":

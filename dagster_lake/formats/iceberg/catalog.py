@@ -163,6 +163,7 @@ def _requirements(old: Metadata, new: Json) -> list[Json]:
         {"type": "assert-table-uuid", "uuid": old.json["table-uuid"]},
         {"type": "assert-current-schema-id", "current-schema-id": old.json["current-schema-id"]},
         {"type": "assert-last-assigned-field-id", "last-assigned-field-id": old.json["last-column-id"]},
+        {"type": "assert-default-sort-order-id", "default-sort-order-id": old.json["default-sort-order-id"]},
         {"type": "assert-default-spec-id", "default-spec-id": old.json["default-spec-id"]},
         *(
             {"type": "assert-ref-snapshot-id", "ref": name, "snapshot-id": number}

@@ -11,16 +11,20 @@ from dagster_lake.formats.iceberg.snapshots import order_of
 _STATISTICS = ("statistics", "partition-statistics")
 
 
-def without_expired(metadata: Metadata, floor: Json) -> Json:
+def without_expired(metadata: Metadata, floor: Json, fewest: int) -> Json:
     """Refs are kept whatever their age, and other branches as far back as the floor or their own settings."""
     kept = {
         number for number, snapshot in metadata.snapshots.items() if order_of(snapshot) >= order_of(floor)
     }
     for ref in metadata.refs.values():
         line = list(metadata.ancestry(metadata.snapshots.get(ref["snapshot-id"])))
+        line = line if ref["type"] == "branch" else line[:1]
         oldest = time.time() * 1000 - ref.get("max-snapshot-age-ms", 0)
         young = [each for each in line if "max-snapshot-age-ms" in ref and each["timestamp-ms"] > oldest]
-        kept |= {each["snapshot-id"] for each in [*line[: ref.get("min-snapshots-to-keep", 1)], *young]}
+        kept |= {
+            each["snapshot-id"]
+            for each in [*line[: ref.get("min-snapshots-to-keep", max(1, fewest))], *young]
+        }
     log = metadata.json.get("snapshot-log") or []
     last_expired = max((at for at, each in enumerate(log) if each["snapshot-id"] not in kept), default=-1)
     trimmed = {

@@ -4,6 +4,7 @@ import json
 import re
 import uuid
 from collections.abc import Iterable
+from functools import partial
 from itertools import count
 
 import pyarrow as pa
@@ -52,7 +53,10 @@ def evolve_metadata(
     if wanted.constraints:
         raise UnsupportedError("Iceberg has no CHECK constraints. Check the rows before writing them.")
     ids = count(base.json["last-column-id"] + 1)
-    schema = pa.schema(with_new_ids([_kept(field, had) for field in wanted.schema], ids))
+    fields = [_kept(field, had) for field in wanted.schema]
+    if had and not keeps_files:
+        fields = map_fields(fields, partial(_never_narrower, base))
+    schema = pa.schema(with_new_ids(fields, ids))
     names = [".".join(path) for path, _ in walk(schema)]
     if clash := next((name for name in names if "." in name and names.count(name) > 1), None):
         raise SchemaError(
@@ -74,6 +78,7 @@ def evolve_metadata(
         f["source-id"] for f in base.sort_fields
     ):
         evolved |= _with_sort_order(base, [_sort_field(terms, term) for term in wanted.sort_by])
+    _check_partition_names(Metadata(evolved), schema)
     return base if evolved == base.json else Metadata(evolved)
 
 
@@ -90,6 +95,23 @@ def _kept(field: pa.Field, had: Definition | None) -> pa.Field:
         if old is not None and not field_id(field) and type_name(old.type) == type_name(field.type)
         else field
     )
+
+
+def _never_narrower(base: Metadata, field: pa.Field) -> pa.Field:
+    """A restore cannot take a promotion back."""
+    if not field_id(field) or shape(field.type) != "leaf":
+        return field
+    return field.with_type(base.find_field(field_id(field))[2].type)
+
+
+def _check_partition_names(metadata: Metadata, schema: pa.Schema) -> None:
+    """Java cannot load a table in which a partition field has the name of another column."""
+    ids = {".".join(path): number for number, (path, _) in fields_by_id(schema).items()}
+    for each in (each for spec in metadata.specs.values() for each in spec if each.source_id in ids.values()):
+        if ids.get(each.name, each.source_id) != each.source_id:
+            raise SchemaError(
+                f"{each.name!r} is the name of one of its partition fields. Give the column another."
+            )
 
 
 def _check_promotions(before: pa.Schema, after: pa.Schema) -> None:
@@ -148,6 +170,15 @@ def _with_schema(base: Metadata, schema: pa.Schema, wanted: Definition) -> Json:
     ):
         spelled["identifier-field-ids"] = [field_id(each) for each in key]
 
+    elif not key:
+        # A key of nested fields is another engine's, and is carried along.
+        theirs = (base.schema_json(base.json.get("current-schema-id", -1)) or {}).get(
+            "identifier-field-ids"
+        ) or []
+        paths = [fields_by_id(schema).get(number, ((), None))[0] for number in theirs]
+        if all(paths) and any(len(path) > 1 for path in paths):
+            spelled["identifier-field-ids"] = theirs
+
     def is_same(known: Json) -> bool:
         same_key = (known.get("identifier-field-ids") or []) == spelled.get("identifier-field-ids", [])
         return same_key and serialize_fields(base.schema(known["schema-id"])) == spelled["fields"]
@@ -201,7 +232,7 @@ def _with_spec(base: Metadata, schema: pa.Schema, terms: list[tuple[int, Transfo
     ids, paths, fields = count(base.json["last-partition-id"] + 1), fields_by_id(schema), []
     for source, transform in terms:
         name = ".".join(paths[source][0])
-        if transform.name != "identity":
+        if transform.name != "identity" or any(each.name == name for each in known.values()):
             name = f"{name}_{transform.name}"
             while name in taken:
                 name += "_"

@@ -1,6 +1,7 @@
 """Apache Iceberg behind the format interface."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime, timedelta
 from itertools import pairwise
 from typing import Any, Self
@@ -191,7 +192,7 @@ class IcebergFormat(LocatedFormat):
         assert snapshot is not None
 
         def trimmed(metadata: Metadata) -> Json:
-            after = without_expired(metadata, snapshot)
+            after = without_expired(metadata, snapshot, 1 if force else self.retention(floor).versions)
             doomed[:] = unreachable_files(self._reader(metadata), metadata, Metadata(after))
             return (
                 after if len(after["snapshots"]) < len(metadata.snapshots) and not dry_run else metadata.json
@@ -206,16 +207,22 @@ class IcebergFormat(LocatedFormat):
         return deleted
 
     def _drop_metadata_files(self, before: datetime) -> None:
-        current = self._metadata().path.rpartition("/")[2]
-        old = [
-            each for each in self.store.list("metadata") if each.modified < before and each.name != current
-        ]
-        names = [
-            each.name
-            for each in sorted(old, key=lambda each: each.modified)
-            if METADATA_FILE.fullmatch(each.name)
-        ]
-        self.store.delete(path for name in names for path in (f"metadata/{name}", f"metadata/.{name}.crc"))
+        current = self._metadata()
+        for entry in sorted(self.store.list("metadata"), key=lambda entry: entry.modified):
+            path = f"metadata/{entry.name}"
+            if (
+                METADATA_FILE.fullmatch(entry.name)
+                and entry.modified < before
+                and not current.path.endswith(path)
+            ):
+                with suppress(MissingFileError):
+                    # A catalog may have put another table in the same folder.
+                    if (
+                        self.catalog_name is None
+                        or Metadata.parse(self.store.read(path), path).json.get("table-uuid")
+                        == current.json["table-uuid"]
+                    ):
+                        self.store.delete([path, f"metadata/.{entry.name}.crc"])
 
     def _swap(self, change: Callable[[Metadata], Json]) -> None:
         """For a change that makes no version, and is harmless to make twice."""

@@ -7,8 +7,8 @@ import polars as pl
 import pyarrow as pa
 
 from dagster_lake.formats.iceberg.metadata import Metadata
-from dagster_lake.formats.iceberg.schemas import Json, field_id
-from dagster_lake.formats.iceberg.values import Raw, encode_bound, to_raw
+from dagster_lake.formats.iceberg.schemas import Json, field_id, filed_type
+from dagster_lake.formats.iceberg.values import encode_bound, rounded_up, to_raw
 from dagster_lake.model.commit import NewFile
 from dagster_lake.model.errors import InputError
 from dagster_lake.model.schema import FieldPath, struct_leaves
@@ -36,8 +36,8 @@ def file_metrics(files: list[NewFile], metadata: Metadata, schema: pa.Schema) ->
         length = int(mode[len("truncate(") : -1]) if mode.startswith("truncate") else sys.maxsize
         for index, (file, metrics) in enumerate(zip(files, described, strict=True)):
             low, high = (None if mode == "counts" else measured[statistic(end, path)][index] for end in _ENDS)
-            if isinstance(low, str | bytes):
-                low, high = low[:length], _rounded_up(high, length)
+            if filed_type(field) in (pa.string(), pa.binary()) and isinstance(low, str | bytes):
+                low, high = low[:length], rounded_up(high, length)
             nans = measured.get(statistic("nans", path))
             values = (
                 file.rows,
@@ -50,16 +50,3 @@ def file_metrics(files: list[NewFile], metadata: Metadata, schema: pa.Schema) ->
                 if value is not None:
                     metrics[name].append({"key": field_id(field), "value": value})
     return described
-
-
-def _rounded_up(value: Raw, length: int) -> Raw:
-    """A short value that is above all that start like this one. None if there is none."""
-    if len(value) <= length:
-        return value
-    for end in reversed(range(length)):
-        if isinstance(value, bytes):
-            if value[end] < 0xFF:
-                return value[:end] + bytes([value[end] + 1])
-        elif (code := ord(value[end]) + 1) <= sys.maxunicode:
-            return value[:end] + chr(0xE000 if code == 0xD800 else code)  # Past the surrogates.
-    return None

@@ -18,6 +18,7 @@ METADATA_FILE = re.compile(r".*\.metadata\.json(\.gz)?")
 
 _NUMBERED = re.compile(r"v(\d+)(\.gz)?\.metadata\.json(\.gz)?")
 _CATALOGS = re.compile(r"(\d+)-[0-9a-fA-F-]{36}(\.gz)?\.metadata\.json(\.gz)?")
+_HINT = "version-hint.text"
 _VERSION_1_ONLY = ("schema", "partition-spec")
 
 
@@ -64,7 +65,7 @@ class FolderPointer(Pointer):
             raise UnsupportedError("it was opened at one metadata file, which is read-only. Open its folder.")
         if self._is_a_catalogs:
             raise UnsupportedError(
-                "it belongs to a catalog, which would not see a write to its folder. "
+                "by its metadata files it belongs to a catalog, which would not see a write to its folder. "
                 "Write it through `LakeResource(catalog=...)`, or `open_table(name, catalog=...)`."
             )
 
@@ -94,12 +95,14 @@ class FolderPointer(Pointer):
         is_zipped = new.get("properties", {}).get("write.metadata.compression-codec", "").lower() == "gzip"
         path = f"metadata/v{number}{'.gz' * is_zipped}.metadata.json"
         content = gzip.compress(content) if is_zipped else content
+        if old is None:
+            self.store.put_if_absent(f"metadata/{_HINT}", b"1")  # First, so that it is never without one.
         if not self.store.put_if_absent(path, content) and self.store.read(path) != content:
             return False
         try:
             # Hadoop checks a file against its `.crc`, and would refuse a hint that we have replaced.
-            self.store.delete(["metadata/.version-hint.text.crc"])
-            self.store.put("metadata/version-hint.text", str(number).encode())
+            self.store.delete([f"metadata/.{_HINT}.crc"])
+            self.store.put(f"metadata/{_HINT}", str(number).encode())
         except StorageError as error:
             logging.getLogger(__name__).warning("The commit landed, but its version hint is stale. %s", error)
         return True
@@ -109,7 +112,8 @@ class FolderPointer(Pointer):
             return self._read(self._pinned)
         names = self.store.names("metadata")
         own, catalogs = (_highest(names, pattern) for pattern in (_NUMBERED, _CATALOGS))
-        self._is_a_catalogs = bool(catalogs)
+        # Some catalogs number their files as a folder table does, but they keep no hint.
+        self._is_a_catalogs = bool(catalogs or (own and _HINT not in names))
         if (
             len(catalogs) > 1
             or len(own) > 1

@@ -60,13 +60,16 @@ def with_snapshot(
     snapshot |= writer.write(base.manifests, added, removed)
 
     kept = {name: value for name, value in {**base.records, **edit.records}.items() if value is not None}
-    records = {
-        RECORDS: StoredRecords(snapshot_id=number, sequence_number=sequence, records=kept).model_dump_json()
-    }
+    records = {}
+    if kept:
+        rows = base.row_count() + edit.inserted - edit.deleted
+        records[RECORDS] = StoredRecords(
+            snapshot_id=number, sequence_number=sequence, rows=rows, records=kept
+        ).model_dump_json()
     parent = (base.snapshot or {}).get("summary") or {}
     summary = summarize(edit.operation, added, removed, parent, lambda: [*base.data, *base.deletes])
     summary |= {NOTE: note.model_dump_json(exclude_none=True), OPERATION: edit.operation.value}
-    snapshot["summary"] = summary | (records if kept else {})
+    snapshot["summary"] = summary | records
     properties = {key: value for key, value in metadata.properties.items() if key != RECORDS}
     main = {**metadata.refs.get("main", {"type": "branch"}), "snapshot-id": number}
     logged = {"timestamp-ms": snapshot["timestamp-ms"], "snapshot-id": number}
@@ -77,7 +80,7 @@ def with_snapshot(
         "refs": {**metadata.refs, "main": main},
         "snapshots": [*metadata.snapshots.values(), snapshot],
         "snapshot-log": [*(metadata.json.get("snapshot-log") or ()), logged],
-        "properties": properties | (records if kept else {}),
+        "properties": properties | records,
     }
     if metadata.format_version >= 3:
         changed["next-row-id"] = snapshot["first-row-id"] + snapshot["added-rows"]

@@ -12,7 +12,7 @@ from dagster_lake.formats.iceberg.values import parse_json_value
 from dagster_lake.model.errors import UnsupportedError
 from dagster_lake.model.reshape import with_default
 from dagster_lake.model.schema import FIELD_ID, FORMER_NAMES, MATCH_BY_ID, NATIVE, annotated, annotation
-from dagster_lake.model.types import children, is_list, type_name, with_children
+from dagster_lake.model.types import children, is_list, parse_primitive, type_name, with_children
 
 Json = dict[str, Any]
 
@@ -123,11 +123,7 @@ def _parse_field(field: Json, former: dict[int, list[str]] | None) -> pa.Field:
 
 def _parse_type(kind: str | Json, former: dict[int, list[str]] | None) -> pa.DataType:
     if isinstance(kind, str):
-        if decimal := re.fullmatch(r"decimal\(\s*(\d+)\s*,\s*(\d+)\s*\)", kind):
-            return pa.decimal128(int(decimal[1]), int(decimal[2]))
-        if kind not in _PRIMITIVES:
-            raise UnsupportedError(f"it has a column of type {kind!r}, which is not supported. Use Spark.")
-        return _PRIMITIVES[kind]
+        return parse_primitive(kind, _PRIMITIVES)
     if kind["type"] == "struct":
         return pa.struct([_parse_field(field, former) for field in kind["fields"]])
 

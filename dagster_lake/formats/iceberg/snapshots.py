@@ -1,5 +1,6 @@
 """What snapshots say about their commits, and the records that ours carry."""
 
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 
 from dagster_lake.formats.iceberg.metadata import RECORDS, Metadata
@@ -18,6 +19,7 @@ class StoredRecords(StoredRecord):
 
     snapshot_id: int
     sequence_number: int
+    rows: int
     records: dict[str, int]
 
 
@@ -39,8 +41,8 @@ def is_first(snapshot: Json) -> bool:
 
 def commit_of(snapshot: Json) -> Commit:
     summary, place = snapshot.get("summary") or {}, f"snapshot {snapshot['snapshot-id']}"
-    is_counted = "total-data-files" in summary
-    moves_files = not is_counted or any(summary.get(name, "0") != "0" for name in _FILE_COUNTS)
+    # Each count is optional, so only our own summaries prove that nothing moved.
+    moves_files = NOTE not in summary or any(name in summary for name in _FILE_COUNTS)
     return Commit(
         version=snapshot["snapshot-id"],
         order=order_of(snapshot),
@@ -53,7 +55,7 @@ def commit_of(snapshot: Json) -> Commit:
     )
 
 
-def records_at(metadata: Metadata, snapshot: Json | None) -> Records:
+def records_at(metadata: Metadata, snapshot: Json | None, rows_at: Callable[[Json], int]) -> Records:
     """Those of the nearest ancestor of ours, so that a rollback takes the cursors back with the rows."""
     oldest = None
     for oldest in metadata.ancestry(snapshot):
@@ -62,13 +64,15 @@ def records_at(metadata: Metadata, snapshot: Json | None) -> Records:
     if oldest is None or RECORDS not in metadata.properties:
         return {}
     last = StoredRecords.parse(metadata.properties[RECORDS], f"the property {RECORDS}")
+    parent = oldest.get("parent-snapshot-id")
+    if parent == last.snapshot_id:
+        return last.records
+    # The line to our commit has expired. Upkeep keeps the number of rows, and a rollback seldom does.
     distance = order_of(oldest) - last.sequence_number
     is_abandoned = (
-        last.snapshot_id in metadata.snapshots
-        or distance < 1
-        or (distance == 1 and oldest.get("parent-snapshot-id") not in (None, last.snapshot_id))
+        last.snapshot_id in metadata.snapshots or distance < 1 or (distance == 1 and parent is not None)
     )
-    return {} if is_abandoned else last.records
+    return {} if is_abandoned or rows_at(oldest) != last.rows else last.records
 
 
 def _foreign_operation(summary: Json) -> Operation:

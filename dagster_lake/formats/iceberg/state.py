@@ -16,6 +16,7 @@ from dagster_lake.formats.iceberg.metadata import Metadata, damaged
 from dagster_lake.formats.iceberg.schemas import Json
 from dagster_lake.formats.iceberg.slices import IcebergSlice, SliceContext
 from dagster_lake.formats.iceberg.snapshots import order_of, records_at
+from dagster_lake.model.commit import Records
 from dagster_lake.model.format import NO_VERSION, TableState
 from dagster_lake.model.schema import FieldPath
 from dagster_lake.model.slice import Slice
@@ -38,8 +39,14 @@ class IcebergState(TableState):
             own if own is not None and metadata.schema_json(own) else metadata.json["current-schema-id"]
         )
         self.definition = metadata.definition(self.schema_id)
-        self.records = records_at(metadata, snapshot)
         self.outlives_expiry = any(ref["snapshot-id"] == self.version for ref in metadata.refs.values())
+
+    @cached_property
+    def records(self) -> Records:  # type: ignore[override]
+        def rows_at(snapshot: Json) -> int:
+            return IcebergState(self.reader, self.metadata, snapshot, is_head=False).row_count()
+
+        return records_at(self.metadata, self.snapshot, rows_at)
 
     @cached_property
     def manifests(self) -> list[Json]:

@@ -9,7 +9,7 @@ import polars as pl
 import pyarrow as pa
 from pyarrow import types
 
-from dagster_lake.formats.iceberg.values import Raw, ticks_a_day
+from dagster_lake.formats.iceberg.values import Raw, rounded_up, ticks_a_day
 
 _TIME_UNITS = ("year", "month", "day", "hour")
 _CALL = re.compile(r"\s*(\w+?)s?\s*\(\s*(?:(\d+)\s*,\s*)?(.+?)(?:\s*,\s*(\d+))?\s*\)\s*")
@@ -101,7 +101,9 @@ class Transform:
             # The lowest values wrap around when they are truncated.
             fits = types.is_decimal(kind) or high + self.width < 2**31 or 2**31 <= high < 2**63 - self.width
             return (low, high + self.width - 1) if fits else (None, None)
-        return low, high + "\U0010ffff" * 2 if isinstance(high, str) else None
+        if len(high) < self.width:
+            return low, high
+        return low, rounded_up(high + high, self.width)
 
     def _start(self, ordinal: int, kind: pa.DataType) -> int:
         if self.name == "hour":

@@ -1,6 +1,7 @@
 """Single values. A *raw* one is as Avro holds it: a count of days or microseconds, an unscaled decimal."""
 
 import struct
+import sys
 import uuid
 from collections.abc import Sequence
 from datetime import time
@@ -65,6 +66,19 @@ def encode_bound(value: Raw, kind: pa.DataType, *, is_upper: bool) -> bytes:
         value = value or (0.0 if is_upper else -0.0)  # Iceberg sorts -0.0 below 0.0.
         return struct.pack("<f" if kind == pa.float32() else "<d", value)
     return value.to_bytes(max(1, kind.bit_width // 8), "little", signed=True)
+
+
+def rounded_up(value: Raw, length: int) -> Raw:
+    """A short value that is above all that start like this one. None if there is none."""
+    if len(value) <= length:
+        return value
+    for end in reversed(range(length)):
+        if isinstance(value, bytes):
+            if value[end] < 0xFF:
+                return value[:end] + bytes([value[end] + 1])
+        elif (code := ord(value[end]) + 1) <= sys.maxunicode:
+            return value[:end] + chr(0xE000 if code == 0xD800 else code)  # Past the surrogates.
+    return None
 
 
 def ticks_a_day(kind: pa.DataType) -> int:
