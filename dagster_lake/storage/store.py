@@ -80,7 +80,8 @@ class Store:
         try:
             with self._attempt("list", folder):
                 self._fs.invalidate_cache(self._resolve(folder))
-                found = self._list_local(folder) if self._is_local else self._list_remote(folder)
+                listing = self._fs.ls(self._resolve(folder), detail=True)
+                found = (_entry(info) for info in listing if info["type"] == "file")
                 return sorted(found, key=lambda entry: entry.name)
         except MissingFileError:
             return []
@@ -160,17 +161,6 @@ class Store:
     def _is_reachable(self, path: str) -> bool:
         protocols = [self._fs.protocol] if isinstance(self._fs.protocol, str) else self._fs.protocol
         return (urlsplit(path).scheme or "file") in protocols
-
-    def _list_local(self, folder: str) -> Iterator[Entry]:
-        for path in self._fs.ls(self._resolve(folder), detail=False):
-            # Drafts of other writers vanish while we list, and that must not look like a missing folder.
-            with suppress(FileNotFoundError):
-                if (info := self._fs.info(path))["type"] == "file":
-                    yield _entry(info)
-
-    def _list_remote(self, folder: str) -> Iterator[Entry]:
-        listing = self._fs.ls(self._resolve(folder), detail=True)
-        return (_entry(info) for info in listing if info["type"] == "file")
 
     @contextmanager
     def _draft(self, path: str, data: bytes) -> Iterator[str]:

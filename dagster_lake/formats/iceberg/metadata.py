@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Self
 
 import pyarrow as pa
+from pydantic_core import from_json
 
 from dagster_lake.formats.iceberg.schemas import Json, field_id, parse_schema
 from dagster_lake.formats.iceberg.transforms import Transform
@@ -45,7 +46,7 @@ class Metadata:
     @classmethod
     def parse(cls, content: bytes, path: str) -> Self:
         try:
-            parsed = json.loads(gzip.decompress(content) if content[:2] == b"\x1f\x8b" else content)
+            parsed = from_json(gzip.decompress(content) if content[:2] == b"\x1f\x8b" else content)
             return cls.of(parsed, path)
         except (ValueError, KeyError, TypeError, OSError, EOFError, zlib.error, RecursionError) as error:
             raise damaged(path, error) from error

@@ -1,12 +1,15 @@
 """What says which metadata is current, and swaps it for the next: here, the folder's numbered files."""
 
 import gzip
-import json
 import logging
 import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import count
+
+from pydantic_core import to_json
 
 from dagster_lake.formats.iceberg.manifests import Files
 from dagster_lake.formats.iceberg.metadata import Metadata
@@ -18,6 +21,7 @@ METADATA_FILE = re.compile(r".*\.metadata\.json(\.gz)?")
 
 _NUMBERED = re.compile(r"v(\d+)(\.gz)?\.metadata\.json(\.gz)?")
 _CATALOGS = re.compile(r"(\d+)-[0-9a-fA-F-]{36}(\.gz)?\.metadata\.json(\.gz)?")
+_SUFFIXES = (".metadata.json", ".gz.metadata.json", ".metadata.json.gz")
 _HINT = "version-hint.text"
 _VERSION_1_ONLY = ("schema", "partition-spec")
 
@@ -52,7 +56,8 @@ class FolderPointer(Pointer):
         return self._store
 
     def exists(self) -> bool:
-        return any(METADATA_FILE.fullmatch(name) for name in self.store.names("metadata"))
+        has_hint = self.store.exists(f"metadata/{_HINT}")
+        return has_hint or any(map(METADATA_FILE.fullmatch, self.store.names("metadata")))
 
     def load(self) -> Metadata | None:
         try:
@@ -76,8 +81,7 @@ class FolderPointer(Pointer):
             old and (old.path, old.json.get("table-uuid"))
         ):
             return False
-        numbered = _NUMBERED.fullmatch(old.path.rpartition("/")[2]) if old else None
-        number = int(numbered[1]) + 1 if numbered else 1
+        number = _number(old.path) + 1 if old else 1
         if old:
             self.check_writable(old)
             most = max(1, int(old.properties.get("write.metadata.previous-versions-max", 100)))
@@ -88,9 +92,7 @@ class FolderPointer(Pointer):
             new = new | {"metadata-log": [*(new.get("metadata-log") or ()), previous][-most:]}
         if old is None or new["last-updated-ms"] == old.json["last-updated-ms"]:
             new = new | {"last-updated-ms": max(int(time.time() * 1000), new["last-updated-ms"])}
-        content = json.dumps(
-            {k: v for k, v in new.items() if k not in _VERSION_1_ONLY}, separators=(",", ":")
-        ).encode()
+        content = to_json({key: value for key, value in new.items() if key not in _VERSION_1_ONLY})
         # Engines race for the name that the table's own codec gives, so we must too.
         is_zipped = new.get("properties", {}).get("write.metadata.compression-codec", "").lower() == "gzip"
         path = f"metadata/v{number}{'.gz' * is_zipped}.metadata.json"
@@ -110,6 +112,9 @@ class FolderPointer(Pointer):
     def _newest(self) -> Metadata | None:
         if self._pinned:
             return self._read(self._pinned)
+        if self._last and not self._is_a_catalogs:
+            with suppress(MissingFileError):
+                return self._read(self._last_successor(self._last[1].path))
         names = self.store.names("metadata")
         own, catalogs = (_highest(names, pattern) for pattern in (_NUMBERED, _CATALOGS))
         # Some catalogs number their files as a folder table does, but they keep no hint.
@@ -125,11 +130,25 @@ class FolderPointer(Pointer):
         candidates = [self._read(f"metadata/{name}") for name in [*own, *catalogs]]
         return max(candidates, key=lambda each: each.json["last-updated-ms"], default=None)
 
+    def _last_successor(self, path: str) -> str:
+        """Cheaper than listing a folder that gains three files with each commit."""
+        for number in count(_number(path) + 1):
+            names = (f"metadata/v{number}{suffix}" for suffix in _SUFFIXES)
+            if (successor := next(filter(self.store.exists, names), None)) is None:
+                break
+            path = successor
+        return path
+
     def _read(self, path: str) -> Metadata:
         content, last = self.store.read(path), self._last
         if last is None or last[0] != content or last[1].path != path:
             self._last = last = content, Metadata.parse(content, path)
         return last[1]
+
+
+def _number(path: str) -> int:
+    numbered = _NUMBERED.fullmatch(path.rpartition("/")[2])
+    return int(numbered[1]) if numbered else 0
 
 
 def _highest(names: Sequence[str], pattern: re.Pattern[str]) -> list[str]:
