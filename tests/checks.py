@@ -11,6 +11,7 @@ from unittest.mock import patch
 import duckdb
 import polars as pl
 import pyarrow as pa
+import pytest
 from deltalake import DeltaTable
 from pyiceberg.table import StaticTable
 
@@ -18,6 +19,8 @@ from dagster_lake.storage.store import Store
 
 IS_COMPLETE_RUN = bool(os.environ.get("LAKE_TESTS_ALL"))
 """Set by `.ci/run`: longer property tests, the suites that need other programs, and no skipping."""
+
+slow = pytest.mark.skipif(not IS_COMPLETE_RUN, reason="it starts many processes, and runs in .ci/run")
 
 
 def bag(rows):

@@ -10,7 +10,7 @@ import polars as pl
 import pytest
 
 from dagster_lake import open_table
-from tests.checks import IS_COMPLETE_RUN, assert_others_agree, assert_rows
+from tests.checks import IS_COMPLETE_RUN, assert_others_agree, assert_rows, slow
 from tests.services import eventually, free_ports, running
 
 PROJECT = Path(__file__).parent.parent
@@ -29,7 +29,9 @@ def run(environment, *command):
     ).stdout
 
 
-def test_the_demo_and_then_a_tick_in_separate_processes(environment):
+@slow
+def test_the_demo_and_then_a_tick_in_separate_processes(environment, format):
+    environment["LAKE_FORMAT"] = format
     report = [
         line.split() for line in run(environment, sys.executable, "-m", "example_project.demo").splitlines()
     ]
@@ -55,6 +57,7 @@ def test_the_demo_and_then_a_tick_in_separate_processes(environment):
     )
     totals = latest.group_by(pl.col("region").str.to_uppercase()).agg(pl.sum("amount"), orders=pl.len())
     assert_rows(revenue.scan(), totals)
+    assert orders.format == format
     assert_others_agree(orders)
 
 
