@@ -88,20 +88,17 @@ def table_access(lake: LakeResource, key: dg.AssetKey, options: TableOptions) ->
         location = uri and Store(uri, storage_options).url
         listed = Access.in_catalog(_all_resolved(lake.catalog), key.path, storage_options, location)
         # `lake.table(key)` does not know the asset's format, so a table that exists decides.
-        if (
-            uri is None
-            or options.format == CATALOG_FORMAT
-            or (options.format is None and _is_listed(listed, uri, storage_options, new_format))
+        if listed.format.latest() is not None or (
+            new_format == CATALOG_FORMAT
+            and (uri is None or Access.at(uri, storage_options).format.latest() is None)
         ):
             return _of_format(listed, options.format)
-    assert uri is not None
+    if uri is None:
+        raise InputError(
+            f"the catalog cannot hold a {new_format} table. Give the resource a `root` or the asset a `uri`.",
+            key.to_user_string(),
+        )
     return _of_format(Access.at(uri, storage_options, new_format), options.format)
-
-
-def _is_listed(listed: Access, uri: str, storage_options: Mapping[str, str], new_format: str) -> bool:
-    if listed.format.latest() is not None:
-        return True
-    return new_format == CATALOG_FORMAT and Access.at(uri, storage_options).format.latest() is None
 
 
 def _of_format(access: Access, wanted: str | None) -> Access:

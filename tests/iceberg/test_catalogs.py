@@ -11,6 +11,7 @@ from pyiceberg.table.update import SetPropertiesUpdate
 from dagster_lake import (
     Changes,
     CommitUnknownError,
+    InputError,
     LakeIOManager,
     LakeResource,
     StorageError,
@@ -160,6 +161,30 @@ def test_formats_mix_under_one_root(tmp_path):
     assert [lake.table(name).format for name in ("bronze", "gold")] == ["delta", "iceberg"]
     assert open_table("gold", catalog=sqlite(tmp_path)).uri == str(tmp_path / "lake" / "gold")
     assert tuples(lake.table("gold").scan()) == [("a", 2)]
+
+
+def materialize_orders(lake, key, format):
+    orders = lake_asset(name="orders", mode="append", format=format)(lambda: rows([key], "a"))
+    dg.materialize([orders], resources={"io_manager": LakeIOManager(lake=lake)}, run_config=QUIET)
+
+
+def test_adding_a_catalog_does_not_hide_the_tables_under_the_root(tmp_path):
+    materialize_orders(LakeResource(root=tmp_path / "lake"), 1, "iceberg")
+    lake = LakeResource(root=tmp_path / "lake", catalog=sqlite(tmp_path))
+    materialize_orders(lake, 2, "iceberg")
+    assert_rows(lake.table("orders").scan(), rows([1, 2], "a"))
+
+
+def test_another_format_does_not_start_a_second_table_beside_the_catalogs(tmp_path):
+    lake = LakeResource(root=tmp_path / "lake", catalog=sqlite(tmp_path))
+    materialize_orders(lake, 1, "iceberg")
+    with pytest.raises(InputError, match="its format is iceberg, not delta"):
+        materialize_orders(lake, 2, "delta")
+
+
+def test_a_delta_table_needs_a_folder(tmp_path):
+    with pytest.raises(InputError, match="Give the resource a `root`"):
+        materialize_orders(LakeResource(catalog=sqlite(tmp_path), format="delta"), 1, None)
 
 
 def test_a_catalog_that_fails_is_not_taken_for_no_table_and_keeps_its_secrets(tmp_path):
