@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import pyarrow as pa
 from pyarrow import types
 
-from dagster_lake.model.errors import unsupported
+from dagster_lake.model.errors import UnsupportedError, unsupported
 
 # How many decimal digits each integer type needs, as the formats count them.
 _DIGITS = {pa.int8(): 10, pa.int16(): 10, pa.int32(): 10, pa.int64(): 20}
@@ -95,6 +95,13 @@ def parse_primitive(text: str, known: Mapping[str, pa.DataType]) -> pa.DataType:
     if text not in known:
         raise unsupported(f"a column of type {text!r}", "read")
     return known[text]
+
+
+def no_such_type(column: str, kind: pa.DataType, format_name: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"column {column!r} is {type_name(kind)}, a type that {format_name} does not have. "
+        "Cast it to a number or to text."
+    )
 
 
 def type_name(kind: pa.DataType) -> str:

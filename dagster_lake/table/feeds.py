@@ -17,7 +17,7 @@ from dagster_lake.model.slice import Slice
 from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.table.access import Access
 from dagster_lake.table.change_reader import STEP, ChangeReader, as_kind
-from dagster_lake.table.changes import KIND, Feed, has_rows, labels
+from dagster_lake.table.changes import KIND, Feed, labels
 from dagster_lake.table.holds import floor_of
 from dagster_lake.table.movement import Movement, fold
 from dagster_lake.table.multisets import join_on, without
@@ -203,7 +203,7 @@ class _NetFeed(Feed):
         )
         if self._reader.where is None and (born != died or not born):
             return born == died
-        return not has_rows(self.labelled())
+        return super().is_empty()
 
     @cached_property
     def _net(self) -> pl.DataFrame:
@@ -237,7 +237,8 @@ class _CommitFeed(Feed):
         takes_back = not self._appends_only and any(
             files.feed or moves.died for _, files, moves in self._steps
         )
-        return super().of_kind(*kinds) if takes_back or "insert" in kinds else super().of_kind(*kinds).clear()
+        rows = super().of_kind(*kinds)
+        return rows if takes_back or "insert" in kinds else rows.clear()
 
     def _changes(
         self, step: int, files: CommitFiles, movement: Movement, names: list[str]

@@ -6,7 +6,6 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import types
 
-from dagster_lake.model.errors import UnsupportedError
 from dagster_lake.model.schema import (
     FIELD_ID,
     MATCH_BY_ID,
@@ -15,7 +14,7 @@ from dagster_lake.model.schema import (
     annotation,
     stored_name,
 )
-from dagster_lake.model.types import is_list, parse_primitive, type_name
+from dagster_lake.model.types import is_list, no_such_type, parse_primitive
 
 _ID = "delta.columnMapping.id"
 _PHYSICAL_NAME = "delta.columnMapping.physicalName"
@@ -92,10 +91,7 @@ def serialize_type(kind: pa.DataType, column: str) -> str | dict[str, Any]:
     if types.is_decimal128(kind) and kind.scale >= 0:
         return f"decimal({kind.precision},{kind.scale})"
     if kind not in _NAMES:
-        raise UnsupportedError(
-            f"column {column!r} is {type_name(kind)}, a type that Delta does not have. "
-            "Cast it to a number or to text."
-        )
+        raise no_such_type(column, kind, "Delta")
     return _NAMES[kind]
 
 

@@ -9,10 +9,15 @@ import pyarrow as pa
 from pyarrow import types
 
 from dagster_lake.formats.iceberg.values import parse_json_value
-from dagster_lake.model.errors import UnsupportedError
 from dagster_lake.model.reshape import with_default
 from dagster_lake.model.schema import FIELD_ID, FORMER_NAMES, MATCH_BY_ID, NATIVE, annotated, annotation
-from dagster_lake.model.types import children, is_list, parse_primitive, type_name, with_children
+from dagster_lake.model.types import (
+    children,
+    is_list,
+    no_such_type,
+    parse_primitive,
+    with_children,
+)
 
 Json = dict[str, Any]
 
@@ -69,10 +74,7 @@ def serialize_type(field: pa.Field, column: str) -> str | Json:
     if types.is_decimal128(kind) and kind.scale >= 0:
         return f"decimal({kind.precision}, {kind.scale})"
     if kind not in _NAMES:
-        raise UnsupportedError(
-            f"column {column!r} is {type_name(kind)}, a type that Iceberg does not have. "
-            "Cast it to a number or to text."
-        )
+        raise no_such_type(column, kind, "Iceberg")
     return native(field).get("type") or _NAMES[kind]
 
 
