@@ -1,6 +1,7 @@
 """Assertions that many tests share, and the other engines that judge what we write."""
 
 import os
+import re
 from collections import Counter
 from contextlib import contextmanager
 from functools import cache
@@ -13,6 +14,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 from deltalake import DeltaTable
+from hudi import HudiFileGroupReader, HudiReadOptions, HudiTable
 from pyiceberg.table import StaticTable
 
 from dagster_lake.storage.store import Store
@@ -63,7 +65,24 @@ def pyiceberg_rows(table):
     return pyiceberg_table(table).scan().to_arrow()
 
 
-OTHER_READERS = {"delta": [deltalake_rows, duckdb_rows], "iceberg": [pyiceberg_rows, duckdb_rows]}
+def hudi_rows(table, options=None):
+    if pa.timestamp("us") in table.schema.types:
+        # Its table reader panics on a zoneless timestamp, so it is handed the slices.
+        slices = [group.paths for group in table._access.head().groups]
+        batches = [
+            HudiFileGroupReader(table.uri).read_file_slice_from_paths(base, logs) for base, *logs in slices
+        ]
+    else:
+        batches = HudiTable(table.uri).read(options or HudiReadOptions())
+    rows = pa.Table.from_batches(batches) if batches else HudiTable(table.uri).get_schema().empty_table()
+    return rows.select([name for name in rows.column_names if not name.startswith("_hoodie_")])
+
+
+OTHER_READERS = {
+    "delta": [deltalake_rows, duckdb_rows],
+    "iceberg": [pyiceberg_rows, duckdb_rows],
+    "hudi": [hudi_rows],
+}
 
 
 def assert_others_agree(table):
@@ -76,6 +95,16 @@ def assert_others_agree(table):
             assert bag(theirs) == bag(ours), read.__name__
         else:
             assert theirs.cast(ours.schema).sort(pl.all()).equals(ours.sort(pl.all())), read.__name__
+
+
+def data_files(table):
+    """Those on disk, whether or not a version has them."""
+    paths = (path.relative_to(table.uri) for path in files_of(table))
+    return [
+        path
+        for path in paths
+        if re.match(r"part-.*parquet$|.*-0_.*(parquet$|\.log\.)", path.name) or "drafts" in path.parts
+    ]
 
 
 def files_of(table):

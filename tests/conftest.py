@@ -17,7 +17,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-FORMATS = ["delta", "iceberg"]
+FORMATS = ["delta", "iceberg", "hudi"]
 
 
 @pytest.fixture(params=FORMATS)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dagster_lake.formats.delta.format import DeltaFormat
+from dagster_lake.formats.hudi.format import HudiFormat
 from dagster_lake.formats.iceberg.format import IcebergFormat
 from dagster_lake.formats.located import LocatedFormat
 from dagster_lake.model.errors import InputError
@@ -15,9 +16,11 @@ DEFAULT_FORMAT = DeltaFormat.name
 CATALOG_FORMAT = IcebergFormat.name
 """The format of the tables that a catalog keeps."""
 
-_FORMATS: dict[str, type[DeltaFormat | IcebergFormat]] = {
-    kind.name: kind for kind in (DeltaFormat, IcebergFormat)
+_FORMATS: dict[str, type[DeltaFormat | IcebergFormat | HudiFormat]] = {
+    kind.name: kind for kind in (DeltaFormat, IcebergFormat, HudiFormat)
 }
+METADATA_FOLDERS = {kind.folder: name for name, kind in _FORMATS.items()}
+"""The format that each is the sign of."""
 
 
 def format_icon(name: str) -> str:

@@ -65,6 +65,16 @@ class Commit:
 
 
 @dataclass(frozen=True)
+class Unfinished:
+    """A commit that was announced and has not landed. No reader sees its rows."""
+
+    version: int
+    timestamp: datetime
+    operation: Operation
+    state: str
+
+
+@dataclass(frozen=True)
 class CommitFiles:
     """The slices that one commit changed. One whose mask changed is both removed and added."""
 
@@ -97,6 +107,10 @@ class Edit:
     removed: list[Slice] = field(default_factory=list)
     masked: list[tuple[Slice, BitMap]] = field(default_factory=list)
     """Slices that stay, each with all of its dead positions, old and new."""
+    rewritten: list[tuple[Slice, BitMap]] = field(default_factory=list)
+    """Slices that a format which places rows is to write anew, without these positions."""
+    repacked: list[tuple[list[Slice], list[NewFile]]] = field(default_factory=list)
+    """For a compaction: which of the added files hold the rows of which removed slices."""
     revived: list[Slice] = field(default_factory=list)
     """Slices of an earlier version that return."""
     feed: list[NewFile] = field(default_factory=list)
@@ -110,7 +124,7 @@ class Edit:
 
     @property
     def changes_files(self) -> bool:
-        return bool(self.added or self.removed or self.masked or self.revived)
+        return bool(self.added or self.removed or self.masked or self.rewritten or self.revived)
 
     @property
     def changes_rows(self) -> bool:

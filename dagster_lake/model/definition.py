@@ -18,9 +18,12 @@ class Definition:
     """Named SQL conditions that every row meets."""
     generated: tuple[str, ...] = ()
     """The columns that the table computes from its others."""
+    key_is_derived: bool = False
+    """The key is a fact about a query, not a choice, so it may be null or of any type."""
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Definition):
             return NotImplemented
-        same_options = {**vars(self), "schema": None} == {**vars(other), "schema": None}
+        ignored = {"schema": None, "key_is_derived": None}
+        same_options = vars(self) | ignored == vars(other) | ignored
         return same_options and self.schema.equals(other.schema, check_metadata=True)

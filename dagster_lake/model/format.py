@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple
 import polars as pl
 import pyarrow as pa
 
-from dagster_lake.model.commit import Commit, CommitFiles, Edit, Note, Records
+from dagster_lake.model.commit import Commit, CommitFiles, Edit, Note, Records, Unfinished
 from dagster_lake.model.definition import Definition
 from dagster_lake.model.errors import UnsupportedError
 from dagster_lake.model.schema import FieldPath
@@ -18,6 +18,9 @@ from dagster_lake.model.statistics import Bounds
 
 NO_VERSION = -1
 """The version of a table that exists and has no commit yet."""
+
+DRAFTS = "_lake/drafts"
+"""Where rows wait for a format that places them."""
 
 
 class TableState(ABC):
@@ -40,6 +43,14 @@ class TableState(ABC):
 
     def earlier_schema(self, schema_id: int) -> pa.Schema | None:
         return None
+
+    def without_logs(self) -> "TableState":
+        """As readers see it that skip the changes logged beside the files."""
+        return self
+
+    def with_meta_columns(self) -> "TableState":
+        """With the columns that the format adds to each row."""
+        return self
 
     def narrowed(self, paths: Sequence[FieldPath], may_match: Callable[[Bounds], pl.Series]) -> "TableState":
         """Without the groups of slices that `may_match` rules out by their joint bounds."""
@@ -65,6 +76,8 @@ class FileTuning:
     """The fields to keep statistics for."""
     packed: Sequence[str]
     """Integer columns to store as differences, which decode several times faster."""
+    decimals_as_bytes: bool = False
+    """Even those that would fit an integer."""
 
 
 @dataclass(frozen=True)
@@ -108,11 +121,13 @@ class Layout(ABC):
     """The order of the rows in each file."""
     revives_files: bool = True
     """Whether a file that was removed may be added again. If not, a restore copies its rows."""
+    places_rows: bool = False
+    """Whether new files are only drafts, whose rows `publish` moves to where their keys belong."""
     append_only: bool = False
     wants_feed: bool = False
     """Whether a commit that changes stored rows must come with change files."""
     lineage: Sequence[pa.Field]
-    """The hidden fields ROW_ID and ROW_VERSION, if the table wants them kept when rows are rewritten."""
+    """Hidden fields to keep when rows are rewritten. An updated row keeps only ROW_ID."""
 
     @abstractmethod
     def new_path(self, partition: Mapping[str, pa.Scalar], *, feed: bool) -> str:
@@ -125,6 +140,8 @@ class TableFormat(ABC):
     name: ClassVar[str]
     icon: ClassVar[str]
     """The format's kind in the Dagster UI."""
+    folder: ClassVar[str]
+    """Where in the table's folder its metadata is."""
 
     @abstractmethod
     def exists(self) -> bool:
@@ -167,6 +184,10 @@ class TableFormat(ABC):
         """Do the optional work that follows a commit, such as a checkpoint."""
         return
 
+    def unfinished(self) -> list[Unfinished]:
+        """Newest first."""
+        return []
+
     def named_versions(self) -> dict[str, int]:
         """Tags and branches."""
         return {}
@@ -181,3 +202,10 @@ class TableFormat(ABC):
     @abstractmethod
     def expire(self, floor: TableState, *, force: bool, dry_run: bool) -> Sequence[str]:
         """Delete what only versions before `floor` need, by the newest state. Returns the data files."""
+
+    @abstractmethod
+    def orphans(self, paths: Sequence[str], before: datetime, *, dry_run: bool) -> Sequence[str]:
+        """Which of these files are of the format's kinds and of no version. A read that fails stops it.
+
+        Unless it is a dry run, commits that were left unfinished before that time are rolled back.
+        """

@@ -13,6 +13,7 @@ from dagster_lake.model.schema import (
     FIELD_ID,
     FORMER_NAMES,
     MATCH_BY_ID,
+    SPELLS_INTEGERS,
     annotated,
     annotation,
     stored_name,
@@ -91,6 +92,8 @@ def _reshape(values: pa.Array, wanted: pa.Field, match: Matcher, path: str) -> p
         return pa.nulls(len(values), roomy(wanted.type))
     if shape(values.type) != shape(wanted.type):
         raise _mismatch(values, wanted, path)
+    if match is by_stored_field and types.is_integer(values.type) and annotation(wanted, SPELLS_INTEGERS):
+        values = values.cast(pa.large_string())
     if shape(wanted.type) == "leaf":
         return _cast(values, wanted, path)
 

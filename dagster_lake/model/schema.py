@@ -18,6 +18,8 @@ FORMER_NAMES = b"lake:former_names"
 """As a JSON list, the names under which a file without ids may hold the field."""
 DEFAULT = b"lake:default"
 """The value of the field in a file that lacks it."""
+SPELLS_INTEGERS = b"lake:spells_integers"
+"""Present on a text field that older files may hold as integers."""
 NATIVE = b"lake:native"
 """What the format keeps about the field. Shared code only carries it along."""
 

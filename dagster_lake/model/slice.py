@@ -38,6 +38,11 @@ class Slice(ABC):
     @abstractmethod
     def dead_rows(self) -> int: ...
 
+    @property
+    def has_logs(self) -> bool:
+        """Whether some of its changes are hidden from readers of the file alone, until it is compacted."""
+        return False
+
     @abstractmethod
     def blocks(self, schema: pa.Schema) -> list[Block]:
         """The rows, with the fields of `schema`, which may be that of another version."""

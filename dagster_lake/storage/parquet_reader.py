@@ -15,10 +15,14 @@ from dagster_lake.storage.store import Store
 
 
 def parquet_blocks(
-    store: Store, path: str, schema: pa.Schema, constants: Mapping[str, pa.Scalar]
+    store: Store,
+    path: str,
+    schema: pa.Schema,
+    constants: Mapping[str, pa.Scalar],
+    content: bytes | None = None,
 ) -> list[Block]:
-    """One block a row group."""
-    with open_parquet(store, path) as file:
+    """One block a row group. `content` is Parquet that is embedded in the file."""
+    with open_parquet(store, path, content=content) as file:
         footer, stored = file.metadata, list(file.schema_arrow)
     columns = FileColumns(path, stored, schema, constants)
     # By number, since a name with a dot in it would be taken for a nested field.
@@ -28,7 +32,7 @@ def parquet_blocks(
     def read(group: int, rows: int) -> pa.Table:
         if not leaves:
             return columns.assemble([], rows)
-        with open_parquet(store, path, footer) as file:
+        with open_parquet(store, path, footer, content) as file:
             held = file.reader.read_row_group(group, column_indices=leaves, use_threads=False)
         return columns.assemble(held.columns, rows)
 
@@ -41,8 +45,10 @@ def parquet_blocks(
 
 
 @contextmanager
-def open_parquet(store: Store, path: str, footer: pq.FileMetaData | None = None) -> Iterator[pq.ParquetFile]:
-    with store.reader(path) as file:
+def open_parquet(
+    store: Store, path: str, footer: pq.FileMetaData | None = None, content: bytes | None = None
+) -> Iterator[pq.ParquetFile]:
+    with store.reader(path) if content is None else pa.BufferReader(content) as file:
         try:
             # Arrow's own threads must not touch a Python file: they can outlive the interpreter.
             yield pq.ParquetFile(

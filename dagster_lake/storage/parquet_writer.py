@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from typing import Protocol
 
 import polars as pl
 import pyarrow as pa
@@ -15,7 +16,6 @@ from dagster_lake.model.reshape import by_name, relabel, reshape_column
 from dagster_lake.model.schema import FIELD_ID, FieldPath, annotation, leaf, stored_name, struct_leaves
 from dagster_lake.model.statistics import Measure, statistic
 from dagster_lake.model.types import children, shape, with_children
-from dagster_lake.storage.store import Store
 
 ROW_GROUP_ROWS = 128 * 1024
 """Small enough that fetching a few changed rows decodes little else."""
@@ -23,17 +23,25 @@ ROW_GROUP_ROWS = 128 * 1024
 _SAMPLE_ROWS = 8192
 
 
+class Sink(Protocol):
+    path: str
+    size: int
+    closed: bool
+
+    def write(self, data: bytes) -> int: ...
+
+    def close(self) -> None: ...
+
+
 class ParquetFileWriter:
-    def __init__(
-        self, store: Store, path: str, schema: pa.Schema, tuning: FileTuning, sample: pl.DataFrame
-    ) -> None:
+    def __init__(self, upload: Sink, schema: pa.Schema, tuning: FileTuning, sample: pl.DataFrame) -> None:
         """`sample` is some of the rows to come, from which encodings are chosen."""
         self._schema = schema
         self._stored = pa.schema([_as_stored(field) for field in schema])
         self._measures = _measures(schema, tuning.measured)
         self._partials: list[pl.DataFrame] = []
         self._rows = 0
-        self._upload = store.create(path)
+        self._upload = upload
         packed = [stored_name(field) for field in schema if field.name in tuning.packed]
         self._writer = pq.ParquetWriter(
             self._upload,
@@ -43,7 +51,7 @@ class ParquetFileWriter:
             column_encoding=dict.fromkeys(packed, "DELTA_BINARY_PACKED"),
             data_page_version="1.0",  # Not every engine reads version 2.
             store_schema=False,
-            store_decimal_as_integer=True,
+            store_decimal_as_integer=not tuning.decimals_as_bytes,
             write_page_checksum=True,
         )
 
@@ -69,7 +77,7 @@ class ParquetFileWriter:
     def finish(self, partition: Mapping[str, pa.Scalar]) -> NewFile:
         self._writer.close()
         self._upload.close()
-        statistics = self._partials[0]
+        statistics = self._partials[0] if self._partials else pl.DataFrame()
         if len(self._partials) > 1:
             statistics = pl.concat(self._partials).select(
                 pl.col("^min .*$").min(), pl.col("^max .*$").max(), pl.col("^(len|nulls .*|nans .*)$").sum()

@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -24,6 +24,18 @@ class Entry:
     name: str
     size: int
     modified: datetime
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: str
+    """Empty for the table's own."""
+    files: Sequence[Entry]
+    folders: Sequence[str]
+    is_link: bool
+
+    def child(self, name: str) -> str:
+        return f"{self.path}/{name}" if self.path else name
 
 
 class Store:
@@ -67,24 +79,25 @@ class Store:
             yield file
 
     def exists(self, path: str) -> bool:
-        # Not `fs.exists`, which answers False when the request fails.
-        try:
-            with self._attempt("look for", path):
-                self._fs.info(self._resolve(path))
-        except MissingFileError:
-            return False
-        return True
+        return self._info(path) is not None
+
+    def entry(self, path: str) -> Entry | None:
+        """The file as it is now."""
+        self._fs.invalidate_cache(self._resolve(path))
+        info = self._info(path)
+        return info and _entry(info)
+
+    def walk(self, enters: Callable[[Folder, str], bool]) -> Iterator[Folder]:
+        """Every folder that `enters` lets in by its parent and name. Unlike fsspec's, it hides no failure."""
+        level = [""]
+        while level:
+            found = list(ordered_map(self._folder, level))
+            yield from found
+            level = [each.child(name) for each in found for name in each.folders if enters(each, name)]
 
     def list(self, folder: str) -> list[Entry]:
         """The files directly in a folder, now. A folder that does not exist has none."""
-        try:
-            with self._attempt("list", folder):
-                self._fs.invalidate_cache(self._resolve(folder))
-                listing = self._fs.ls(self._resolve(folder), detail=True)
-                found = (_entry(info) for info in listing if info["type"] == "file")
-                return sorted(found, key=lambda entry: entry.name)
-        except MissingFileError:
-            return []
+        return sorted(self._folder(folder).files, key=lambda entry: entry.name)
 
     def names(self, folder: str) -> Sequence[str]:
         """Like `list`, and cheaper."""
@@ -146,6 +159,26 @@ class Store:
                 return None
             path = self._resolve(path).removeprefix(f"{self._root}/")
         return None if ".." in path.split("/") else path
+
+    def _info(self, path: str) -> Any:
+        # Not `fs.exists`, which answers False when the request fails.
+        with suppress(MissingFileError), self._attempt("look for", path):
+            return self._fs.info(self._resolve(path))
+        return None
+
+    def _folder(self, path: str) -> Folder:
+        place, listing = self._resolve(path).rstrip("/"), []
+        with suppress(MissingFileError), self._attempt("list", path):
+            self._fs.invalidate_cache(place)
+            listing = self._fs.ls(place, detail=True)
+        # Object stores may list a marker for the folder itself.
+        listing = [info for info in listing if info["name"].rstrip("/") != place]
+        return Folder(
+            path,
+            [_entry(info) for info in listing if info["type"] == "file"],
+            [info["name"].rstrip("/").rpartition("/")[2] for info in listing if info["type"] == "directory"],
+            self._is_local and bool(path) and os.path.islink(place),
+        )
 
     def _resolve(self, path: str) -> str:
         if not _is_absolute(path):

@@ -72,10 +72,12 @@ class ChangeReader:
             self.stream(moves, names), project(self.definition.schema, names), **{STEP: pl.Int64()}
         )
 
-    def net(self, movement: Movement) -> pl.DataFrame:
+    def net(self, movement: Movement, *, exact_steps: bool = False) -> pl.DataFrame:
         """The rows that differ, with their KIND and STEP: first those that go, then those that come."""
         all_born, all_died = self.gather(movement.born, self.names), self.gather(movement.died, self.names)
         born, died = without(all_born, all_died, self.names), without(all_died, all_born, self.names)
+        if exact_steps and movement.passing:
+            born, died = self._before_copies(born, died, all_born, all_died, movement)
         if not self.key:
             return pl.concat([as_kind(died, "delete"), as_kind(born, "insert")])
         partner = {_OTHER_STEP: pl.col(STEP)}
@@ -94,6 +96,32 @@ class ChangeReader:
             )
         )
         return pl.concat([self.dated(died, movement, all_died), born.sort(STEP, maintain_order=True)])
+
+    def _before_copies(
+        self,
+        born: pl.DataFrame,
+        died: pl.DataFrame,
+        all_born: pl.DataFrame,
+        all_died: pl.DataFrame,
+        movement: Movement,
+    ) -> tuple[pl.DataFrame, pl.DataFrame]:
+        """Each row with the last commit that really brought or took it, and not one that only copied it."""
+        changed = pl.concat([born, died]).select(columns(self.names))
+        came, went = [all_born], [all_died]
+        for moved in movement.passing:
+            for rows in self.stream([moved], self.names):
+                went.append(join_on(rows.select(columns(all_died.columns)), changed, self.names, "semi"))
+                came.append(went[-1].with_columns(pl.lit(moved.first_step, pl.Int64).alias(STEP)))
+
+        def dated(rows: pl.DataFrame, own: list[pl.DataFrame], others: list[pl.DataFrame]) -> pl.DataFrame:
+            real = without(pl.concat(own), pl.concat(others), [*self.names, STEP])
+            last = real.group_by(columns(self.names)).agg(pl.col(STEP).max().alias(_OTHER_STEP))
+            # Of several equal rows, each came in its own commit.
+            step = pl.min_horizontal(STEP, _OTHER_STEP) if own is came else pl.col(_OTHER_STEP)
+            rows = join_on(rows, last, self.names, "left").with_columns(step.alias(STEP))
+            return rows.drop(_OTHER_STEP).sort(STEP, maintain_order=True)
+
+        return dated(born, came, went), dated(died, went, came)
 
     def dated(self, died: pl.DataFrame, movement: Movement, all_died: pl.DataFrame) -> pl.DataFrame:
         """A key that was updated and then deleted carries the commit of the delete."""

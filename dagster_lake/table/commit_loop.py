@@ -145,7 +145,8 @@ def commit(access: Access, write: Write, terms: Terms | None = None) -> WriteRes
                     edit.records[LAST_WRITE] = digest(terms.identity.id)
                 note = _note(access, base, edit, commit_id, terms)
                 # From here on the files may be the table's, until we know that they are not.
-                keep = {*attempt.paths, *(file.path for file in edit.added)}
+                added = {file.path for file in edit.added}
+                keep = {*attempt.paths} - added if attempt.layout.places_rows else {*attempt.paths, *added}
                 if (version := _publish(access, attempt, edit, note)) is not None:
                     _tidy(access, version, attempt.layout)
                     return result_of(version, note)
@@ -274,5 +275,5 @@ def _tidy(access: Access, version: int, layout: Layout) -> None:
     except LakeError as error:
         # Raising would invite the caller to write the rows a second time.
         logging.getLogger(__name__).warning(
-            "Version %s is committed, but its checkpoint failed. %s", version, error
+            "Version %s is committed, but the tidying after it failed. %s", version, error
         )

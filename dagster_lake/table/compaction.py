@@ -1,7 +1,7 @@
 """Pack small and partly dead files into full ones, without changing a row."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 from dagster_lake.model.commit import Edit, NewFile, Operation
@@ -64,6 +64,7 @@ class _Compaction(Write):
             if all((piece.path, piece.mask_id) in current for piece in group):
                 self.last.removed += group
                 self.last.added += files
+                self.last.repacked.append((group, files))
         return self.last
 
     def lasting_files(self) -> Iterable[str]:
@@ -73,15 +74,20 @@ class _Compaction(Write):
         """One group a partition, so that at most one small file is left and a second run finds no work."""
         assert attempt.base is not None
         schema = polars_schema(attempt.layout.definition.schema)
-        groups = defaultdict(list)
+        groups = defaultdict[Hashable, list[Slice]](list)
         for piece in matching_slices(
             attempt.base, None if self._where is None else condition(self._where, schema)
         ):
-            if piece.size < self._target_size * _SMALL_SHARE or self._is_too_dead(piece):
+            is_small = piece.size < self._target_size * _SMALL_SHARE
+            if piece.has_logs and not is_small:
+                groups[piece].append(piece)  # Alone, so that its rows stay where other writers look for them.
+            elif is_small or self._needs_rewrite(piece):
                 groups[piece.partition].append(piece)
-        return [group for group in groups.values() if len(group) > 1 or self._is_too_dead(group[0])]
+        return [group for group in groups.values() if len(group) > 1 or self._needs_rewrite(group[0])]
 
-    def _is_too_dead(self, piece: Slice) -> bool:
+    def _needs_rewrite(self, piece: Slice) -> bool:
+        if piece.has_logs:
+            return True
         return piece.dead_rows > 0 and (self._purge or piece.dead_rows >= piece.row_count() * _DEAD_SHARE)
 
     def _pack(self, attempt: Attempt, group: list[Slice]) -> list[NewFile]:

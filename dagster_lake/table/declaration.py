@@ -26,6 +26,7 @@ class Declaration:
     sort_by: Sequence[str] | None = None
     prefers_merge_on_read: bool = False
     """For a new table whose rows will change although it has no key."""
+    key_is_derived: bool = False
 
     def __post_init__(self) -> None:
         if self.row_updates not in (None, *get_args(RowUpdates)):
@@ -49,6 +50,7 @@ class Declaration:
         return replace(
             existing,
             primary_key=key,
+            key_is_derived=existing.key_is_derived if self.primary_key is None else self.key_is_derived,
             partition_by=partition_by,
             sort_by=existing.sort_by if self.sort_by is None else tuple(self.sort_by),
             merge_on_read=self.row_updates == "merge_on_read" if self.row_updates else existing.merge_on_read,

@@ -31,13 +31,7 @@ class ExpiryResult:
 def expire(access: Access, older_than: timedelta, keep_last: int, dry_run: bool, force: bool) -> ExpiryResult:
     if not isinstance(older_than, timedelta) or older_than < timedelta(0) or keep_last < 1:
         raise InputError("`older_than` must be a timedelta of zero or more, and `keep_last` at least 1.")
-    if older_than < MINIMUM_AGE and not force:
-        raise InputError(
-            f"older_than={older_than} could delete files under a running reader. "
-            "Give an hour or more, or pass force=True."
-        )
-    head = access.head()
-    access.format.layout(head, head.definition, keeps_files=True)  # Refuses a table that we cannot write.
+    head = head_to_delete_from(access, older_than, force)
     retention = access.format.retention(head)
     if not force:
         older_than, keep_last = max(older_than, retention.age), max(keep_last, retention.versions)
@@ -68,6 +62,17 @@ def expire(access: Access, older_than: timedelta, keep_last: int, dry_run: bool,
     if not dry_run:
         drop_floors_below(access, floor)
     return ExpiryResult(floor.version, sum(each.order < floor.order for each in commits), doomed, held_by)
+
+
+def head_to_delete_from(access: Access, older_than: timedelta, force: bool) -> TableState:
+    if older_than < MINIMUM_AGE and not force:
+        raise InputError(
+            f"older_than={older_than} could delete files under a running reader or writer. "
+            "Give an hour or more, or pass force=True."
+        )
+    head = access.head()
+    access.format.layout(head, head.definition, keeps_files=True)  # Refuses a table that we cannot write.
+    return head
 
 
 def _floor(access: Access, head: TableState, wanted: Sequence[Commit]) -> tuple[TableState | None, list[str]]:

@@ -17,7 +17,7 @@ from dagster_lake.model.slice import Slice
 from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.table.access import Access
 from dagster_lake.table.change_reader import STEP, ChangeReader, as_kind
-from dagster_lake.table.changes import KIND, Feed, labels
+from dagster_lake.table.changes import KIND, TIME, VERSION, Feed, labels
 from dagster_lake.table.holds import floor_of
 from dagster_lake.table.movement import Movement, fold
 from dagster_lake.table.multisets import join_on, without
@@ -146,7 +146,10 @@ class _NetFeed(Feed):
 
     def labelled(self) -> pl.LazyFrame:
         def produce(names: list[str]) -> Iterator[pl.DataFrame]:
-            if self._movement.died:
+            # Telling who copied a row from who changed it takes a read of the files in between.
+            if self._movement.passing and not {VERSION, TIME}.isdisjoint(self.labelled_reads[-1]):
+                yield self._dated_net
+            elif self._movement.died:
                 yield self._net
             else:
                 yield from (
@@ -208,6 +211,10 @@ class _NetFeed(Feed):
     @cached_property
     def _net(self) -> pl.DataFrame:
         return self._reader.net(self._movement)
+
+    @cached_property
+    def _dated_net(self) -> pl.DataFrame:
+        return self._reader.net(self._movement, exact_steps=True)
 
 
 class _CommitFeed(Feed):

@@ -18,6 +18,8 @@ class Moved:
     positions: BitMap
     step: int
     """Which commit of the run moved them."""
+    first_step: int | None = None
+    """For rows that came and went, the commit that brought them."""
 
 
 @dataclass
@@ -57,8 +59,11 @@ def fold(commits: Sequence[CommitFiles], first_step: int = 0) -> Movement:
             continue
         born, died = moved_rows(files.added, files.removed)
         for piece, positions in died.items():
+            movement.passing += [
+                Moved(piece, positions & earlier.positions, step, earlier.step)
+                for earlier in born_in[piece.path]
+            ]
             left = _cancel(positions, born_in[piece.path])
-            movement.passing.append(Moved(piece, positions - left, step))
             movement.died.append(Moved(piece, left, step))
             died_in[piece.path].append(movement.died[-1])
         for piece, positions in born.items():

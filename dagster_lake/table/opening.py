@@ -51,7 +51,7 @@ def create_table(
 ) -> Table:
     """Create an empty table from a Polars or Arrow schema.
 
-    `format` is "delta" (the default) or "iceberg", which is also the format of a `catalog`'s tables. In a
+    `format` is "delta" (the default), "hudi" or "iceberg", which is the format of a `catalog`'s tables. In a
     catalog, `uri` is the table's name, and `location` says where it goes if the catalog is not to choose.
     A table with a `primary_key` defaults to `row_updates="merge_on_read"`, others to `"copy_on_write"`.
     """

@@ -1,13 +1,14 @@
 """Refresh a table from the changes of its sources, exactly once."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cached_property
 from typing import Literal, cast
 
 from dagster_lake.model.commit import Edit, Operation
-from dagster_lake.model.errors import ConflictError, GapError, concerning
+from dagster_lake.model.errors import ConflictError, GapError, VersionNotFoundError, concerning
 from dagster_lake.table.access import Access
 from dagster_lake.table.changes import Feed
 from dagster_lake.table.commit_loop import (
@@ -158,9 +159,12 @@ def earlier_outcome(target: Access, identity: WriteIdentity, *, is_repeatable: b
     if (head := target.format.latest()) is None:
         return None
     last = commit_of_write(target, head, identity.id, identity.first_tried - _CLOCK_SKEW)
-    if last and last.note and last.note.write_id == identity.id:
-        return Outcome(result_of(last.version, last.note), cast(RefreshKind, last.note.refresh), reason)
-    if head.records.get(LAST_WRITE) == digest(identity.id):
+    note = last.note if last and last.note and last.note.write_id == identity.id else None
+    if last and note:
+        with suppress(VersionNotFoundError):  # A commit can outlast its version's files.
+            target.format.state(last.version)
+            return Outcome(result_of(last.version, note), cast(RefreshKind, note.refresh), reason)
+    if note or head.records.get(LAST_WRITE) == digest(identity.id):
         return Outcome(WriteResult(head.version, False), "unchanged", reason)
     if is_repeatable or (last and (last.is_first or last.timestamp < identity.first_tried)):
         return None

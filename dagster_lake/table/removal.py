@@ -24,10 +24,12 @@ def remove_rows(attempt: Attempt, edit: Edit, doomed: Places) -> None:
         rows = piece.row_count()
         if attempt.layout.definition.merge_on_read and rows >= SMALL_FILE_ROWS and len(dead) * 2 <= rows:
             edit.masked.append((piece, dead))
-            continue
-        edit.removed.append(piece)
-        if len(dead) < rows:
-            survivors.append(Selection(piece, dead.flip(0, rows)))
+        elif attempt.layout.places_rows:
+            edit.rewritten.append((piece, dead))
+        else:
+            edit.removed.append(piece)
+            if len(dead) < rows:
+                survivors.append(Selection(piece, dead.flip(0, rows)))
     if survivors:
         edit.added += attempt.stage(read_selections(survivors, with_lineage(attempt.layout)))
 

@@ -137,7 +137,7 @@ class _Staging:
             extra = [pa.field(CHANGE_TYPE, pa.string())] if self._feed else layout.lineage
             schema = pa.schema([*layout.file_schema, *(each for each in extra if each.name in rows.columns)])
             self._paths.append(path)
-            partition.writer = ParquetFileWriter(self._store, path, schema, layout.tuning, rows)
+            partition.writer = ParquetFileWriter(self._store.create(path), schema, layout.tuning, rows)
         partition.writer.write(rows)
         if partition.writer.size >= self._target_size:
             self._close(partition)

@@ -15,6 +15,8 @@ STATE = "state/"
 STATE_FOLDER = "_lake/state"
 
 _VERSION_KEY = "dagster_lake.format_version"
+# They are Parquet, but a reader that lists the table's folder takes any file of that suffix for data.
+_SUFFIX, _FORMER_SUFFIX = ".state", ".parquet"
 
 
 def write_state(store: Store, state: pl.DataFrame) -> int:
@@ -27,7 +29,10 @@ def write_state(store: Store, state: pl.DataFrame) -> int:
 def read_state(store: Store, number: int) -> pl.DataFrame:
     path = state_path(number)
     try:
-        content = store.read(path)
+        try:
+            content = store.read(path)
+        except MissingFileError:
+            content = store.read(state_path(number, _FORMER_SUFFIX))
         check_format_version(int(pl.read_parquet_metadata(io.BytesIO(content))[_VERSION_KEY]), path)
         return pl.read_parquet(content)
     except (MissingFileError, pl.exceptions.PolarsError, KeyError) as error:
@@ -36,12 +41,13 @@ def read_state(store: Store, number: int) -> pl.DataFrame:
         ) from error
 
 
-def state_path(number: int) -> str:
-    return f"{STATE_FOLDER}/{number:016x}.parquet"
+def state_path(number: int, suffix: str = _SUFFIX) -> str:
+    return f"{STATE_FOLDER}/{number:016x}{suffix}"
 
 
 def state_paths(records: Records) -> set[str]:
-    return {state_path(number) for name, number in records.items() if name.startswith(STATE)}
+    numbers = [number for name, number in records.items() if name.startswith(STATE)]
+    return {state_path(number, suffix) for number in numbers for suffix in (_SUFFIX, _FORMER_SUFFIX)}
 
 
 def digest(text: str) -> int:

@@ -28,6 +28,7 @@ from dagster_lake.table.feeds import CommitRange, full_feed
 from dagster_lake.table.holds import Hold, active_holds, floor_of, holding, release_hold
 from dagster_lake.table.inserts import Append, ReplaceWhere
 from dagster_lake.table.merge import Merge, MergeRule
+from dagster_lake.table.orphans import remove_orphans
 from dagster_lake.table.restore import restore
 from dagster_lake.table.rows import Frame, Rows, table_schema
 from dagster_lake.table.schema_fit import SchemaMode
@@ -61,6 +62,8 @@ class HistoryEntry:
     rows_inserted: int | None
     rows_updated: int | None
     rows_deleted: int | None
+    state: str = "completed"
+    """Or "requested" or "inflight", for a Hudi instant that no reader sees yet."""
 
 
 class Table:
@@ -112,9 +115,23 @@ class Table:
         return dict(self._definition().constraints)
 
     @_named_in_errors
-    def snapshot(self, version: int | str | None = None, timestamp: datetime | str | None = None) -> Snapshot:
-        """The table at a version, at a time (UTC unless it has a zone), or now."""
-        return Snapshot(self._access.name, resolve_state(self._access, version, timestamp))
+    def snapshot(
+        self,
+        version: int | str | None = None,
+        timestamp: datetime | str | None = None,
+        *,
+        read_optimized: bool = False,
+        meta_columns: bool = False,
+    ) -> Snapshot:
+        """The table at a version, at a time (UTC unless it has a zone), or now.
+
+        Args:
+            read_optimized: Skip Hudi's log files, and so the changes that await compaction.
+            meta_columns: Show Hudi's `_hoodie_*` columns.
+        """
+        state = resolve_state(self._access, version, timestamp)
+        state = state.without_logs() if read_optimized else state
+        return Snapshot(self._access.name, state.with_meta_columns() if meta_columns else state)
 
     def scan(self, version: int | str | None = None, timestamp: datetime | str | None = None) -> pl.LazyFrame:
         """The rows, lazily. The version is pinned now, not when the frame is collected."""
@@ -272,10 +289,16 @@ class Table:
 
     @_named_in_errors
     def history(self) -> list[HistoryEntry]:
-        """The commits that have not expired, newest first."""
+        """Unfinished commits, then those that have landed and not expired, newest first."""
         head = self._access.head()
         floor = floor_of(self._access, head.table_id)
-        return [
+        unfinished = [
+            HistoryEntry(
+                each.version, each.timestamp, each.operation.value, False, None, None, None, each.state
+            )
+            for each in self._access.format.unfinished()
+        ]
+        return unfinished + [
             HistoryEntry(
                 each.version,
                 each.timestamp,
@@ -297,6 +320,8 @@ class Table:
     ) -> CompactionResult:
         """Pack small files, and files with many dead rows, into files of about `target_size` bytes.
 
+        Hudi's log files are always folded into their base files.
+
         Args:
             where: Take only the files that may hold rows that meet this condition.
             purge: Rewrite every file that has any dead row.
@@ -317,6 +342,17 @@ class Table:
         the table's own retention properties, never a hold.
         """
         return expire(self._access, older_than, keep_last, dry_run, force)
+
+    @_named_in_errors
+    def remove_orphans(
+        self, older_than: timedelta = timedelta(days=3), dry_run: bool = False, force: bool = False
+    ) -> list[str]:
+        """Delete the data files that failed writers left more than `older_than` ago, and name them.
+
+        A running writer's files look the same, so the age must exceed your longest write. `force` waives the
+        minimum of an hour.
+        """
+        return remove_orphans(self._access, older_than, dry_run, force)
 
     @_named_in_errors
     def holds(self) -> list[Hold]:

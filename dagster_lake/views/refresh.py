@@ -67,7 +67,11 @@ class ViewRefresh:
         declared = terms.declaration or Declaration()
         key = declared.primary_key or (self._plan.key if self._plan else ())
         declared = replace(
-            declared, primary_key=key, partition_by=declared.partition_by or (), prefers_merge_on_read=True
+            declared,
+            primary_key=key,
+            partition_by=declared.partition_by or (),
+            prefers_merge_on_read=True,
+            key_is_derived=not declared.primary_key,
         )
         self._terms = replace(terms, declaration=declared)
         if self._spelled is not None:

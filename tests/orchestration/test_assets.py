@@ -145,14 +145,15 @@ def test_an_input_reads_what_its_upstream_committed_in_this_run(pipeline):
 
 
 def test_a_materialization_describes_the_table(pipeline):
-    rows = pl.DataFrame({"id": [1], "a|b": ["![x](http://127.0.0.1/) `q` | <b>\n"], "tags": [["t"]]})
+    name = "a_b" if pipeline.lake.format == "hudi" else "a|b"
+    rows = pl.DataFrame({"id": [1], name: ["![x](http://127.0.0.1/) `q` | <b>\n"], "tags": [["t"]]})
     asset = lake_asset(name="out", primary_key="id", format=pipeline.lake.format)(lambda: rows)
     told, table = pipeline.run(asset)["out"], pipeline.lake.table("out")
     assert (told["version"], told["uri"], told["table_name"]) == (str(table.version), table.uri, "out")
     assert (told["refresh"], told["row_count"], told["rows_inserted"]) == ("full", 1, 1)
     assert [(c.name, c.type) for c in told["column_schema"].columns] == [
         ("id", "int64"),
-        ("a|b", "string"),
+        (name, "string"),
         ("tags", "list<string>"),
     ]
     assert (
@@ -206,11 +207,11 @@ def test_a_table_with_a_uri_is_found_by_its_key(pipeline, tmp_path):
 
 
 def test_declared_options_are_held_against_the_table(pipeline):
-    pipeline.run(lake_asset(name="out", mode="append", primary_key="v")(lambda: ROWS))
+    pipeline.run(lake_asset(name="out", mode="append", primary_key="id")(lambda: ROWS))
     pipeline.run(lake_asset(name="out", mode="append", table_properties={"owner": "us"})(lambda: ROWS))
     assert pipeline.lake.table("out").properties == {"owner": "us"}
     with pytest.raises(InputError, match="primary_key is"):
-        pipeline.run(lake_asset(name="out", mode="append", primary_key="id")(lambda: ROWS))
+        pipeline.run(lake_asset(name="out", mode="append", primary_key="v")(lambda: ROWS))
 
 
 def takes_changes(source: Changes):

@@ -78,8 +78,11 @@ def test_a_retry_does_not_guess_when_its_commit_may_have_expired(run):
     assert shown(run("fail.silver", again=failed))["bronze"]["refresh"] == "unchanged"
     run()
     bronze.expire(timedelta(0), force=True)
-    error = run(again=failed).failure_data_for_node("bronze").error
-    assert ConflictError.__name__ in error.to_string()
+    retried = run(again=failed)
+    if bronze.format == "hudi":  # Its timeline outlasts its versions, so the commit is still found.
+        assert shown(retried)["bronze"]["refresh"] == "unchanged"
+    else:
+        assert ConflictError.__name__ in retried.failure_data_for_node("bronze").error.to_string()
     assert bronze.scan().collect().height == 6
 
 

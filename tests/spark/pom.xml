@@ -22,5 +22,17 @@
       <artifactId>iceberg-spark-runtime-4.1_2.13</artifactId>
       <version>1.11.0</version>
     </dependency>
+    <!-- For the older Spark of `make spark-hudi`: Hudi's bundles for Spark 4 are not on every mirror. -->
+    <dependency>
+      <groupId>org.apache.hudi</groupId>
+      <artifactId>hudi-spark3.5-bundle_2.12</artifactId>
+      <version>1.2.0</version>
+      <exclusions>
+        <exclusion>
+          <groupId>*</groupId>
+          <artifactId>*</artifactId>
+        </exclusion>
+      </exclusions>
+    </dependency>
   </dependencies>
 </project>

@@ -45,6 +45,15 @@ def test_net_changes_pair_updates_and_carry_the_last_commit(table):
     assert set(tuples(changes.frame, "_commit_version", "_commit_timestamp")) <= set(stamps.items())
 
 
+def test_a_row_that_a_later_commit_only_copied_keeps_its_own_commit(make_table):
+    table = make_table(ROWS, row_updates="copy_on_write")
+    since = table.version
+    appended = table.append(pl.concat([row(7, "g"), row(8, "h")])).version
+    first, second = table.delete("id IN (1, 8)").version, table.delete("id = 2").version
+    told = tuples(table.changes(since).frame, "id", "_commit_version")
+    assert told == [(1, first), (2, second), (7, appended)]
+
+
 def test_each_commit_can_be_had_apart(table):
     since = table.version
     first, second = table.merge(row(1, "x")).version, table.delete("id = 1").version

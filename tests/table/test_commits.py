@@ -2,7 +2,6 @@ import multiprocessing
 import shutil
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 from unittest.mock import patch
 
 import polars as pl
@@ -20,7 +19,7 @@ from dagster_lake.storage.store import Store
 from dagster_lake.table.commit_loop import Terms, WriteIdentity, commit
 from dagster_lake.table.inserts import Append
 from dagster_lake.table.rows import Rows
-from tests.checks import assert_others_agree, before_publish, tuples
+from tests.checks import assert_others_agree, before_publish, data_files, tuples
 
 
 def row(id, v):
@@ -59,7 +58,7 @@ def test_the_source_is_evaluated_once_and_losing_leaves_no_files(make_table, wri
     assert calls == [1]
     assert (2, 0) in tuples(table.scan())
     table.expire(timedelta(0), force=True)
-    assert len(list(Path(table.uri).rglob("part-*.parquet"))) == table.snapshot().files().height
+    assert len(data_files(table)) == table.snapshot().files().height
 
 
 def test_an_append_is_checked_against_a_schema_that_changed_under_it(make_table):
@@ -95,12 +94,17 @@ def test_a_handle_notices_that_its_table_was_made_anew(make_table, format):
     assert tuples(table.scan()) == [(2, 0)]
 
 
+def is_commit_file(path):
+    return path.endswith((".json", "commit"))
+
+
+@pytest.mark.parametrize("at_commit", [True, False])
 @pytest.mark.parametrize("acts", [True, False])
-def test_a_lost_reply_is_settled_from_history(make_table, acts):
+def test_a_lost_reply_is_settled_from_history(make_table, acts, at_commit):
     table, real, failures = make_table(row(1, 0)), Store.put_if_absent, [StorageError("timed out")]
 
     def put_if_absent(store, path, data):
-        if not failures:
+        if not failures or (at_commit and not is_commit_file(path)):
             return real(store, path, data)
         if acts:
             real(store, path, data)
@@ -114,8 +118,12 @@ def test_a_lost_reply_is_settled_from_history(make_table, acts):
 def test_an_unknown_outcome_deletes_nothing(make_table):
     table, in_flight = make_table(row(1, 0)), []
 
-    def put_if_absent(*arguments):
-        in_flight.append(arguments)
+    real = Store.put_if_absent
+
+    def put_if_absent(store, path, data):
+        if not is_commit_file(path):
+            return real(store, path, data)
+        in_flight.append((store, path, data))
         raise StorageError("timed out")
 
     with (

@@ -5,7 +5,7 @@ from decimal import Decimal
 import polars as pl
 import pytest
 
-from dagster_lake import InputError
+from dagster_lake import ConstraintError, InputError
 from dagster_lake.table.key_hashes import key_hashes
 from tests.checks import assert_others_agree, data_files_read, tuples, untouched
 
@@ -82,7 +82,11 @@ def test_a_source_that_cannot_be_merged_is_refused(table, rows, options, message
         table.merge(rows, **options)
 
 
-def test_null_keys_match_each_other(table):
+def test_null_keys_match_each_other_or_are_refused(table):
+    if table.format == "hudi":
+        with untouched(table), pytest.raises(ConstraintError, match="key 'id' is never null"):
+            table.merge(events((None, "x", 1)))
+        return
     for value in "xy":
         table.merge(events((None, value, 1)))
     assert tuples(table.scan().filter(pl.col("id").is_null())) == [(None, "y", 1)]
@@ -144,7 +148,8 @@ def test_a_merge_masks_rows_and_reads_only_files_that_may_hold_its_keys(make_tab
         assert not read
         table.merge(pl.DataFrame({"id": [5, 2500], "v": 1}))
     assert read == {before[0], before[2]}
-    assert table.snapshot().files()["dead_rows"].to_list() == [1, 0, 1, 0]
+    new_file = [] if table.format == "hudi" else [0]  # Hudi logs updated rows beside the old ones.
+    assert table.snapshot().files()["dead_rows"].to_list() == [1, 0, 1, *new_file]
     assert_others_agree(table)
 
 

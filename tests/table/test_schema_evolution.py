@@ -4,13 +4,15 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
-from dagster_lake import Changes, GapError, InputError, SchemaError, lake_asset, lake_view
+from dagster_lake import Changes, GapError, InputError, SchemaError, UnsupportedError, lake_asset, lake_view
 from tests.checks import assert_others_agree, assert_rows, data_files_read, tuples, untouched
 
 ROWS = pl.DataFrame({"id": [1, 2], "v": ["a", "b"], "items": [[{"a": 1}], []]})
 
-EVOLVING = {"delta": {"delta.columnMapping.mode": "name"}, "iceberg": {}}
-WIDENING = {"delta": {"delta.enableTypeWidening": "true"}, "iceberg": {}}
+EVOLVING = {"delta": {"delta.columnMapping.mode": "name"}, "iceberg": {}, "hudi": {}}
+WIDENING = {"delta": {"delta.enableTypeWidening": "true"}, "iceberg": {}, "hudi": {}}
+
+renames_columns = pytest.mark.parametrize("format", ["delta", "iceberg"])
 
 
 @pytest.fixture
@@ -60,6 +62,7 @@ def test_overwrite_mode_replaces_the_schema(table):
         table.overwrite(other.drop("id"), schema_mode="overwrite")
 
 
+@renames_columns
 def test_columns_are_added_renamed_and_dropped_without_touching_data(table):
     since = table.version
     with data_files_read() as read:
@@ -78,6 +81,7 @@ def test_columns_are_added_renamed_and_dropped_without_touching_data(table):
     assert_others_agree(table)
 
 
+@renames_columns
 def test_a_renamed_partition_column_still_prunes(make_table, format):
     table = make_table(ROWS, partition_by="v", table_properties=EVOLVING[format])
     table.rename_column("v", "w")
@@ -103,6 +107,10 @@ def test_types_widen_without_a_rewrite(make_table, format, narrow, wide):
     since, files = table.version, set(table.snapshot().files()["path"])
     with untouched(table), pytest.raises(SchemaError, match='widen the table with schema_mode="merge"'):
         table.append(wide.to_frame("x"))
+    if format == "hudi" and wide.dtype not in (pl.Int64, pl.List(pl.Int64)):
+        with untouched(table), pytest.raises(UnsupportedError, match="only int32 widens"):
+            table.append(wide.to_frame("x"), schema_mode="merge")
+        return
     table.append(wide.to_frame("x"), schema_mode="merge")
     assert files < set(table.snapshot().files()["path"])
     assert table.scan().collect()["x"].to_list() == [*narrow.cast(wide.dtype).to_list(), *wide.to_list()]
@@ -144,6 +152,7 @@ def test_properties_are_set_and_removed(make_table):
     assert not table.set_properties({"team": "data"}).committed
 
 
+@renames_columns
 def test_consumers_go_on_past_added_columns_and_stop_at_a_replaced_one(pipeline, format):
     @lake_asset(mode="append", schema_mode="merge")
     def copy(source: Changes):

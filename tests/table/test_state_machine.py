@@ -41,6 +41,10 @@ class Machine(RuleBasedStateMachine):
         self.folder = tempfile.TemporaryDirectory()
         self.options = {"format": format, "row_updates": row_updates}
         self.kept, self.expired, self.table = {}, [], None
+        self.refuses_null_keys = False
+
+    def allowed(self, rows):
+        return [row for row in rows if row[0] is not None or not self.refuses_null_keys]
 
     @property
     def rows(self):
@@ -56,21 +60,24 @@ class Machine(RuleBasedStateMachine):
         self.table = create_table(
             self.folder.name, SCHEMA, primary_key=key, partition_by=partition_by, **self.options
         )
+        self.refuses_null_keys = is_keyed and self.table.format == "hudi"
         self.append(rows)
 
     @rule(rows=ROWS)
     def append(self, rows):
+        rows = self.allowed(rows)
         self.table.append(frame(rows))
         self.expect(self.rows + Counter(rows))
 
     @rule(rows=ROWS, part=st.sampled_from(["a", "b", None]))
     def overwrite(self, rows, part):
-        rows = [row for row in rows if part in (None, row[1])]
+        rows = [row for row in self.allowed(rows) if part in (None, row[1])]
         self.table.overwrite(frame(rows), where=part and f"part = '{part}'")
         self.expect([row for row in self.rows.elements() if part not in (None, row[1])] + rows)
 
     @rule(rows=st.lists(ROW, max_size=5, unique_by=lambda row: row[0]))
     def merge(self, rows):
+        rows = self.allowed(rows)
         self.table.merge(frame(rows), on="id", delete_when="v = 0")
         keys = {row[0] for row in rows}
         self.expect(
@@ -97,6 +104,7 @@ class Machine(RuleBasedStateMachine):
     @rule()
     def compact(self):
         self.table.compact()
+        assert self.table.remove_orphans(timedelta(0), force=True) == []
         self.expect(self.rows)
 
     @precondition(lambda self: len(self.kept) > 4)

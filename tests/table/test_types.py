@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dagster_lake import ConstraintError, SchemaError, UnsupportedError, create_table, open_table
-from tests.checks import IS_COMPLETE_RUN, assert_others_agree, assert_rows, tuples, untouched
+from tests.checks import IS_COMPLETE_RUN, assert_others_agree, assert_rows, data_files, tuples, untouched
 from tests.table.samples import EDGES, EVERY_TYPE, INF, NAN, ODD_TEXTS
 
 
@@ -92,8 +92,13 @@ def test_nan_and_infinity_survive_deletes_and_are_found(make_table, row_updates,
 
 
 @pytest.mark.parametrize("name", ["Y", "my col", "a.b", "*", "^x.*$", "schema", "_hidden", 'q"`'])
-def test_names_are_kept_as_written(make_table, name):
+def test_names_are_kept_as_written_or_refused(make_table, format, name, tmp_path):
     rows = pl.DataFrame({name: [1, 2], "a": [{"c": 5, name: 6}] * 2, "xx": 0})
+    if format == "hudi" and not name.isidentifier():
+        with pytest.raises(SchemaError, match="Hudi cannot have the column"):
+            make_table(rows)
+        assert not list(tmp_path.iterdir())
+        return
     named = pl.selectors.by_name(name).as_expr()
     for options in ({"primary_key": name}, {"partition_by": name}):
         table = make_table(rows, **options)
@@ -112,17 +117,21 @@ def test_names_that_differ_only_by_case_are_refused(make_table):
         make_table(pl.DataFrame({"a": [1]})).append(pl.DataFrame({"A": [2]}), schema_mode="merge")
 
 
-def test_odd_partition_values_read_back_and_stay_inside(make_table, tmp_path):
-    rows = pl.DataFrame({"da#a": [*ODD_TEXTS, None], "v": 0})
-    table = make_table(rows, partition_by="da#a")
-    [folder] = {path.parent.parent for path in tmp_path.rglob("part-*.parquet")}
-    assert folder.is_relative_to(table.uri)
-    for value in ("a%2Fb", "a/b", "__HIVE_DEFAULT_PARTITION__"):
-        assert (
-            table.overwrite(pl.DataFrame({"da#a": [value], "v": 1}), pl.col("da#a") == value).rows_deleted
-            == 1
-        )
-        rows = rows.with_columns(v=pl.when(pl.col("da#a") == value).then(1).otherwise("v"))
+def test_odd_partition_values_read_back_and_stay_inside(make_table, format):
+    # Hudi has only the folder's name for a partition's value.
+    name, refused = ("part", ["__HIVE_DEFAULT_PARTITION__", "x" * 300]) if format == "hudi" else ("da#a", [])
+    rows = pl.DataFrame({name: [*(text for text in ODD_TEXTS if text not in refused), None], "v": 0})
+    table = make_table(rows, partition_by=name)
+    assert len({path.parent.parent for path in data_files(table)}) == 1
+    assert len(data_files(table)) == rows.height
+    for value in ("a%2Fb", "a/b", "__HIVE_DEFAULT_PARTITION__", "x" * 300):
+        new = pl.DataFrame({name: [value], "v": 1})
+        if value in refused:
+            with untouched(table), pytest.raises(ConstraintError, match="partition column 'part'"):
+                table.append(new)
+            continue
+        assert table.overwrite(new, pl.col(name) == value).rows_deleted == 1
+        rows = rows.with_columns(v=pl.when(pl.col(name) == value).then(1).otherwise("v"))
         assert_rows(open_table(table.uri).scan(), rows)
     assert_others_agree(table)
 
@@ -130,8 +139,8 @@ def test_odd_partition_values_read_back_and_stay_inside(make_table, tmp_path):
 def test_an_empty_partition_value_is_kept_apart_from_null_or_refused(make_table):
     rows = pl.DataFrame({"part": ["", None], "v": 0})
     table = make_table(rows.clear(), partition_by="part")
-    if table.format == "delta":
-        with untouched(table), pytest.raises(ConstraintError, match="'part' holds an empty string"):
+    if table.format != "iceberg":
+        with untouched(table), pytest.raises(ConstraintError, match=r"'part'.* empty"):
             table.append(rows)
     else:
         table.append(rows)
@@ -140,10 +149,14 @@ def test_an_empty_partition_value_is_kept_apart_from_null_or_refused(make_table)
 
 
 @pytest.mark.parametrize("name", EDGES)
-def test_every_type_can_be_a_partition_column(make_table, name):
+def test_every_type_can_be_a_partition_column(make_table, format, name):
     kind, values = EDGES[name]
     values = [value for value in values if value not in ("", b"", b"\xff\x00")]
     rows = pl.Series("part", [*values, None], dtype=kind).to_frame().with_row_index("id")
+    if format == "hudi" and not (kind.is_integer() or kind in (pl.Boolean, pl.String, pl.Date)):
+        with pytest.raises(UnsupportedError, match=r"'part' is .* in a partition column"):
+            make_table(rows, partition_by="part")
+        return
     table = open_table(make_table(rows, partition_by="part").uri)
     assert_rows(table.scan(), rows)
     for index in range(len(values)):
@@ -201,7 +214,8 @@ def conditions(draw, depth=2):
 
 
 @pytest.mark.parametrize("partition_by", [[], ["float64", "local"]])
-def test_a_filtered_scan_equals_a_scan_filtered_afterwards(make_table, partition_by):
+def test_a_filtered_scan_equals_a_scan_filtered_afterwards(make_table, format, partition_by):
+    partition_by = ["date", "boolean"] if partition_by and format == "hudi" else partition_by
     flat = EVERY_TYPE.select(list(EDGES))
     rows = flat.with_columns(nested=pl.struct(pl.all()))
     table = make_table(rows.clear(), partition_by=partition_by, row_updates="merge_on_read")
@@ -221,6 +235,7 @@ def test_a_filtered_scan_equals_a_scan_filtered_afterwards(make_table, partition
     check()
 
 
+@pytest.mark.parametrize("format", ["delta", "iceberg"])
 def test_a_partition_keeps_the_sign_of_zero(make_table):
     rows = pl.DataFrame({"part": [0.0, -0.0], "v": 1})
     assert_rows(make_table(rows, partition_by="part").scan(), rows)

@@ -9,7 +9,15 @@ import pytest
 from dagster_lake import InputError, VersionNotFoundError, open_table
 from dagster_lake.table import expiry
 from dagster_lake.table.holds import place_hold
-from tests.checks import assert_others_agree, assert_rows, before_publish, files_of, tuples, untouched
+from tests.checks import (
+    assert_others_agree,
+    assert_rows,
+    before_publish,
+    data_files,
+    files_of,
+    tuples,
+    untouched,
+)
 
 NOW = {"older_than": timedelta(0), "force": True}
 
@@ -57,7 +65,9 @@ def test_compaction_aims_at_the_target_size(make_table):
 def test_compaction_drops_dead_rows_when_they_are_many_or_on_request(make_table):
     table = make_table(pl.DataFrame({"id": range(1000)}), primary_key="id")
     table.delete("id = 1")
-    assert not table.compact().committed
+    # Hudi's log files are always folded, since readers of the base files alone lag until then.
+    assert table.compact().committed == (table.format == "hudi")
+    table.delete("id = 2")
     assert table.compact(purge=True).committed
     table.delete("id < 200")
     table.compact()
@@ -72,7 +82,7 @@ def test_compaction_drops_the_groups_that_a_writer_touched(make_table):
         assert table.compact().files_removed == 2
     assert tuples(table.scan(), "id") == [(1,), (2,), (3,)]
     table.expire(**NOW)
-    assert len(list(Path(table.uri).rglob("part-*.parquet"))) == 2
+    assert len(data_files(table)) == 2
 
 
 def test_expiry_keeps_every_version_it_says_it_keeps(make_table):
@@ -110,7 +120,7 @@ def test_expiry_keeps_files_that_a_restore_brought_back(make_table):
     table, versions = overwritten(make_table, 3)
     table.restore(versions[0])
     table.expire(keep_last=2, **NOW)
-    assert len(list(Path(table.uri).rglob("part-*.parquet"))) == 2
+    assert len(data_files(table)) == 2
     assert_rows(table.scan(version=versions[2]), numbered(2))
     assert_rows(table.scan(), numbered(0))
 

@@ -1,7 +1,7 @@
 """Find the files that only expired versions need, and trim the log."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from urllib.parse import unquote
 
@@ -16,6 +16,9 @@ from dagster_lake.model.errors import MissingFileError
 LOG_RETENTION = "delta.logRetentionDuration"
 
 _VERSIONED = re.compile(r"\.?(\d{20})\.")  # Hadoop's own checksum files start with a dot.
+_DATA_FILE = re.compile(
+    r"((_change_data|[^._/][^/]*|[^/]+=[^/]*)/)*([^._/][^/]*\.parquet|deletion_vector_[^/]+\.bin)"
+)
 _SIDECAR_GRACE = timedelta(days=2)
 
 
@@ -37,6 +40,22 @@ def expired_files(log: Log, floor: DeltaState, head: DeltaState) -> list[str]:
     spent = {path for path in _paths(mentioned) if path.rpartition("/")[2] not in names}
     # A clone names files in its source's folder. Those are not ours to delete.
     return sorted({own for own in map(log.store.inside, spent) if own and not own.startswith((LOG, "_lake"))})
+
+
+def unnamed_files(log: Log, paths: Sequence[str]) -> list[str]:
+    """The data files among `paths` that neither a commit nor a checkpoint mentions."""
+    listing = log.listing()
+    assert listing.head is not None
+    mentioned: list[Action] = []
+    for version in sorted({*listing.checkpoints, listing.head}):
+        state = log.state(listing, version)
+        for files in (state.files, state.replay.removes):
+            mentioned += files.select("path", "deletionVector").to_dicts()
+    for version in listing.commits:
+        actions = log.actions(listing, version)
+        mentioned += [action for kind in ("add", "remove", "cdc") for action in actions.get(kind, ())]
+    names = {path.rpartition("/")[2] for path in _paths(mentioned)}
+    return [path for path in paths if _DATA_FILE.fullmatch(path) and path.rpartition("/")[2] not in names]
 
 
 def drop_history(log: Log, floor: DeltaState, head: DeltaState, *, force: bool) -> None:

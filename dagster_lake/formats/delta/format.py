@@ -8,6 +8,7 @@ from dagster_lake.formats.delta import cleanup
 from dagster_lake.formats.delta.changed_files import changed_files
 from dagster_lake.formats.delta.checkpoints import FILE_RETENTION, write_checkpoint
 from dagster_lake.formats.delta.layout import CHECKPOINT_INTERVAL, DeltaLayout, delta_layout
+from dagster_lake.formats.delta.listing import LOG
 from dagster_lake.formats.delta.log import Log
 from dagster_lake.formats.delta.publishing import publish
 from dagster_lake.formats.delta.state import delta_state
@@ -22,6 +23,7 @@ from dagster_lake.storage.store import Store
 class DeltaFormat(LocatedFormat):
     name = "delta"
     icon = "deltalake"
+    folder = LOG
 
     def __init__(self, store: Store) -> None:
         self._log = Log(store)
@@ -92,3 +94,6 @@ class DeltaFormat(LocatedFormat):
         if not dry_run:
             cleanup.drop_history(self._log, oldest, head, force=force)
         return deleted
+
+    def orphans(self, paths: Sequence[str], before: datetime, *, dry_run: bool) -> Sequence[str]:
+        return cleanup.unnamed_files(self._log, paths)

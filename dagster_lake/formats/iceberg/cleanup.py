@@ -1,7 +1,8 @@
 """Which snapshots an expiry keeps, and which files only the others reach."""
 
+import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from dagster_lake.formats.iceberg.manifests import Manifests
 from dagster_lake.formats.iceberg.metadata import Metadata
@@ -9,6 +10,7 @@ from dagster_lake.formats.iceberg.schemas import Json
 from dagster_lake.formats.iceberg.snapshots import order_of
 
 _STATISTICS = ("statistics", "partition-statistics")
+_TABLE_FILE = re.compile(r"(data|metadata)/(.*/)?[^._/][^/]*\.(parquet|orc|avro|puffin)")
 
 
 def without_expired(metadata: Metadata, floor: Json, fewest: int) -> Json:
@@ -51,7 +53,20 @@ def unreachable_files(reader: Manifests, before: Metadata, after: Metadata) -> t
     return sorted(old_data - kept_data), sorted(old_metadata - kept_metadata)
 
 
-def _reach(reader: Manifests, metadata: Metadata, snapshots: Iterable[Json]) -> tuple[set[str], set[str]]:
+def unreached_files(reader: Manifests, metadata: Metadata, paths: Sequence[str]) -> list[str]:
+    """By name alone, since metadata can spell one file's path in several ways."""
+    snapshots = list(metadata.snapshots.values())
+    names = {
+        path.rpartition("/")[2]
+        for part in _reach(reader, metadata, snapshots, anywhere=True)
+        for path in part
+    }
+    return [path for path in paths if _TABLE_FILE.fullmatch(path) and path.rpartition("/")[2] not in names]
+
+
+def _reach(
+    reader: Manifests, metadata: Metadata, snapshots: Iterable[Json], *, anywhere: bool = False
+) -> tuple[set[str], set[str]]:
     snapshots, files = list(snapshots), reader.files
     manifests = {each["manifest_path"]: each for snapshot in snapshots for each in reader.of(snapshot)}
     data = {entry.path for entries in reader.entries(list(manifests.values()), metadata) for entry in entries}
@@ -59,6 +74,8 @@ def _reach(reader: Manifests, metadata: Metadata, snapshots: Iterable[Json]) -> 
     statistics = [each["statistics-path"] for key in _STATISTICS for each in metadata.json.get(key) or ()]
 
     def inside(paths: Iterable[str]) -> set[str]:
+        if anywhere:
+            return set(paths)
         return {
             own
             for path in paths

@@ -25,7 +25,9 @@ def write_position_deletes(files: Files, data: Entry, dead: BitMap, compression:
     path = f"data/{uuid.uuid4()}-deletes.parquet"
     positions = pl.Series(np.frombuffer(dead.to_array(), np.uint32), dtype=pl.Int64)
     rows = pl.select(file_path=pl.lit(data.path), pos=positions)
-    writer = ParquetFileWriter(files.store, path, POSITION_SCHEMA, FileTuning(compression, (), ()), rows)
+    writer = ParquetFileWriter(
+        files.store.create(path), POSITION_SCHEMA, FileTuning(compression, (), ()), rows
+    )
     writer.write(rows)
     # Engines that predate `referenced_data_file` find the data file by these bounds.
     bounds = [{"key": field_id(POSITION_SCHEMA[0]), "value": data.path.encode()}]

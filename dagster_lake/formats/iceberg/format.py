@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from itertools import pairwise
 from typing import Any, Self
 
-from dagster_lake.formats.iceberg.cleanup import unreachable_files, without_expired
+from dagster_lake.formats.iceberg.cleanup import unreachable_files, unreached_files, without_expired
 from dagster_lake.formats.iceberg.evolution import blank_metadata, evolve_metadata
 from dagster_lake.formats.iceberg.layout import IcebergLayout, iceberg_layout
 from dagster_lake.formats.iceberg.manifests import Files, Manifests
@@ -37,6 +37,7 @@ _SWAP_TRIES = 20
 class IcebergFormat(LocatedFormat):
     name = "iceberg"
     icon = "iceberg"
+    folder = "metadata"
 
     def __init__(self, store: Store | Pointer) -> None:
         self._pointer = FolderPointer(store) if isinstance(store, Store) else store
@@ -205,6 +206,19 @@ class IcebergFormat(LocatedFormat):
             self.store.purge(doomed[1])
             self._drop_metadata_files(moment(snapshot["timestamp-ms"]))
         return deleted
+
+    def orphans(self, paths: Sequence[str], before: datetime, *, dry_run: bool) -> Sequence[str]:
+        current = self._metadata()
+        for name in self.store.names("metadata") if self.catalog_name else ():
+            if METADATA_FILE.fullmatch(name):
+                other = Metadata.parse(self.store.read(f"metadata/{name}"), name)
+                if other.json.get("table-uuid") != current.json.get("table-uuid"):
+                    raise UnsupportedError(
+                        f"its folder also holds {name}, of another table, whose files would look like "
+                        "orphans. "
+                        "Give each table a folder of its own."
+                    )
+        return unreached_files(self._reader(current), current, paths)
 
     def _drop_metadata_files(self, before: datetime) -> None:
         current = self._metadata()

@@ -1,0 +1,132 @@
+"""Delete the file slices that only expired versions need, and archive their instants."""
+
+import uuid
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import takewhile
+
+from dagster_lake.formats.hudi.actions import planned_groups
+from dagster_lake.formats.hudi.archive import archive_instants
+from dagster_lake.formats.hudi.avro import encode_metadata
+from dagster_lake.formats.hudi.checkpoints import drop_checkpoints, write_checkpoint
+from dagster_lake.formats.hudi.config import Config
+from dagster_lake.formats.hudi.groups import FileName
+from dagster_lake.formats.hudi.history import History
+from dagster_lake.formats.hudi.instants import CLEAN, COMPLETES_AS, SAVEPOINT, Instant
+from dagster_lake.formats.hudi.layout import whole_number
+from dagster_lake.formats.hudi.listing import list_files
+from dagster_lake.formats.hudi.lock import TableLock
+from dagster_lake.formats.hudi.state import HudiState
+from dagster_lake.formats.hudi.timeline import Timeline
+from dagster_lake.formats.hudi.transitions import (
+    announced,
+    complete_upkeep,
+    delete_with_checksums,
+    settled_timeline,
+)
+
+_POLICY = "KEEP_LATEST_COMMITS"
+
+
+def superseded_files(history: History, floor: HudiState) -> list[FileName]:
+    files = list_files(history.store)
+    timeline = history.timeline()
+    saved = (
+        history.replayed(timeline, each) for each in timeline.commits if each.time in timeline.savepoints
+    )
+    needed = {
+        path for replay in (floor.replay, *saved) for group in replay.groups.values() for path in group.paths
+    }
+    later = {each.time for each in timeline.pending} | {
+        each.time for each in takewhile(lambda each: each.order > floor.order, timeline.newest_first())
+    }
+
+    def is_superseded(file: FileName) -> bool:
+        if file.path in needed or file.time in later or int(file.time.ljust(17, "0")) > floor.order:
+            return False
+        # A log file that no commit names may hold the rollback of a failed one.
+        group = floor.replay.groups.get(file.group)
+        return group is None or (group.base is not None and file.time < group.base.time)
+
+    planned = {
+        key
+        for each in timeline.unfinished_writes
+        if each.action in COMPLETES_AS
+        for key in planned_groups(each)
+    }
+    return sorted(
+        (file for file in files if is_superseded(file) and file.group not in planned),
+        key=lambda file: file.path,
+    )
+
+
+def clean(history: History, floor: HudiState, files: Sequence[FileName]) -> None:
+    store, names = history.store, defaultdict(list)
+    for file in files:
+        names[file.partition].append(file.path)
+    with TableLock(store, uuid.uuid4().hex) as lock:
+        timeline = settled_timeline(history)
+        oldest = timeline.find(floor.version)
+        assert oldest is not None
+        shared = {"lastCompletedCommitTimestamp": str(timeline.version), "version": 2}
+        plan = shared | {
+            "earliestInstantToRetain": {
+                "timestamp": oldest.time,
+                "action": oldest.action,
+                "state": "COMPLETED",
+            },
+            "policy": _POLICY,
+            "filesToBeDeletedPerPartition": {},
+            "filePathsToBeDeletedPerPartition": {
+                partition: [
+                    {"filePath": f"{store.url}/{path}", "isBootstrapBaseFile": False} for path in paths
+                ]
+                for partition, paths in names.items()
+            },
+            "partitionsToBeDeleted": [],
+        }
+        content = encode_metadata("HoodieCleanerPlan", plan)
+        with announced(timeline, CLEAN, content, content) as pending:
+            lock.release()
+            delete_with_checksums(store, [file.path for file in files])
+            outcome = shared | {
+                "startCleanTime": pending.time,
+                "timeTakenInMillis": 0,
+                "totalFilesDeleted": len(files),
+                "earliestCommitToRetain": oldest.time,
+                "partitionMetadata": {
+                    partition: _partition_outcome(partition, paths) for partition, paths in names.items()
+                },
+            }
+            lock.acquire()
+            complete_upkeep(
+                settled_timeline(history), pending, encode_metadata("HoodieCleanMetadata", outcome)
+            )
+
+
+def archive(history: History, floor: HudiState, options: Config) -> None:
+    """After the cleaning, since Hudi takes any file that is older than the timeline for a live one."""
+    write_checkpoint(history.store, floor.replay)
+    drop_checkpoints(history.store, before=floor.version)
+    with TableLock(history.store, uuid.uuid4().hex):
+        timeline = settled_timeline(history)
+        if instants := _archivable(timeline, floor, options):
+            archive_instants(history.store, timeline.config, instants)
+
+
+def _archivable(timeline: Timeline, floor: HudiState, options: Config) -> list[Instant]:
+    fewest = max(1, whole_number(options, "hoodie.keep.min.commits", 20))
+    if len(timeline.commits) <= max(fewest, whole_number(options, "hoodie.keep.max.commits", 30)):
+        return []
+    kept = [*timeline.commits[-fewest:], *(each for each in timeline.commits if each.order >= floor.order)]
+    kept += [each for each in timeline.instants if not each.completion or each.action == SAVEPOINT]
+    first = min(each.time for each in kept)
+    # The newest clean tells readers which versions are left.
+    newest_clean = [each for each in timeline.instants if each.action == CLEAN][-1:]
+    return [each for each in timeline.instants if each.time < first and each not in newest_clean]
+
+
+def _partition_outcome(partition: str, paths: Sequence[str]) -> dict[str, object]:
+    names = [path.rpartition("/")[2] for path in paths]
+    deleted = {"deletePathPatterns": names, "successDeleteFiles": names, "failedDeleteFiles": []}
+    return {"partitionPath": partition, "policy": _POLICY, "isPartitionDeleted": False, **deleted}

@@ -1,0 +1,147 @@
+"""Apache Hudi behind the format interface."""
+
+from collections.abc import Iterator, Sequence
+from datetime import datetime, timedelta
+from functools import lru_cache, partial
+from itertools import dropwhile, takewhile
+
+from dagster_lake.formats.hudi import checkpoints, cleaning, rollback
+from dagster_lake.formats.hudi.bounds import footer_measures
+from dagster_lake.formats.hudi.config import META, Config, read_config
+from dagster_lake.formats.hudi.groups import parse_name
+from dagster_lake.formats.hudi.history import History, available
+from dagster_lake.formats.hudi.layout import HudiLayout, hudi_layout, whole_number
+from dagster_lake.formats.hudi.operations import commit_of, unfinished_of
+from dagster_lake.formats.hudi.publishing import Publication
+from dagster_lake.formats.hudi.replay import Replay
+from dagster_lake.formats.hudi.state import HudiState, hudi_state
+from dagster_lake.formats.located import LocatedFormat
+from dagster_lake.model.commit import Commit, CommitFiles, Edit, Note, Unfinished
+from dagster_lake.model.definition import Definition
+from dagster_lake.model.errors import GapError, MissingFileError, VersionNotFoundError
+from dagster_lake.model.format import NO_VERSION, Layout, Retention, TableState
+from dagster_lake.storage.store import Store
+
+_KEPT_FOOTERS = 10_000
+
+
+class HudiFormat(LocatedFormat):
+    name = "hudi"
+    icon = "hudi"
+    folder = META
+
+    def __init__(self, store: Store) -> None:
+        self._history = History(store)
+        self._footer = lru_cache(_KEPT_FOOTERS)(partial(footer_measures, store))
+        self._beaten: str | None = None
+        """The commit that last wrote its files in vain."""
+
+    @property
+    def store(self) -> Store:
+        return self._history.store
+
+    def exists(self) -> bool:
+        return read_config(self.store) is not None
+
+    def latest(self) -> TableState | None:
+        timeline = self._history.timeline_if_any()
+        if timeline is None:
+            return None
+        head = timeline.head
+        return HudiState(timeline, self._history.replayed(timeline, head) if head else Replay(), self._footer)
+
+    def state(self, version: int) -> TableState:
+        timeline = self._history.timeline()
+        return HudiState(timeline, self._history.retained(timeline, version), self._footer)
+
+    def version_at(self, timestamp: datetime) -> int:
+        timeline = self._history.timeline()
+        for commit in timeline.newest_first():
+            if timeline.moment(commit.completion) <= timestamp:
+                return commit.version
+        raise VersionNotFoundError(f"no version is as old as {timestamp.isoformat()}. {available(timeline)}")
+
+    def commits(self, until: TableState) -> Iterator[Commit]:
+        timeline = self._history.timeline()
+        for instant in dropwhile(lambda each: each.version != until.version, timeline.newest_first()):
+            try:
+                yield commit_of(timeline, instant)
+            except MissingFileError:
+                return  # It has expired since the listing, like all before it.
+
+    def unfinished(self) -> list[Unfinished]:
+        timeline = self._history.timeline()
+        return [unfinished_of(timeline, each) for each in reversed(timeline.unfinished_writes)]
+
+    def commit_files(self, since: int | None, until: TableState) -> list[CommitFiles]:
+        since, timeline = NO_VERSION if since is None else since, self._history.timeline()
+        if since == until.version:
+            return []
+        try:
+            replay = self._history.retained(timeline, since).copy()
+        except VersionNotFoundError as error:
+            raise GapError(f"its changes since then cannot be known: {error.message}") from error
+        if replay.order > until.order or timeline.find(until.version) is None:
+            raise GapError(f"version {since} does not lead to version {until.version}. {available(timeline)}")
+        earlier = dropwhile(lambda each: each.version != until.version, timeline.newest_first())
+        state, files = hudi_state(until), []
+        for instant in list(takewhile(lambda each: each.version != since, earlier))[::-1]:
+            before = replay.apply(instant)
+            added = state.slices_of(replay.groups.get(key) for key in before)
+            files.append(CommitFiles(commit_of(timeline, instant), added, state.slices_of(before.values())))
+        return files
+
+    def layout(self, base: TableState | None, wanted: Definition, *, keeps_files: bool) -> Layout:
+        name = self.store.uri.rpartition("/")[2]
+        return hudi_layout(hudi_state(base) if base else None, name, wanted, keeps_files=keeps_files)
+
+    def publish(self, base: TableState | None, layout: Layout, edit: Edit, note: Note) -> int | None:
+        assert isinstance(layout, HudiLayout)
+        publication = Publication(self._history, hudi_state(base) if base else None, layout, edit, note)
+        version = publication.run(keeps_lock=self._beaten == note.id)
+        if version is None and publication.has_written:
+            self._beaten = note.id
+        return version
+
+    def tidy(self, version: int, layout: Layout) -> None:
+        timeline = self._history.timeline()
+        if commit := timeline.find(version):
+            replay = self._history.replayed(timeline, commit)
+            if replay.since_checkpoint is None or replay.since_checkpoint >= checkpoints.INTERVAL:
+                checkpoints.write_checkpoint(self.store, replay)
+                replay.since_checkpoint = 0
+        if rollback.overtaken(timeline):
+            rollback.roll_back(self._history, rollback.overtaken)
+
+    def retention(self, state: TableState) -> Retention:
+        options = _options(state)
+        hours = whole_number(options, "hoodie.clean.hours.retained", 0)
+        return Retention(timedelta(hours=hours), whole_number(options, "hoodie.clean.commits.retained", 1))
+
+    def expire(self, floor: TableState, *, force: bool, dry_run: bool) -> Sequence[str]:
+        oldest = hudi_state(floor)
+        files = cleaning.superseded_files(self._history, oldest)
+        if not dry_run:
+            if files:
+                cleaning.clean(self._history, oldest, files)
+            cleaning.archive(self._history, oldest, _options(self.latest() or floor))
+        return [file.path for file in files]
+
+    def orphans(self, paths: Sequence[str], before: datetime, *, dry_run: bool) -> Sequence[str]:
+        timeline = self._history.timeline()
+        dead = {each.time for each in rollback.abandoned(timeline, before)}
+        if dead and not dry_run:
+            rollback.roll_back(self._history, lambda now: rollback.abandoned(now, before))
+            timeline = self._history.timeline()
+            dead = set()
+        # What is older than the timeline was committed, as far as anyone can tell.
+        start = timeline.unbroken[0].time if timeline.unbroken else ""
+        known = {each.time for each in timeline.instants if each.completion or each.time not in dead}
+        named = filter(None, map(parse_name, paths))
+        return [
+            file.path for file in named if file.time not in known and (file.time > start or file.time in dead)
+        ]
+
+
+def _options(state: TableState) -> Config:
+    return Config({**hudi_state(state).config.values, **state.definition.properties})

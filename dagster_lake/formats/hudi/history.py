@@ -1,0 +1,99 @@
+"""Read a table's timeline and states, keeping what cannot change."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
+
+from dagster_lake.formats.hudi.avro import decode_metadata
+from dagster_lake.formats.hudi.checkpoints import checkpoint_versions, read_checkpoint
+from dagster_lake.formats.hudi.config import TABLE_ID, read_config
+from dagster_lake.formats.hudi.instants import Instant, Json
+from dagster_lake.formats.hudi.listing import cleaned_files
+from dagster_lake.formats.hudi.replay import Replay, state_before
+from dagster_lake.formats.hudi.timeline import Timeline
+from dagster_lake.model.errors import MissingFileError, TableNotFoundError, VersionNotFoundError
+from dagster_lake.model.format import NO_VERSION
+from dagster_lake.storage.parallel import ordered_map
+from dagster_lake.storage.store import Store
+
+_KEPT_STATES, _KEPT_COMMITS = 4, 256
+
+
+class History:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._metadata = lru_cache(_KEPT_COMMITS)(self._read)
+        self._states: dict[tuple[str, Instant], Replay] = {}
+
+    def timeline_if_any(self) -> Timeline | None:
+        config = read_config(self.store)
+        return Timeline(self.store, config, self._metadata) if config else None
+
+    def timeline(self) -> Timeline:
+        if (timeline := self.timeline_if_any()) is None:
+            raise TableNotFoundError(
+                "its hoodie.properties is gone. Check the location, or create the table."
+            )
+        return timeline
+
+    def retained(self, timeline: Timeline, version: int) -> Replay:
+        """Raises VersionNotFoundError unless every file of the version is still there."""
+        commit = timeline.find(version)
+        if commit is None and version != NO_VERSION:
+            raise VersionNotFoundError(f"there is no version {version}. {available(timeline)}")
+        replay = self.replayed(timeline, commit) if commit else state_before(timeline, timeline.all_commits)
+        gone = (
+            cleaned_files(timeline.cleans_after(commit.time)) if commit and commit != timeline.head else set()
+        )
+        has_lost_files = gone and any(
+            path in gone for group in replay.groups.values() for path in group.paths
+        )
+        if has_lost_files or (commit is None and replay.groups):
+            raise VersionNotFoundError(f"version {version} was cleaned. {available(timeline)}")
+        return replay
+
+    def replayed(self, timeline: Timeline, commit: Instant) -> Replay:
+        table_id = timeline.config.table_id
+        if (replay := self._states.get((table_id, commit))) is None:
+            start, commits = self._start(timeline, commit)
+            replay = start.copy()
+            for each, _ in zip(commits, ordered_map(lambda each: each.metadata(), commits), strict=True):
+                replay.apply(each)
+            self._states = dict(
+                [*list(self._states.items())[1 - _KEPT_STATES :], ((table_id, commit), replay)]
+            )
+        return replay
+
+    def _start(self, timeline: Timeline, commit: Instant) -> tuple[Replay, Sequence[Instant]]:
+        """The nearest state that is at hand, and the commits from there."""
+        table_id, states, saved = timeline.config.table_id, self._states, None
+        # Records of ours can be in any commit, so a table that we have written is followed into its archive.
+        is_ours = TABLE_ID in timeline.config.values
+        commits: list[Instant] = []
+        for each in timeline.newest_first():
+            if not commits and each != commit:
+                continue
+            if (table_id, each) in states:
+                return states[table_id, each], commits[::-1]
+            if len(commits) > 1 or not states:
+                saved = checkpoint_versions(self.store) if saved is None else saved
+            if saved and each.version in saved:
+                with suppress(MissingFileError):
+                    return read_checkpoint(self.store, each.version), commits[::-1]
+            commits.append(each)
+            if [each] == timeline.unbroken[:1] and not (is_ours or saved or checkpoint_versions(self.store)):
+                break
+        return state_before(
+            timeline, timeline.unbroken if commits[-1] in timeline.unbroken else timeline.all_commits
+        ), commits[::-1]
+
+    def _read(self, path: str) -> Json:
+        return decode_metadata(self.store.read(path), path)
+
+
+def available(timeline: Timeline) -> str:
+    if timeline.head is None:
+        return "It has no version yet."
+    cleans = (each.metadata().get("earliestCommitToRetain") for each in timeline.cleans_after(""))
+    oldest = max([timeline.all_commits[0].time, *filter(None, cleans)])
+    return f"Versions {oldest} to {timeline.version} are available."

@@ -1,0 +1,162 @@
+"""Turn an edit into an instant on the timeline."""
+
+from collections.abc import Sequence
+
+from dagster_lake.formats.hudi.actions import Action, action_of, planned_groups
+from dagster_lake.formats.hudi.config import CONFIG, TABLE_ID, TYPE, Config, read_config, replace_file
+from dagster_lake.formats.hudi.definitions import settings_of
+from dagster_lake.formats.hudi.evolution import fitted_config
+from dagster_lake.formats.hudi.facts import FACTS, CommitFacts, LogFacts
+from dagster_lake.formats.hudi.file_writer import FileWriter, Written
+from dagster_lake.formats.hudi.groups import group_key
+from dagster_lake.formats.hudi.history import History
+from dagster_lake.formats.hudi.instants import CLUSTERING, COMPACTION, REPLACE_COMMIT
+from dagster_lake.formats.hudi.layout import HudiLayout
+from dagster_lake.formats.hudi.lock import TableLock
+from dagster_lake.formats.hudi.placement import Change, Placement
+from dagster_lake.formats.hudi.rollback import our_heartbeats
+from dagster_lake.formats.hudi.slices import hudi_slice
+from dagster_lake.formats.hudi.state import HudiState
+from dagster_lake.formats.hudi.timeline import Timeline
+from dagster_lake.formats.hudi.transitions import Pending, announced, complete_write, settled_timeline
+from dagster_lake.model.commit import Edit, Note, Operation
+from dagster_lake.model.errors import ConflictError, MissingFileError
+from dagster_lake.model.format import NO_VERSION
+from dagster_lake.storage.parallel import ordered_map
+
+_QUICK_BYTES = 16 * 2**20
+"""A commit that writes more lets go of the lock meanwhile."""
+
+
+class Publication:
+    def __init__(
+        self, history: History, base: HudiState | None, layout: HudiLayout, edit: Edit, note: Note
+    ) -> None:
+        self._history = history
+        self._store = history.store
+        self._base = base
+        self._layout = layout
+        self._edit = edit
+        self._note = note
+        self.has_written = False
+
+    def run(self, *, keeps_lock: bool) -> int | None:
+        """With `keeps_lock`, a writer that lost all its work once cannot lose it again."""
+        edit = self._edit
+        if self._base is None and not self._create():
+            return None
+        action = action_of(self._base, self._layout.config, edit, self._store.url)
+        size = sum(file.size for file in edit.added) + sum(piece.size for piece, _ in edit.rewritten)
+        with TableLock(self._store, self._note.id) as lock:
+            if (timeline := self._timeline()) is None:
+                return None
+            # Readers must look for log files before there are any.
+            self._save_config(
+                timeline, Config({**timeline.config.values, TYPE: self._layout.config.text(TYPE)})
+            )
+            timeline_before = timeline
+            with announced(timeline, action.name, action.plan, action.inflight) as pending:
+                if is_slow := size > _QUICK_BYTES and not keeps_lock:
+                    lock.release()
+                self.has_written = True
+                try:
+                    written = self._write(action, pending)
+                except MissingFileError:
+                    if self._history.timeline().version == timeline_before.version:
+                        raise
+                    return None  # The base has expired meanwhile.
+                if is_slow:
+                    lock.acquire()
+                    if (timeline := self._timeline()) is None:
+                        return None
+                self._check_no_plan_overlaps(timeline, action, written)
+                if not complete_write(
+                    self._history, timeline, pending, self._metadata(action, pending, written)
+                ):
+                    return None
+            self._save_config(timeline, fitted_config(timeline.config, self._layout.definition))
+            return int(pending.time)
+
+    def _create(self) -> bool:
+        created = Config({**self._layout.config.values, TABLE_ID: self._note.id})
+        if self._store.put_if_absent(CONFIG, created.content()):
+            return True
+        found = read_config(self._store)
+        return found is not None and found.table_id == self._note.id
+
+    def _timeline(self) -> Timeline | None:
+        """None unless the table is still the one that the edit was made for."""
+        timeline, base = settled_timeline(self._history), self._base
+        if base is None:
+            return timeline if timeline.version == NO_VERSION else None
+        return timeline if timeline.version == base.version and timeline.config == base.config else None
+
+    def _save_config(self, timeline: Timeline, config: Config) -> None:
+        if config != timeline.config and config != read_config(self._store):
+            replace_file(self._store, CONFIG, config.content())
+
+    def _write(self, action: Action, pending: Pending) -> list[Written]:
+        edit, writer = self._edit, FileWriter(self._store, self._layout, pending.time, pending.files)
+        placement = Placement(
+            self._store, self._layout, writer, keeps_commit_times=edit.operation is Operation.COMPACT
+        )
+        if edit.repacked:
+            parts = ordered_map(
+                lambda pair: placement.repack(*pair, in_place=action.name == COMPACTION), edit.repacked
+            )
+            return [each for part in parts for each in part]
+        replaced = {group.key for group in action.replaced}
+        changes = [
+            Change(hudi_slice(piece), dead, may_log)
+            for may_log, pairs in ((True, edit.masked), (False, edit.rewritten))
+            for piece, dead in pairs
+            if hudi_slice(piece).group.key not in replaced
+        ]
+        taken = replaced | {change.slice.group.key for change in changes}
+        staying = [] if self._base is None or action.replaced else self._base.slices()
+        return placement.place(
+            edit.added, changes, [each for each in map(hudi_slice, staying) if each.group.key not in taken]
+        )
+
+    def _check_no_plan_overlaps(self, timeline: Timeline, action: Action, written: Sequence[Written]) -> None:
+        """Hudi carries out a plan on the files that it names, whatever was written since."""
+        plans = [
+            each
+            for each in timeline.unfinished_writes
+            if each.action in (COMPACTION, CLUSTERING, REPLACE_COMMIT)
+        ]
+        ours = our_heartbeats(self._store) if plans else {}
+        for plan in plans:
+            # Logs beside a compaction go on to its new base file.
+            stats = [
+                each.stat
+                for each in written
+                if plan.action != COMPACTION or not isinstance(each.facts, LogFacts)
+            ]
+            touched = {group_key(stat["partitionPath"], stat["fileId"]) for stat in stats}
+            if plan.time not in ours and planned_groups(plan) & (
+                touched | {group.key for group in action.replaced}
+            ):
+                raise ConflictError(
+                    f"another engine has planned the {plan.action} {plan.time} for files that this write "
+                    "changes. "
+                    "Nothing was committed: let that engine finish it, then try again."
+                )
+
+    def _metadata(self, action: Action, pending: Pending, written: Sequence[Written]) -> bytes:
+        base, edit, settings = self._base, self._edit, settings_of(self._layout.definition)
+        files = {each.stat["path"]: each.facts for each in written}
+        facts = CommitFacts(
+            instant=pending.time,
+            note=self._note,
+            operation=edit.operation,
+            changes_rows=edit.changes_rows,
+            is_first=base is None or base.version == NO_VERSION,
+            records=edit.records,
+            settings=None if base and base.replay.settings == settings else settings,
+            base_files={path: each for path, each in files.items() if not isinstance(each, LogFacts)},
+            log_files={path: each for path, each in files.items() if isinstance(each, LogFacts)},
+        )
+        return action.completed(
+            (each.stat for each in written), {"schema": self._layout.avro, FACTS: facts.model_dump_json()}
+        )

@@ -1,0 +1,148 @@
+"""Take an instant from requested through inflight to completed."""
+
+import base64
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+
+from dagster_lake.formats.hudi.config import META, checksum_path
+from dagster_lake.formats.hudi.history import History
+from dagster_lake.formats.hudi.instants import completed_name, pending_name
+from dagster_lake.formats.hudi.lock import beating
+from dagster_lake.formats.hudi.timeline import Timeline
+from dagster_lake.model.errors import MissingFileError, StorageError
+from dagster_lake.model.stored import StoredRecord
+from dagster_lake.storage.store import Store
+
+HEARTBEATS = f"{META}/.heartbeat"
+OUR_HEARTBEAT = b"dagster-lake"
+"""Hudi's own are empty."""
+
+_CLAIMS = "_lake/claims"
+
+
+class _Claim(StoredRecord):
+    """The right to follow one version, which only one writer can have, whatever becomes of the lock.
+
+    It holds the whole commit, so that the next writer can finish the job of one that died or stalled.
+    """
+
+    time: str
+    completion: str
+    action: str
+    content: str
+
+
+@dataclass
+class Pending:
+    time: str
+    action: str
+    files: list[str] = field(default_factory=list)
+    """The data files to delete if it does not complete."""
+    may_complete: bool = False
+
+
+@contextmanager
+def announced(timeline: Timeline, action: str, plan: bytes, inflight: bytes) -> Iterator[Pending]:
+    """Enter under the lock. Unless it may have completed by the end, nothing of it is left."""
+    store, folder = timeline.store, timeline.config.timeline_folder
+    pending = Pending(timeline.next_time(), action)
+    markers = [f"{folder}/{pending_name(pending.time, action, state)}" for state in ("requested", "inflight")]
+    heartbeat = f"{HEARTBEATS}/{pending.time}"
+    # Of two writers that both believe they hold the lock, only one gets this time.
+    while not store.put_if_absent(heartbeat, OUR_HEARTBEAT):
+        pending.time = timeline.next_time(pending.time)
+        markers = [
+            f"{folder}/{pending_name(pending.time, action, state)}" for state in ("requested", "inflight")
+        ]
+        heartbeat = f"{HEARTBEATS}/{pending.time}"
+    is_settled = True
+    try:
+        with beating(lambda: store.put(heartbeat, OUR_HEARTBEAT)):
+            for path, content in zip(markers, (plan, inflight), strict=True):
+                store.put(path, content)
+            yield pending
+    except BaseException:
+        is_settled = not pending.may_complete
+        raise
+    finally:
+        if is_settled:
+            _discard(
+                store, [heartbeat] if pending.may_complete else [*pending.files, *markers[::-1], heartbeat]
+            )
+
+
+def complete_write(history: History, timeline: Timeline, pending: Pending, content: bytes) -> bool:
+    """Under the lock, on the head of `timeline`. False if another commit came first."""
+    store, path = history.store, f"{_CLAIMS}/{timeline.version}"
+    completion = timeline.next_time(pending.time)
+    claim = _Claim(
+        time=pending.time,
+        completion=completion,
+        action=pending.action,
+        content=base64.b64encode(content).decode(),
+    )
+    text = claim.model_dump_json().encode()
+    pending.may_complete = True
+    is_claimed = store.put_if_absent(path, text) or _read(store, path) == text
+    now = history.timeline()
+    if is_claimed and _can_complete(claim, timeline.version, now):
+        _complete(now, claim)
+    elif now.find(int(pending.time)) is None:
+        pending.may_complete = False
+    if is_claimed:
+        _discard(store, [path])
+    return pending.may_complete
+
+
+def complete_upkeep(timeline: Timeline, pending: Pending, content: bytes) -> None:
+    """For an action that changes no rows, and so cannot conflict."""
+    pending.may_complete = True
+    name = completed_name(pending.time, timeline.next_time(pending.time), pending.action)
+    timeline.store.put(f"{timeline.config.timeline_folder}/{name}", content)
+
+
+def settled_timeline(history: History) -> Timeline:
+    """Under the lock: the timeline, once any commit that was decided is on it."""
+    names = [name for name in history.store.names(_CLAIMS) if not name.startswith(".")]
+    timeline = history.timeline()
+    for name in names:
+        path = f"{_CLAIMS}/{name}"
+        if (text := _read(history.store, path)) is not None:
+            if _can_complete(claim := _Claim.parse(text, path), int(name), timeline):
+                _complete(timeline, claim)
+                _discard(history.store, [f"{HEARTBEATS}/{claim.time}"])
+                timeline = history.timeline()
+            history.store.delete([path])
+    return timeline
+
+
+def delete_with_checksums(store: Store, paths: Sequence[str]) -> None:
+    store.purge(paths)
+    store.purge([checksum_path(path) for path in paths])
+
+
+def _can_complete(claim: _Claim, base: int, timeline: Timeline) -> bool:
+    """Not if Hudi has rolled it back, or has planned a compaction that its completion time would precede."""
+    is_inflight = any((each.time, each.state) == (claim.time, "inflight") for each in timeline.pending)
+    return is_inflight and timeline.version == base and timeline.latest_time < claim.completion
+
+
+def _complete(timeline: Timeline, claim: _Claim) -> None:
+    name = completed_name(claim.time, claim.completion, claim.action)
+    timeline.store.put_if_absent(f"{timeline.config.timeline_folder}/{name}", base64.b64decode(claim.content))
+
+
+def _read(store: Store, path: str) -> bytes | None:
+    with suppress(MissingFileError):
+        return store.read(path)
+    return None
+
+
+def _discard(store: Store, paths: Sequence[str]) -> None:
+    """Failing to must not hide how the write itself ended."""
+    try:
+        store.delete(paths)
+    except StorageError as error:
+        logging.getLogger(__name__).warning("Unused files were left behind. %s", error)
