@@ -103,7 +103,7 @@ def data_files(table):
     return [
         path
         for path in paths
-        if re.match(r"part-.*parquet$|.*-0_.*(parquet$|\.log\.)", path.name) or "drafts" in path.parts
+        if re.match(r"part-.*parquet$|.*-0_.*(parquet|\.log\.[-_0-9]+)$", path.name) or "drafts" in path.parts
     ]
 
 

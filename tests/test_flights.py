@@ -5,10 +5,11 @@ from pathlib import Path
 from zipfile import ZipFile
 
 import polars as pl
+import pytest
 from polars.testing import assert_frame_equal
 
 from dagster_lake import Changes, lake_asset, lake_view
-from tests.checks import assert_others_agree
+from tests.checks import assert_others_agree, slow
 
 
 def load_flights():
@@ -31,7 +32,8 @@ def summary(flights):
     )
 
 
-def test_a_year_of_flights(pipeline):
+@pytest.mark.parametrize("row_updates", ["merge_on_read", pytest.param("copy_on_write", marks=slow)])
+def test_a_year_of_flights(pipeline, row_updates):
     flights = load_flights()
     assert flights.height == 336_776
     truth = deleted = batch = flights.clear()
@@ -40,11 +42,17 @@ def test_a_year_of_flights(pipeline):
     def bronze():
         return batch
 
-    @lake_asset(mode="merge", primary_key="id", sequence_by="revision", delete_when="op = 'D'")
+    @lake_asset(
+        mode="merge",
+        primary_key="id",
+        sequence_by="revision",
+        delete_when="op = 'D'",
+        row_updates=row_updates,
+    )
     def silver(bronze: Changes):
         return bronze.upserts
 
-    @lake_view(incremental="require")
+    @lake_view(incremental="require", row_updates=row_updates)
     def gold(silver):
         return summary(silver)
 
@@ -66,13 +74,15 @@ def test_a_year_of_flights(pipeline):
         assert_frame_equal(actual, summary(truth), check_row_order=False, check_dtypes=False, rel_tol=1e-12)
         assert told["silver"]["row_count"] == truth.height
         assert told["silver"]["rows_read"] == batch.height
-        assert told["gold"]["rows_read"] == new.height + 2 * corrected.height + deleted.height
-        assert told["gold"]["refresh"] == ("incremental" if month > 1 else "full")
+        if row_updates == "merge_on_read":  # Otherwise silver's files are rewritten, and gold compares them.
+            assert told["gold"]["rows_read"] == new.height + 2 * corrected.height + deleted.height
+            assert told["gold"]["refresh"] == ("incremental" if month > 1 else "full")
         if month == 6:
             for name in told:
                 pipeline.lake.table(name).compact()
 
-    assert pipeline.lake.table("silver").snapshot().files()["dead_rows"].sum() > 0
+    dead_rows = pipeline.lake.table("silver").snapshot().files()["dead_rows"].sum()
+    assert (dead_rows > 0) == (row_updates == "merge_on_read")
     assert_frame_equal(
         pipeline.lake.table("silver").scan().collect(), truth, check_row_order=False, check_dtypes=False
     )

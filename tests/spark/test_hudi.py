@@ -231,7 +231,7 @@ def test_plans_of_spark_and_dead_writers_of_ours(spark, tmp_path):
     die_before_completing(table, lambda: table.merge(rows([3], 3)))
     spark.write(table.uri, rows([4], 4))
     assert {entry.state for entry in table.history()} == {"completed"}
-    assert len(data_files(table)) <= files + 2
+    assert len(data_files(table)) == files + 1
     table.merge(rows([5], 5))
     assert tuples(table.scan().filter(pl.col("v") > 0), "id") == [(1,), (2,), (4,), (5,)]
     agree(spark, table)
@@ -240,7 +240,9 @@ def test_plans_of_spark_and_dead_writers_of_ours(spark, tmp_path):
 def test_a_metadata_table_locks_us_out_until_spark_drops_it(spark, tmp_path):
     table = create_table(tmp_path, rows([], 0).schema, "hudi", "id")
     table.append(rows([0], 0))
-    spark.write(tmp_path, rows([1], 1), hoodie__metadata__enable="true")
+    config = Path(tmp_path, ".hoodie/hoodie.properties")
+    config.write_text(config.read_text().replace("hoodie.metadata.enable=false\n", ""))
+    spark.write(tmp_path, rows([1], 1))
     with pytest.raises(UnsupportedError, match=r"hoodie\.metadata\.enable=false"):
         table.append(rows([2], 2))
     spark.write(tmp_path, rows([1], 1), hoodie__metadata__enable="false")

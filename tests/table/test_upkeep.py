@@ -6,7 +6,8 @@ import numpy as np
 import polars as pl
 import pytest
 
-from dagster_lake import InputError, VersionNotFoundError, open_table
+from dagster_lake import InputError, StorageError, VersionNotFoundError, create_table, open_table
+from dagster_lake.storage.store import Store
 from dagster_lake.table import expiry
 from dagster_lake.table.holds import place_hold
 from tests.checks import (
@@ -186,3 +187,63 @@ def test_a_slow_holder_does_not_undo_its_own_newer_hold(make_table):
     with pytest.raises(VersionNotFoundError):
         place_hold(table._access, "consumer", slow, None)
     assert [each.version for each in table.holds()] == [versions[2]]
+
+
+def test_orphans_go_and_all_else_stays(make_table, format, tmp_path):
+    table, versions = overwritten(make_table, 2)
+    with (
+        patch.object(Store, "put_if_absent", side_effect=KeyboardInterrupt),
+        patch.object(Store, "delete"),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        table.append(numbered(9))
+    nested = create_table(Path(table.uri, "data", "nested"), numbered(0).schema, format)
+    nested.append(numbered(5))
+    Path(table.uri, "notes.txt").touch()
+    outside = make_table(numbered(6))
+    Path(table.uri, "data", "link").symlink_to(Path(outside.uri, data_files(outside)[0]).parent)
+    with untouched(table):
+        assert table.remove_orphans() == []
+        planned = table.remove_orphans(dry_run=True, **NOW)
+        with pytest.raises(InputError, match="force=True"):
+            table.remove_orphans(timedelta(0))
+    before = files_of(table)
+    assert table.remove_orphans(**NOW) == planned
+    assert before.keys() - files_of(table).keys() == {Path(table.uri, path) for path in planned} != set()
+    assert len(data_files(table)) == 3
+    for each, version, number in (
+        (table, versions[0], 0),
+        (table, None, 1),
+        (nested, None, 5),
+        (outside, None, 6),
+    ):
+        assert_rows(each.scan(version), numbered(number))
+
+
+def test_any_request_that_fails_stops_the_removal_of_orphans(make_table):
+    table, _ = overwritten(make_table, 2)
+    real, calls = Store._attempt, []
+
+    def attempt(store, action, path):
+        calls.append(path)
+        if len(calls) == failing:
+            raise StorageError("down")
+        return real(store, action, path)
+
+    failing = 0
+    with untouched(table), patch.object(Store, "_attempt", attempt):
+        open_table(table.uri).remove_orphans(**NOW)
+        for failing in range(1, len(calls) + 1):  # noqa: B007
+            calls.clear()
+            with pytest.raises(StorageError, match="down"):
+                open_table(table.uri).remove_orphans(**NOW)
+
+
+def test_a_state_file_under_its_former_name_is_read_and_kept(make_table):
+    table = make_table(numbered(0).clear(), primary_key="id")
+    table.merge(numbered(1), sequence_by="part", delete_when="part = 1")
+    [state] = Path(table.uri, "_lake/state").iterdir()
+    state.rename(state.with_suffix(".parquet"))
+    table.append(numbered(2))
+    table.expire(**NOW)
+    assert not table.merge(numbered(1).with_columns(part=0), sequence_by="part").committed

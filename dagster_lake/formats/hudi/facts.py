@@ -31,7 +31,9 @@ class LogFacts(FileFacts):
     follows: str
     """The slice that the positions were worked out on."""
     killed: str
-    """A bitmap: the positions that the file kills, or all dead ones if no commit has told them."""
+    """A bitmap of the positions that the file kills."""
+    tells_all: bool
+    """Whether it has the earlier dead positions too, because no commit had told them."""
     has_deletes: bool
     slice_rows: int
     """With this file's, and with the dead ones."""

@@ -107,11 +107,15 @@ class FileWriter:
         stat |= {"prevCommit": group.base.time if group.base else self._time, "baseFile": base_name}
         stat |= {"logVersion": 1, "logOffset": 0, "logFiles": [name]}
         killed = pack_positions(dead if group.dead is None else dead - piece.dead_positions())
-        total = piece.row_count() + rows.height
-        return Written(
-            stat,
-            LogFacts(facts.measures, facts.blocks, True, group.identity, killed, bool(len(deleted)), total),
+        told = LogFacts(
+            **vars(facts),
+            follows=group.identity,
+            killed=killed,
+            tells_all=group.dead is None,
+            has_deletes=bool(len(deleted)),
+            slice_rows=piece.row_count() + rows.height,
         )
+        return Written(stat, told)
 
     def _write(self, sink: Sink, partition: str, name: str, frames: Iterable[pl.DataFrame]) -> FileFacts:
         tuning, number = self._layout.tuning, next(self._numbers)

@@ -132,8 +132,7 @@ class HudiFormat(LocatedFormat):
         dead = {each.time for each in rollback.abandoned(timeline, before)}
         if dead and not dry_run:
             rollback.roll_back(self._history, lambda now: rollback.abandoned(now, before))
-            timeline = self._history.timeline()
-            dead = set()
+            dead -= {each.time for each in self._history.timeline().instants}  # Those came back to life.
         # What is older than the timeline was committed, as far as anyone can tell.
         start = timeline.unbroken[0].time if timeline.unbroken else ""
         known = {each.time for each in timeline.instants if each.completion or each.time not in dead}

@@ -95,9 +95,9 @@ class FileGroup:
         if facts is None or facts.follows != self.identity:
             return replace(self, logs=(*self.logs, log), rows=None, dead=None)
         log = replace(log, measures=facts.measures, blocks=facts.blocks, has_deletes=facts.has_deletes)
-        return replace(
-            self, logs=(*self.logs, log), rows=facts.slice_rows, dead=(*(self.dead or ()), facts.killed)
-        )
+        earlier = () if facts.tells_all else self.dead
+        dead = None if earlier is None else (*earlier, facts.killed)
+        return replace(self, logs=(*self.logs, log), rows=facts.slice_rows, dead=dead)
 
 
 def group_key(partition: str, file_id: str) -> str:
