@@ -13,7 +13,7 @@ COMMITS, WINDOW = 1000, 20
 
 def main() -> None:
     rows = pl.DataFrame({"id": range(100), "value": 0.5})
-    for format in ("delta", "iceberg"):
+    for format in ("delta", "iceberg", "hudi"):
         with tempfile.TemporaryDirectory() as folder:
             create_table(folder, rows.schema, format)
             seconds = []

@@ -42,6 +42,10 @@ def ours(path: Path, batch: pl.DataFrame) -> None:
     open_table(path).merge(batch)
 
 
+def ours_on_hudi(path: Path, batch: pl.DataFrame) -> None:
+    open_table(path).merge(batch)
+
+
 def deltalake(path: Path, batch: pl.DataFrame) -> None:
     merge = DeltaTable(path).merge(
         batch, "t.id = s.id", source_alias="s", target_alias="t", streamed_exec=False
@@ -57,16 +61,20 @@ def main() -> None:
     total = FILES * ROWS_A_FILE
     ids = np.concatenate([random.choice(total, UPDATES, replace=False), np.arange(total, total + INSERTS)])
     batch = rows_for(ids)
-    seconds = {ours: [], deltalake: []}
+    seconds = {ours: [], ours_on_hudi: [], deltalake: []}
     with tempfile.TemporaryDirectory() as folder:
-        original, copy = Path(folder, "original"), Path(folder, "copy")
-        table = create_table(original, batch.schema, primary_key="id")
+        delta, hudi = (
+            create_table(Path(folder, each), batch.schema, each, "id") for each in ("delta", "hudi")
+        )
+        copy = Path(folder, "copy")
         for start in range(0, total, ROWS_A_FILE):
-            table.append(rows_for(np.arange(start, start + ROWS_A_FILE)))
+            rows = rows_for(np.arange(start, start + ROWS_A_FILE))
+            for table in (delta, hudi):
+                table.append(rows)
         results = set()
         for _ in range(ROUNDS):
             for merge, times in seconds.items():
-                shutil.copytree(original, copy, copy_function=os.link)
+                shutil.copytree((hudi if merge is ours_on_hudi else delta).uri, copy, copy_function=os.link)
                 started = time.perf_counter()
                 merge(copy, batch)
                 times.append(time.perf_counter() - started)
@@ -76,7 +84,7 @@ def main() -> None:
         raise SystemExit(f"The results differ: {results}")
     for merge, times in seconds.items():
         print(
-            f"{merge.__name__:10} median {statistics.median(times):.3f} s, from {min(times):.3f} to "
+            f"{merge.__name__:12} median {statistics.median(times):.3f} s, from {min(times):.3f} to "
             f"{max(times):.3f}"
         )
     print(

@@ -14,7 +14,7 @@ from dagster_lake import (
 )
 from example_project.shop import fetch_events
 
-FORMAT = os.environ.get("LAKE_FORMAT", "delta")  # or "iceberg"
+FORMAT = os.environ.get("LAKE_FORMAT", "delta")  # or "iceberg", "hudi"
 
 
 class Batch(dg.Config):

@@ -145,6 +145,10 @@ class Store:
             with suppress(MissingFileError), self._attempt("delete", path):
                 self._fs.rm_file(self._resolve(path))
 
+    def delete_folder(self, path: str) -> None:
+        with suppress(MissingFileError), self._attempt("delete", path):
+            self._fs.rm(self._resolve(path), recursive=True)
+
     def purge(self, paths: Sequence[str], *, dry_run: bool = False) -> Sequence[str]:
         """Delete those of the files that exist, side by side, and name them."""
         present = list(compress(paths, ordered_map(self.exists, paths)))

@@ -86,6 +86,7 @@ def hudi_spark(tmp_path_factory):
         "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.hudi.catalog.HoodieCatalog",
         "spark.sql.parquet.datetimeRebaseModeInRead": "CORRECTED",
         "spark.sql.parquet.datetimeRebaseModeInWrite": "CORRECTED",
+        "spark.hadoop.parquet.avro.write-old-list-structure": "false",  # Or Hudi cannot write a null element.
         "spark.hoodie.embed.timeline.server": "false",
     }
     own = {"PYTHONPATH": str(home), "SPARK_HOME": str(home / "pyspark"), "SPARK_LOCAL_IP": "127.0.0.1"}

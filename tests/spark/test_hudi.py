@@ -85,6 +85,9 @@ def test_spark_and_we_take_turns(spark, tmp_path, row_updates):
 
 def test_every_type_passes_through_spark(spark, tmp_path, row_updates):
     every = EVERY_TYPE.with_row_index("id").cast({"id": pl.Int64, "int8": pl.Int32})
+    every = every.rename(
+        {"list": "items"}
+    )  # Hudi's Avro reader mistakes a list of that name for its wrapper.
     every = every.with_columns(money=pl.lit(Decimal("1.50"), pl.Decimal(5, 2)))
     table = create_table(tmp_path, every.schema, "hudi", "id", row_updates=row_updates)
     table.append(every)

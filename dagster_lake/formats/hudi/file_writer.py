@@ -29,6 +29,7 @@ from dagster_lake.formats.hudi.schemas import (
     with_meta_fields,
 )
 from dagster_lake.formats.hudi.slices import HudiSlice
+from dagster_lake.formats.hudi.transitions import Pending
 from dagster_lake.model.schema import polars_schema
 from dagster_lake.storage.parquet_writer import ROW_GROUP_ROWS, ParquetFileWriter, Sink
 from dagster_lake.storage.store import Store
@@ -45,12 +46,11 @@ class Written:
 class FileWriter:
     """Rows come with the meta columns that they keep. A null there marks a row as new."""
 
-    def __init__(self, store: Store, layout: HudiLayout, time: str, paths: list[str]) -> None:
-        """Each file is added to `paths` before it exists."""
+    def __init__(self, store: Store, layout: HudiLayout, pending: Pending) -> None:
         self._store = store
         self._layout = layout
-        self._time = time
-        self._paths = paths
+        self._time = pending.time
+        self._pending = pending
         self._numbers = count()
         self.schema = with_meta_fields(layout.definition.schema)
 
@@ -72,8 +72,7 @@ class FileWriter:
             return None
         file_id = group.file_id if group else f"{uuid.uuid4()}-0"
         name = f"{file_id}_{_TOKEN}_{self._time}.parquet"
-        self._paths.append(path := in_partition(partition, name))
-        upload = self._store.create(path)
+        upload = self._pending.create(path := in_partition(partition, name))
         facts = self._write(upload, partition, name, chain([] if first is None else [first], frames))
         stat = self._stat(path, partition, file_id, upload.size, facts.rows, counts)
         previous = group and group.base
@@ -90,7 +89,7 @@ class FileWriter:
             Header.SCHEMA: avro_schema(self.schema, self._layout.config.text(NAME)),
         }
         name = f".{group.file_id}_{self._time}.log.1_{_TOKEN}"
-        self._paths.append(path := in_partition(group.partition, name))
+        path = in_partition(group.partition, name)
         content = b""
         if rows.height:
             buffer = _Buffer(path)
@@ -98,7 +97,7 @@ class FileWriter:
             content += join_block(BlockType.PARQUET, header, buffer.content.getvalue())
         if len(deleted):
             content += join_block(BlockType.DELETE, header, delete_content(deleted, group.partition))
-        upload = self._store.create(path)
+        upload = self._pending.create(path)
         upload.write(content)
         upload.close()
         counts = {"numUpdateWrites": rows.height, "numDeletes": len(deleted)}

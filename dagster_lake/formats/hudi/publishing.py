@@ -54,7 +54,6 @@ class Publication:
             self._save_config(
                 timeline, Config({**timeline.config.values, TYPE: self._layout.config.text(TYPE)})
             )
-            timeline_before = timeline
             with announced(timeline, action.name, action.plan, action.inflight) as pending:
                 if is_slow := size > _QUICK_BYTES and not keeps_lock:
                     lock.release()
@@ -62,7 +61,7 @@ class Publication:
                 try:
                     written = self._write(action, pending)
                 except MissingFileError:
-                    if self._history.timeline().version == timeline_before.version:
+                    if self._history.timeline().version == timeline.version:
                         raise
                     return None  # The base has expired meanwhile.
                 if is_slow:
@@ -96,7 +95,7 @@ class Publication:
             replace_file(self._store, CONFIG, config.content())
 
     def _write(self, action: Action, pending: Pending) -> list[Written]:
-        edit, writer = self._edit, FileWriter(self._store, self._layout, pending.time, pending.files)
+        edit, writer = self._edit, FileWriter(self._store, self._layout, pending)
         placement = Placement(
             self._store, self._layout, writer, keeps_commit_times=edit.operation is Operation.COMPACT
         )

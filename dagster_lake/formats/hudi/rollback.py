@@ -18,6 +18,7 @@ from dagster_lake.formats.hudi.transitions import (
     announced,
     complete_upkeep,
     delete_with_checksums,
+    forget,
     settled_timeline,
 )
 from dagster_lake.storage.store import Store
@@ -64,7 +65,8 @@ def roll_back(history: History, choose: Callable[[Timeline], Sequence[Instant]])
         for instant in choose(settled_timeline(history)):
             if instant.action not in (CLEAN, ROLLBACK):  # What those left undone is simply found again.
                 _roll_back(history.timeline(), instant, [each for each in files if each.time == instant.time])
-            delete_with_checksums(history.store, [*instant.files, f"{HEARTBEATS}/{instant.time}"])
+            delete_with_checksums(history.store, instant.files)
+            forget(history.store, instant.time)
 
 
 def _roll_back(timeline: Timeline, instant: Instant, files: Sequence[FileName]) -> None:

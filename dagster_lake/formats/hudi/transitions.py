@@ -13,9 +13,9 @@ from dagster_lake.formats.hudi.lock import beating
 from dagster_lake.formats.hudi.timeline import Timeline
 from dagster_lake.model.errors import MissingFileError, StorageError
 from dagster_lake.model.stored import StoredRecord
-from dagster_lake.storage.store import Store
+from dagster_lake.storage.store import Store, Upload
 
-HEARTBEATS = f"{META}/.heartbeat"
+MARKERS, HEARTBEATS = f"{META}/.temp", f"{META}/.heartbeat"
 OUR_HEARTBEAT = b"dagster-lake"
 """Hudi's own are empty."""
 
@@ -36,31 +36,32 @@ class _Claim(StoredRecord):
 
 @dataclass
 class Pending:
+    store: Store
     time: str
     action: str
     files: list[str] = field(default_factory=list)
-    """The data files to delete if it does not complete."""
     may_complete: bool = False
+
+    def create(self, path: str) -> Upload:
+        """Hudi's own rollback finds a dead writer's files by their markers."""
+        self.files.append(path)
+        self.store.create(f"{MARKERS}/{self.time}/{path}.marker.CREATE").close()
+        return self.store.create(path)
 
 
 @contextmanager
 def announced(timeline: Timeline, action: str, plan: bytes, inflight: bytes) -> Iterator[Pending]:
     """Enter under the lock. Unless it may have completed by the end, nothing of it is left."""
-    store, folder = timeline.store, timeline.config.timeline_folder
-    pending = Pending(timeline.next_time(), action)
-    markers = [f"{folder}/{pending_name(pending.time, action, state)}" for state in ("requested", "inflight")]
-    heartbeat = f"{HEARTBEATS}/{pending.time}"
+    store, time = timeline.store, timeline.next_time()
     # Of two writers that both believe they hold the lock, only one gets this time.
-    while not store.put_if_absent(heartbeat, OUR_HEARTBEAT):
-        pending.time = timeline.next_time(pending.time)
-        markers = [
-            f"{folder}/{pending_name(pending.time, action, state)}" for state in ("requested", "inflight")
-        ]
-        heartbeat = f"{HEARTBEATS}/{pending.time}"
+    while not store.put_if_absent(f"{HEARTBEATS}/{time}", OUR_HEARTBEAT):
+        time = timeline.next_time(time)
+    pending, folder = Pending(store, time, action), timeline.config.timeline_folder
+    states = [f"{folder}/{pending_name(time, action, state)}" for state in ("requested", "inflight")]
     is_settled = True
     try:
-        with beating(lambda: store.put(heartbeat, OUR_HEARTBEAT)):
-            for path, content in zip(markers, (plan, inflight), strict=True):
+        with beating(lambda: store.put(f"{HEARTBEATS}/{time}", OUR_HEARTBEAT)):
+            for path, content in zip(states, (plan, inflight), strict=True):
                 store.put(path, content)
             yield pending
     except BaseException:
@@ -68,9 +69,15 @@ def announced(timeline: Timeline, action: str, plan: bytes, inflight: bytes) -> 
         raise
     finally:
         if is_settled:
-            _discard(
-                store, [heartbeat] if pending.may_complete else [*pending.files, *markers[::-1], heartbeat]
-            )
+            with _best_effort():
+                store.delete([] if pending.may_complete else [*pending.files, *states[::-1]])
+                forget(store, time)
+
+
+def forget(store: Store, time: str) -> None:
+    """Drop the signs of a running write."""
+    store.delete_folder(f"{MARKERS}/{time}")
+    store.delete([f"{HEARTBEATS}/{time}"])
 
 
 def complete_write(history: History, timeline: Timeline, pending: Pending, content: bytes) -> bool:
@@ -92,7 +99,8 @@ def complete_write(history: History, timeline: Timeline, pending: Pending, conte
     elif now.find(int(pending.time)) is None:
         pending.may_complete = False
     if is_claimed:
-        _discard(store, [path])
+        with _best_effort():
+            store.delete([path])
     return pending.may_complete
 
 
@@ -112,7 +120,7 @@ def settled_timeline(history: History) -> Timeline:
         if (text := _read(history.store, path)) is not None:
             if _can_complete(claim := _Claim.parse(text, path), int(name), timeline):
                 _complete(timeline, claim)
-                _discard(history.store, [f"{HEARTBEATS}/{claim.time}"])
+                forget(history.store, claim.time)
                 timeline = history.timeline()
             history.store.delete([path])
     return timeline
@@ -140,9 +148,10 @@ def _read(store: Store, path: str) -> bytes | None:
     return None
 
 
-def _discard(store: Store, paths: Sequence[str]) -> None:
-    """Failing to must not hide how the write itself ended."""
+@contextmanager
+def _best_effort() -> Iterator[None]:
+    """Failing to tidy must not hide how the write itself ended."""
     try:
-        store.delete(paths)
+        yield
     except StorageError as error:
         logging.getLogger(__name__).warning("Unused files were left behind. %s", error)
