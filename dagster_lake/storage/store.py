@@ -60,6 +60,8 @@ class Store:
         self._fs = filesystem or kind(**{**kind._get_kwargs_from_urls(uri), **(storage_options or {})})
         self._root: str = kind._strip_protocol(uri).rstrip("/")
         self._is_local = isinstance(self._fs, LocalFileSystem)
+        self.bytes_written = 0
+        """Roughly: only for telling progress."""
         self.uri = self._root if protocol == "file" else uri.rstrip("/")
 
     @property
@@ -254,6 +256,7 @@ class Upload:
             with self._store._attempt("write", self.path):
                 self._file.write(data)
         self.size += len(data)
+        self._store.bytes_written += len(data)
         return len(data)
 
     def close(self) -> None:

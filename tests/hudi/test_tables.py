@@ -1,7 +1,8 @@
 """What is particular to Hudi: file groups, query types, the timeline and its upkeep."""
 
+import re
 import shutil
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import polars as pl
@@ -19,6 +20,7 @@ from dagster_lake import (
     lake_asset,
     open_table,
 )
+from dagster_lake.formats.hudi.archive import archive_instants
 from tests.checks import assert_others_agree, assert_rows, data_files, hudi_rows, tuples, untouched
 
 NOW = {"older_than": timedelta(0), "force": True}
@@ -242,6 +244,7 @@ def test_a_table_that_we_would_harm_is_read_and_not_written(make_table, line, me
         (lambda table: table.rename_column("v", "w"), UnsupportedError, "'v' cannot be renamed or dropped"),
         (lambda table: table.drop_column("v"), UnsupportedError, "'v' cannot be renamed or dropped"),
         (lambda table: table.set_layout("part"), UnsupportedError, "partition_by"),
+        (lambda table: table.merge(rows([1], 0).with_columns(id=None)), InputError, "never null"),
         (lambda table: table.add_constraint("c", "v > 0"), UnsupportedError, "no constraints"),
         (lambda table: table.create_tag("t"), UnsupportedError, "no tags"),
         (lambda table: table.add_columns({"_hoodie_x": pl.Int64}), SchemaError, "Hudi's own"),
@@ -279,3 +282,71 @@ def test_under_event_time_ordering_a_merge_still_replaces_its_row(make_table):
     table.merge(rows([2, 3], 4))
     assert tuples(table.scan().filter(pl.col("v") != 5), "id", "v") == [(1, 6), (2, 4), (3, 4)]
     assert_others_agree(table)
+
+
+def test_a_commit_that_turns_up_late_is_read_and_kept(make_table):
+    table = make_table(rows([0], 0))
+    late = table.append(rows([1], 0)).version
+    hidden = {path: path.read_bytes() for path in Path(table.uri, ".hoodie/timeline").glob(f"{late}*")}
+    for path in hidden:
+        path.unlink()
+    table = open_table(table.uri)
+    for id in range(2, 14):
+        table.append(rows([id], 0))
+    assert list(Path(table.uri, "_lake/checkpoints").iterdir())
+    for path, content in hidden.items():
+        path.write_bytes(content)
+    table.expire(**NOW)
+    for handle in (table, open_table(table.uri)):
+        assert_rows(handle.scan(), rows(range(14), 0))
+
+
+def test_a_hole_in_the_active_timeline_is_filled_from_the_archive(make_table):
+    table = make_table(rows([0], 0))
+    table.overwrite(rows([1], 0))
+    table.append(rows([2], 0))
+    found = table._access.format._history.timeline()
+    archive_instants(found.store, found.config, found.commits[2:3])
+    table = open_table(table.uri)
+    assert table.remove_orphans(**NOW) == []
+    assert tuples(table.scan(), "id") == [(1,), (2,)]
+
+
+def test_without_a_timeline_no_file_is_an_orphan(make_table):
+    table = make_table(rows([0], 0))
+    shutil.rmtree(Path(table.uri, ".hoodie/timeline"))
+    assert open_table(table.uri).remove_orphans(**NOW) == []
+
+
+def test_a_file_of_no_instant_goes_before_archiving_could_pass_it(make_table):
+    table = make_table(rows([0], 0))
+    [real] = data_files(table)
+    stray = Path(table.uri, real.name.replace(str(table.version), str(table.version + 1)))
+    shutil.copy(Path(table.uri, real), stray)
+    table.append(rows([1], 0))
+    assert table.expire(**NOW).files_deleted == [stray.name]
+
+
+def test_a_table_in_local_time_keeps_its_writers_zone(make_table):
+    table = make_table(rows([0], 0), table_properties={"hoodie.table.timeline.timezone": "LOCAL"})
+    for path in Path(table.uri, ".hoodie/timeline").iterdir():
+        digits = re.sub(
+            r"\d{17}", lambda found: f"{moment(found[0]) - timedelta(hours=8):%Y%m%d%H%M%S%f}"[:17], path.name
+        )
+        path.rename(path.with_name(digits))
+    table = open_table(table.uri)
+    lag = datetime.now(UTC) - moment(table.set_properties({"owner": "us"}).version)
+    assert round(lag / timedelta(hours=1)) == 8
+    assert datetime.now(UTC) - table.history()[0].timestamp < timedelta(hours=1)
+
+
+def moment(instant):
+    return datetime.strptime(str(instant), "%Y%m%d%H%M%S%f").replace(tzinfo=UTC)
+
+
+def test_logs_of_overlapping_commits_apply_in_the_order_of_their_instants(make_table):
+    table = make_table(rows(range(200), 0), primary_key="id")
+    slow, _ = (table.merge(rows([1], v)).version for v in (1, 2))
+    [done] = Path(table.uri, ".hoodie/timeline").glob(f"{slow}_*")
+    done.rename(done.with_name(f"{slow}_29990101000000000.deltacommit"))
+    assert tuples(open_table(table.uri).scan().filter(id=1), "v") == [(2,)]

@@ -11,7 +11,7 @@ from unittest.mock import patch
 import polars as pl
 import pytest
 
-from dagster_lake import open_table
+from dagster_lake import ConflictError, open_table
 from dagster_lake.formats.hudi import lock, publishing, transitions
 from tests.checks import assert_others_agree, data_files, slow, tuples, untouched
 from tests.hudi.writers import die_before_completing
@@ -101,3 +101,23 @@ def test_a_large_write_lets_others_pass_once(make_table):
     with patch.object(publishing, "_QUICK_BYTES", 0), patch.object(publishing.Publication, "_write", write):
         table.append(row(2))
     assert (locked, tuples(table.scan()), len(data_files(table))) == ([False, True], [(0,), (1,), (2,)], 3)
+
+
+def test_a_plan_of_ours_that_a_write_overtakes_is_rolled_back_at_once(make_table):
+    table = make_table(row(0), primary_key="id")
+    table.append(row(1))
+    die_before_completing(table, table.compact)
+    with patch.object(lock, "LEASE_SECONDS", 7200):  # As if it were still running.
+        table.delete("id = 0")
+    assert {entry.state for entry in table.history()} == {"completed"}
+
+
+def test_a_lock_of_hudis_own_is_never_taken(make_table):
+    table = make_table(row(0))
+    Path(table.uri, lock.LOCK).touch()
+    with (
+        untouched(table),
+        patch.object(lock, "_PATIENCE_SECONDS", 0),
+        pytest.raises(ConflictError, match="delete the file"),
+    ):
+        table.append(row(1))

@@ -35,6 +35,12 @@ def read_archive(store: Store, config: Config) -> list[Instant]:
     return [each for name in _manifest(store, folder)[1] for each in _instants(store, f"{folder}/{name}")]
 
 
+def newest_archived(store: Store, config: Config) -> str:
+    """No archived instant is later."""
+    names = (re.fullmatch(r"\d+_(\d+)_\d\.parquet", name) for name in store.names(config.archive_folder))
+    return max((found[1] for found in names if found), default="")
+
+
 def archive_instants(store: Store, config: Config, instants: Sequence[Instant]) -> None:
     """Under the table's lock. They are in both places until the end, and readers count them once."""
     folder = config.archive_folder

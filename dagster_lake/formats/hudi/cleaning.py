@@ -12,10 +12,11 @@ from dagster_lake.formats.hudi.checkpoints import drop_checkpoints, write_checkp
 from dagster_lake.formats.hudi.config import Config
 from dagster_lake.formats.hudi.groups import FileName
 from dagster_lake.formats.hudi.history import History
-from dagster_lake.formats.hudi.instants import CLEAN, COMPLETES_AS, SAVEPOINT, Instant
+from dagster_lake.formats.hudi.instants import CLEAN, COMPLETES_AS, REPLACE_COMMIT, SAVEPOINT, Instant
 from dagster_lake.formats.hudi.layout import whole_number
 from dagster_lake.formats.hudi.listing import list_files
 from dagster_lake.formats.hudi.lock import TableLock
+from dagster_lake.formats.hudi.replay import replaced_groups
 from dagster_lake.formats.hudi.state import HudiState
 from dagster_lake.formats.hudi.timeline import Timeline
 from dagster_lake.formats.hudi.transitions import (
@@ -41,12 +42,23 @@ def superseded_files(history: History, floor: HudiState) -> list[FileName]:
         each.time for each in takewhile(lambda each: each.order > floor.order, timeline.newest_first())
     }
 
+    replacing = (
+        each for each in timeline.all_commits if each.action == REPLACE_COMMIT and each.time not in later
+    )
+    replaced = {key for each in replacing for key in replaced_groups(each.metadata())}
+    known = {each.time for each in (*timeline.instants, *timeline.archived)}
+    start = timeline.unbroken[0].time if timeline.unbroken else str(floor.version)
+
     def is_superseded(file: FileName) -> bool:
+        """Only on proof. A log file that no commit names may hold the rollback of a failed one."""
         if file.path in needed or file.time in later or int(file.time.ljust(17, "0")) > floor.order:
             return False
-        # A log file that no commit names may hold the rollback of a failed one.
         group = floor.replay.groups.get(file.group)
-        return group is None or (group.base is not None and file.time < group.base.time)
+        # Once archiving has passed it, a file of no instant would count as committed.
+        is_stray = file.time not in known and file.time > start
+        return (
+            is_stray or file.group in replaced or bool(group and group.base and file.time < group.base.time)
+        )
 
     planned = {
         key

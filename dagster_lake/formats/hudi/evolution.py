@@ -156,6 +156,11 @@ def check_change(base: HudiState, wanted: Definition, *, keeps_files: bool) -> N
             raise UnsupportedError(
                 f"the property {key!r} is fixed when a Hudi table is made. Copy to a new table."
             )
+    if len(wanted.partition_by) > len(had.partition_by):
+        raise UnsupportedError(
+            f"its partition_by is {list(had.partition_by)}, and Hudi's readers would not look below those "
+            "folders for more partition columns. Declare what it has, or make a new table."
+        )
     if not keeps_files or not base.groups:
         return
     for option, before, after in (

@@ -1,5 +1,6 @@
 """Apache Hudi behind the format interface."""
 
+import uuid
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from functools import lru_cache, partial
@@ -7,10 +8,12 @@ from itertools import dropwhile, takewhile
 
 from dagster_lake.formats.hudi import checkpoints, cleaning, rollback
 from dagster_lake.formats.hudi.bounds import footer_measures
-from dagster_lake.formats.hudi.config import META, Config, read_config
-from dagster_lake.formats.hudi.groups import parse_name
+from dagster_lake.formats.hudi.config import CONFIG, META, Config, read_config, replace_file
+from dagster_lake.formats.hudi.evolution import fitted_config
+from dagster_lake.formats.hudi.groups import FileName, parse_name
 from dagster_lake.formats.hudi.history import History, available
 from dagster_lake.formats.hudi.layout import HudiLayout, hudi_layout, whole_number
+from dagster_lake.formats.hudi.lock import TableLock
 from dagster_lake.formats.hudi.operations import commit_of, unfinished_of
 from dagster_lake.formats.hudi.publishing import Publication
 from dagster_lake.formats.hudi.replay import Replay
@@ -110,8 +113,17 @@ class HudiFormat(LocatedFormat):
             if replay.since_checkpoint is None or replay.since_checkpoint >= checkpoints.INTERVAL:
                 checkpoints.write_checkpoint(self.store, replay)
                 replay.since_checkpoint = 0
+        if fitted_config(timeline.config, layout.definition) != timeline.config:
+            self._follow_with_config()
         if rollback.overtaken(timeline):
             rollback.roll_back(self._history, rollback.overtaken)
+
+    def _follow_with_config(self) -> None:
+        """`hoodie.properties` cannot change along with a commit. If this fails, the next one does it."""
+        with TableLock(self.store, uuid.uuid4().hex):
+            if head := self.latest():
+                config = fitted_config(hudi_state(head).config, head.definition)
+                replace_file(self.store, CONFIG, config.content())
 
     def retention(self, state: TableState) -> Retention:
         options = _options(state)
@@ -133,13 +145,18 @@ class HudiFormat(LocatedFormat):
         if dead and not dry_run:
             rollback.roll_back(self._history, lambda now: rollback.abandoned(now, before))
             dead -= {each.time for each in self._history.timeline().instants}  # Those came back to life.
-        # What is older than the timeline was committed, as far as anyone can tell.
-        start = timeline.unbroken[0].time if timeline.unbroken else ""
-        known = {each.time for each in timeline.instants if each.completion or each.time not in dead}
-        named = filter(None, map(parse_name, paths))
-        return [
-            file.path for file in named if file.time not in known and (file.time > start or file.time in dead)
-        ]
+        known = {each.time for each in (*timeline.instants, *timeline.archived)}
+        groups = self._history.replayed(timeline, timeline.head).groups.values() if timeline.head else ()
+        live = {path for group in groups for path in group.paths}
+
+        def is_orphan(file: FileName) -> bool:
+            # What is older than the timeline was committed, as far as anyone can tell.
+            is_stray = (
+                bool(timeline.unbroken) and file.time > timeline.unbroken[0].time and file.time not in known
+            )
+            return file.path not in live and (is_stray or file.time in dead)
+
+        return [file.path for file in filter(None, map(parse_name, paths)) if is_orphan(file)]
 
 
 def _options(state: TableState) -> Config:

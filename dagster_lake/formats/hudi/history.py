@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache, partial
+from itertools import dropwhile
 
 from dagster_lake.formats.hudi.avro import decode_metadata
 from dagster_lake.formats.hudi.checkpoints import checkpoint_versions, read_checkpoint
@@ -53,42 +54,40 @@ class History:
         return replay
 
     def replayed(self, timeline: Timeline, commit: Instant) -> Replay:
-        table_id = timeline.config.table_id
-        if (replay := self._states.get((table_id, commit))) is None:
+        key = timeline.config.table_id, commit
+        if (replay := self._states.get(key)) is None or not _is_complete(replay, timeline):
             start, commits = self._start(timeline, commit)
             replay = start.copy()
             for each, _ in zip(commits, ordered_map(lambda each: each.metadata(), commits), strict=True):
                 replay.apply(each)
-            self._states = dict(
-                [*list(self._states.items())[1 - _KEPT_STATES :], ((table_id, commit), replay)]
-            )
+            replay.covered = frozenset(each.time for each in timeline.commits if each.order <= commit.order)
+            self._states = dict([*list(self._states.items())[1 - _KEPT_STATES :], (key, replay)])
         return replay
 
     def _start(self, timeline: Timeline, commit: Instant) -> tuple[Replay, Sequence[Instant]]:
         """The nearest state that is at hand, and the commits from there."""
-        table_id, states, saved = timeline.config.table_id, self._states, None
-        # Records of ours can be in any commit, so a table that we have written is followed into its archive.
-        is_ours = TABLE_ID in timeline.config.values
+        saved, states = cache(partial(checkpoint_versions, self.store)), self._states
         commits: list[Instant] = []
-        for each in timeline.newest_first():
-            if not commits and each != commit:
-                continue
-            if (table_id, each) in states:
-                return states[table_id, each], commits[::-1]
-            if len(commits) > 1 or not states:
-                saved = checkpoint_versions(self.store) if saved is None else saved
-            if saved and each.version in saved:
+        for each in dropwhile(lambda each: each != commit, timeline.newest_first()):
+            found = states.get((timeline.config.table_id, each))
+            # A state in memory is usually one commit back, which saves the listing.
+            if found is None and (commits or not states) and each.version in saved():
                 with suppress(MissingFileError):
-                    return read_checkpoint(self.store, each.version), commits[::-1]
+                    found = read_checkpoint(self.store, each.version)
+            if found and _is_complete(found, timeline):
+                return found, commits[::-1]
             commits.append(each)
-            if [each] == timeline.unbroken[:1] and not (is_ours or saved or checkpoint_versions(self.store)):
-                break
-        return state_before(
-            timeline, timeline.unbroken if commits[-1] in timeline.unbroken else timeline.all_commits
-        ), commits[::-1]
+            # Records of ours can be in any commit, so a table we have written is followed into its archive.
+            if [each] == timeline.unbroken[:1] and not (TABLE_ID in timeline.config.values or saved()):
+                return state_before(timeline, timeline.unbroken), commits[::-1]
+        return state_before(timeline, timeline.all_commits), commits[::-1]
 
     def _read(self, path: str) -> Json:
         return decode_metadata(self.store.read(path), path)
+
+
+def _is_complete(replay: Replay, timeline: Timeline) -> bool:
+    return all(each.time in replay.covered for each in timeline.commits if each.order <= replay.order)
 
 
 def available(timeline: Timeline) -> str:

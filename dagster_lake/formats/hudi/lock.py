@@ -4,14 +4,14 @@ import json
 import logging
 import random
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, suppress
 from itertools import count
-from threading import Event, Thread
 from typing import Self
 
-from dagster_lake.formats.hudi.config import META, checksum_path
+from dagster_lake.formats.hudi.config import META
 from dagster_lake.model.errors import ConflictError, MissingFileError, StorageError
+from dagster_lake.storage.parallel import repeating
 from dagster_lake.storage.store import Store
 
 LOCK = f"{META}/lock"
@@ -19,9 +19,8 @@ LEASE_SECONDS = 5.0
 """A writer of ours that has shown no life for this long counts as dead."""
 
 _BEAT_SECONDS = 1.0
-_FOREIGN_LEASE_SECONDS = 60.0
-"""Hudi's writers show no life while they hold it. This is the expiry that they use among themselves."""
-_PATIENCE_SECONDS = 3600
+_PATIENCE_SECONDS = 600
+"""For one of Hudi's own writers. Those show no life, so their lock is never taken."""
 _OWNER = "dagster-lake "
 
 
@@ -45,13 +44,14 @@ class TableLock:
         seen = None
         while not self._store.put_if_absent(LOCK, self._content()):
             while (content := self._read()) is not None and not self._is_ours(content):
-                now, sign = time.monotonic(), (content, self._store.entry(LOCK))
-                seen, since = sign, since if sign == seen else now
-                if now - since > (LEASE_SECONDS if _OWNER.encode() in content else _FOREIGN_LEASE_SECONDS):
-                    self._store.delete([checksum_path(LOCK), LOCK])
-                elif now - began > _PATIENCE_SECONDS:
+                now = time.monotonic()
+                seen, since = content, since if content == seen else now
+                if _OWNER.encode() in content and now - since > LEASE_SECONDS:
+                    self._store.delete([LOCK])
+                elif now - since > _PATIENCE_SECONDS:
                     raise ConflictError(
-                        f"other writers have held {LOCK} for an hour. Nothing was committed: try again."
+                        f"another engine has held {LOCK} for ten minutes, and nothing was committed. "
+                        "If that writer is dead, delete the file."
                     )
                 else:
                     time.sleep(random.uniform(0.005, 0.02 + min(0.2, (now - began) / 10)))
@@ -86,22 +86,13 @@ class TableLock:
         return None
 
 
-@contextmanager
-def beating(beat: Callable[[], None]) -> Iterator[None]:
+def beating(beat: Callable[[], None]) -> AbstractContextManager[None]:
     """Call `beat` every second meanwhile."""
-    done = Event()
 
-    def keep_beating() -> None:
-        while not done.wait(_BEAT_SECONDS):
-            try:
-                beat()
-            except StorageError as error:
-                logging.getLogger(__name__).warning("A sign of life did not reach storage. %s", error)
+    def safely() -> None:
+        try:
+            beat()
+        except StorageError as error:
+            logging.getLogger(__name__).warning("A sign of life did not reach storage. %s", error)
 
-    thread = Thread(target=keep_beating, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
+    return repeating(safely, _BEAT_SECONDS)

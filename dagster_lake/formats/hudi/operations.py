@@ -31,8 +31,7 @@ def commit_of(timeline: Timeline, instant: Instant) -> Commit:
     if operation is Operation.REPLACE_WHERE and not timeline.config.names(PARTITION_FIELDS):
         operation = Operation.OVERWRITE
     has_files = bool(write_stats(metadata)) or any((metadata.get("partitionToReplaceFileIds") or {}).values())
-    is_first = instant.order <= timeline.unbroken[0].order if timeline.unbroken else True
-    is_first = is_first and instant == timeline.all_commits[0]
+    is_first = (not instant.files or instant == timeline.commits[0]) and instant == timeline.all_commits[0]
     return Commit(*head, operation, has_files and operation is not Operation.COMPACT, is_first, {}, None)
 
 

@@ -5,16 +5,15 @@ from collections.abc import Sequence
 from dagster_lake.formats.hudi.actions import Action, action_of, planned_groups
 from dagster_lake.formats.hudi.config import CONFIG, TABLE_ID, TYPE, Config, read_config, replace_file
 from dagster_lake.formats.hudi.definitions import settings_of
-from dagster_lake.formats.hudi.evolution import fitted_config
 from dagster_lake.formats.hudi.facts import FACTS, CommitFacts, LogFacts
 from dagster_lake.formats.hudi.file_writer import FileWriter, Written
 from dagster_lake.formats.hudi.groups import group_key
 from dagster_lake.formats.hudi.history import History
-from dagster_lake.formats.hudi.instants import CLUSTERING, COMPACTION, REPLACE_COMMIT
+from dagster_lake.formats.hudi.instants import CLUSTERING, COMPACTION, REPLACE_COMMIT, Instant
 from dagster_lake.formats.hudi.layout import HudiLayout
 from dagster_lake.formats.hudi.lock import TableLock
 from dagster_lake.formats.hudi.placement import Change, Placement
-from dagster_lake.formats.hudi.rollback import our_heartbeats
+from dagster_lake.formats.hudi.rollback import our_heartbeats, roll_back_under_lock
 from dagster_lake.formats.hudi.slices import hudi_slice
 from dagster_lake.formats.hudi.state import HudiState
 from dagster_lake.formats.hudi.timeline import Timeline
@@ -51,9 +50,8 @@ class Publication:
             if (timeline := self._timeline()) is None:
                 return None
             # Readers must look for log files before there are any.
-            self._save_config(
-                timeline, Config({**timeline.config.values, TYPE: self._layout.config.text(TYPE)})
-            )
+            if (kind := self._layout.config.text(TYPE)) != timeline.config.text(TYPE):
+                replace_file(self._store, CONFIG, Config({**timeline.config.values, TYPE: kind}).content())
             with announced(timeline, action.name, action.plan, action.inflight) as pending:
                 if is_slow := size > _QUICK_BYTES and not keeps_lock:
                     lock.release()
@@ -68,12 +66,14 @@ class Publication:
                     lock.acquire()
                     if (timeline := self._timeline()) is None:
                         return None
-                self._check_no_plan_overlaps(timeline, action, written)
+                if overtaken := self._overtaken_plans(timeline, action, pending, written):
+                    roll_back_under_lock(self._history, overtaken)
+                    if (timeline := self._timeline()) is None:
+                        return None
                 if not complete_write(
                     self._history, timeline, pending, self._metadata(action, pending, written)
                 ):
                     return None
-            self._save_config(timeline, fitted_config(timeline.config, self._layout.definition))
             return int(pending.time)
 
     def _create(self) -> bool:
@@ -88,11 +88,9 @@ class Publication:
         timeline, base = settled_timeline(self._history), self._base
         if base is None:
             return timeline if timeline.version == NO_VERSION else None
-        return timeline if timeline.version == base.version and timeline.config == base.config else None
-
-    def _save_config(self, timeline: Timeline, config: Config) -> None:
-        if config != timeline.config and config != read_config(self._store):
-            replace_file(self._store, CONFIG, config.content())
+        config = Config({**timeline.config.values, TYPE: base.config.text(TYPE)})
+        is_same = config == base.config and base.replay.covered >= {each.time for each in timeline.commits}
+        return timeline if is_same and timeline.version == base.version else None
 
     def _write(self, action: Action, pending: Pending) -> list[Written]:
         edit, writer = self._edit, FileWriter(self._store, self._layout, pending)
@@ -117,14 +115,16 @@ class Publication:
             edit.added, changes, [each for each in map(hudi_slice, staying) if each.group.key not in taken]
         )
 
-    def _check_no_plan_overlaps(self, timeline: Timeline, action: Action, written: Sequence[Written]) -> None:
-        """Hudi carries out a plan on the files that it names, whatever was written since."""
+    def _overtaken_plans(
+        self, timeline: Timeline, action: Action, pending: Pending, written: Sequence[Written]
+    ) -> list[Instant]:
+        """Hudi carries out a plan on the files that it names, whatever was written since. So ours must go."""
         plans = [
             each
             for each in timeline.unfinished_writes
-            if each.action in (COMPACTION, CLUSTERING, REPLACE_COMMIT)
+            if each.action in (COMPACTION, CLUSTERING, REPLACE_COMMIT) and each.time != pending.time
         ]
-        ours = our_heartbeats(self._store) if plans else {}
+        ours, overtaken = our_heartbeats(self._store) if plans else {}, []
         for plan in plans:
             # Logs beside a compaction go on to its new base file.
             stats = [
@@ -133,14 +133,16 @@ class Publication:
                 if plan.action != COMPACTION or not isinstance(each.facts, LogFacts)
             ]
             touched = {group_key(stat["partitionPath"], stat["fileId"]) for stat in stats}
-            if plan.time not in ours and planned_groups(plan) & (
-                touched | {group.key for group in action.replaced}
-            ):
+            if planned_groups(plan).isdisjoint(touched | {group.key for group in action.replaced}):
+                continue
+            overtaken.append(plan)
+            if plan.time not in ours:
                 raise ConflictError(
                     f"another engine has planned the {plan.action} {plan.time} for files that this write "
                     "changes. "
                     "Nothing was committed: let that engine finish it, then try again."
                 )
+        return overtaken
 
     def _metadata(self, action: Action, pending: Pending, written: Sequence[Written]) -> bytes:
         base, edit, settings = self._base, self._edit, settings_of(self._layout.definition)

@@ -25,6 +25,8 @@ class Replay:
     records: dict[str, int] = field(default_factory=dict)
     since_checkpoint: int | None = None
     """How many commits ago there was one. None if the start had to be found by listing."""
+    covered: frozenset[str] = frozenset()
+    """The active commits that went into it. A clock or a listing can bring up an earlier one later."""
 
     def copy(self) -> "Replay":
         return replace(self, groups=dict(self.groups))
@@ -50,7 +52,7 @@ class Replay:
                 self.groups[name.group] = group.with_log(
                     log, facts.log_files.get(name.path) if facts else None
                 )
-        for key in _replaced(metadata):
+        for key in replaced_groups(metadata):
             before.setdefault(key, self.groups.pop(key, None))
         self._take_schema(metadata)
         if facts:
@@ -97,7 +99,7 @@ def state_before(timeline: Timeline, commits: Sequence[Instant]) -> Replay:
                 LogFile(name.path, files[name], start, since, is_listed=True)
             )
     for commit in earlier.values():
-        for key in _replaced(commit.metadata()) if commit.action == REPLACE_COMMIT else ():
+        for key in replaced_groups(commit.metadata()) if commit.action == REPLACE_COMMIT else ():
             replay.groups.pop(key, None)
     for commit in reversed(earlier.values()):
         if replay.schema is None:
@@ -117,7 +119,7 @@ def _written(commit: Instant) -> Iterator[tuple[FileName, int]]:
     yield from sorted(files.items(), key=lambda file: file[0].log_number or 0)
 
 
-def _replaced(metadata: Json) -> list[str]:
+def replaced_groups(metadata: Json) -> list[str]:
     replaced = metadata.get("partitionToReplaceFileIds") or {}
     return [group_key(partition, file_id) for partition, ids in replaced.items() for file_id in ids]
 

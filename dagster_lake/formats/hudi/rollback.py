@@ -60,13 +60,17 @@ def abandoned(timeline: Timeline, before: datetime) -> list[Instant]:
 
 
 def roll_back(history: History, choose: Callable[[Timeline], Sequence[Instant]]) -> None:
-    files = list(list_files(history.store))
     with lock.TableLock(history.store, uuid.uuid4().hex):
-        for instant in choose(settled_timeline(history)):
-            if instant.action not in (CLEAN, ROLLBACK):  # What those left undone is simply found again.
-                _roll_back(history.timeline(), instant, [each for each in files if each.time == instant.time])
-            delete_with_checksums(history.store, instant.files)
-            forget(history.store, instant.time)
+        roll_back_under_lock(history, choose(settled_timeline(history)))
+
+
+def roll_back_under_lock(history: History, instants: Sequence[Instant]) -> None:
+    files = list(list_files(history.store)) if instants else []
+    for instant in instants:
+        if instant.action not in (CLEAN, ROLLBACK):  # What those left undone is simply found again.
+            _roll_back(history.timeline(), instant, [each for each in files if each.time == instant.time])
+        delete_with_checksums(history.store, instant.files)
+        forget(history.store, instant.time)
 
 
 def _roll_back(timeline: Timeline, instant: Instant, files: Sequence[FileName]) -> None:

@@ -97,13 +97,14 @@ class HudiSlice(Slice):
         if unknown := [name for name in names if name not in self.schema.names]:
             raise unsupported(f"log files that are ordered by {unknown[0]!r}, which is not a column", "read")
         offset = sum(block.rows for block in self._base_blocks(pa.schema([])))
-        logged: list[Part | LogBlock] = []
+        logged: list[tuple[str, Part | LogBlock]] = []
         incomplete = BitMap()
         for block in self.log_blocks():
+            time = block.header[Header.INSTANT]
             if block.type == BlockType.DELETE:
-                logged.append(block)
+                logged.append((time, block))
                 continue
-            logged.append(partial(self._data_blocks, block, offset))
+            logged.append((time, partial(self._data_blocks, block, offset)))
             start, offset = (
                 offset,
                 offset + sum(each.rows for each in self._data_blocks(block, 0, pa.schema([]))),
@@ -112,7 +113,16 @@ class HudiSlice(Slice):
                 incomplete.add_range(start, offset)
                 if not set(names) <= set(_schema_of(block).names):
                     raise unsupported("partial updates that lack the ordering field", "read")
-        return merge_logs(self._base_blocks, logged, [self.schema.field(name) for name in names], incomplete)
+        # Positions follow the order of completion, but Hudi applies blocks in that of the instants.
+        in_order = sorted(logged, key=lambda each: each[0])
+        if incomplete and in_order != logged:
+            raise unsupported("partial updates of overlapping commits, which await compaction", "read")
+        return merge_logs(
+            self._base_blocks,
+            [each for _, each in in_order],
+            [self.schema.field(name) for name in names],
+            incomplete,
+        )
 
     @cached_property
     def _constants(self) -> Mapping[str, pa.Scalar]:

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from datetime import UTC, datetime, timedelta, tzinfo
+from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from functools import cached_property, partial
+from itertools import takewhile
 
-from dagster_lake.formats.hudi.archive import read_archive
+from dagster_lake.formats.hudi.archive import newest_archived, read_archive
 from dagster_lake.formats.hudi.config import TIME_ZONE, Config
 from dagster_lake.formats.hudi.instants import (
     CLEAN,
@@ -24,30 +25,43 @@ from dagster_lake.model.format import NO_VERSION
 from dagster_lake.storage.store import Store
 
 _STATES = ("requested", "inflight", "completed")
-_ZONE_STEP, _CLOCK_SLACK = timedelta(minutes=15), timedelta(seconds=30)
+_ZONE_STEP, _CLOCK_SLACK = timedelta(minutes=15), timedelta(seconds=5)
 
 
 class Timeline:
     def __init__(self, store: Store, config: Config, read: Callable[[str], Json]) -> None:
         self.store = store
         self.config = config
-        self.zone: tzinfo | None = UTC if config.text(TIME_ZONE).upper() == "UTC" else None
         folder = config.timeline_folder
         modified = {entry.name: entry.modified for entry in store.list(folder)} if config.version < 8 else {}
         found = defaultdict(list)
-        for name in modified or store.names(folder):
+        self._names = list(modified) or store.names(folder)
+        for name in self._names:
             if (parts := INSTANT_FILE.fullmatch(name)) and (parts[3] or parts[4]):
                 action, state = parts[3] or COMMIT, parts[4] or "completed"
                 # A savepoint bears the time of the write that it keeps.
                 found[parts[1], action == SAVEPOINT].append((_STATES.index(state), action, parts[2], name))
         self.instants: list[Instant] = []
+        shifts = (
+            _shifts(
+                {
+                    time: modified[min(files)[3]]
+                    for (time, is_savepoint), files in found.items()
+                    if not is_savepoint
+                }
+            )
+            if modified
+            else {}
+        )
         for (time, _), files in sorted(found.items()):
             files.sort(key=lambda file: (file[0], file[2] or ""))
             stage, action, completion, _ = files[-1]
             names = [file[3] for file in files]
             paths = tuple(f"{folder}/{name}" for name in names)
             is_done = _STATES[stage] == "completed"
-            completion = (completion or _completion(time, names, modified)) if is_done else ""
+            if is_done and time in shifts:
+                completion = max(time, time_of(modified[names[-1]] - shifts[time], UTC))
+            completion = (completion or time) if is_done else ""
             metadata = partial(read, paths[-1 if is_done else 0])
             self.instants.append(Instant(time, action, _STATES[stage], completion, metadata, paths))
         self.commits = _commits(self.instants)
@@ -85,7 +99,21 @@ class Timeline:
     def unbroken(self) -> list[Instant]:
         """The active commits with no archived one between them. Archiving may leave savepoints behind."""
         start = next((at for at, each in enumerate(self.commits) if each.time not in self.savepoints), -1)
-        return self.commits[start:]
+        has_archive = (
+            self.config.version >= 8 and self.config.archive_folder.rpartition("/")[2] in self._names
+        )
+        archived = newest_archived(self.store, self.config) if has_archive else ""
+        return list(takewhile(lambda each: each.time > archived, reversed(self.commits[start:])))[::-1]
+
+    @cached_property
+    def zone(self) -> tzinfo | None:
+        """A table may count in its writers' local time. The newest commit's file then tells what that is."""
+        if self.config.text(TIME_ZONE).upper() == "UTC":
+            return UTC
+        newest = self.commits[-1] if self.commits else None
+        entry = newest and self.store.entry(newest.files[-1])
+        shift = _shift(newest.completion, entry.modified) if newest and entry else None
+        return None if shift is None else timezone(-shift)
 
     def newest_first(self) -> Iterator[Instant]:
         """The archive is read only when it is reached."""
@@ -114,15 +142,15 @@ def _commits(instants: Sequence[Instant]) -> list[Instant]:
     return sorted(done, key=lambda each: (each.order, each.time))
 
 
-def _completion(time: str, names: Sequence[str], modified: Mapping[str, datetime]) -> str:
-    """Version 6 records none, so its files' times tell, unless they are those of a copy."""
-    if not modified:
-        return time
-    began, requested = moment_of(time, UTC), modified[names[0]]
-    offset = requested - began
-    is_original = (
-        abs(offset) < timedelta(hours=15) and (offset + _CLOCK_SLACK) % _ZONE_STEP < 2 * _CLOCK_SLACK
-    )
-    if not is_original:
-        return time
-    return max(time, time_of(modified[names[-1]] - round(offset / _ZONE_STEP) * _ZONE_STEP, UTC))
+def _shift(time: str, modified: datetime) -> timedelta | None:
+    """By how much a file is later than its instant taken as UTC, if a time zone explains that."""
+    offset = modified - moment_of(time, UTC)
+    shift = round(offset / _ZONE_STEP) * _ZONE_STEP
+    return shift if abs(shift) < timedelta(hours=15) and abs(offset - shift) < _CLOCK_SLACK else None
+
+
+def _shifts(requested: Mapping[str, datetime]) -> dict[str, timedelta]:
+    """Version 6 records no completion times. Its files' times tell, unless they are those of a copy."""
+    shifts = {time: shift for time, at in requested.items() if (shift := _shift(time, at)) is not None}
+    moments = [at for _, at in sorted(requested.items())]
+    return shifts if len(shifts) == len(requested) and moments == sorted(set(moments)) else {}
