@@ -1,14 +1,15 @@
 """`lake_asset` and `lake_view`: `dg.asset` with table options, checked when definitions load."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
-from difflib import get_close_matches
 from typing import Any, Literal, overload
 
 import dagster as dg
 
 from dagster_lake.formats.registry import format_icon
-from dagster_lake.model.errors import InputError, concerning
+from dagster_lake.model.errors import concerning
+from dagster_lake.orchestration import peers
 from dagster_lake.orchestration.loading import wanted_form
 from dagster_lake.orchestration.options import (
     OPTION_NAMES,
@@ -16,7 +17,10 @@ from dagster_lake.orchestration.options import (
     InputOptions,
     TableOptions,
     changes_need_a_mode,
+    check_names,
 )
+from dagster_lake.orchestration.partitions import Partitioning
+from dagster_lake.orchestration.run_tags import AS_OF, FULL_REFRESH, VERSIONS, RunTags
 from dagster_lake.table.changes import Changes
 
 Function = Callable[..., Any]
@@ -39,6 +43,8 @@ def lake_asset(function: Function | None = None, /, **arguments: Any) -> dg.Asse
         mode: "overwrite" (the default), "append" or "merge".
         format: The format of a new table. By default the resource's. Naming it here shows its icon.
         uri: Where the table lives. By default under the resource's root.
+        catalog_table: Its name in the resource's catalog. By default the asset's key.
+        partition_expr: With a `partitions_def`, the column that holds a row's partition, or one a dimension.
         primary_key: The columns that identify a row.
         partition_by: The columns that files are laid out by.
         sort_by: The order of the rows in each file, for formats that keep one.
@@ -93,15 +99,17 @@ def _define(
 ) -> dg.AssetsDefinition:
     name = arguments.get("name") or getattr(function, "__name__", "")
     with concerning(name):
-        known = [*OPTION_NAMES, *_ASSET_ARGUMENTS]
-        for unknown in arguments.keys() - known:
-            close = get_close_matches(unknown, known, n=1)
-            raise InputError(
-                f"there is no option {unknown!r}." + (f" Did you mean {close[0]!r}?" if close else "")
-            )
+        peers.check_keys(arguments, peers.TABLE_KEYS)
+        check_names(arguments, [*OPTION_NAMES, *_ASSET_ARGUMENTS], "option")
+        for tags in ("tags", "op_tags"):
+            if misplaced := (arguments.get(tags) or {}).keys() & {FULL_REFRESH, AS_OF, VERSIONS}:
+                RunTags.of({key: str(arguments[tags][key]) for key in misplaced})
+                warnings.warn(f"{name}: {min(misplaced)} acts only as a tag of a run or a job.", stacklevel=3)
         given = {key: value for key, value in arguments.items() if key in OPTION_NAMES and value is not None}
         metadata = {**(arguments.get("metadata") or {}), **given, **marks}
         options = TableOptions.of(metadata)
+        if arguments.get("partitions_def") is not None:
+            Partitioning.of(arguments["partitions_def"], options.partition_expr)
         passed: dict[str, Any] = {
             key: value for key, value in arguments.items() if key not in OPTION_NAMES
         } | {"metadata": metadata}

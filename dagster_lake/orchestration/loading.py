@@ -51,4 +51,4 @@ def _batches(source: Source) -> pa.RecordBatchReader:
 def _snapshot(source: Source) -> Snapshot:
     if source.columns is not None or source.where is not None:
         raise InputError(f"input {source.name!r} is a whole Snapshot, so it takes no `columns` or `where`.")
-    return Snapshot(source.access.name, source.state, source.meter)
+    return Snapshot(source.access.name, source.state, source.meter, source.condition)

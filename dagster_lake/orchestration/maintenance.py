@@ -7,14 +7,20 @@ from typing import Any
 import dagster as dg
 
 from dagster_lake.model.errors import InputError, TableNotFoundError
+from dagster_lake.orchestration.progress import reporting_progress
 from dagster_lake.orchestration.reporting import VERSION, count
+from dagster_lake.orchestration.resource import AssetName, key_of
+from dagster_lake.orchestration.step import Step
 from dagster_lake.table.expiry import MINIMUM_AGE
 from dagster_lake.table.staging import TARGET_FILE_SIZE
 from dagster_lake.table.table import Table
 
+UPKEEP = "lake/upkeep"
+"""The tag of upkeep assets."""
+
 
 def build_maintenance_defs(
-    assets: Iterable[dg.AssetsDefinition | dg.AssetSpec],
+    assets: Iterable[AssetName],
     cron_schedule: str | None = None,
     *,
     target_size: int = TARGET_FILE_SIZE,
@@ -27,6 +33,7 @@ def build_maintenance_defs(
     """For each table, the assets `<table>_compaction` and `<table>_expiry`, and a job that runs them all.
 
     Args:
+        assets: The tables, by their definitions or their keys.
         cron_schedule: When to run the job. The schedule starts switched on. None makes no schedule.
         target_size: As for `Table.compact`.
         older_than: As for `Table.expire`.
@@ -62,7 +69,7 @@ def build_maintenance_defs(
 
     upkeep = []
     for asset in assets:
-        for table in [asset] if isinstance(asset, dg.AssetSpec) else asset.specs:
+        for table in _specs(asset):
             summary = f"Packs the small and partly dead files of `{table.key.to_user_string()}`."
             compaction = _upkeep_asset(table, "compaction", summary, compact, [], name, resource_key)
             summary = f"Deletes the old versions of `{table.key.to_user_string()}` that nothing holds."
@@ -88,6 +95,12 @@ def build_maintenance_defs(
     return dg.Definitions(assets=upkeep, jobs=[job], schedules=schedules)
 
 
+def _specs(asset: AssetName) -> Iterable[dg.AssetSpec]:
+    if isinstance(asset, dg.AssetsDefinition):
+        return asset.specs
+    return [asset if isinstance(asset, dg.AssetSpec) else dg.AssetSpec(key_of(asset))]
+
+
 def _upkeep_asset(
     table: dg.AssetSpec,
     suffix: str,
@@ -103,14 +116,16 @@ def _upkeep_asset(
         description=description,
         group_name=group,
         kinds=table.kinds,
+        tags={UPKEEP: ""},
         required_resource_keys={resource_key},
     )
     def upkeep(context: dg.AssetExecutionContext) -> dg.MaterializeResult:  # type: ignore[type-arg]
         try:
-            opened = getattr(context.resources, resource_key).table(table)
+            opened = getattr(context.resources, resource_key).table(table if table.metadata else table.key)
         except TableNotFoundError as error:
             context.log.warning(str(error))
             return dg.MaterializeResult(metadata={"lake/skipped": "There is no table yet."})
-        return dg.MaterializeResult(metadata=work(opened))
+        with reporting_progress(Step(context.op_execution_context), f"The {suffix}", opened._access):
+            return dg.MaterializeResult(metadata=work(opened))
 
     return upkeep

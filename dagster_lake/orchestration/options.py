@@ -1,8 +1,11 @@
 """The table options in an asset's metadata, and the read options in an input's."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime, timedelta
+from difflib import get_close_matches
+from enum import Enum
 from typing import Annotated, Any, Literal, Self
 
 import dagster as dg
@@ -12,6 +15,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from dagster_lake.formats.registry import check_format
 from dagster_lake.model.errors import InputError, UnsupportedError
 from dagster_lake.model.schema import listed
+from dagster_lake.orchestration import peers
 from dagster_lake.table.cursors import DEFAULT_HOLD_AGE
 from dagster_lake.table.declaration import Declaration, RowUpdates, names_of
 from dagster_lake.table.feeds import FeedKind
@@ -25,7 +29,25 @@ _Names = Annotated[
     tuple[str, ...] | None, BeforeValidator(lambda v: names_of(v) if isinstance(v, str) else v)
 ]
 _MERGE_ONLY = {"sequence_by", "delete_when", "skip_unchanged", "tombstone_retention"}
-_NOT_IMPLEMENTED = {"partition_expr", "cluster_by"}
+_NOT_IMPLEMENTED = {"cluster_by"}
+
+
+def plain_values(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
+    values = {
+        k: v.value if isinstance(v, dg.MetadataValue | Enum) else v for k, v in (metadata or {}).items()
+    }
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def suggestion(given: object, known: Iterable[str], cutoff: float = 0.6) -> str:
+    close = get_close_matches(str(given).lower(), list(known), 1, cutoff)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def check_names(given: Iterable[str], known: Collection[str], what: str) -> None:
+    for name in given:
+        if name not in known:
+            raise InputError(f"there is no {what} {name!r}.{suggestion(name, known)}")
 
 
 class _Options(BaseModel):
@@ -33,18 +55,23 @@ class _Options(BaseModel):
 
     @classmethod
     def _parse(cls, metadata: Mapping[str, Any] | None) -> Self:
-        values = {k: v.value if isinstance(v, dg.MetadataValue) else v for k, v in (metadata or {}).items()}
         try:
-            return cls.model_validate({key: value for key, value in values.items() if value is not None})
+            return cls.model_validate(plain_values(metadata))
         except ValidationError as error:
             first = error.errors()[0]
-            raise InputError(f"the option {first['loc'][0]} is {first['input']!r}. {first['msg']}.") from None
+            choices = re.findall(r"'(\w+)'", first.get("ctx", {}).get("expected", ""))
+            raise InputError(
+                f"the option {first['loc'][0]} is {first['input']!r}. "
+                f"{first['msg']}.{suggestion(first['input'], choices)}"
+            ) from None
 
 
 class TableOptions(_Options):
     mode: Literal["overwrite", "append", "merge"] = "overwrite"
     format: str | None = None
     uri: Annotated[str | None, BeforeValidator(os.fspath)] = None
+    catalog_table: str | None = None
+    partition_expr: str | dict[str, str] | None = None
     primary_key: _Names = None
     partition_by: _Names = None
     sort_by: _Names = None
@@ -62,11 +89,12 @@ class TableOptions(_Options):
 
     @classmethod
     def of(cls, metadata: Mapping[str, Any] | None) -> Self:
+        peers.check_keys(plain_values(metadata), peers.TABLE_KEYS)
         options, keys = cls._parse(metadata), (metadata or {}).keys()
         if absent := _NOT_IMPLEMENTED & keys:
             raise UnsupportedError(f"the option {min(absent)} is not implemented. Leave it out.")
-        if "write_mode" in keys:
-            raise InputError("`write_mode` is called `mode` here, and 'upsert' is 'merge'. Rename it.")
+        if options.uri and options.catalog_table:
+            raise InputError("a table is found by `uri` or by `catalog_table`, not both. Drop one.")
         if options.format is not None:
             check_format(options.format)
         if options.mode == "merge" and not options.primary_key:
@@ -107,9 +135,14 @@ class InputOptions(_Options):
     where: str | None = None
     changes: FeedKind = "net"
     start_version: int | None = None
+    partition_expr: str | dict[str, str] | None = None
 
     @classmethod
     def of(cls, metadata: Mapping[str, Any] | None) -> Self:
+        peers.check_keys(metadata or {}, peers.INPUT_KEYS)
+        for key in (metadata or {}).keys() - cls.model_fields.keys():
+            if hint := suggestion(key, cls.model_fields, cutoff=0.85):
+                raise InputError(f"an input has no option {key!r}.{hint}")
         return cls._parse(metadata)
 
 

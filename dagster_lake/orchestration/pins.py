@@ -1,11 +1,16 @@
-"""Which version of its table an input reads."""
+"""Which version of an input a step reads."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
 
 import dagster as dg
 
+from dagster_lake.model.errors import InputError, VersionNotFoundError
 from dagster_lake.model.format import TableState
-from dagster_lake.orchestration.options import InputOptions
+from dagster_lake.orchestration.options import InputOptions, suggestion
 from dagster_lake.orchestration.reporting import VERSION
-from dagster_lake.orchestration.run_tags import RunTags
+from dagster_lake.orchestration.run_tags import VERSIONS, RunTags
 from dagster_lake.orchestration.step import Step
 from dagster_lake.table.access import Access
 from dagster_lake.table.cursors import PinnedBy
@@ -23,25 +28,80 @@ def pinned_state(
     if step is None:
         return access.head(), None
     tags = RunTags.of(step.context.run.tags)
+    _check_keys(step, tags)
     if (version := tags.versions.get(key.to_user_string())) is not None:
         return resolve_state(access, version, None), "user"
-    if (committed := _committed_upstream(step, key)) is not None:
-        return resolve_state(access, committed, None), "upstream"
-    return resolve_state(access, None, tags.as_of), "user" if tags.as_of else None
+    if event := _upstream_event(step, key):
+        if (recorded := _version_of(event)) is not None:
+            return resolve_state(access, recorded, None), "upstream"
+        # It wrote the table by hand.
+        return _current_at(access, datetime.fromtimestamp(event.timestamp, UTC)), "upstream"
+    if tags.as_of:
+        return resolve_state(access, None, tags.as_of), "user"
+    return _at_start(access, key, step), None
 
 
-def _committed_upstream(step: Step, key: dg.AssetKey) -> int | None:
-    """The version that this run, or the nearest one that it re-executes, left the upstream at."""
-    runs = step.runs()
-    versions: dict[str, int] = {}
-    wanted = dg.AssetRecordsFilter(key, after_timestamp=runs[-1][1].timestamp() - 60 if runs else None)
-    cursor, has_more = None, bool(runs)
-    while has_more and step.context.run_id not in versions:
-        page = step.context.instance.fetch_materializations(wanted, limit=_PAGE, cursor=cursor)
-        cursor, has_more = page.cursor, page.has_more
-        for record in page.records:
-            if record.asset_materialization and (
-                version := record.asset_materialization.metadata.get(VERSION)
-            ):
-                versions.setdefault(record.run_id, int(str(version.value)))
-    return next((versions[run.run_id] for run, _ in runs if run.run_id in versions), None)
+def _check_keys(step: Step, tags: RunTags) -> None:
+    """A misspelt key would read the newest version in place of the one meant."""
+    known, is_whole = step.asset_names() if tags.versions else (set(), True)
+    for name in tags.versions.keys() - known:
+        if (hint := suggestion(name, known - tags.versions.keys(), cutoff=0.8)) or is_whole:
+            raise InputError(
+                f"the run tag {VERSIONS} names {name!r}, which is no asset.{hint or ' Correct it.'}"
+            )
+
+
+def _at_start(access: Access, key: dg.AssetKey, step: Step) -> TableState:
+    started, head = step.started, access.head()
+    state = _current_at(access, started)
+    if state.version == head.version:
+        return state
+    # The table's clock may run ahead of Dagster's. What Dagster knew of by then was there by then.
+    instance, earlier = (
+        step.context.instance,
+        dg.AssetRecordsFilter(key, before_timestamp=started.timestamp()),
+    )
+    for fetch in (instance.fetch_materializations, instance.fetch_observations):
+        for record in fetch(earlier, limit=1).records:
+            if (version := _version_of(record)) is not None:
+                with suppress(VersionNotFoundError):
+                    state = max(state, resolve_state(access, version, None), key=lambda each: each.order)
+    return state
+
+
+def _current_at(access: Access, moment: datetime) -> TableState:
+    try:
+        return resolve_state(access, None, moment)
+    except VersionNotFoundError:
+        return access.head()  # It was made or copied since, or has expired since.
+
+
+def _upstream_event(step: Step, key: dg.AssetKey) -> dg.EventLogRecord | None:
+    """The upstream's last in this run, or else in the nearest run that this one re-executes."""
+    runs, events = step.runs(), dict[str, dg.EventLogRecord]()
+    for record in _events_since(step, key, runs[-1][1]) if runs else ():
+        events.setdefault(record.run_id, record)
+        if record.run_id == step.context.run_id:
+            break
+    return next((events[run.run_id] for run, _ in runs if run.run_id in events), None)
+
+
+def _events_since(step: Step, key: dg.AssetKey, since: datetime) -> Iterator[dg.EventLogRecord]:
+    instance, wanted = (
+        step.context.instance,
+        dg.AssetRecordsFilter(key, after_timestamp=since.timestamp() - 60),
+    )
+    for fetch in (instance.fetch_materializations, instance.fetch_observations):
+        cursor, has_more = None, True
+        while has_more:
+            page = fetch(wanted, limit=_PAGE, cursor=cursor)
+            cursor, has_more = page.cursor, page.has_more
+            yield from (
+                each for each in page.records if each.asset_materialization or _version_of(each) is not None
+            )
+
+
+def _version_of(record: dg.EventLogRecord) -> int | None:
+    event = record.asset_materialization or record.asset_observation
+    version = event.metadata.get(VERSION) if event else None
+    return None if version is None else int(str(version.value))

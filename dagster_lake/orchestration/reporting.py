@@ -1,7 +1,7 @@
 """What a materialization shows."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any
 
@@ -11,11 +11,16 @@ import pyarrow as pa
 from pyroaring import BitMap
 
 from dagster_lake.model.format import TableState
+from dagster_lake.model.schema import columns
 from dagster_lake.model.types import type_name
 from dagster_lake.table.access import Access
+from dagster_lake.table.commit_loop import ROWS
 from dagster_lake.table.provenance import rows_as_of
 from dagster_lake.table.reading import Selection, read_selections
 from dagster_lake.table.refresh import Outcome
+from dagster_lake.table.scope import Scope, for_each
+from dagster_lake.table.snapshot import scan_state
+from dagster_lake.table.state_files import digest
 
 VERSION, REFRESH, REASON, PREVIEW = "lake/version", "lake/refresh", "lake/refresh_reason", "lake/preview"
 
@@ -23,8 +28,11 @@ _PREVIEW_COLUMNS = 30
 _PREVIEW_CHARACTERS = 60
 
 
-def data_version(access: Access, state: TableState) -> str:
-    return f"{rows_as_of(access, state)}@{state.table_id}"
+def data_version(access: Access, state: TableState, scope: Scope | None) -> str:
+    if scope is None:
+        return f"{rows_as_of(access, state)}@{state.table_id}"
+    marks = {state.records.get(name, 0) for name in for_each({ROWS: None}, scope)}
+    return f"{digest(repr(sorted(marks))):x}@{state.table_id}"
 
 
 def write_metadata(outcome: Outcome, rows_read: int, versions_read: dict[str, int]) -> dict[str, Any]:
@@ -47,7 +55,7 @@ def write_metadata(outcome: Outcome, rows_read: int, versions_read: dict[str, in
 
 def table_metadata(access: Access, key: dg.AssetKey, state: TableState) -> dict[str, Any]:
     definition = state.definition
-    columns = [
+    described = [
         dg.TableColumn(
             field.name,
             type_name(field.type),
@@ -58,22 +66,27 @@ def table_metadata(access: Access, key: dg.AssetKey, state: TableState) -> dict[
         for field in definition.schema
     ]
     return {
-        "dagster/row_count": count(state.row_count()),
-        "dagster/column_schema": dg.TableSchema(columns),
+        "dagster/column_schema": dg.TableSchema(described),
         "dagster/table_name": access.format.catalog_name or ".".join(key.path),
         "dagster/uri": dg.MetadataValue.path(access.store.uri),
         "dagster/storage_kind": access.format.icon,
     }
 
 
-def preview(state: TableState, rows: int) -> dg.MetadataValue[Any]:
-    """Rows of the newest file, which shows the last write and is cheap to read."""
+def preview(state: TableState, rows: int, scope: Scope | None) -> dg.MetadataValue[Any]:
+    """Rows of the run's partitions, or of the newest file, which shows the last write and is cheap."""
     schema = pa.schema(list(state.definition.schema)[:_PREVIEW_COLUMNS])
-    index = state.slice_index()
-    newest = state.slices(pl.int_range(index.height, eager=True) == index.height - 1)
-    selections = [Selection(piece, BitMap(islice(piece.live_positions(), rows))) for piece in newest]
+    if scope:
+        own = scan_state("", state).filter(scope.condition(state.definition.schema))
+        frames: Iterable[pl.DataFrame] = [own.select(columns(schema.names)).head(rows).collect()]
+    else:
+        index = state.slice_index()
+        newest = state.slices(pl.int_range(index.height, eager=True) == index.height - 1)
+        frames = read_selections(
+            (Selection(piece, BitMap(islice(piece.live_positions(), rows))) for piece in newest), schema
+        )
     lines: list[Sequence[str]] = [list(map(_cell, schema.names)), ["---"] * len(schema)]
-    for frame in read_selections(selections, schema):
+    for frame in frames:
         lines += zip(*(map(_cell, _texts(values)) for values in frame), strict=True)
     return dg.MetadataValue.md("\n".join(f"| {' | '.join(cells)} |" for cells in lines))
 

@@ -1,28 +1,28 @@
 """The lake: where its tables live, and how to reach them."""
 
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from typing import Any
-from urllib.parse import quote
+from collections.abc import Sequence
+from typing import Any, TypeVar, overload
 
 import dagster as dg
+import polars as pl
 from pydantic import Field
 
-from dagster_lake.formats.registry import CATALOG_FORMAT, DEFAULT_FORMAT
-from dagster_lake.model.errors import InputError, MissingFileError, TableNotFoundError, concerning
-from dagster_lake.model.stored import StoredRecord
-from dagster_lake.orchestration.options import TableOptions
-from dagster_lake.storage.store import Store
-from dagster_lake.table.access import Access
-from dagster_lake.table.state_files import digest
+from dagster_lake.formats.registry import check_format
+from dagster_lake.model.errors import InputError, concerning
+from dagster_lake.model.schema import listed
+from dagster_lake.orchestration.inputs import Upstream, load_input
+from dagster_lake.orchestration.locations import LOCATING_KEYS, AssetTable, asset_table, signposted
+from dagster_lake.orchestration.options import InputOptions, check_names, suggestion
+from dagster_lake.orchestration.outputs import store_output
+from dagster_lake.orchestration.peers import LAYOUTS
+from dagster_lake.orchestration.step import Step, current_step
+from dagster_lake.table.rows import Frame
 from dagster_lake.table.table import Table
 
+AssetName = str | Sequence[str] | dg.AssetKey | dg.AssetSpec | dg.AssetsDefinition | dg.SourceAsset
 
-class _Signpost(StoredRecord):
-    """Left under the root for an asset with a `uri`, so that its key alone finds it."""
-
-    uri: str
+_Form = TypeVar("_Form")
 
 
 class LakeResource(dg.ConfigurableResource):  # type: ignore[type-arg]
@@ -44,115 +44,98 @@ class LakeResource(dg.ConfigurableResource):  # type: ignore[type-arg]
         None, description="The settings of a PyIceberg catalog for Iceberg tables."
     )
     storage_options: dict[str, str] = Field({}, description="Passed to fsspec. Use EnvVar for secrets.")
+    layout: str | None = Field(None, description="The integration whose tables to use where it put them.")
+    namespace: str | None = Field(None, description="With a `layout`: its IO manager's schema or namespace.")
 
     def __init__(self, **fields: Any) -> None:
+        check_names(fields, type(self).model_fields, "LakeResource setting")
         if isinstance(fields.get("root"), os.PathLike):
             fields["root"] = os.fspath(fields["root"])
         if fields.get("root") is None and fields.get("catalog") is None:
             raise InputError("A LakeResource needs a `root`, a `catalog`, or both.")
+        if type(fields.get("format")) is str:  # Not an EnvVar.
+            check_format(fields["format"])
+        if (layout := fields.get("layout")) not in (None, *LAYOUTS):
+            raise InputError(
+                f"There is no layout {layout!r}.{suggestion(layout, LAYOUTS)} Choose from {listed(LAYOUTS)}."
+            )
+        if layout == "dagster-iceberg" and fields.get("catalog") is None:
+            raise InputError(
+                "The tables of dagster-iceberg are in a catalog. Give its settings as `catalog`."
+            )
+        if fields.get("namespace") and layout in (None, "dagster-polars"):
+            raise InputError(
+                "`namespace` is for a `layout` that has one. Put it in `root` or in the asset keys."
+            )
         super().__init__(**fields)
 
-    def table(
-        self, asset_key: str | Sequence[str] | dg.AssetKey | dg.AssetSpec | dg.AssetsDefinition
-    ) -> Table:
-        """The table of an asset, given as its key ("sales/orders") or its definition."""
-        if isinstance(asset_key, dg.AssetsDefinition):
-            asset_key = asset_key.get_asset_spec()
-        if isinstance(asset_key, dg.AssetSpec):
-            key, options = asset_key.key, TableOptions.of(asset_key.metadata)
-        else:
-            key = (
-                dg.AssetKey.from_user_string(asset_key)
-                if isinstance(asset_key, str)
-                else dg.AssetKey.from_coercible(asset_key)
-            )
-            options = TableOptions.of({"uri": _signposted(self, key)})
-        access = table_access(self, key, options)
-        with concerning(access.name):
-            if access.format.latest() is None:
-                raise not_materialized(access, key)
-        return Table(access)
+    def table(self, asset_key: AssetName) -> Table:
+        """The live table of an asset, given as its key ("sales/orders") or its definition."""
+        table = self._asset_table(asset_key, current_step())
+        with concerning(table.access.name):
+            if table.access.format.latest() is None:
+                raise table.not_materialized()
+        return Table(table.access)
 
+    @overload
+    def load(self, asset_key: AssetName, **options: Any) -> pl.LazyFrame: ...
+    @overload
+    def load(self, asset_key: AssetName, form: type[_Form], **options: Any) -> _Form: ...
+    def load(self, asset_key: AssetName, form: Any = pl.LazyFrame, **options: Any) -> Any:
+        """What an input of that annotation would be: pinned, and limited to the run's partitions.
 
-def table_access(lake: LakeResource, key: dg.AssetKey, options: TableOptions) -> Access:
-    default = DEFAULT_FORMAT if lake.catalog is None else CATALOG_FORMAT
-    new_format = options.format or _resolved(lake.format or default)
-    uri, storage_options = options.uri, _all_resolved(lake.storage_options)
-    if uri is None and lake.root is not None:
-        if any(part in {"", ".", ".."} or {"/", "\\"} & set(part) for part in key.path):
+        It is for assets that name their upstream in `deps`, and takes the options of an input's metadata.
+
+        Example::
+
+            @dg.asset(deps=["orders"], metadata={"mode": "append"})
+            def audit(lake: LakeResource) -> dg.MaterializeResult:
+                return lake.store(lake.load("orders", Changes, changes="appends").upserts)
+        """
+        step = current_step()
+        table = self._asset_table(asset_key, step)
+        check_names(options, InputOptions.model_fields, "input option")
+        upstream = Upstream(table, *(step.partitions_read(table.key) if step else (None, None)))
+        return load_input(self, step, upstream, table.key.to_user_string(), options, form, stores_itself=True)
+
+    def store(self, rows: Frame, asset_key: AssetName | None = None) -> dg.MaterializeResult:  # type: ignore[type-arg]
+        """Commit the running asset's rows as the IO manager would, exactly once. Return the result.
+
+        The table options are those in the asset's metadata. In a `multi_asset`, say which asset it is.
+        """
+        step = current_step()
+        outputs = [
+            each
+            for each in (step.outputs() if step else ())
+            if asset_key is None or each.key == key_of(asset_key)
+        ]
+        if step is None or len(outputs) != 1:
             raise InputError(
-                f"the asset key {key.path} cannot be a path under the root. Give the asset a `uri`."
+                "`store` commits one of the assets that the running step computes. "
+                "Name it if there are several. To write any other table, use `lake.table`."
             )
-        uri = "/".join([_resolved(lake.root).rstrip("/"), *key.path])
-    if lake.catalog is not None and options.uri is None:
-        location = uri and Store(uri, storage_options).url
-        listed = Access.in_catalog(_all_resolved(lake.catalog), key.path, storage_options, location)
-        # `lake.table(key)` does not know the asset's format, so a table that exists decides.
-        if listed.format.latest() is not None or (
-            new_format == CATALOG_FORMAT
-            and (uri is None or Access.at(uri, storage_options).format.latest() is None)
-        ):
-            return _of_format(listed, options.format)
-    if uri is None:
-        raise InputError(
-            f"the catalog cannot hold a {new_format} table. Give the resource a `root` or the asset a `uri`.",
-            key.to_user_string(),
+        [spec] = outputs
+        metadata, data_version = store_output(self, step, spec, rows, preview_rows=0)
+        return dg.MaterializeResult(
+            asset_key=spec.key, metadata=metadata, data_version=dg.DataVersion(data_version)
         )
-    return _of_format(Access.at(uri, storage_options, new_format), options.format)
+
+    def _asset_table(self, asset: AssetName, step: Step | None) -> AssetTable:
+        key = key_of(asset)
+        if isinstance(asset, dg.AssetsDefinition):
+            return asset_table(self, key, asset.get_asset_spec().metadata)
+        if isinstance(asset, dg.AssetSpec | dg.SourceAsset):
+            return asset_table(self, key, asset.metadata)
+        metadata = step.metadata_of(key) if step else {}
+        is_located = any(
+            name in metadata for name in LOCATING_KEYS if self.layout or name in ("uri", "catalog_table")
+        )
+        return asset_table(self, key, metadata if is_located else {**metadata, **signposted(self, key)})
 
 
-def _of_format(access: Access, wanted: str | None) -> Access:
-    if wanted not in (None, access.format.name):
-        raise InputError(f"its format is {access.format.name}, not {wanted}. Change `format`.", access.name)
-    return access
-
-
-def lake_name(lake: LakeResource) -> str:
-    """Tells apart the lakes that share a source."""
-    if lake.root is not None:
-        return Store(_resolved(lake.root), _all_resolved(lake.storage_options)).uri
-    catalog = _all_resolved(lake.catalog or {})
-    return f"the catalog {digest(repr([catalog.get(key) for key in ('name', 'uri', 'warehouse')])):x}"
-
-
-def not_materialized(access: Access, key: dg.AssetKey) -> TableNotFoundError:
-    return TableNotFoundError(
-        f"it does not exist yet. Materialize the asset {key.to_user_string()}.", access.name
+def key_of(asset: AssetName) -> dg.AssetKey:
+    if isinstance(asset, dg.AssetsDefinition | dg.AssetSpec | dg.SourceAsset):
+        return asset.key
+    return (
+        dg.AssetKey.from_user_string(asset) if isinstance(asset, str) else dg.AssetKey.from_coercible(asset)
     )
-
-
-def update_signpost(lake: LakeResource, key: dg.AssetKey, uri: str | None) -> None:
-    if (signpost := _signpost(lake, key)) and _signposted(lake, key) != uri:
-        store, path = signpost
-        if uri:
-            store.put(path, _Signpost(uri=uri).model_dump_json().encode())
-        else:
-            store.delete([path])
-
-
-def _signposted(lake: LakeResource, key: dg.AssetKey) -> str | None:
-    if signpost := _signpost(lake, key):
-        store, path = signpost
-        with suppress(MissingFileError):
-            return _Signpost.parse(store.read(path), path).uri
-    return None
-
-
-def _signpost(lake: LakeResource, key: dg.AssetKey) -> tuple[Store, str] | None:
-    if lake.root is None:
-        return None
-    store = Store(_resolved(lake.root), _all_resolved(lake.storage_options))
-    return store, f"_lake/locations/{quote(key.to_user_string(), safe='')}.json"
-
-
-def _all_resolved(settings: Mapping[str, str]) -> dict[str, str]:
-    return {name: _resolved(value) for name, value in settings.items()}
-
-
-def _resolved(value: str) -> str:
-    """Dagster resolves an EnvVar only within a run."""
-    if not isinstance(value, dg.EnvVar):
-        return value
-    if (found := value.get_value()) is None:
-        raise InputError(f"The lake needs the environment variable {value.env_var_name}. Set it.")
-    return found

@@ -6,12 +6,15 @@ import dagster as dg
 
 from dagster_lake.orchestration.step import Step
 from dagster_lake.table.commit_loop import WriteIdentity
+from dagster_lake.table.scope import Scope
 
 _AUTOMATIC_RETRY = "dagster/retry_number"
 _FROM_FAILURE = "dagster/is_resume_retry"
 
 
-def write_identity(step: Step, key: dg.AssetKey, *, is_repeatable: bool) -> tuple[WriteIdentity, bool]:
+def write_identity(
+    step: Step, key: dg.AssetKey, scope: Scope | None, *, is_repeatable: bool
+) -> tuple[WriteIdentity, bool]:
     """The identity of the step's write, and whether an earlier attempt may have made it.
 
     `is_repeatable` says that a second write could not double any row.
@@ -31,7 +34,9 @@ def write_identity(step: Step, key: dg.AssetKey, *, is_repeatable: bool) -> tupl
     sources = step.inputs.sources.values() if is_repeatable else ()
     pins = sorted(f"{each.name}={each.state.version}" for each in sources if each.pinned_by == "upstream")
     is_retry = step.context.retry_number > 0 or origin.run_id != step.context.run_id
-    return WriteIdentity("/".join([origin.run_id, *key.path, *pins]), started), is_retry
+    return WriteIdentity(
+        "/".join([origin.run_id, *key.path, *pins]), started, scope.keys[0] if scope else None
+    ), is_retry
 
 
 def _step_events(step: Step, run: dg.DagsterRun) -> set[dg.DagsterEventType]:

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from difflib import get_close_matches
 from typing import Self
 
 from dagster_lake.model.errors import InputError
+from dagster_lake.orchestration.options import suggestion
 from dagster_lake.table.snapshot import parse_timestamp
 
 FULL_REFRESH, AS_OF, VERSIONS = "lake/full_refresh", "lake/as_of", "lake/versions"
@@ -25,11 +25,14 @@ class RunTags:
             if (
                 name.startswith("lake/")
                 and name not in known
-                and (close := get_close_matches(name, known, 1, 0.8))
+                and (hint := suggestion(name, known, cutoff=0.8))
             ):
-                raise InputError(f"there is no run tag {name!r}. Did you mean {close[0]!r}?")
+                raise InputError(f"there is no run tag {name!r}.{hint}")
         if (full_refresh := tags.get(FULL_REFRESH, "false").lower()) not in {"true", "false"}:
-            raise InputError(f"the run tag {FULL_REFRESH} is {full_refresh!r}. Set it to 'true' or 'false'.")
+            raise InputError(
+                f"the run tag {FULL_REFRESH} is {full_refresh!r}. "
+                f"Set it to 'true' or 'false'.{suggestion(full_refresh, ['true', 'false'])}"
+            )
         pairs = [pair.rpartition("=") for pair in tags.get(VERSIONS, "").split(",") if pair.strip()]
         if not all(key.strip() and version.strip() for key, _, version in pairs):
             raise InputError(

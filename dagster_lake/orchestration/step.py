@@ -1,14 +1,21 @@
-"""The running step. Dagster's calls that are not marked public are made here and nowhere else."""
+"""The running step. Dagster's calls that are not marked public are made here and in `lineage.py`."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import dagster as dg
 
+from dagster_lake.model.errors import InputError
+from dagster_lake.orchestration.partitions import Definition
 from dagster_lake.table.changes import Changes
 from dagster_lake.table.cursors import Source
 from dagster_lake.table.refresh import ChangeRefresh
+
+if TYPE_CHECKING:
+    from dagster_lake.orchestration.storing import Target
 
 
 @dataclass
@@ -18,7 +25,10 @@ class Inputs:
     sources: dict[str, Source] = field(default_factory=dict)
     asset_keys: dict[str, dg.AssetKey] = field(default_factory=dict)
     changes: dict[str, Changes] = field(default_factory=dict)
-    refresh: ChangeRefresh | None = None
+    followers: dict[dg.AssetKey, "Target"] = field(default_factory=dict)
+    """The assets that consume `changes`."""
+    refreshes: Mapping[dg.AssetKey, ChangeRefresh] | None = None
+    stored: set[dg.AssetKey] = field(default_factory=set)
 
 
 # In one process, one IO manager serves all steps, so this cannot live on it.
@@ -37,18 +47,74 @@ class Step:
     def key(self) -> str:
         return self.context.get_step_execution_context().step.key
 
-    def only_asset(self) -> tuple[dg.AssetSpec, object] | None:
-        """The asset that the step computes and its IO manager, if it is one op with one asset."""
+    @property
+    def started(self) -> datetime:
+        """When the run did."""
+        record = self.context.instance.get_run_record_by_id(self.context.run_id)
+        return (
+            datetime.fromtimestamp(record.start_time, UTC)
+            if record and record.start_time
+            else datetime.now(UTC)
+        )
+
+    @property
+    def is_one_op(self) -> bool:
+        return self.context.has_assets_def and isinstance(self.context.assets_def.node_def, dg.OpDefinition)
+
+    def outputs(self) -> list[dg.AssetSpec]:
+        """The assets that the step computes in this run."""
         context = self.context
-        if not context.has_assets_def:
+        keys = sorted(context.selected_asset_keys) if context.has_assets_def else []
+        return [context.assets_def.get_asset_spec(key) for key in keys]
+
+    def io_manager_of(self, key: dg.AssetKey) -> object:
+        return getattr(
+            self.context.resources, self.context.assets_def.get_io_manager_key_for_asset_key(key), None
+        )
+
+    def partitions(self) -> tuple[Definition, Sequence[str]] | None:
+        """Those that the step computes."""
+        context = self.context
+        definition = next((spec.partitions_def for spec in self.outputs() if spec.partitions_def), None)
+        if definition is None or not (context.has_partition_key or context.has_partition_key_range):
             return None
-        assets = context.assets_def
-        if len(assets.keys) != 1 or not isinstance(assets.node_def, dg.OpDefinition):
-            return None
-        if not context.selected_asset_keys:
-            return None
-        manager = getattr(context.resources, assets.get_io_manager_key_for_asset_key(assets.key), None)
-        return assets.get_asset_spec(), manager
+        return definition, [context.partition_key] if context.has_partition_key else context.partition_keys
+
+    def partitions_read(self, key: dg.AssetKey) -> tuple[Definition | None, Sequence[str] | None]:
+        """Those of an upstream that the partition mapping gives the step."""
+        context = self.context
+        name = context.assets_def.input_names_by_node_key.get(key) if self.is_one_op else None
+        if name is None:
+            raise InputError(
+                f"the step does not depend on {key.to_user_string()}. Add it to the asset's `deps`."
+            )
+        definition = context.job_def.asset_layer.get(key).partitions_def
+        return (definition, context.asset_partition_keys_for_input(name)) if definition else (None, None)
+
+    def are_all(self, definition: Definition, keys: Sequence[str]) -> bool:
+        with dg.partition_loading_context(self.started, self.context.instance):
+            return set(keys) >= set(definition.get_partition_keys())
+
+    def metadata_of(self, key: dg.AssetKey) -> Mapping[str, Any]:
+        for graph in self._graphs():
+            if graph.has(key) and graph.get(key).metadata:
+                return graph.get(key).metadata
+        return {}
+
+    def asset_names(self) -> tuple[set[str], bool]:
+        """The keys of the assets in sight, and whether those are all of the code location's."""
+        graphs = self._graphs()
+        return {key.to_user_string() for graph in graphs for key in graph.get_all_asset_keys()}, len(
+            graphs
+        ) > 1
+
+    def _graphs(self) -> list[Any]:
+        # Its `repository_def` is an assertion failure for a job that is run in process.
+        repository = self.context.get_step_execution_context()._execution_data.repository_def
+        return [
+            self.context.job_def.asset_layer.asset_graph,
+            *([repository.asset_graph] if repository else []),
+        ]
 
     def runs(self) -> list[tuple[dg.DagsterRun, datetime]]:
         """This run, then the one that it re-executes, and so on, each with its time of creation."""

@@ -1,18 +1,20 @@
 """Commit what a step returned."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import dagster as dg
 
-from dagster_lake.model.errors import InputError
-from dagster_lake.orchestration.options import TableOptions
+from dagster_lake.model.errors import InputError, concerning
+from dagster_lake.orchestration.locations import AssetTable, Lake, asset_table
+from dagster_lake.orchestration.partitions import Partitioning
 from dagster_lake.orchestration.retries import write_identity
 from dagster_lake.orchestration.run_tags import RunTags
 from dagster_lake.orchestration.step import Inputs, Step
-from dagster_lake.table.access import Access
 from dagster_lake.table.changes import overlooked
 from dagster_lake.table.commit_loop import Terms, Write, WriteResult, commit
-from dagster_lake.table.inserts import Append
+from dagster_lake.table.cursors import Source
+from dagster_lake.table.inserts import Append, ReplaceWhere
 from dagster_lake.table.merge import Merge
 from dagster_lake.table.refresh import (
     ChangeRefresh,
@@ -23,37 +25,33 @@ from dagster_lake.table.refresh import (
     earlier_outcome,
 )
 from dagster_lake.table.rows import Frame, Rows
+from dagster_lake.table.scope import Scope
 from dagster_lake.views.refresh import ViewPolicy, ViewRefresh
 
 
 @dataclass(frozen=True)
-class Target:
+class Target(AssetTable):
     """The table that a step writes."""
 
-    key: dg.AssetKey
-    access: Access
-    options: TableOptions
+    scope: Scope | None
 
-    def change_refresh(self, inputs: Inputs, tags: RunTags) -> ChangeRefresh:
-        if inputs.refresh is None:
-            options = self.options
-            policy = RefreshPolicy(
-                max_hold_age=options.max_hold_age,
-                force_full=tags.full_refresh and options.allow_full_refresh,
-                rebuild_on_gap=options.on_gap == "rebuild",
-                is_sequenced=options.sequence_by is not None,
-                appends=options.mode == "append",
-            )
-            inputs.refresh = ChangeRefresh(
-                self.access, [inputs.sources[name] for name in inputs.changes], policy
-            )
-        return inputs.refresh
+    def change_refresh(self, sources: Sequence[Source], tags: RunTags) -> ChangeRefresh:
+        options = self.options
+        policy = RefreshPolicy(
+            max_hold_age=options.max_hold_age,
+            force_full=tags.full_refresh and options.allow_full_refresh,
+            rebuild_on_gap=options.on_gap == "rebuild",
+            is_sequenced=options.sequence_by is not None,
+            appends=options.mode == "append",
+        )
+        return ChangeRefresh(self.access, sources, policy, self.scope)
 
-    def store(self, step: Step, result: Frame) -> Outcome | None:
+    def store(self, step: Step, result: Frame, planned: Callable[[], ChangeRefresh]) -> Outcome | None:
         """None if nothing was written and there is no table."""
         options, inputs, tags = self.options, step.inputs, RunTags.of(step.context.run.tags)
-        is_repeatable = bool(inputs.changes) or options.mode == "overwrite"
-        identity, is_retry = write_identity(step, self.key, is_repeatable=is_repeatable)
+        follows_changes = self.key in inputs.followers
+        is_repeatable = follows_changes or options.mode == "overwrite"
+        identity, is_retry = write_identity(step, self.key, self.scope, is_repeatable=is_repeatable)
         if is_retry and (earlier := earlier_outcome(self.access, identity, is_repeatable=is_repeatable)):
             return earlier
         if result is None:
@@ -65,7 +63,10 @@ class Target:
                 "The function returned None, so nothing was written or consumed.",
             )
 
-        terms = Terms(options.declaration, identity=identity)
+        declaration = replace(
+            options.declaration, prefers_partition_by=self.scope.columns if self.scope else ()
+        )
+        terms = Terms(declaration, identity=identity, scope=self.scope)
         if options.view:
             policy = ViewPolicy(
                 options.max_hold_age,
@@ -74,17 +75,19 @@ class Target:
                 options.schema_mode or "overwrite",
             )
             return ViewRefresh(self.access, list(inputs.sources.values()), result, policy, terms).run()
-        if not inputs.changes:
+        if not follows_changes:
             return self._store_whole(result, terms)
         if tags.full_refresh and not options.allow_full_refresh:
             step.context.log.warning(
                 f"{self.key.to_user_string()} has allow_full_refresh=False, and keeps its rows."
             )
-        refresh = self.change_refresh(inputs, tags)
+        refresh = planned()
         if refresh.kind == "unchanged":
             return refresh.commit(NoRows(), terms)
         by_commit = any(inputs.sources[name].kind == "all" for name in inputs.changes)
-        write = self._write(result, replaces_rows=refresh.kind == "full", by_commit=by_commit)
+        write = self._write(
+            result, refresh.rebuilt if self.scope else refresh.kind == "full", by_commit=by_commit
+        )
         self._check_nothing_overlooked(inputs)
         return refresh.commit(write, terms)
 
@@ -92,14 +95,22 @@ class Target:
         overwrites = self.options.mode == "overwrite"
         kind: RefreshKind = "full" if overwrites else "incremental"
         written = commit(
-            self.access, self._write(result, replaces_rows=overwrites), replace(terms, refresh=kind)
+            self.access,
+            self._write(result, overwrites and (self.scope or True)),
+            replace(terms, refresh=kind),
         )
         if not written.committed:
             return Outcome(written, "unchanged", "The function's rows changed nothing.")
-        done = {"overwrite": "replaced the table's", "append": "were appended", "merge": "were merged in"}
+        done = {
+            "overwrite": f"replaced the {'partition' if self.scope else 'table'}'s",
+            "append": "were appended",
+            "merge": "were merged in",
+        }
         return Outcome(written, kind, f"The function's rows {done[self.options.mode]}.")
 
-    def _write(self, result: Frame, *, replaces_rows: bool, by_commit: bool = False) -> Write:
+    def _write(self, result: Frame, replaces: Scope | bool | None, *, by_commit: bool = False) -> Write:
+        """`replaces` is some partitions, or whether it is the whole table."""
+        replaces_rows, replaced = replaces is True, replaces if isinstance(replaces, Scope) else None
         schema_mode = self.options.schema_mode or "strict"
         if schema_mode == "overwrite" and not replaces_rows:
             schema_mode = "strict"  # The schema can be replaced only along with the rows.
@@ -111,8 +122,12 @@ class Target:
                 replace(self.options.merge_rule, by_commit=by_commit),
                 schema_mode,
                 replaces_rows=replaces_rows,
+                within=self.scope,
+                replaced=replaced,
             )
-        return Append(rows, schema_mode, replaces_rows=replaces_rows)
+        if replaced:
+            return ReplaceWhere(rows, replaced, schema_mode, within=self.scope)
+        return Append(rows, schema_mode, replaces_rows=replaces_rows, within=self.scope)
 
     def _check_nothing_overlooked(self, inputs: Inputs) -> None:
         appends = self.options.mode == "append"
@@ -128,3 +143,14 @@ class Target:
                     "To ignore them, give the input "
                     'AssetIn(metadata={"changes": "appends"}).'
                 )
+
+
+def target_of(lake: Lake, step: Step, spec: dg.AssetSpec) -> Target:
+    table = asset_table(lake, spec.key, spec.metadata)
+    if spec.partitions_def is None:
+        return Target(**vars(table), scope=None)
+    with concerning(table.access.name):
+        partitioning = Partitioning.of(spec.partitions_def, table.options.partition_expr)
+        if (own := step.partitions()) is None:
+            raise InputError("the asset is partitioned, and the run has no partition. Give it one.")
+    return Target(**vars(table), scope=partitioning.scope(own[1]))

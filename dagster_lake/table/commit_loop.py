@@ -6,6 +6,7 @@ after another.
 
 import logging
 import random
+import secrets
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -33,11 +34,12 @@ from dagster_lake.table.access import Access
 from dagster_lake.table.conforming import check_stored_rows
 from dagster_lake.table.declaration import Declaration, check_definition
 from dagster_lake.table.provenance import commit_of_write, drift_from, drift_of, rows_as_of, worse
+from dagster_lake.table.scope import Scope, for_each, record_name
 from dagster_lake.table.staging import discard, stage
 from dagster_lake.table.state_files import digest, state_path, write_state
 
-LAST_WRITE = "write"
-"""The record that names the last write, for when its commit has expired from history."""
+ROWS = "rows"
+"""A partition's record that changes whenever a write to it changes rows."""
 
 _CONFLICT_PATIENCE_SECONDS = 600
 _PUBLISH_TRIES = 3
@@ -102,6 +104,13 @@ class WriteIdentity:
     id: str
     """Shared by every attempt at one write, in whichever process."""
     first_tried: datetime
+    partition: str | None = None
+    """The first that it writes."""
+
+    @property
+    def record(self) -> str:
+        """Names the last write, for when its commit has expired from history."""
+        return record_name("write", self.partition)
 
 
 @dataclass(frozen=True)
@@ -114,6 +123,7 @@ class Terms:
     """The records to commit with the rows. Raises if the attempt's base is not one to build on."""
     identity: WriteIdentity | None = None
     refresh: str | None = None
+    scope: Scope | None = None
 
 
 def commit(access: Access, write: Write, terms: Terms | None = None) -> WriteResult:
@@ -142,7 +152,7 @@ def commit(access: Access, write: Write, terms: Terms | None = None) -> WriteRes
                 if base and not (edit.changes_files or edit.records or attempt.layout.is_changed):
                     return WriteResult(base.version, committed=False)
                 if terms.identity:
-                    edit.records[LAST_WRITE] = digest(terms.identity.id)
+                    edit.records[terms.identity.record] = digest(terms.identity.id)
                 note = _note(access, base, edit, commit_id, terms)
                 # From here on the files may be the table's, until we know that they are not.
                 added = {file.path for file in edit.added}
@@ -172,9 +182,9 @@ def result_of(version: int, note: Note) -> WriteResult:
 
 def _twin(access: Access, base: TableState | None, identity: WriteIdentity | None) -> WriteResult | None:
     """A worker that was given up for dead can still be running beside its own retry."""
-    if base is None or identity is None or LAST_WRITE not in base.records:
+    if base is None or identity is None or identity.record not in base.records:
         return None
-    is_last = base.records[LAST_WRITE] == digest(identity.id)
+    is_last = base.records[identity.record] == digest(identity.id)
     since = datetime.min.replace(tzinfo=UTC) if is_last else identity.first_tried - _TWIN_CLOCK_SKEW
     found = commit_of_write(access, base, identity.id, since)
     return (
@@ -206,6 +216,8 @@ def _plan(attempt: Attempt, write: Write, terms: Terms) -> Edit:
         raise ConstraintError(
             "it is append-only, and this write changes stored rows. Append, or lift the rule."
         )
+    if terms.scope and edit.changes_rows:
+        edit.records |= for_each({ROWS: secrets.randbits(62)}, terms.scope)
     stored = attempt.base.records if attempt.base else {}
     edit.records = {
         name: value for name, value in {**edit.records, **records}.items() if stored.get(name) != value

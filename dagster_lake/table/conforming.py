@@ -66,6 +66,12 @@ def check_stored_rows(base: TableState, layout: Layout) -> None:
         check_rows(frame, checks)
 
 
+def checked(frames: Iterable[pl.DataFrame], checks: dict[str, pl.Expr]) -> Iterator[pl.DataFrame]:
+    for frame in frames:
+        check_rows(frame, checks)
+        yield frame
+
+
 def check_rows(frame: pl.DataFrame, checks: dict[str, pl.Expr]) -> None:
     for rule, check in checks.items():
         if (broken := frame.remove(check)).height:

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import takewhile
+from operator import and_
 from typing import Literal
 from urllib.parse import quote
 
@@ -25,13 +26,16 @@ from dagster_lake.model.format import TableState
 from dagster_lake.model.predicate import condition
 from dagster_lake.model.schema import polars_schema
 from dagster_lake.table.access import Access
+from dagster_lake.table.changes import has_rows
 from dagster_lake.table.column_changes import check_columns_carry_over
 from dagster_lake.table.commit_loop import Attempt
 from dagster_lake.table.feeds import CommitRange, FeedKind, narrowed
 from dagster_lake.table.holds import hold_if_writable
 from dagster_lake.table.provenance import drift_of
 from dagster_lake.table.reading import RowMeter
+from dagster_lake.table.scope import Scope, by_partition, for_each, keys_of, split_name
 from dagster_lake.table.snapshot import scan_state
+from dagster_lake.table.state_files import STATE, digest
 
 PinnedBy = Literal["user", "upstream"] | None
 
@@ -40,7 +44,7 @@ DEFAULT_HOLD_AGE = timedelta(days=30)
 QUERY = "query"
 """The record of the query whose result the rows are."""
 
-_CURSOR, _SCHEMA, _START = "cursor/", "schema/", "start/"
+_CURSOR, _SCHEMA, _START, _KEYS = "cursor/", "schema/", "start/", "keys/"
 
 
 @dataclass(frozen=True)
@@ -55,14 +59,19 @@ class Source:
     where: str | None = None
     kind: FeedKind = "net"
     start_version: int | None = None
+    scope: Scope | None = None
+    """The partitions to read."""
+    matches_target: bool = False
+    """Whether the keys of `scope` are the target's, each of which needs only its own."""
     meter: RowMeter = field(default_factory=RowMeter)
 
     @cached_property
     def condition(self) -> pl.Expr | None:
         """Parsed once, since `now()` would differ each time."""
-        return (
-            None if self.where is None else condition(self.where, polars_schema(self.state.definition.schema))
-        )
+        schema = self.state.definition.schema
+        parts = [] if self.where is None else [condition(self.where, polars_schema(schema))]
+        parts += [self.scope.condition(schema)] if self.scope else []
+        return reduce(and_, parts) if parts else None
 
     def scan(self) -> pl.LazyFrame:
         return narrowed(
@@ -85,19 +94,37 @@ class Source:
     def start_name(self) -> str:
         return f"{_START}{quote(self.name, safe='')}"
 
+    @property
+    def keys_name(self) -> str:
+        return f"{_KEYS}{quote(self.name, safe='')}"
+
+    @property
+    def keys_digest(self) -> int | None:
+        return digest(repr(sorted(self.scope.keys))) if self.scope else None
+
 
 class Cursors:
-    """A target's cursors as one refresh found them, and as it will leave them."""
+    """A target's cursors, or those of some partitions, as one refresh found them and will leave them."""
 
-    def __init__(self, target: Access, sources: Sequence[Source], max_hold_age: timedelta) -> None:
+    def __init__(
+        self,
+        target: Access,
+        base: TableState | None,
+        sources: Sequence[Source],
+        max_hold_age: timedelta,
+        scope: Scope | None,
+    ) -> None:
+        self.scope = scope
         self._target = target
         self._sources = sources
         self._max_hold_age = max_hold_age
         self._reached = {source.name: source.state for source in sources}
         self._restarted: set[str] = set()
         self._is_full = self._needs_empty = False
-        self.base = target.format.latest()
-        self.stored: Records = self.base.records if self.base else {}
+        self.base = base
+        self._found = self._own(base)
+        self.stored: Records = self._found[0] if all(each == self._found[0] for each in self._found) else {}
+        """Empty if the partitions differ."""
         self.drift: Drift = drift_of(target, self.base) if self.base else "none"
 
     def restart(self, source: Source) -> bool:
@@ -116,6 +143,15 @@ class Cursors:
     @property
     def has_any(self) -> bool:
         return bool(_progress(self.stored))
+
+    def holds_rows(self, state: TableState | None) -> bool:
+        if state is None or not state.row_count():
+            return False
+        if self.scope is None or not set(self.scope.columns) <= set(state.definition.schema.names):
+            return True
+        return has_rows(
+            scan_state(self._target.name, state).filter(self.scope.condition(state.definition.schema))
+        )
 
     def pending(
         self, source: Source, consumed: Sequence[str] | None, *, may_be_restored: bool = True
@@ -142,9 +178,9 @@ class Cursors:
     def is_any_pin_behind(self) -> bool:
         """Whether starting over would undo something that has been consumed."""
         for source in self._sources:
-            if (version := self.stored.get(source.cursor_name, source.state.version)) != source.state.version:
+            for version in {each.get(source.cursor_name) for each in self._found} - {source.state.version}:
                 with suppress(VersionNotFoundError), concerning(source.access.name):
-                    if _is_behind(source, source.access.format.state(version)):
+                    if version is not None and _is_behind(source, source.access.format.state(version)):
                         return True
         return False
 
@@ -152,37 +188,39 @@ class Cursors:
         self._is_full, self._needs_empty = True, only_if_empty
         self._reached = {source.name: source.state for source in self._sources}
         for source in self._sources:
-            hold_if_writable(source.access, self._holder(source), source.state, self._max_hold_age)
+            self._hold(source, source.state)
 
     def records(self, attempt: Attempt) -> Mapping[str, int | None]:
         """What to commit, provided that the cursors are still those that were read."""
-        current = attempt.base.records if attempt.base else {}
+        base, current = attempt.base, [_progress(each) for each in self._own(attempt.base)]
         ours = {source.cursor_name: self._reached[source.name].version for source in self._sources}
-        if _progress(current) != _progress(self.stored):
-            raise CursorsMovedError(
-                covers_ours=(self._needs_empty or not self._is_full) and ours.items() <= current.items()
-            )
-        if attempt.base and self.base and attempt.base.version != self.base.version and not self._is_full:
-            drift = drift_of(self._target, attempt.base)
-            if drift != self.drift and (drift != "edited" or QUERY in current):
+        for now, then in zip(current, map(_progress, self._found), strict=True):
+            # Another partition's refresh may have dropped progress that a rebuild does not need.
+            if now != then and not (self.scope and self._is_full and now.items() <= then.items()):
+                is_covered = all(ours.items() <= each.items() for each in current)
+                raise CursorsMovedError(covers_ours=(self._needs_empty or not self._is_full) and is_covered)
+        if base and self.base and base.version != self.base.version and not self._is_full:
+            drift = drift_of(self._target, base)
+            if drift not in (self.drift, "none") and (drift != "edited" or QUERY in current[0]):
                 raise ConflictError("another writer changed its rows during the refresh. Run it again.")
-        if self._needs_empty and attempt.base and attempt.base.row_count():
+        if self._needs_empty and self.holds_rows(base):
             raise ConflictError("another writer added rows during its first refresh. Run it again.")
-        schemas = {each.schema_name: self._reached[each.name].schema_id for each in self._sources}
-        starts = {
-            each.start_name: each.start_version for each in self._sources if each.start_version is not None
-        }
-        return {**dict.fromkeys(_progress(current)), **ours, **schemas, **starts}
+        own: dict[str, int | None] = {name: None for each in current for name in each} | ours
+        for source in self._sources:
+            own[source.schema_name] = self._reached[source.name].schema_id
+            own[source.keys_name] = None if self.scope else source.keys_digest
+            if source.start_version is not None:
+                own[source.start_name] = source.start_version
+        return {**dict.fromkeys(self._outdated(base)), **for_each(own, self.scope)}
 
     def settle(self, committed: Records) -> None:
         """After the commit, let expiry have what is now consumed."""
         for source in self._sources:
             reached = self._reached[source.name]
             try:
-                if committed.get(source.cursor_name) == reached.version:
-                    hold_if_writable(
-                        source.access, self._holder(source), reached, self._max_hold_age, releases_older=True
-                    )
+                names = for_each({source.cursor_name: None}, self.scope)
+                if all(committed.get(name) == reached.version for name in names):
+                    self._hold(source, reached, releases_older=True)
             except (StorageError, VersionNotFoundError) as error:
                 logging.getLogger(__name__).warning(
                     "The refresh is committed, but its hold did not move. %s", error
@@ -194,19 +232,54 @@ class Cursors:
             version = source.start_version
         elif self.drift == "replaced":
             raise GapError("its rows were restored or replaced by another writer.", self._target.name)
+        elif (
+            version is not None
+            and self.scope is None
+            and self.stored.get(source.keys_name) != source.keys_digest
+        ):
+            raise GapError(
+                f"the input {source.name!r} has other partitions than it had before.", self._target.name
+            )
         if version is None:
             if any(name.startswith(source.cursor_prefix) for name in self.stored):
                 raise GapError("it is not the table that was consumed before: it was made anew or moved.")
             raise GapError(f"it has rows but no cursor for the input {source.name!r}.", self._target.name)
         try:
             since = source.state if version == source.state.version else source.access.format.state(version)
-            hold_if_writable(source.access, self._holder(source), since, self._max_hold_age)
+            self._hold(source, since)
         except VersionNotFoundError as error:
             raise GapError(f"its history at the cursor is gone: {error.message}") from error
         return since
 
-    def _holder(self, source: Source) -> str:
-        return f"{self._target.name} (input {source.name})"
+    def _hold(self, source: Source, state: TableState, *, releases_older: bool = False) -> None:
+        for key in keys_of(self.scope):
+            holder = f"{self._target.name} (input {source.name}{'' if key is None else f', partition {key}'})"
+            hold_if_writable(source.access, holder, state, self._max_hold_age, releases_older=releases_older)
+
+    def _own(self, state: TableState | None) -> list[dict[str, int]]:
+        found = by_partition(state.records if state else {})
+        return [_of_refresh(found.get(key, {})) for key in keys_of(self.scope)]
+
+    def _outdated(self, base: TableState | None) -> list[str]:
+        """The other partitions' progress that this commit makes untrustworthy.
+
+        A refresh declares the table free of drift, so what drift did to them must be recorded now.
+        """
+        if base is None:
+            return []
+        own, drift = set(keys_of(self.scope)), drift_of(self._target, base) if self.scope else "none"
+        return [
+            name
+            for name in _progress(base.records)
+            for plain, key in [split_name(name)]
+            if key not in own
+            and (
+                key is None
+                or self.scope is None
+                or drift == "replaced"
+                or (drift != "none" and plain == QUERY)
+            )
+        ]
 
 
 class CursorsMovedError(ConflictError):
@@ -232,5 +305,20 @@ def _is_behind(source: Source, consumed: TableState) -> bool:
     return True
 
 
+def in_step(base: TableState | None, scope: Scope | None) -> list[Scope | None]:
+    """The partitions, in groups that have consumed the same."""
+    if scope is None:
+        return [None]
+    found, groups = by_partition(base.records if base else {}), dict[object, list[str]]()
+    for key in scope.keys:
+        groups.setdefault(frozenset(_of_refresh(found.get(key, {})).items()), []).append(key)
+    return [scope.only(keys) for keys in groups.values()]
+
+
 def _progress(records: Records) -> dict[str, int]:
-    return {name: value for name, value in records.items() if name.startswith(_CURSOR) or name == QUERY}
+    return {name: value for name, value in records.items() if name.startswith((_CURSOR, QUERY))}
+
+
+def _of_refresh(records: Records) -> dict[str, int]:
+    prefixes = (_CURSOR, _SCHEMA, _START, _KEYS, QUERY, STATE)
+    return {name: value for name, value in records.items() if name.startswith(prefixes)}

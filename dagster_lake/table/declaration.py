@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, get_args
 
 import pyarrow as pa
+from pyarrow import types
 
 from dagster_lake.model.definition import Definition
 from dagster_lake.model.errors import InputError, SchemaError
@@ -13,6 +14,7 @@ from dagster_lake.model.schema import check_names, listed
 RowUpdates = Literal["merge_on_read", "copy_on_write"]
 
 _RESERVED_PREFIX = "_lake_"
+_COARSE_TYPES = (pa.string(), pa.date32(), pa.bool_())
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Declaration:
     prefers_merge_on_read: bool = False
     """For a new table whose rows will change although it has no key."""
     key_is_derived: bool = False
+    prefers_partition_by: Sequence[str] = ()
+    """For a new table. Columns with too many values, or that are all it has, are left out."""
 
     def __post_init__(self) -> None:
         if self.row_updates not in (None, *get_args(RowUpdates)):
@@ -36,7 +40,15 @@ class Declaration:
         check_properties(self.properties)
 
     def new(self, schema: pa.Schema) -> Definition:
-        blank = Definition(schema, merge_on_read=bool(self.primary_key) or self.prefers_merge_on_read)
+        coarse = {
+            field.name for field in schema if types.is_integer(field.type) or field.type in _COARSE_TYPES
+        }
+        partition_by = tuple(name for name in self.prefers_partition_by if name in coarse)
+        blank = Definition(
+            schema,
+            partition_by if len(partition_by) < len(schema) else (),
+            merge_on_read=bool(self.primary_key) or self.prefers_merge_on_read,
+        )
         return self.over(blank, replaces_rows=True)
 
     def over(self, existing: Definition, *, replaces_rows: bool) -> Definition:

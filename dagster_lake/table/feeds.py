@@ -118,6 +118,30 @@ class CommitRange:
                 raise GapError(f"its changes need {path}, which was vacuumed. Start from a newer version.")
 
 
+class JoinedFeed(Feed):
+    """The changes of several groups of partitions."""
+
+    def __init__(self, feeds: Sequence[Feed]) -> None:
+        self._feeds = feeds
+        self.is_full = all(feed.is_full for feed in feeds)
+
+    @property
+    def labelled_reads(self) -> Sequence[Sequence[str]]:  # type: ignore[override]
+        return [names for feed in self._feeds for names in feed.labelled_reads]
+
+    def labelled(self) -> pl.LazyFrame:
+        return pl.concat(feed.labelled() for feed in self._feeds)
+
+    def upserts(self) -> pl.LazyFrame:
+        return pl.concat(feed.upserts() for feed in self._feeds)
+
+    def deletes(self) -> pl.LazyFrame:
+        return pl.concat(feed.deletes() for feed in self._feeds)
+
+    def of_kind(self, *kinds: str) -> pl.LazyFrame:
+        return pl.concat(feed.of_kind(*kinds) for feed in self._feeds)
+
+
 class _FullFeed(Feed):
     is_full = True
 

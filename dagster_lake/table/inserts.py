@@ -14,13 +14,14 @@ from dagster_lake.model.predicate import Where, condition
 from dagster_lake.model.schema import identity, polars_schema, project
 from dagster_lake.storage.parquet_reader import parquet_blocks
 from dagster_lake.storage.store import Store
-from dagster_lake.table.commit_loop import Attempt, Write
-from dagster_lake.table.conforming import check_rows, completed, typed
+from dagster_lake.table.commit_loop import ROWS, Attempt, Write
+from dagster_lake.table.conforming import checked, completed, typed
 from dagster_lake.table.declaration import Declaration
 from dagster_lake.table.locating import rows_where
 from dagster_lake.table.removal import remove_rows, stored_rows, write_feed
 from dagster_lake.table.rows import Batch, Rows
 from dagster_lake.table.schema_fit import SchemaMode, check_typed, fit_schema
+from dagster_lake.table.scope import Scope
 from dagster_lake.table.staging import discard, stage
 from dagster_lake.table.state_files import STATE
 
@@ -67,8 +68,12 @@ class FrameWrite(Write):
 
 
 class Append(FrameWrite):
-    def __init__(self, rows: Rows, schema_mode: SchemaMode, *, replaces_rows: bool = False) -> None:
+    def __init__(
+        self, rows: Rows, schema_mode: SchemaMode, *, replaces_rows: bool = False, within: Scope | None = None
+    ) -> None:
+        """With `within`, a row outside those partitions is an error."""
         super().__init__(rows.schema, schema_mode, replaces_rows=replaces_rows)
+        self._within = within
         self._rows = rows
         self._layout: Layout | None = None
         self._files: list[NewFile] = []
@@ -91,25 +96,31 @@ class Append(FrameWrite):
             if earlier is not None:
                 given = project(earlier.definition.schema, self._rows.schema.names)
                 batches = read_back(attempt.store, self._files, given)
-            frames = self._checked(completed(typed(batches, layout.definition.schema), layout), layout)
+            schema = layout.definition.schema
+            frames = checked(completed(typed(batches, schema), layout), self._rules(schema))
             self.has_lost_its_source = True
             stale, self._files, self._layout = self._files, stage(attempt.store, layout, frames), layout
             self.has_lost_its_source = False
             discard(attempt.store, (file.path for file in stale))
         return self._files
 
-    def _checked(self, frames: Iterator[pl.DataFrame], layout: Layout) -> Iterator[pl.DataFrame]:
-        return frames
+    def _rules(self, schema: pa.Schema) -> dict[str, pl.Expr]:
+        return self._within.rule(schema) if self._within else {}
 
 
 class ReplaceWhere(Append):
-    def __init__(self, rows: Rows, where: Where, schema_mode: SchemaMode) -> None:
-        super().__init__(rows, schema_mode)
+    def __init__(
+        self, rows: Rows, where: Where | Scope, schema_mode: SchemaMode, *, within: Scope | None = None
+    ) -> None:
+        super().__init__(rows, schema_mode, within=within)
         self._where = where
 
     def edit(self, attempt: Attempt) -> Edit:
         schema = attempt.layout.definition.schema
-        predicate = condition(self._where, polars_schema(schema))
+        where = self._where
+        predicate = (
+            where.condition(schema) if isinstance(where, Scope) else condition(where, polars_schema(schema))
+        )
         edit = super().edit(attempt)
         edit.operation = Operation.REPLACE_WHERE
         doomed = rows_where(attempt.base, schema, predicate) if attempt.base else {}
@@ -120,11 +131,12 @@ class ReplaceWhere(Append):
             write_feed(attempt, edit, delete=stored_rows(attempt, doomed), insert=new_rows)
         return edit
 
-    def _checked(self, frames: Iterator[pl.DataFrame], layout: Layout) -> Iterator[pl.DataFrame]:
-        predicate = condition(self._where, polars_schema(layout.definition.schema))
-        for frame in frames:
-            check_rows(frame, {f"the overwrite's own condition `{self._where}`": predicate})
-            yield frame
+    def _rules(self, schema: pa.Schema) -> dict[str, pl.Expr]:
+        if isinstance(self._where, Scope):
+            return super()._rules(schema)
+        return {
+            f"the overwrite's own condition `{self._where}`": condition(self._where, polars_schema(schema))
+        }
 
 
 def clear(attempt: Attempt, edit: Edit) -> None:
@@ -132,7 +144,9 @@ def clear(attempt: Attempt, edit: Edit) -> None:
     edit.operation = Operation.OVERWRITE
     if attempt.base:
         edit.removed, edit.deleted = attempt.base.slices(), attempt.base.row_count()
-        edit.records = {name: None for name in attempt.base.records if name.startswith(STATE)} | edit.records
+        edit.records = {
+            name: None for name in attempt.base.records if name.startswith((STATE, ROWS))
+        } | edit.records
 
 
 def read_back(store: Store, files: Iterable[NewFile], schema: pa.Schema) -> Iterator[pl.DataFrame]:

@@ -47,6 +47,15 @@ def places_of(found: pl.DataFrame, slices: Sequence[Slice]) -> Places:
     return {slices[part[SLICE][0]]: as_bitmap(part[POSITION]) for part in parts}
 
 
+def joined(one: Places, other: Places) -> Places:
+    """Two searches of one version give different objects for the same slice."""
+    first, both = {piece.path: piece for piece in one}, dict(one)
+    for piece, positions in other.items():
+        same = first.get(piece.path, piece)
+        both[same] = both.get(same, BitMap()) | positions
+    return both
+
+
 def selections_of(places: Places) -> list[Selection]:
     return [Selection(piece, positions) for piece, positions in places.items()]
 

@@ -23,15 +23,16 @@ from dagster_lake.model.schema import (
 )
 from dagster_lake.model.slice import Slice
 from dagster_lake.table.commit_loop import Attempt
-from dagster_lake.table.conforming import completed, typed
+from dagster_lake.table.conforming import check_rows, completed, typed
 from dagster_lake.table.inserts import FrameWrite, clear
-from dagster_lake.table.locating import PLACE, KeyFinder, places_of, selections_of
+from dagster_lake.table.locating import PLACE, KeyFinder, joined, places_of, rows_where, selections_of
 from dagster_lake.table.merge_source import IS_DELETE, of_last_commit, one_event_a_key
 from dagster_lake.table.multisets import join_on
 from dagster_lake.table.reading import collect, read_selections
 from dagster_lake.table.removal import remove_rows, stored_rows, write_feed
 from dagster_lake.table.rows import Rows
 from dagster_lake.table.schema_fit import SchemaMode
+from dagster_lake.table.scope import Scope
 from dagster_lake.table.tombstones import DEFAULT_RETENTION, Tombstones
 
 _IS_STORED, _STORED_SEQUENCE = "_lake_is_stored", "_lake_stored_sequence"
@@ -50,10 +51,21 @@ class MergeRule:
 
 class Merge(FrameWrite):
     def __init__(
-        self, uri: str, rows: Rows, rule: MergeRule, schema_mode: SchemaMode, *, replaces_rows: bool = False
+        self,
+        uri: str,
+        rows: Rows,
+        rule: MergeRule,
+        schema_mode: SchemaMode,
+        *,
+        replaces_rows: bool = False,
+        within: Scope | None = None,
+        replaced: Scope | None = None,
     ) -> None:
+        """Rows must be `within` some partitions, and deletes reach no others. `replaced` start empty."""
         super().__init__(rows.schema, schema_mode, replaces_rows=replaces_rows)
         self._rule = rule
+        self._within = within
+        self._replaced = replaced
         self._finder = KeyFinder(uri)
         kinds = polars_schema(rows.schema)
         self._is_delete = pl.lit(False) if rule.delete_when is None else condition(rule.delete_when, kinds)
@@ -64,6 +76,8 @@ class Merge(FrameWrite):
         key = self._key(attempt.layout.definition)
         events = self._events(schema, key)
         slices, stored = self._stored(attempt, events, key)
+        if self._within:
+            stored = self._in_reach(self._within, schema, stored, events, key)
         edit = Edit(Operation.MERGE)
 
         sequence = pl.lit(None) if rule.sequence_by is None else column(rule.sequence_by).max()
@@ -76,7 +90,10 @@ class Merge(FrameWrite):
                 attempt, key, rule.sequence_by, rule.tombstone_retention, start_empty=self.replaces_rows
             )
             events = events.remove(column(rule.sequence_by) < pl.col(_STORED_SEQUENCE))
-            events = events.remove(~pl.col(_IS_STORED) & tombstones.outrank(events))
+            is_outranked = ~pl.col(_IS_STORED) & tombstones.outrank(events)
+            if self._replaced:
+                is_outranked &= ~self._replaced.condition(schema).fill_null(False)
+            events = events.remove(is_outranked)
             edit.records = tombstones.remember(events.filter(IS_DELETE))
 
         upserts = events.remove(IS_DELETE).drop(IS_DELETE, _STORED_SEQUENCE)
@@ -88,17 +105,23 @@ class Merge(FrameWrite):
 
         deleted = join_on(stored, events.filter(IS_DELETE), key, "semi")
         replaced = join_on(stored, updates, key, "semi")
-        remove_rows(attempt, edit, places_of(pl.concat([deleted, replaced]), slices))
+        cleared = (
+            rows_where(attempt.base, schema, self._replaced.condition(schema))
+            if self._replaced and attempt.base
+            else {}
+        )
+        remove_rows(attempt, edit, joined(places_of(pl.concat([deleted, replaced]), slices), cleared))
         edit.inserted, edit.updated = inserts.height, updates.height
-        edit.deleted = deleted.height + replaced.height - updates.height
-        if deleted.height or replaced.height:
+        edit.deleted = deleted.height + replaced.height - updates.height + sum(map(len, cleared.values()))
+        if deleted.height or replaced.height or cleared:
             # Of several stored rows with one key, one is updated and the others go.
             is_first = pl.struct(columns(key)).is_first_distinct()
             write_feed(
                 attempt,
                 edit,
                 delete=stored_rows(
-                    attempt, places_of(pl.concat([deleted, replaced.remove(is_first)]), slices)
+                    attempt,
+                    joined(places_of(pl.concat([deleted, replaced.remove(is_first)]), slices), cleared),
                 ),
                 update_preimage=stored_rows(attempt, places_of(replaced.filter(is_first), slices)),
                 update_postimage=[updates],
@@ -121,12 +144,19 @@ class Merge(FrameWrite):
             raise InputError(
                 "a merge needs a key, and the table has no primary key. Name the columns in `on`."
             )
-        needed = project(definition.schema, [*key, *filter(None, [self._rule.sequence_by])])
+        needed = project(definition.schema, self._guiding(key))
         if absent := [name for name in needed.names if name not in self._source.columns]:
             raise SchemaError(
                 f"the frame lacks {listed(absent)}, which the merge goes by. Add it to the frame."
             )
         return list(dict.fromkeys(key))
+
+    def _guiding(self, key: list[str]) -> list[str]:
+        return [
+            *key,
+            *filter(None, [self._rule.sequence_by]),
+            *(self._within.columns if self._within else ()),
+        ]
 
     def _events(self, schema: pa.Schema, key: list[str]) -> pl.DataFrame:
         source = self._source
@@ -147,10 +177,22 @@ class Merge(FrameWrite):
     def _stored(
         self, attempt: Attempt, events: pl.DataFrame, key: list[str]
     ) -> tuple[list[Slice], pl.DataFrame]:
-        read = project(attempt.layout.definition.schema, [*key, *filter(None, [self._rule.sequence_by])])
+        read = project(attempt.layout.definition.schema, self._guiding(key))
         if attempt.base is None or self.replaces_rows:
             return [], collect([], read, **PLACE)
         return self._finder.find(attempt.base, events.select(columns(key)), read)
+
+    def _in_reach(
+        self, within: Scope, schema: pa.Schema, stored: pl.DataFrame, events: pl.DataFrame, key: list[str]
+    ) -> pl.DataFrame:
+        """A key that has moved is deleted from its old partition, and must outlive that in its new one."""
+        rules = within.rule(schema)
+        check_rows(events.remove(IS_DELETE), rules)
+        check_rows(events.filter(IS_DELETE), {name: rule.fill_null(True) for name, rule in rules.items()})
+        if self._replaced:
+            stored = stored.remove(self._replaced.condition(schema))
+        outside = join_on(stored.remove(within.condition(schema)), events.remove(IS_DELETE), key, "semi")
+        return pl.concat([stored.filter(within.condition(schema)), outside])
 
     def _over_stored_rows(
         self,

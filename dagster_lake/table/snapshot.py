@@ -20,10 +20,13 @@ from dagster_lake.table.reading import RowMeter, Selection, lazy_frame, read_sel
 class Snapshot:
     """A table at one version. It never changes, whatever is written later."""
 
-    def __init__(self, uri: str, state: TableState, meter: RowMeter | None = None) -> None:
+    def __init__(
+        self, uri: str, state: TableState, meter: RowMeter | None = None, partitions: pl.Expr | None = None
+    ) -> None:
         self._uri = uri
         self._state = state
         self._meter = meter
+        self._partitions = partitions
 
     @property
     def version(self) -> int | None:
@@ -35,7 +38,8 @@ class Snapshot:
 
     def scan(self) -> pl.LazyFrame:
         """The rows. Collecting reads only the columns and files that the query needs."""
-        return scan_state(self._uri, self._state, self._meter)
+        rows = scan_state(self._uri, self._state, self._meter)
+        return rows if self._partitions is None else rows.filter(self._partitions)
 
     def to_arrow(self) -> pa.Table:
         """The rows, with the table's exact types."""

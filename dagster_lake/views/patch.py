@@ -6,18 +6,22 @@ from dagster_lake.model.commit import Edit, Operation
 from dagster_lake.model.errors import GapError
 from dagster_lake.model.schema import columns
 from dagster_lake.table.commit_loop import Attempt, Write
-from dagster_lake.table.conforming import completed, typed
+from dagster_lake.table.conforming import check_rows, completed, typed
 from dagster_lake.table.locating import KeyFinder, places_of
 from dagster_lake.table.multisets import paired, without
 from dagster_lake.table.reading import collect
 from dagster_lake.table.removal import remove_rows, write_feed
 from dagster_lake.table.rows import Rows
+from dagster_lake.table.scope import Scope
 
 _IS_PAIRED = "_lake_is_paired"
 
 
 class Patch(Write):
-    def __init__(self, uri: str, retracted: pl.DataFrame, inserted: pl.DataFrame) -> None:
+    def __init__(
+        self, uri: str, retracted: pl.DataFrame, inserted: pl.DataFrame, within: Scope | None
+    ) -> None:
+        self._within = within
         self._finder = KeyFinder(uri)
         self._sides = retracted, inserted
 
@@ -27,6 +31,8 @@ class Patch(Write):
         old, new = (collect(typed(Rows.of(side).batches, schema), schema) for side in self._sides)
         old, new = without(old, new, schema.names), without(new, old, schema.names)
 
+        if self._within:
+            check_rows(new, self._within.rule(schema))
         slices, stored = self._finder.find(attempt.base, old.unique(columns(schema.names)), schema)
         doomed = paired(stored, old, schema.names, **{_IS_PAIRED: pl.lit(True)}).filter(_IS_PAIRED)
         if doomed.height < old.height:

@@ -13,11 +13,12 @@ from dagster_lake.table.changes import Feed
 from dagster_lake.table.commit_loop import Attempt, Terms, Write, WriteResult
 from dagster_lake.table.cursors import QUERY, Cursors, Source
 from dagster_lake.table.declaration import Declaration
-from dagster_lake.table.inserts import Append
+from dagster_lake.table.inserts import Append, ReplaceWhere
 from dagster_lake.table.multisets import join_on
 from dagster_lake.table.refresh import NOTHING_NEW, NoRows, Outcome, RefreshKind, commit_refresh
 from dagster_lake.table.rows import Frame, Rows
 from dagster_lake.table.schema_fit import SchemaMode
+from dagster_lake.table.scope import for_each
 from dagster_lake.table.state_files import STATE, digest, read_state
 from dagster_lake.views.aggregation import for_storage, from_storage
 from dagster_lake.views.fingerprint import NotIncrementalError, spell_expression, spell_query
@@ -63,9 +64,10 @@ class ViewRefresh:
                     "Change the query, or leave the option out."
                 ) from error
             self._obstacle = f"The query is computed in full because {error}."
-        self._cursors = Cursors(target, sources, policy.max_hold_age)
+        self._cursors = Cursors(target, target.format.latest(), sources, policy.max_hold_age, terms.scope)
         declared = terms.declaration or Declaration()
-        key = declared.primary_key or (self._plan.key if self._plan else ())
+        # A query's key holds only within the partition that it was run for.
+        key = declared.primary_key or (self._plan.key if self._plan and not terms.scope else ())
         declared = replace(
             declared,
             primary_key=key,
@@ -73,6 +75,8 @@ class ViewRefresh:
             prefers_merge_on_read=True,
             key_is_derived=not declared.primary_key,
         )
+        if terms.scope:  # Only a write that replaces all rows may change these.
+            declared = replace(declared, primary_key=key or None, partition_by=declared.partition_by or None)
         self._terms = replace(terms, declaration=declared)
         if self._spelled is not None:
             self._fingerprint = digest(
@@ -121,6 +125,8 @@ class ViewRefresh:
             return "A full refresh was asked for."
         if cursors.base is None:
             return f"The view is new. {self._obstacle}".strip()
+        if cursors.scope and QUERY not in cursors.stored:
+            return f"The partition is new, or was last computed with others. {self._obstacle}".strip()
         if cursors.stored.get(QUERY) != self._fingerprint:
             return f"The query, or a column that it uses, has changed. {self._obstacle}".strip()
         if cursors.drift != "none":
@@ -152,7 +158,7 @@ class ViewRefresh:
             for kinds in (("delete", "update_preimage"), ("insert", "update_postimage"))
         )
         if (grouping := plan.grouping) is None:
-            patch = Patch(self._target.name, old.collect(), new.collect())
+            patch = Patch(self._target.name, old.collect(), new.collect(), self._terms.scope)
             return self._commit(patch, None, "incremental", "Only the changed rows were recomputed.")
         if (number := self._cursors.stored.get(_GROUPS)) is None:
             raise GapError("its state is missing.", self._target.name)
@@ -161,12 +167,16 @@ class ViewRefresh:
         delta = grouping.combine([grouping.accumulate(old, -1), grouping.accumulate(new)])
         before = join_on(state, delta, grouping.keys, "semi")
         after = grouping.combine([before, delta])
-        rows = (replay(plan.after, grouping.results(part).lazy()).collect() for part in (before, after))
+        retracted, inserted = (
+            replay(plan.after, grouping.results(part).lazy()).collect() for part in (before, after)
+        )
         updated = (
             None if delta.is_empty() else pl.concat([join_on(state, delta, grouping.keys, "anti"), after])
         )
         reason = "The changed rows were applied to their groups."
-        return self._commit(Patch(self._target.name, *rows), updated, "incremental", reason)
+        return self._commit(
+            Patch(self._target.name, retracted, inserted, self._terms.scope), updated, "incremental", reason
+        )
 
     def _rebuild(self, reason: str) -> Outcome:
         if (base := self._cursors.base) and not self._policy.force_full and self._cursors.is_any_pin_behind():
@@ -179,7 +189,13 @@ class ViewRefresh:
             source = self._sources[plan.source]
             state = plan.grouping.accumulate(self._first_steps(plan, source, source.scan()))
             rows = replay(plan.after, plan.grouping.results(state).lazy())
-        write = Append(Rows.of(rows), self._policy.schema_mode, replaces_rows=True)
+        mode, scope = self._policy.schema_mode, self._terms.scope
+        if scope:
+            write: Write = ReplaceWhere(
+                Rows.of(rows), scope, "merge" if mode == "overwrite" else mode, within=scope
+            )
+        else:
+            write = Append(Rows.of(rows), mode, replaces_rows=True)
         return self._commit(write, state, "full", reason)
 
     def _first_steps(self, plan: IncrementalPlan, source: Source, rows: pl.LazyFrame) -> pl.LazyFrame:
@@ -193,11 +209,13 @@ class ViewRefresh:
 
     def _commit(self, write: Write, state: pl.DataFrame | None, kind: RefreshKind, reason: str) -> Outcome:
         def records(attempt: Attempt) -> Mapping[str, int | None]:
-            own = {**self._cursors.records(attempt), QUERY: self._fingerprint}
-            return own if state is None else {**own, _GROUPS: attempt.write_state(for_storage(state))}
+            moved, own = self._cursors.records(attempt), {QUERY: self._fingerprint}
+            if state is not None or kind == "full":
+                own[_GROUPS] = None if state is None else attempt.write_state(for_storage(state))
+            return {**moved, **for_each(own, self._terms.scope)}
 
         return commit_refresh(
-            self._target, self._cursors, write, replace(self._terms, records=records), kind, reason
+            self._target, [self._cursors], write, replace(self._terms, records=records), kind, reason
         )
 
 

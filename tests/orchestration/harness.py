@@ -23,15 +23,25 @@ class Pipeline:
             self._sources.append(dg.AssetSpec(name))
         return table
 
-    def run(self, *assets, select=None, **tags):
-        """Each asset's metadata by its name. `full_refresh="true"` stands for the tag `lake/full_refresh`."""
+    def run(self, *assets, select=None, partition=None, **tags):
+        """Each asset's metadata by its name. `full_refresh="true"` stands for the tag `lake/full_refresh`.
+
+        `partition` is a key, or the first and the last of a range.
+        """
+        tags = {f"lake/{name}": value for name, value in tags.items()}
+        if isinstance(partition, tuple):
+            tags |= {
+                f"dagster/asset_partition_range_{end}": key
+                for end, key in zip(("start", "end"), partition, strict=True)
+            }
         result = dg.materialize(
             [*assets, *self._sources],
             selection=select or list(assets),
             resources=self.resources,
             instance=self.instance,
             run_config=QUIET,
-            tags={f"lake/{name}": value for name, value in tags.items()},
+            tags=tags,
+            partition_key=None if isinstance(partition, tuple) else partition,
         )
         return shown(result)
 

@@ -17,7 +17,6 @@ from dagster_lake import (
     SchemaError,
     Snapshot,
     TableNotFoundError,
-    UnsupportedError,
     build_maintenance_defs,
     lake_asset,
     lake_view,
@@ -234,12 +233,6 @@ def takes_changes(source: Changes):
 def test_mistakes_are_caught_when_definitions_load(define, message):
     with pytest.raises(InputError, match=message):
         define()
-
-
-def test_a_partitioned_asset_never_overwrites_the_whole_table(pipeline):
-    asset = lake_asset(name="out", partitions_def=dg.StaticPartitionsDefinition(["a"]))(lambda: ROWS)
-    with pytest.raises(UnsupportedError, match="partitioned assets"):
-        dg.materialize([asset], resources=pipeline.resources, partition_key="a", run_config=QUIET)
 
 
 def test_checks_multi_assets_and_load_asset_value_read_tables(pipeline):

@@ -1,0 +1,216 @@
+"""A sensor that starts downstream work when a table's rows change."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import dagster as dg
+
+from dagster_lake.model.errors import GapError, InputError, MissingFileError, concerning
+from dagster_lake.model.format import TableState
+from dagster_lake.model.stored import StoredRecord
+from dagster_lake.orchestration.lineage import Lineage
+from dagster_lake.orchestration.locations import AssetTable, Lake, asset_table
+from dagster_lake.orchestration.maintenance import UPKEEP
+from dagster_lake.orchestration.partitions import Partitioning
+from dagster_lake.orchestration.resource import AssetName, key_of
+from dagster_lake.orchestration.run_tags import RunTags
+from dagster_lake.orchestration.sources import observed
+from dagster_lake.table.state_files import digest
+from dagster_lake.table.touched import touched_keys
+
+_UNFINISHED = [
+    getattr(dg.DagsterRunStatus, name)
+    for name in ("QUEUED", "NOT_STARTED", "STARTING", "STARTED", "CANCELING")
+]
+_DATA_VERSION_TAGS = "dagster/data_version", "dagster/data_version_is_user_provided"
+_MOST_WAITING = 1000
+
+
+class _Seen(StoredRecord):
+    table_id: str
+    version: int
+    data_version: str
+
+
+class _Cursor(StoredRecord):
+    tables: dict[str, _Seen]
+    waiting: dict[str, list[str]]
+    """By asset, the partitions that have rows and do not exist yet, such as today's."""
+
+
+def build_lake_sensor(
+    sources: Iterable[AssetName],
+    target: Iterable[AssetName] | dg.AssetSelection | None = None,
+    *,
+    name: str = "lake_sensor",
+    minimum_interval_seconds: int = 30,
+    default_status: dg.DefaultSensorStatus = dg.DefaultSensorStatus.RUNNING,
+    run_tags: Mapping[str, str] | None = None,
+    resource_key: str = "lake",
+) -> dg.SensorDefinition:
+    """Watch tables, record an observation when their rows change, and run what depends on them.
+
+    A partitioned asset is run for only the partitions that the changes touch.
+
+    Args:
+        sources: The tables to watch, such as those of `lake_source`.
+        target: The assets that it may run. By default all downstream, but for upkeep and for those with an
+            automation condition, which follow the observations by themselves.
+        run_tags: Tags for the runs.
+        resource_key: The key under which the definitions hold the `LakeResource`.
+
+    Example::
+
+        dg.Definitions(assets=[payments, daily_totals], sensors=[build_lake_sensor([payments])], ...)
+    """
+    if not (keys := [key_of(each) for each in sources]):
+        raise InputError("A lake sensor needs tables to watch. Give `sources`.")
+    RunTags.of(run_tags or {})
+    selection: dg.AssetSelection
+    if target is None:
+        selection = dg.AssetSelection.assets(*keys).downstream(include_self=False) - dg.AssetSelection.tag(
+            UPKEEP, ""
+        )
+    elif isinstance(target, dg.AssetSelection):
+        selection = target
+    else:
+        groups = (each.keys if isinstance(each, dg.AssetsDefinition) else [key_of(each)] for each in target)
+        selection = dg.AssetSelection.assets(*(key for group in groups for key in group))
+
+    @dg.sensor(
+        name=name,
+        asset_selection=selection,
+        minimum_interval_seconds=minimum_interval_seconds,
+        default_status=default_status,
+        required_resource_keys={resource_key},
+        description=f"Starts runs when the rows of {', '.join(key.to_user_string() for key in keys)} change.",
+    )
+    def sensor(context: dg.SensorEvaluationContext) -> dg.SensorResult:
+        # Two runs of one asset at once would have one of them fail, and its changes wait for the next.
+        if context.instance.get_runs(
+            dg.RunsFilter(tags={"dagster/sensor_name": name}, statuses=_UNFINISHED), limit=1
+        ):
+            return dg.SensorResult(skip_reason="Its earlier runs have not finished.")
+        lineage = Lineage(context, selection, skips_automated=target is None)
+        with dg.partition_loading_context(dynamic_partitions_store=context.instance):
+            return _Tick(context, getattr(context.resources, resource_key), lineage, keys).result(
+                run_tags or {}
+            )
+
+    return sensor
+
+
+class _Tick:
+    def __init__(
+        self, context: dg.SensorEvaluationContext, lake: Lake, lineage: Lineage, sources: list[dg.AssetKey]
+    ) -> None:
+        self._context = context
+        self._lake = lake
+        self._lineage = lineage
+        self._sources = sources
+        self._before = (
+            _Cursor.parse(context.cursor, "the sensor's cursor")
+            if context.cursor
+            else _Cursor(tables={}, waiting={})
+        )
+        self._seen = dict(self._before.tables)
+        self._observations: list[Any] = []
+        self._due: dict[dg.AssetKey, set[str | None]] = defaultdict(set)
+
+    def result(self, tags: Mapping[str, str]) -> dg.SensorResult:
+        lineage = self._lineage
+        for name, keys in self._before.waiting.items():
+            if (key := dg.AssetKey.from_user_string(name)) in lineage.targets:
+                self._due[key] |= set(keys)
+        for key, children in lineage.watched(self._sources).items():
+            table = asset_table(self._lake, key, lineage.metadata(key))
+            with concerning(table.access.name):
+                self._look_at(table, children)
+        runs: dict[tuple[object, str | None], set[dg.AssetKey]] = defaultdict(set)
+        waiting: dict[str, list[str]] = defaultdict(list)
+        for key, partitions in self._due.items():
+            definition = lineage.partitions(key)
+            for partition in sorted(partitions, key=str):
+                if definition is None or (partition and definition.has_partition_key(partition)):
+                    runs[definition, partition if definition else None] |= lineage.with_followers(key)
+                elif partition and not isinstance(definition, dg.StaticPartitionsDefinition):
+                    waiting[key.to_user_string()].append(partition)
+        cursor = _Cursor(
+            tables=self._seen, waiting={name: keys[-_MOST_WAITING:] for name, keys in waiting.items()}
+        )
+        moment = (self._context.cursor, cursor.model_dump_json())
+        requests = [
+            dg.RunRequest(
+                # A tick that is repeated after a crash asks for the same runs.
+                run_key=f"{digest(repr([moment, sorted(keys), partition])):x}"
+                if self._context.cursor
+                else None,
+                asset_selection=sorted(keys),
+                partition_key=partition,
+                tags=tags,
+            )
+            for (_, partition), keys in runs.items()
+        ]
+        return dg.SensorResult(
+            requests,
+            None if requests else "No rows have changed that need a run.",
+            moment[1],
+            asset_events=self._observations,
+        )
+
+    def _look_at(self, table: AssetTable, children: Iterable[dg.AssetKey]) -> None:
+        name = table.key.to_user_string()
+        if (state := table.access.format.latest()) is None:
+            if table.key in self._sources:
+                self._context.log.warning(f"There is no table for {name} at {table.access.name} yet.")
+            return
+        metadata, data_version = observed(table, state)
+        before = self._seen.get(name)
+        # The version moves on with upkeep too, so that expiry does not overtake it.
+        self._seen[name] = _Seen(table_id=state.table_id, version=state.version, data_version=data_version)
+        if before and before.data_version == data_version:
+            return
+        if table.key in self._sources and not self._lineage.is_materializable(table.key):
+            tags = dict(zip(_DATA_VERSION_TAGS, (data_version, "true"), strict=True))
+            self._observations.append(dg.AssetObservation(table.key, metadata=metadata, tags=tags))
+        for child in children:
+            try:
+                if before and before.table_id != state.table_id:
+                    raise GapError("it was made anew.")
+                self._due[child] |= self._partitions(table, before.version if before else None, state, child)
+            except (GapError, MissingFileError) as gap:
+                self._context.log.warning(
+                    f"The changes of {name} are unknown, so all partitions are run: {gap.message}"
+                )
+                # Those that have lost all their rows are known only to Dagster.
+                self._due[child] |= {
+                    *self._partitions(table, None, state, child),
+                    *self._lineage.materialized(child),
+                }
+
+    def _partitions(
+        self, table: AssetTable, since: int | None, state: TableState, child: dg.AssetKey
+    ) -> set[str | None]:
+        lineage = self._lineage
+        if (definition := lineage.partitions(child)) is None:
+            return {None}
+        expr = lineage.input_options(child, table.key).partition_expr or table.options.partition_expr
+        upstream = lineage.partitions(table.key)
+        if upstream is None and expr is None:
+            expr = asset_table(self._lake, child, lineage.metadata(child)).options.partition_expr
+            if expr is None or not set(Partitioning.of(definition, expr).columns) <= set(
+                state.definition.schema.names
+            ):
+                self._context.log.warning(
+                    f"{table.key.to_user_string()} has changed, but no `partition_expr` tells for which "
+                    "partitions "
+                    f"of {child.to_user_string()}, so none is run."
+                )
+                return set()
+        partitioning = Partitioning.of(upstream or definition, expr)
+        keys = touched_keys(table.access, since, state, partitioning.columns, partitioning.keys_of)
+        if upstream is None:
+            return set(keys)
+        existing = filter(upstream.has_partition_key, keys)
+        return {str(each) for key in existing for each in lineage.child_partitions(table.key, key, child)}
