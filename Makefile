@@ -4,7 +4,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 DEMO_ENV := DAGSTER_HOME="$(CURDIR)/.demo/dagster" LAKE_ROOT="$(CURDIR)/.demo/$(FORMAT)" LAKE_FORMAT=$(FORMAT)
 
-.PHONY: demo ui test spark-jars spark-hudi lint bench clean
+.PHONY: demo ui test spark-jars spark-hudi neighbours lint bench clean
 
 demo: $(VENV)/.demo .demo/dagster/dagster.yaml
 	$(DEMO_ENV) $(BIN)/python -m example_project.demo
@@ -29,6 +29,9 @@ spark-hudi: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --upgrade --target $(VENV)/spark-hudi pyspark==3.5.10
 	mvn --quiet --batch-mode --file tests/spark/pom.xml dependency:copy-dependencies \
 		-DincludeGroupIds=org.apache.hudi -DoutputDirectory="$(CURDIR)/$(VENV)/spark-hudi/pyspark/jars"
+
+neighbours: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/neighbours --requirement tests/neighbours.txt
 
 bench: $(VENV)/.test
 	$(BIN)/python benchmarks/merge.py

@@ -8,13 +8,17 @@ from dagster_lake import (
     LakeIOManager,
     LakeResource,
     TableNotFoundError,
+    build_lake_sensor,
     build_maintenance_defs,
     lake_asset,
+    lake_source,
     lake_view,
 )
 from example_project.shop import fetch_events
 
 FORMAT = os.environ.get("LAKE_FORMAT", "delta")  # or "iceberg", "hudi"
+
+ROOT = os.environ.get("LAKE_ROOT", "lake")
 
 
 class Batch(dg.Config):
@@ -51,10 +55,35 @@ def revenue(orders: pl.LazyFrame) -> pl.LazyFrame:
     return orders.group_by("region").agg(pl.len().alias("orders"), pl.col("amount").sum())
 
 
+refunds = lake_source(
+    "refunds",
+    uri=f"{ROOT}/finance/refunds",
+    partition_expr="refunded_at",
+    description="Written by the finance team, not by Dagster.",
+    group_name="bronze",
+)
+
+
+@lake_view(
+    partitions_def=dg.DailyPartitionsDefinition("2025-01-01", "2025-02-01"),
+    partition_expr="day",
+    format=FORMAT,
+    group_name="gold",
+    kinds={"gold"},
+)
+def daily_refunds(refunds: pl.LazyFrame) -> pl.LazyFrame:
+    """Each day's refunds. One that is booked late has the sensor repair its day."""
+    return refunds.group_by(day=pl.col("refunded_at").dt.date()).agg(pl.col("amount").sum())
+
+
 tables = [order_events, orders, revenue]
-lake = LakeResource(root=os.environ.get("LAKE_ROOT", "lake"))
+lake = LakeResource(root=ROOT)
 
 defs = dg.Definitions.merge(
-    dg.Definitions(assets=tables, resources={"lake": lake, "io_manager": LakeIOManager(lake=lake)}),
-    build_maintenance_defs(tables, cron_schedule="0 3 * * *"),
+    dg.Definitions(
+        assets=[*tables, refunds, daily_refunds],
+        sensors=[build_lake_sensor([refunds])],
+        resources={"lake": lake, "io_manager": LakeIOManager(lake=lake)},
+    ),
+    build_maintenance_defs([*tables, daily_refunds], cron_schedule="0 3 * * *"),
 )

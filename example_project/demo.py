@@ -4,7 +4,8 @@ import dagster as dg
 from rich.console import Console
 from rich.table import Table
 
-from example_project.definitions import defs, lake, revenue, tables
+from example_project.definitions import daily_refunds, defs, lake, refunds, revenue, tables
+from example_project.finance import book_refund
 
 BATCHES = [1_000_000, 10_000, 10_000, 10_000, 0]
 QUIET = {"loggers": {"console": {"config": {"log_level": "ERROR"}}}}
@@ -35,6 +36,13 @@ def main() -> None:
                 f"{step.step_success_data.duration_ms / 1000:.2f}",
             )
             input_rows = shown["dagster/row_count"]
+
+    for day in (1, 2):
+        book_refund(day)
+        dg.materialize([refunds], QUIET, instance, defs.resources, selection=[refunds])  # An observation.
+        dg.materialize(
+            [refunds, daily_refunds], QUIET, instance, defs.resources, partition_key=f"2025-01-0{day}"
+        )
 
     defs.resolve_job_def("lake_maintenance").execute_in_process(QUIET, instance=instance)
     console.print(report)

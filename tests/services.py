@@ -50,6 +50,13 @@ def running(command, **options):
                 server.kill()
 
 
+def with_neighbours():
+    """An environment in which the programs of `neighbours.txt` can be imported."""
+    if not IS_COMPLETE_RUN:
+        pytest.skip("this test needs `make neighbours`, and runs in .ci/run")
+    return {**os.environ, "PYTHONPATH": str(Path(sys.prefix, "neighbours"))}
+
+
 def program(name):
     if not IS_COMPLETE_RUN:
         pytest.skip(f"this test needs the program {name}, and runs in .ci/run")

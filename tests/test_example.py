@@ -99,7 +99,15 @@ def test_the_ui_shows_lineage_and_metadata(page, web_server, tmp_path):
     page.get_by_text("lake_maintenance").last.wait_for()
     page.get_by_text("Hide navigation").click()
     page.keyboard.press("Alt+e")  # Expands the groups.
-    for name in ("order_events", "orders", "revenue", "orders_compaction", "revenue_expiry"):
+    for name in (
+        "order_events",
+        "orders",
+        "revenue",
+        "orders_compaction",
+        "revenue_expiry",
+        "refunds",
+        "daily_refunds",
+    ):
         page.get_by_text(name, exact=True).first.wait_for()
     page.get_by_text("Delta Lake").first.wait_for()
     page.screenshot(path=tmp_path / "lineage.png")
@@ -111,3 +119,9 @@ def test_the_ui_shows_lineage_and_metadata(page, web_server, tmp_path):
     for key in ("version", "versions_read", "refresh", "rows_updated", "preview"):
         assert f"lake/{key}" in text
     assert "lake/orders" in text
+
+    page.goto(f"{web_server}/assets/daily_refunds?view=partitions&partition=2025-01-02")
+    page.get_by_text("lake/versions_read").first.wait_for()
+    assert "refunds=" in page.inner_text("body")
+    page.goto(f"{web_server}/assets/refunds?view=events")
+    page.get_by_text("lake/version").first.wait_for()
