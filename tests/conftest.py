@@ -1,6 +1,9 @@
 import os
+import re
+import zlib
 from itertools import count
 
+import dagster as dg
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -45,9 +48,31 @@ def make_table(tmp_path, format):
     return make
 
 
+@pytest.fixture(scope="session")
+def instance():
+    """Wiping one takes far less time than making one."""
+    return dg.DagsterInstance.ephemeral()
+
+
 @pytest.fixture
-def pipeline(tmp_path, format):
-    return Pipeline(tmp_path / "lake", format)
+def pipeline(tmp_path, format, instance):
+    instance.wipe()
+    return Pipeline(tmp_path / "lake", format, instance)
+
+
+def pytest_collection_modifyitems(items):
+    """To stay quick, a short run gives each shared test one of the formats, by its name."""
+    skip = pytest.mark.skip(reason="a short run gives each test one format, and .ci/run all three")
+    for item in () if IS_COMPLETE_RUN else items:
+        parameters = getattr(item, "callspec", None) and item.callspec.params
+        if parameters and "format" in parameters and not _names_formats(item):
+            name = re.sub("|".join(FORMATS), "", item.name)
+            if parameters["format"] != FORMATS[zlib.crc32(name.encode()) % len(FORMATS)]:
+                item.add_marker(skip)
+
+
+def _names_formats(item):
+    return any("format" in mark.args[0] for mark in item.iter_markers("parametrize"))
 
 
 def pytest_terminal_summary(terminalreporter):

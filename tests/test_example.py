@@ -30,6 +30,7 @@ def run(environment, *command):
 
 
 @slow
+@pytest.mark.parametrize("format", ["hudi"])  # The browser test runs it on Delta.
 def test_the_demo_and_then_a_tick_in_separate_processes(environment, format):
     environment["LAKE_FORMAT"] = format
     report = [

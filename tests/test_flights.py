@@ -10,6 +10,7 @@ from polars.testing import assert_frame_equal
 
 from dagster_lake import Changes, lake_asset, lake_view
 from tests.checks import assert_others_agree, slow
+from tests.conftest import FORMATS
 
 
 def load_flights():
@@ -32,7 +33,10 @@ def summary(flights):
     )
 
 
-@pytest.mark.parametrize("row_updates", ["merge_on_read", pytest.param("copy_on_write", marks=slow)])
+@slow
+@pytest.mark.parametrize(
+    ("format", "row_updates"), [*((each, "merge_on_read") for each in FORMATS), ("hudi", "copy_on_write")]
+)
 def test_a_year_of_flights(pipeline, row_updates):
     flights = load_flights()
     assert flights.height == 336_776

@@ -9,10 +9,10 @@ QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 
 
 class Pipeline:
-    def __init__(self, root, format):
+    def __init__(self, root, format, instance=None):
         self.lake = LakeResource(root=root, format=format)
         self.resources = {"lake": self.lake, "io_manager": LakeIOManager(lake=self.lake)}
-        self.instance = dg.DagsterInstance.ephemeral()
+        self.instance = instance or dg.DagsterInstance.ephemeral()
         self._sources = []
 
     def source(self, name, rows, **options):

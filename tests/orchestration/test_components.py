@@ -28,6 +28,12 @@ from dagster_lake import lake_view
 def my_table(outside_table):
     return outside_table
 """
+DEFINITIONS = """
+from pathlib import Path
+import dagster as dg
+
+defs = dg.load_from_defs_folder(path_within_project=Path(__file__).parent)
+"""
 COMPONENTS = ["LakeComponent", "LakeMaintenanceComponent", "LakeSourcesComponent"]
 
 
@@ -44,6 +50,7 @@ def test_components_are_listed_scaffolded_and_run(tmp_path):
         defs / "asset.py": ASSET,
         defs / "__init__.py": "",
         defs.parent / "__init__.py": "",
+        defs.parent / "definitions.py": DEFINITIONS,
     }.items():
         (tmp_path / path).write_text(text)
 
