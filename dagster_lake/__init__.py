@@ -19,9 +19,11 @@ from dagster_lake.model.errors import (
     VersionNotFoundError,
 )
 from dagster_lake.table.changes import Changes
+from dagster_lake.table.expectations import Expect
 from dagster_lake.table.opening import create_table, open_table
 from dagster_lake.table.snapshot import Snapshot
 from dagster_lake.table.table import Table
+from dagster_lake.views.recording import union
 
 if TYPE_CHECKING:
     from dagster_lake.orchestration.automation import on_new_data
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
         LakeSourcesComponent,
     )
     from dagster_lake.orchestration.decorators import lake_asset, lake_view
+    from dagster_lake.orchestration.explaining import explain_view
     from dagster_lake.orchestration.io_manager import LakeIOManager
     from dagster_lake.orchestration.maintenance import build_maintenance_defs
     from dagster_lake.orchestration.resource import LakeResource
@@ -43,6 +46,7 @@ __all__ = [
     "ConflictError",
     "ConstraintError",
     "DamagedTableError",
+    "Expect",
     "GapError",
     "InputError",
     "LakeComponent",
@@ -62,11 +66,13 @@ __all__ = [
     "build_lake_sensor",
     "build_maintenance_defs",
     "create_table",
+    "explain_view",
     "lake_asset",
     "lake_source",
     "lake_view",
     "on_new_data",
     "open_table",
+    "union",
 ]
 
 # Imported on first use, so that the table layer works without loading Dagster.
@@ -78,6 +84,7 @@ _ORCHESTRATION = {
     "LakeSourcesComponent": "components",
     "build_lake_sensor": "sensor",
     "build_maintenance_defs": "maintenance",
+    "explain_view": "explaining",
     "lake_asset": "decorators",
     "lake_source": "sources",
     "lake_view": "decorators",

@@ -5,6 +5,7 @@ import polars as pl
 
 from dagster_lake import (
     Changes,
+    Expect,
     LakeIOManager,
     LakeResource,
     TableNotFoundError,
@@ -40,6 +41,7 @@ def order_events(config: Batch, lake: LakeResource) -> pl.DataFrame:
     primary_key=["order_id"],
     sequence_by="updated_at",
     delete_when="op = 'D'",
+    expect=[Expect("plausible_amount", "amount < 499.90", on_violation="quarantine")],
     format=FORMAT,
     group_name="silver",
     kinds={"silver"},
@@ -76,7 +78,33 @@ def daily_refunds(refunds: pl.LazyFrame) -> pl.LazyFrame:
     return refunds.group_by(day=pl.col("refunded_at").dt.date()).agg(pl.col("amount").sum())
 
 
-tables = [order_events, orders, revenue]
+@lake_asset(
+    mode="scd2",
+    primary_key=["order_id"],
+    sequence_by="updated_at",
+    delete_when="op = 'D'",
+    track_columns=["amount"],
+    format=FORMAT,
+    group_name="silver",
+    kinds={"silver"},
+)
+def price_history(order_events: Changes) -> pl.LazyFrame:
+    """Each amount that an order has had, and when, for a sample of the orders."""
+    return order_events.upserts.filter(pl.col("order_id") % 100 == 0)
+
+
+@lake_view(format=FORMAT, group_name="gold", kinds={"gold"}, incremental="require")
+def repricings(orders: pl.LazyFrame, price_history: pl.LazyFrame) -> pl.LazyFrame:
+    """By region, how often standing orders were repriced, and their highest old amount."""
+    earlier = price_history.filter(pl.col("valid_to").is_not_null()).select("order_id", "amount")
+    return (
+        earlier.join(orders.select("order_id", "region"), on="order_id")
+        .group_by("region")
+        .agg(pl.len(), pl.max("amount"))
+    )
+
+
+tables = [order_events, orders, revenue, price_history, repricings]
 lake = LakeResource(root=ROOT)
 
 defs = dg.Definitions.merge(

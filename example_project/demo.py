@@ -21,10 +21,14 @@ def main() -> None:
         config = {"ops": {"order_events": {"config": {"events": events}}}, **QUIET}
         with console.status(f"Tick {tick}: {events:,} new events"):
             run = dg.materialize(tables, resources=defs.resources, run_config=config, instance=instance)
-        input_rows = None
+        sizes: dict[str, int] = {}
         for step in run.get_step_success_events():
             [materialization] = run.asset_materializations_for_node(str(step.step_key))
             shown = {name: value.value for name, value in materialization.metadata.items()}
+            inputs = [
+                pair.partition("=")[0] for pair in str(shown.get("lake/versions_read", "")).split(",") if pair
+            ]
+            input_rows = sum(sizes[name] for name in inputs) if inputs else None
             report.add_row(
                 str(tick) if input_rows is None else "",
                 str(step.step_key),
@@ -35,7 +39,7 @@ def main() -> None:
                 str(shown["lake/version"]),
                 f"{step.step_success_data.duration_ms / 1000:.2f}",
             )
-            input_rows = shown["dagster/row_count"]
+            sizes[str(step.step_key)] = int(str(shown["dagster/row_count"]))
 
     for day in (1, 2):
         book_refund(day)

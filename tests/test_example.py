@@ -52,6 +52,7 @@ def test_the_demo_and_then_a_tick_in_separate_processes(environment, format):
     )
     latest = (
         events.scan()
+        .filter((pl.col("amount") < 499.9) | (pl.col("op") == "D"))
         .sort("updated_at", "event_id")
         .unique("order_id", keep="last")
         .filter(pl.col("op") != "D")
@@ -59,6 +60,10 @@ def test_the_demo_and_then_a_tick_in_separate_processes(environment, format):
     totals = latest.group_by(pl.col("region").str.to_uppercase()).agg(pl.sum("amount"), orders=pl.len())
     assert_rows(revenue.scan(), totals)
     assert orders.format == format
+    implausible = events.scan().filter(pl.col("amount") >= 499.9, pl.col("op") != "D")
+    assert_rows(
+        open_table(f"{orders.uri}_quarantine").scan().select("event_id"), implausible.select("event_id")
+    )
     assert_others_agree(orders)
 
 
@@ -120,6 +125,11 @@ def test_the_ui_shows_lineage_and_metadata(page, web_server, tmp_path):
     for key in ("version", "versions_read", "refresh", "rows_updated", "preview"):
         assert f"lake/{key}" in text
     assert "lake/orders" in text
+
+    page.goto(f"{web_server}/assets/orders?view=checks")
+    page.get_by_text("plausible_amount").first.wait_for()
+    page.goto(f"{web_server}/assets/revenue?view=lineage&lineageScope=upstream&column=amount")
+    page.get_by_text("decimal128(12, 2)").first.wait_for()  # The column of `orders` that it comes from.
 
     page.goto(f"{web_server}/assets/daily_refunds?view=partitions&partition=2025-01-02")
     page.get_by_text("lake/versions_read").first.wait_for()

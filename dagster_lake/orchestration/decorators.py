@@ -10,14 +10,15 @@ import dagster as dg
 from dagster_lake.formats.registry import format_icon
 from dagster_lake.model.errors import concerning
 from dagster_lake.orchestration import peers
+from dagster_lake.orchestration.checks import check_specs, with_checks
 from dagster_lake.orchestration.loading import wanted_form
 from dagster_lake.orchestration.options import (
     OPTION_NAMES,
     VIEW,
     InputOptions,
     TableOptions,
-    changes_need_a_mode,
     check_names,
+    check_takes_changes,
 )
 from dagster_lake.orchestration.partitions import Partitioning
 from dagster_lake.orchestration.run_tags import AS_OF, FULL_REFRESH, VERSIONS, RunTags
@@ -40,7 +41,7 @@ def lake_asset(function: Function | None = None, /, **arguments: Any) -> dg.Asse
     It takes the arguments of `dg.asset`, and these table options:
 
     Args:
-        mode: "overwrite" (the default), "append" or "merge".
+        mode: "overwrite" (the default), "append", "merge", or "scd2" to keep each version of a key.
         format: The format of a new table. By default the resource's. Naming it here shows its icon.
         uri: Where the table lives. By default under the resource's root.
         catalog_table: Its name in the resource's catalog. By default the asset's key.
@@ -51,6 +52,11 @@ def lake_asset(function: Function | None = None, /, **arguments: Any) -> dg.Asse
         sequence_by: The column that orders a key's events in a merge.
         delete_when: A condition for the rows of a merge that delete their key.
         skip_unchanged: Whether a merge compares rows and leaves equal ones alone.
+        update_columns: The only columns that a merge changes in a stored row.
+        insert_only: Whether a merge only adds the first row of each new key.
+        delete_missing: Whether a merge deletes the keys that its rows lack.
+        track_columns: With "scd2", the columns whose change starts a version.
+        expect: `Expect` rules for new rows. Each becomes an asset check.
         tombstone_retention: How long a delete goes on outranking older events.
         schema_mode: "strict" (the default), "merge" or "overwrite".
         row_updates: "merge_on_read" or "copy_on_write".
@@ -100,7 +106,7 @@ def _define(
     name = arguments.get("name") or getattr(function, "__name__", "")
     with concerning(name):
         peers.check_keys(arguments, peers.TABLE_KEYS)
-        check_names(arguments, [*OPTION_NAMES, *_ASSET_ARGUMENTS], "option")
+        check_names(arguments, [*OPTION_NAMES, *_ASSET_ARGUMENTS, "expect"], "option")
         for tags in ("tags", "op_tags"):
             if misplaced := (arguments.get(tags) or {}).keys() & {FULL_REFRESH, AS_OF, VERSIONS}:
                 RunTags.of({key: str(arguments[tags][key]) for key in misplaced})
@@ -111,15 +117,20 @@ def _define(
         if arguments.get("partitions_def") is not None:
             Partitioning.of(arguments["partitions_def"], options.partition_expr)
         passed: dict[str, Any] = {
-            key: value for key, value in arguments.items() if key not in OPTION_NAMES
+            key: value for key, value in arguments.items() if key not in {*OPTION_NAMES, "expect"}
         } | {"metadata": metadata}
         # Kinds are fixed before any resource is known, so only a format that the asset names has its icon.
         kinds = set(arguments.get("kinds") or ())
         if options.format and len(kinds) < _MOST_KINDS and not arguments.get("compute_kind"):
             passed["kinds"] = {*kinds, format_icon(options.format)}
+        if expectations := list(arguments.get("expect") or ()):
+            unchecked: dict[str, Any] = {**passed, "check_specs": None}
+            key = dg.asset(**unchecked)(function).key
+            passed["check_specs"] = [*(passed.get("check_specs") or ()), *check_specs(key, expectations)]
+            function = with_checks(function, expectations)
         definition = dg.asset(**passed)(function)
         for each in definition.op.input_defs:
             InputOptions.of(each.metadata)
-            if wanted_form(each.dagster_type.typing_type) is Changes and options.mode == "overwrite":
-                raise changes_need_a_mode(each.name, name)
+            if wanted_form(each.dagster_type.typing_type) is Changes:
+                check_takes_changes(options, each.name, name)
     return definition

@@ -10,7 +10,7 @@ from dagster_lake.model.errors import InputError, TableNotFoundError, concerning
 from dagster_lake.model.format import TableState
 from dagster_lake.orchestration.loading import load
 from dagster_lake.orchestration.locations import AssetTable, Lake, lake_name
-from dagster_lake.orchestration.options import VIEW, InputOptions, changes_need_a_mode
+from dagster_lake.orchestration.options import VIEW, InputOptions, check_takes_changes
 from dagster_lake.orchestration.partitions import Definition, Partitioning
 from dagster_lake.orchestration.pins import pinned_state
 from dagster_lake.orchestration.progress import reporting_progress
@@ -97,12 +97,7 @@ def _partitions(
     if upstream.partitions is None or upstream.keys is None:
         return (Partitioning.of(own[0], expr).scope(own[1]), True) if own and expr else (None, False)
     partitioning = Partitioning.of(upstream.partitions, expr)
-    if (
-        follows
-        and step
-        and step.are_all(upstream.partitions, upstream.keys)
-        and not (own and own[0] == upstream.partitions)
-    ):
+    if follows and step and step.reads_all_partitions(upstream.table.key):
         return None, False  # Rows may come before their partition does, and a cursor would pass them.
     scope = partitioning.scope(upstream.keys)
     if own is None or not follows:
@@ -130,8 +125,7 @@ def _changes(step: Step, name: str, targets: Sequence[Target]) -> Changes:
     if inputs.refreshes is not None:
         raise InputError(f"the changes of {name!r} were loaded after others were read. Load them all first.")
     for target in targets:
-        if target.options.mode == "overwrite":
-            raise changes_need_a_mode(name, target.access.name)
+        check_takes_changes(target.options, name, target.access.name)
         inputs.followers[target.key] = target
 
     def feed() -> Feed:

@@ -10,9 +10,10 @@ from dagster_lake.orchestration.inputs import Upstream, load_input
 from dagster_lake.orchestration.loading import wanted_form
 from dagster_lake.orchestration.locations import asset_table
 from dagster_lake.orchestration.options import OPTION_NAMES, check_names
-from dagster_lake.orchestration.outputs import store_output
+from dagster_lake.orchestration.outputs import Stored, store_output
 from dagster_lake.orchestration.resource import LakeResource
 from dagster_lake.orchestration.step import current_step
+from dagster_lake.table.expectations import Gate
 
 
 class LakeIOManager(dg.ConfigurableIOManager):
@@ -57,7 +58,11 @@ class LakeIOManager(dg.ConfigurableIOManager):
         spec = context.asset_spec.replace_attributes(
             metadata={**context.asset_spec.metadata, **context.definition_metadata}
         )
-        metadata, data_version = store_output(self.lake, step, spec, obj, self.preview_rows)
+        metadata, data_version = (
+            obj
+            if isinstance(obj, Stored)
+            else store_output(self.lake, step, spec, obj, self.preview_rows, Gate())
+        )
         step.set_data_version(key, data_version)
         context.add_output_metadata(metadata)
 

@@ -1,12 +1,12 @@
 """The asset graph as a sensor needs it. Dagster does not mark these calls public."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import dagster as dg
 
 from dagster_lake.model.errors import InputError
-from dagster_lake.orchestration.options import InputOptions
+from dagster_lake.orchestration.options import InputOptions, plain_values
 from dagster_lake.orchestration.partitions import Definition
 
 
@@ -56,7 +56,7 @@ class Lineage:
         """
         found = {}
         for key in sorted(dg.AssetSelection.assets(*sources).downstream().resolve(self._graph)):
-            children = sorted(self._graph.get(key).child_keys & self.targets - {key})
+            children = sorted(self._graph.get(key).child_keys & self.targets)
             if key in self.targets and key not in sources:
                 children = [child for child in children if not self._shares_runs(key, child)]
             if children or key in sources:
@@ -71,6 +71,20 @@ class Lineage:
             fresh = {each for parent in fresh for each in self._followers(parent)} - found
         return found
 
+    def depends_on_itself(self, key: dg.AssetKey) -> bool:
+        return self._graph.get(key).has_self_dependency
+
+    def held_back(self, due: Collection[dg.AssetKey]) -> set[dg.AssetKey]:
+        """The assets that must wait, because something upstream is due in another run."""
+        affected, held = set(due), set[dg.AssetKey]()
+        for key in self._graph.toposorted_asset_keys:
+            node = self._graph.get(key)
+            if parents := (node.parent_keys & affected) - node.execution_set_asset_keys - {key}:
+                affected |= {key} & self.targets
+                if any(each in held or not self._shares_runs(each, key) for each in parents):
+                    held |= {key, *node.execution_set_asset_keys}
+        return held
+
     def _followers(self, key: dg.AssetKey) -> Iterable[dg.AssetKey]:
         node = self._graph.get(key)
         return [
@@ -82,5 +96,8 @@ class Lineage:
         definition = self.partitions(parent)
         if definition is None or definition != self.partitions(child):
             return definition == self.partitions(child)
+        # A merge can take a key out of another partition, which only the table's changes show.
+        if parent == child or plain_values(self.metadata(parent)).get("mode") == "merge":
+            return False
         mapping = self._graph.get_partition_mapping(child, parent)
         return mapping in (dg.IdentityPartitionMapping(), dg.TimeWindowPartitionMapping())

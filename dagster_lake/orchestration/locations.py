@@ -63,6 +63,15 @@ def asset_table(lake: Lake, key: dg.AssetKey, metadata: Mapping[str, Any] | None
         return AssetTable(key, access, options, bool(options.uri or options.catalog_table) or path != usual)
 
 
+def quarantine_table(lake: Lake, table: AssetTable) -> AssetTable:
+    """Beside the table, and found by its key with `_quarantine` added."""
+    key, access = dg.AssetKey([*table.key.path[:-1], f"{table.key.path[-1]}_quarantine"]), table.access
+    place = {"catalog_table" if access.format.catalog_name else "uri": f"{access.name}_quarantine"}
+    found = asset_table(lake, key, {"format": access.format.name, **(place if table.is_elsewhere else {})})
+    update_signpost(lake, found)
+    return found
+
+
 def signposted(lake: Lake, key: dg.AssetKey) -> dict[str, str]:
     """The metadata that leads to the table."""
     if place := _signpost_place(lake, key):

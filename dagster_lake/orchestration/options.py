@@ -14,11 +14,11 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from dagster_lake.formats.registry import check_format
 from dagster_lake.model.errors import InputError, UnsupportedError
-from dagster_lake.model.schema import listed
 from dagster_lake.orchestration import peers
 from dagster_lake.table.cursors import DEFAULT_HOLD_AGE
 from dagster_lake.table.declaration import Declaration, RowUpdates, names_of
 from dagster_lake.table.feeds import FeedKind
+from dagster_lake.table.history_merge import VALID_FROM, HistoryRule
 from dagster_lake.table.merge import MergeRule
 from dagster_lake.table.schema_fit import SchemaMode
 from dagster_lake.table.tombstones import DEFAULT_RETENTION
@@ -28,7 +28,11 @@ VIEW = "lake/view"
 _Names = Annotated[
     tuple[str, ...] | None, BeforeValidator(lambda v: names_of(v) if isinstance(v, str) else v)
 ]
-_MERGE_ONLY = {"sequence_by", "delete_when", "skip_unchanged", "tombstone_retention"}
+_OF_MODES = {
+    **dict.fromkeys(("sequence_by", "delete_when", "tombstone_retention"), ("merge", "scd2")),
+    **dict.fromkeys(("skip_unchanged", "update_columns", "insert_only", "delete_missing"), ("merge",)),
+    "track_columns": ("scd2",),
+}
 _NOT_IMPLEMENTED = {"cluster_by"}
 
 
@@ -67,7 +71,7 @@ class _Options(BaseModel):
 
 
 class TableOptions(_Options):
-    mode: Literal["overwrite", "append", "merge"] = "overwrite"
+    mode: Literal["overwrite", "append", "merge", "scd2"] = "overwrite"
     format: str | None = None
     uri: Annotated[str | None, BeforeValidator(os.fspath)] = None
     catalog_table: str | None = None
@@ -79,6 +83,10 @@ class TableOptions(_Options):
     delete_when: str | pl.Expr | None = None
     skip_unchanged: bool = False
     tombstone_retention: timedelta = DEFAULT_RETENTION
+    update_columns: _Names = None
+    insert_only: bool = False
+    delete_missing: bool = False
+    track_columns: _Names = None
     schema_mode: SchemaMode | None = None
     row_updates: RowUpdates | None = None
     on_gap: Literal["fail", "rebuild"] = "fail"
@@ -97,12 +105,14 @@ class TableOptions(_Options):
             raise InputError("a table is found by `uri` or by `catalog_table`, not both. Drop one.")
         if options.format is not None:
             check_format(options.format)
-        if options.mode == "merge" and not options.primary_key:
-            raise InputError('mode="merge" needs a key. Give `primary_key`.')
-        if options.mode != "merge" and (stray := _MERGE_ONLY & options.model_fields_set):
-            raise InputError(
-                f'{listed(sorted(stray))} can only be used with mode="merge". Add that, or drop it.'
-            )
+        if options.mode in ("merge", "scd2") and not options.primary_key:
+            raise InputError(f'mode="{options.mode}" needs a key. Give `primary_key`.')
+        if options.mode == "scd2" and (not options.sequence_by or options.partition_expr):
+            raise InputError('mode="scd2" needs `sequence_by`, and takes no Dagster partitions.')
+        for name in sorted(options.model_fields_set):
+            if options.mode not in (modes := _OF_MODES.get(name, (options.mode,))):
+                raise InputError(f'{name!r} can only be used with mode="{modes[0]}". Add that, or drop it.')
+        options.merge_rule  # noqa: B018  It checks itself.
         if options.view and (options.mode != "overwrite" or not options.allow_full_refresh):
             raise InputError("a view always equals its query, so it takes no `mode` or `allow_full_refresh`.")
         if options.on_gap == "rebuild" and not options.allow_full_refresh:
@@ -113,9 +123,10 @@ class TableOptions(_Options):
 
     @property
     def declaration(self) -> Declaration:
-        return Declaration(
-            self.primary_key, self.partition_by, self.row_updates, self.table_properties, self.sort_by
+        key = (
+            (*self.primary_key, VALID_FROM) if self.primary_key and self.mode == "scd2" else self.primary_key
         )
+        return Declaration(key, self.partition_by, self.row_updates, self.table_properties, self.sort_by)
 
     @property
     def merge_rule(self) -> MergeRule:
@@ -125,6 +136,16 @@ class TableOptions(_Options):
             self.delete_when,
             self.skip_unchanged,
             self.tombstone_retention,
+            update_columns=self.update_columns,
+            insert_only=self.insert_only,
+            delete_missing=self.delete_missing,
+        )
+
+    @property
+    def history_rule(self) -> HistoryRule:
+        assert self.sequence_by is not None
+        return HistoryRule(
+            self.primary_key, self.sequence_by, self.delete_when, self.track_columns, self.tombstone_retention
         )
 
 
@@ -149,9 +170,16 @@ class InputOptions(_Options):
 OPTION_NAMES = frozenset({*TableOptions.model_fields, *_NOT_IMPLEMENTED} - {"view"})
 
 
-def changes_need_a_mode(input_name: str, table: str) -> InputError:
-    return InputError(
-        f"input {input_name!r} is Changes, so writing only what comes of it would lose the other rows. "
-        'Use `lake_asset` with mode="append" or mode="merge", or annotate the input as pl.LazyFrame.',
-        table,
-    )
+def check_takes_changes(options: TableOptions, input_name: str, table: str) -> None:
+    if options.delete_missing:
+        raise InputError(
+            f"input {input_name!r} is Changes, so `delete_missing` would delete all that did not change. "
+            "Annotate it as pl.LazyFrame.",
+            table,
+        )
+    if options.mode == "overwrite":
+        raise InputError(
+            f"input {input_name!r} is Changes, so writing only what comes of it would lose the other rows. "
+            'Use `lake_asset` with mode="append" or mode="merge", or annotate the input as pl.LazyFrame.',
+            table,
+        )

@@ -1,40 +1,77 @@
 """Commit one of a step's assets, and describe its materialization."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import dagster as dg
 
-from dagster_lake.model.errors import InputError, concerning
+from dagster_lake.model.errors import InputError, SchemaError, concerning
 from dagster_lake.orchestration import reporting
-from dagster_lake.orchestration.locations import Lake, update_signpost
+from dagster_lake.orchestration.locations import Lake, asset_table, quarantine_table, update_signpost
 from dagster_lake.orchestration.progress import reporting_progress
 from dagster_lake.orchestration.refreshes import step_refreshes
 from dagster_lake.orchestration.step import Step
 from dagster_lake.orchestration.storing import Target, target_of
+from dagster_lake.table.expectations import Expect, Gate
+from dagster_lake.table.quarantine import Quarantine
 from dagster_lake.table.refresh import Outcome
 from dagster_lake.table.rows import Frame
 
 
+class Stored(NamedTuple):
+    metadata: dict[str, Any]
+    data_version: str
+
+
+def gate_for(lake: Lake, spec: dg.AssetSpec, expectations: Sequence[Expect]) -> Gate:
+    options = asset_table(lake, spec.key, spec.metadata).options
+    return Gate(expectations, options.delete_when, merges=options.mode in ("merge", "scd2"))
+
+
 def store_output(
-    lake: Lake, step: Step, spec: dg.AssetSpec, result: Frame, preview_rows: int
-) -> tuple[dict[str, Any], str]:
-    """The materialization's metadata and data version."""
+    lake: Lake, step: Step, spec: dg.AssetSpec, result: Frame, preview_rows: int, gate: Gate
+) -> Stored:
+    stored = step.inputs.stored
+    if spec.key not in stored:
+        stored[spec.key] = _store(lake, step, spec, result, preview_rows, gate)
+    elif (
+        result is not None
+    ):  # A second write would have the first one's identity, and be taken for its retry.
+        raise InputError(
+            "the step has stored this asset already. Store all of its rows in one call.",
+            spec.key.to_user_string(),
+        )
+    return stored[spec.key]
+
+
+def _store(
+    lake: Lake, step: Step, spec: dg.AssetSpec, result: Frame, preview_rows: int, gate: Gate
+) -> Stored:
     target, name = target_of(lake, step, spec), spec.key.to_user_string()
     with concerning(target.access.name):
-        # A second write would have the first one's identity, and be taken for its retry.
-        if spec.key in step.inputs.stored:
-            raise InputError("the step has stored this asset already. Store all of its rows in one call.")
-        step.inputs.stored.add(spec.key)
         update_signpost(lake, target)
+        quarantines = any(each.on_violation == "quarantine" for each in gate.expectations)
+        quarantine = Quarantine(target.access, quarantine_table(lake, target).access) if quarantines else None
         with reporting_progress(step, f"Writing {name}", target.access):
-            outcome = target.store(step, result, lambda: step_refreshes(step)[spec.key])
+            try:
+                outcome = target.store(step, result, lambda: step_refreshes(step)[spec.key], gate, quarantine)
+            except SchemaError as error:
+                if target.scope and 'schema_mode="overwrite"' in error.message:
+                    error.message += (
+                        " A partition's run cannot do that: do it on `lake.table(key)`, then backfill."
+                    )
+                raise
+            if quarantine:
+                quarantine.deliver()
         if outcome is None:
-            return {reporting.REFRESH: "unchanged", reporting.REASON: "There is no table yet."}, "no table"
+            return Stored(
+                {reporting.REFRESH: "unchanged", reporting.REASON: "There is no table yet."}, "no table"
+            )
         step.context.log.info(f"{name} is at version {outcome.result.version}. {outcome.reason}")
         return _report(step, target, outcome, preview_rows)
 
 
-def _report(step: Step, target: Target, outcome: Outcome, preview_rows: int) -> tuple[dict[str, Any], str]:
+def _report(step: Step, target: Target, outcome: Outcome, preview_rows: int) -> Stored:
     state, inputs = target.access.format.state(outcome.result.version), step.inputs
     rows_read = sum(source.meter.rows for source in inputs.sources.values())
     versions = {
@@ -43,6 +80,13 @@ def _report(step: Step, target: Target, outcome: Outcome, preview_rows: int) -> 
     metadata = reporting.write_metadata(outcome, rows_read, versions)
     metadata |= reporting.table_metadata(target.access, target.key, state)
     metadata["dagster/row_count"] = reporting.count(state.row_count())
+    if inputs.origins:
+        metadata["dagster/column_lineage"] = dg.TableColumnLineage(
+            {
+                name: [dg.TableColumnDep(inputs.asset_keys[each], column) for each, column in sorted(origins)]
+                for name, origins in inputs.origins.items()
+            }
+        )
     if preview_rows > 0:
         # A refresh with nothing to do reads no data file, not even for this.
         is_current = outcome.kind == "unchanged" and target.scope is None
@@ -52,4 +96,4 @@ def _report(step: Step, target: Target, outcome: Outcome, preview_rows: int) -> 
         )
         if shown or not (target.scope and outcome.kind == "unchanged"):
             metadata[reporting.PREVIEW] = shown or reporting.preview(state, preview_rows, target.scope)
-    return metadata, reporting.data_version(target.access, state, target.scope)
+    return Stored(metadata, reporting.data_version(target.access, state, target.scope))

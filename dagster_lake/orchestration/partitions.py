@@ -51,7 +51,8 @@ class Partitioning:
         if not isinstance(definition, dg.MultiPartitionsDefinition):
             if not isinstance(expr, str):
                 raise InputError(
-                    "the asset is partitioned, so it must say which column holds a row's partition. "
+                    "the asset is partitioned in one dimension, so it must name the one column that holds "
+                    "a row's partition. "
                     'Give it partition_expr="<column>".'
                 )
             return cls(definition, [_Dimension("", definition, expr)])
@@ -70,7 +71,17 @@ class Partitioning:
         return tuple(dict.fromkeys(each.column for each in self.dimensions))
 
     def scope(self, keys: Iterable[str]) -> Scope:
-        return Scope(tuple(map(str, keys)), self.columns, self._condition)
+        # Not the start or the list of keys, which may grow.
+        meaning = repr(
+            [
+                (
+                    each.column,
+                    *(getattr(each.definition, name, None) for name in ("cron_schedule", "timezone")),
+                )
+                for each in self.dimensions
+            ]
+        )
+        return Scope(tuple(map(str, keys)), self.columns, self._condition, meaning)
 
     def keys_of(self, rows: pl.DataFrame) -> pl.Series:
         """Each row's key. Null for one that can be in no partition."""

@@ -45,7 +45,11 @@ def _check_keys(step: Step, tags: RunTags) -> None:
     """A misspelt key would read the newest version in place of the one meant."""
     known, is_whole = step.asset_names() if tags.versions else (set(), True)
     for name in tags.versions.keys() - known:
-        if (hint := suggestion(name, known - tags.versions.keys(), cutoff=0.8)) or is_whole:
+        longer = [each for each in known if each.endswith(f"/{name}")]
+        hint = suggestion(name, longer, cutoff=0) or suggestion(
+            name, known - tags.versions.keys(), cutoff=0.8
+        )
+        if hint or is_whole:
             raise InputError(
                 f"the run tag {VERSIONS} names {name!r}, which is no asset.{hint or ' Correct it.'}"
             )

@@ -85,7 +85,11 @@ def preview(state: TableState, rows: int, scope: Scope | None) -> dg.MetadataVal
         frames = read_selections(
             (Selection(piece, BitMap(islice(piece.live_positions(), rows))) for piece in newest), schema
         )
-    lines: list[Sequence[str]] = [list(map(_cell, schema.names)), ["---"] * len(schema)]
+    return markdown(schema.names, frames)
+
+
+def markdown(names: Sequence[str], frames: Iterable[pl.DataFrame]) -> dg.MetadataValue[Any]:
+    lines: list[Sequence[str]] = [list(map(_cell, names)), ["---"] * len(names)]
     for frame in frames:
         lines += zip(*(map(_cell, _texts(values)) for values in frame), strict=True)
     return dg.MetadataValue.md("\n".join(f"| {' | '.join(cells)} |" for cells in lines))

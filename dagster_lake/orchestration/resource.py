@@ -17,6 +17,7 @@ from dagster_lake.orchestration.options import InputOptions, check_names, sugges
 from dagster_lake.orchestration.outputs import store_output
 from dagster_lake.orchestration.peers import LAYOUTS
 from dagster_lake.orchestration.step import Step, current_step
+from dagster_lake.table.expectations import Gate
 from dagster_lake.table.rows import Frame
 from dagster_lake.table.table import Table
 
@@ -115,7 +116,7 @@ class LakeResource(dg.ConfigurableResource):  # type: ignore[type-arg]
                 "Name it if there are several. To write any other table, use `lake.table`."
             )
         [spec] = outputs
-        metadata, data_version = store_output(self, step, spec, rows, preview_rows=0)
+        metadata, data_version = store_output(self, step, spec, rows, 0, Gate())
         return dg.MaterializeResult(
             asset_key=spec.key, metadata=metadata, data_version=dg.DataVersion(data_version)
         )

@@ -1,7 +1,7 @@
 """A sensor that starts downstream work when a table's rows change."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import dagster as dg
@@ -13,7 +13,7 @@ from dagster_lake.orchestration.lineage import Lineage
 from dagster_lake.orchestration.locations import AssetTable, Lake, asset_table
 from dagster_lake.orchestration.maintenance import UPKEEP
 from dagster_lake.orchestration.partitions import Partitioning
-from dagster_lake.orchestration.resource import AssetName, key_of
+from dagster_lake.orchestration.resource import AssetName, LakeResource, key_of
 from dagster_lake.orchestration.run_tags import RunTags
 from dagster_lake.orchestration.sources import observed
 from dagster_lake.table.state_files import digest
@@ -26,17 +26,23 @@ _UNFINISHED = [
 _DATA_VERSION_TAGS = "dagster/data_version", "dagster/data_version_is_user_provided"
 _MOST_WAITING = 1000
 
+_Due = dict[dg.AssetKey, set[str | None]]
+"""The partitions to run, or None for an asset that has none."""
+
 
 class _Seen(StoredRecord):
     table_id: str
     version: int
     data_version: str
+    children: list[str]
 
 
 class _Cursor(StoredRecord):
     tables: dict[str, _Seen]
     waiting: dict[str, list[str]]
     """By asset, the partitions that have rows and do not exist yet, such as today's."""
+    held: dict[str, list[str | None]]
+    """Those that are due once other runs have finished."""
 
 
 def build_lake_sensor(
@@ -64,8 +70,8 @@ def build_lake_sensor(
 
         dg.Definitions(assets=[payments, daily_totals], sensors=[build_lake_sensor([payments])], ...)
     """
-    if not (keys := [key_of(each) for each in sources]):
-        raise InputError("A lake sensor needs tables to watch. Give `sources`.")
+    if isinstance(sources, str | dg.AssetsDefinition) or not (keys := [key_of(each) for each in sources]):
+        raise InputError("A lake sensor needs tables to watch. Give a list of them as `sources`.")
     RunTags.of(run_tags or {})
     selection: dg.AssetSelection
     if target is None:
@@ -92,11 +98,13 @@ def build_lake_sensor(
             dg.RunsFilter(tags={"dagster/sensor_name": name}, statuses=_UNFINISHED), limit=1
         ):
             return dg.SensorResult(skip_reason="Its earlier runs have not finished.")
+        if not isinstance(lake := getattr(context.resources, resource_key), LakeResource):
+            raise InputError(
+                f"The resource {resource_key!r} is no LakeResource. Give its key as `resource_key`."
+            )
         lineage = Lineage(context, selection, skips_automated=target is None)
         with dg.partition_loading_context(dynamic_partitions_store=context.instance):
-            return _Tick(context, getattr(context.resources, resource_key), lineage, keys).result(
-                run_tags or {}
-            )
+            return _Tick(context, lake, lineage, keys).result(run_tags or {})
 
     return sensor
 
@@ -112,33 +120,27 @@ class _Tick:
         self._before = (
             _Cursor.parse(context.cursor, "the sensor's cursor")
             if context.cursor
-            else _Cursor(tables={}, waiting={})
+            else _Cursor(tables={}, waiting={}, held={})
         )
         self._seen = dict(self._before.tables)
         self._observations: list[Any] = []
-        self._due: dict[dg.AssetKey, set[str | None]] = defaultdict(set)
+        self._due: _Due = defaultdict(set)
 
     def result(self, tags: Mapping[str, str]) -> dg.SensorResult:
-        lineage = self._lineage
-        for name, keys in self._before.waiting.items():
+        lineage, before = self._lineage, self._before
+        earlier: list[tuple[str, Sequence[str | None]]] = [*before.waiting.items(), *before.held.items()]
+        for name, keys in earlier:
             if (key := dg.AssetKey.from_user_string(name)) in lineage.targets:
                 self._due[key] |= set(keys)
         for key, children in lineage.watched(self._sources).items():
-            table = asset_table(self._lake, key, lineage.metadata(key))
-            with concerning(table.access.name):
-                self._look_at(table, children)
-        runs: dict[tuple[object, str | None], set[dg.AssetKey]] = defaultdict(set)
-        waiting: dict[str, list[str]] = defaultdict(list)
-        for key, partitions in self._due.items():
-            definition = lineage.partitions(key)
-            for partition in sorted(partitions, key=str):
-                if definition is None or (partition and definition.has_partition_key(partition)):
-                    runs[definition, partition if definition else None] |= lineage.with_followers(key)
-                elif partition and not isinstance(definition, dg.StaticPartitionsDefinition):
-                    waiting[key.to_user_string()].append(partition)
-        cursor = _Cursor(
-            tables=self._seen, waiting={name: keys[-_MOST_WAITING:] for name, keys in waiting.items()}
-        )
+            # Work that was held back goes first, or a busy source would hold it back for good.
+            if not (before.held and key in self._sources):
+                table = asset_table(self._lake, key, lineage.metadata(key))
+                with concerning(table.access.name):
+                    self._look_at(table, children)
+        ready, waiting = self._existing()
+        runs, held = self._runs(ready)
+        cursor = _Cursor(tables=self._seen, waiting=waiting, held=held)
         moment = (self._context.cursor, cursor.model_dump_json())
         requests = [
             dg.RunRequest(
@@ -159,7 +161,40 @@ class _Tick:
             asset_events=self._observations,
         )
 
-    def _look_at(self, table: AssetTable, children: Iterable[dg.AssetKey]) -> None:
+    def _existing(self) -> tuple[_Due, dict[str, list[str]]]:
+        ready: _Due = defaultdict(set)
+        waiting = defaultdict(list)
+        for key, partitions in self._due.items():
+            definition = self._lineage.partitions(key)
+            for partition in sorted(partitions, key=str):
+                if definition is None or (partition and definition.has_partition_key(partition)):
+                    for each in self._lineage.with_followers(key):
+                        ready[each].add(partition if definition else None)
+                elif partition and not isinstance(definition, dg.StaticPartitionsDefinition):
+                    waiting[key.to_user_string()].append(partition)
+        return ready, {name: keys[-_MOST_WAITING:] for name, keys in waiting.items()}
+
+    def _runs(
+        self, ready: _Due
+    ) -> tuple[dict[tuple[Any, str | None], set[dg.AssetKey]], dict[str, list[str | None]]]:
+        lineage, runs, held = self._lineage, defaultdict(set), defaultdict(list)
+        blocked = lineage.held_back(ready)
+        # An asset that reads its own earlier partitions takes them in turn, and so do those that follow it.
+        in_turn = {
+            each: min(ready[key], key=str)
+            for key in ready
+            if lineage.depends_on_itself(key)
+            for each in lineage.with_followers(key)
+        }
+        for key, partitions in ready.items():
+            for partition in sorted(partitions, key=str):
+                if key in blocked or in_turn.get(key, partition) != partition:
+                    held[key.to_user_string()].append(partition)
+                else:
+                    runs[lineage.partitions(key), partition].add(key)
+        return runs, held
+
+    def _look_at(self, table: AssetTable, children: Sequence[dg.AssetKey]) -> None:
         name = table.key.to_user_string()
         if (state := table.access.format.latest()) is None:
             if table.key in self._sources:
@@ -168,17 +203,26 @@ class _Tick:
         metadata, data_version = observed(table, state)
         before = self._seen.get(name)
         # The version moves on with upkeep too, so that expiry does not overtake it.
-        self._seen[name] = _Seen(table_id=state.table_id, version=state.version, data_version=data_version)
-        if before and before.data_version == data_version:
-            return
-        if table.key in self._sources and not self._lineage.is_materializable(table.key):
+        self._seen[name] = _Seen(
+            table_id=state.table_id,
+            version=state.version,
+            data_version=data_version,
+            children=[each.to_user_string() for each in children],
+        )
+        has_changed = before is None or before.data_version != data_version
+        if has_changed and table.key in self._sources and not self._lineage.is_materializable(table.key):
             tags = dict(zip(_DATA_VERSION_TAGS, (data_version, "true"), strict=True))
             self._observations.append(dg.AssetObservation(table.key, metadata=metadata, tags=tags))
         for child in children:
+            is_new = before is None or child.to_user_string() not in before.children
+            if not (has_changed or is_new):
+                continue
             try:
                 if before and before.table_id != state.table_id:
                     raise GapError("it was made anew.")
-                self._due[child] |= self._partitions(table, before.version if before else None, state, child)
+                self._due[child] |= self._partitions(
+                    table, before.version if before and not is_new else None, state, child
+                )
             except (GapError, MissingFileError) as gap:
                 self._context.log.warning(
                     f"The changes of {name} are unknown, so all partitions are run: {gap.message}"

@@ -15,6 +15,7 @@ from dagster_lake.table.cursors import Source
 from dagster_lake.table.refresh import ChangeRefresh
 
 if TYPE_CHECKING:
+    from dagster_lake.orchestration.outputs import Stored
     from dagster_lake.orchestration.storing import Target
 
 
@@ -28,7 +29,9 @@ class Inputs:
     followers: dict[dg.AssetKey, "Target"] = field(default_factory=dict)
     """The assets that consume `changes`."""
     refreshes: Mapping[dg.AssetKey, ChangeRefresh] | None = None
-    stored: set[dg.AssetKey] = field(default_factory=set)
+    origins: Mapping[str, set[tuple[str, str]]] = field(default_factory=dict)
+    """For a view: by column, the inputs and their columns that it comes from."""
+    stored: dict[dg.AssetKey, "Stored"] = field(default_factory=dict)
 
 
 # In one process, one IO manager serves all steps, so this cannot live on it.
@@ -91,9 +94,13 @@ class Step:
         definition = context.job_def.asset_layer.get(key).partitions_def
         return (definition, context.asset_partition_keys_for_input(name)) if definition else (None, None)
 
-    def are_all(self, definition: Definition, keys: Sequence[str]) -> bool:
-        with dg.partition_loading_context(self.started, self.context.instance):
-            return set(keys) >= set(definition.get_partition_keys())
+    def reads_all_partitions(self, upstream: dg.AssetKey) -> bool:
+        graph = self._graphs()[0]
+        children = [spec.key for spec in self.outputs() if upstream in graph.get(spec.key).parent_keys]
+        return bool(children) and all(
+            isinstance(graph.get_partition_mapping(each, upstream), dg.AllPartitionMapping)
+            for each in children
+        )
 
     def metadata_of(self, key: dg.AssetKey) -> Mapping[str, Any]:
         for graph in self._graphs():

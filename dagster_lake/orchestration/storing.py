@@ -14,8 +14,11 @@ from dagster_lake.orchestration.step import Inputs, Step
 from dagster_lake.table.changes import overlooked
 from dagster_lake.table.commit_loop import Terms, Write, WriteResult, commit
 from dagster_lake.table.cursors import Source
+from dagster_lake.table.expectations import Gate
+from dagster_lake.table.history_merge import HistoryMerge
 from dagster_lake.table.inserts import Append, ReplaceWhere
 from dagster_lake.table.merge import Merge
+from dagster_lake.table.quarantine import Quarantine
 from dagster_lake.table.refresh import (
     ChangeRefresh,
     NoRows,
@@ -46,7 +49,23 @@ class Target(AssetTable):
         )
         return ChangeRefresh(self.access, sources, policy, self.scope)
 
-    def store(self, step: Step, result: Frame, planned: Callable[[], ChangeRefresh]) -> Outcome | None:
+    def view_refresh(
+        self, sources: Sequence[Source], result: Frame, terms: Terms, gate: Gate, *, force_full: bool
+    ) -> ViewRefresh:
+        options = self.options
+        policy = ViewPolicy(
+            options.max_hold_age, force_full, options.view == "require", options.schema_mode or "overwrite"
+        )
+        return ViewRefresh(self.access, sources, result, policy, terms, gate)
+
+    def store(
+        self,
+        step: Step,
+        result: Frame,
+        planned: Callable[[], ChangeRefresh],
+        gate: Gate,
+        quarantine: Quarantine | None,
+    ) -> Outcome | None:
         """None if nothing was written and there is no table."""
         options, inputs, tags = self.options, step.inputs, RunTags.of(step.context.run.tags)
         follows_changes = self.key in inputs.followers
@@ -67,16 +86,16 @@ class Target(AssetTable):
             options.declaration, prefers_partition_by=self.scope.columns if self.scope else ()
         )
         terms = Terms(declaration, identity=identity, scope=self.scope)
+        if quarantine:
+            terms = replace(terms, late_records=lambda attempt: quarantine.records(attempt, gate.quarantined))
         if options.view:
-            policy = ViewPolicy(
-                options.max_hold_age,
-                tags.full_refresh,
-                options.view == "require",
-                options.schema_mode or "overwrite",
+            view = self.view_refresh(
+                list(inputs.sources.values()), result, terms, gate, force_full=tags.full_refresh
             )
-            return ViewRefresh(self.access, list(inputs.sources.values()), result, policy, terms).run()
+            inputs.origins = view.origins()
+            return view.run()
         if not follows_changes:
-            return self._store_whole(result, terms)
+            return self._store_whole(gate.checked(Rows.of(result)), terms)
         if tags.full_refresh and not options.allow_full_refresh:
             step.context.log.warning(
                 f"{self.key.to_user_string()} has allow_full_refresh=False, and keeps its rows."
@@ -86,17 +105,19 @@ class Target(AssetTable):
             return refresh.commit(NoRows(), terms)
         by_commit = any(inputs.sources[name].kind == "all" for name in inputs.changes)
         write = self._write(
-            result, refresh.rebuilt if self.scope else refresh.kind == "full", by_commit=by_commit
+            gate.checked(Rows.of(result)),
+            refresh.rebuilt if self.scope else refresh.kind == "full",
+            by_commit=by_commit,
         )
         self._check_nothing_overlooked(inputs)
         return refresh.commit(write, terms)
 
-    def _store_whole(self, result: Frame, terms: Terms) -> Outcome:
+    def _store_whole(self, rows: Rows, terms: Terms) -> Outcome:
         overwrites = self.options.mode == "overwrite"
         kind: RefreshKind = "full" if overwrites else "incremental"
         written = commit(
             self.access,
-            self._write(result, overwrites and (self.scope or True)),
+            self._write(rows, overwrites and (self.scope or True)),
             replace(terms, refresh=kind),
         )
         if not written.committed:
@@ -105,16 +126,20 @@ class Target(AssetTable):
             "overwrite": f"replaced the {'partition' if self.scope else 'table'}'s",
             "append": "were appended",
             "merge": "were merged in",
+            "scd2": "were added to the history",
         }
         return Outcome(written, kind, f"The function's rows {done[self.options.mode]}.")
 
-    def _write(self, result: Frame, replaces: Scope | bool | None, *, by_commit: bool = False) -> Write:
+    def _write(self, rows: Rows, replaces: Scope | bool | None, *, by_commit: bool = False) -> Write:
         """`replaces` is some partitions, or whether it is the whole table."""
         replaces_rows, replaced = replaces is True, replaces if isinstance(replaces, Scope) else None
         schema_mode = self.options.schema_mode or "strict"
         if schema_mode == "overwrite" and not replaces_rows:
             schema_mode = "strict"  # The schema can be replaced only along with the rows.
-        rows = Rows.of(result)
+        if self.options.mode == "scd2":
+            return HistoryMerge(
+                self.access.name, rows, self.options.history_rule, schema_mode, replaces_rows=replaces_rows
+            )
         if self.options.mode == "merge":
             return Merge(
                 self.access.name,

@@ -29,6 +29,8 @@ class ChangeReader:
     where: pl.Expr | None
     commits: Sequence[Commit]
     meter: RowMeter | None
+    repeats_returns: bool = False
+    """Whether a row that went and came back is given as an insert."""
     labelled_reads: list[list[str]] = field(default_factory=list)
     """The columns that each evaluation of a labelled frame asked for."""
 
@@ -78,6 +80,12 @@ class ChangeReader:
         born, died = without(all_born, all_died, self.names), without(all_died, all_born, self.names)
         if exact_steps and movement.passing:
             born, died = self._before_copies(born, died, all_born, all_died, movement)
+        if self.repeats_returns and all_born.height > born.height:
+            cancelled = without(all_born, born, self.names)
+            came, went = self._with_passing(cancelled, all_born, all_died, movement)
+            born = pl.concat(
+                [born, join_on(cancelled, without(came, went, [*self.names, STEP]), self.names, "semi")]
+            )
         if not self.key:
             return pl.concat([as_kind(died, "delete"), as_kind(born, "insert")])
         partner = {_OTHER_STEP: pl.col(STEP)}
@@ -106,15 +114,10 @@ class ChangeReader:
         movement: Movement,
     ) -> tuple[pl.DataFrame, pl.DataFrame]:
         """Each row with the last commit that really brought or took it, and not one that only copied it."""
-        changed = pl.concat([born, died]).select(columns(self.names))
-        came, went = [all_born], [all_died]
-        for moved in movement.passing:
-            for rows in self.stream([moved], self.names):
-                went.append(join_on(rows.select(columns(all_died.columns)), changed, self.names, "semi"))
-                came.append(went[-1].with_columns(pl.lit(moved.first_step, pl.Int64).alias(STEP)))
+        came, went = self._with_passing(pl.concat([born, died]), all_born, all_died, movement)
 
-        def dated(rows: pl.DataFrame, own: list[pl.DataFrame], others: list[pl.DataFrame]) -> pl.DataFrame:
-            real = without(pl.concat(own), pl.concat(others), [*self.names, STEP])
+        def dated(rows: pl.DataFrame, own: pl.DataFrame, others: pl.DataFrame) -> pl.DataFrame:
+            real = without(own, others, [*self.names, STEP])
             last = real.group_by(columns(self.names)).agg(pl.col(STEP).max().alias(_OTHER_STEP))
             # Of several equal rows, each came in its own commit.
             step = pl.min_horizontal(STEP, _OTHER_STEP) if own is came else pl.col(_OTHER_STEP)
@@ -122,6 +125,17 @@ class ChangeReader:
             return rows.drop(_OTHER_STEP).sort(STEP, maintain_order=True)
 
         return dated(born, came, went), dated(died, went, came)
+
+    def _with_passing(
+        self, wanted: pl.DataFrame, born: pl.DataFrame, died: pl.DataFrame, movement: Movement
+    ) -> tuple[pl.DataFrame, pl.DataFrame]:
+        """All that came and all that went, with those rows in between that equal a wanted one."""
+        came, went = [born], [died]
+        for moved in movement.passing:
+            for rows in self.stream([moved], self.names):
+                went.append(join_on(rows.select(columns(died.columns)), wanted, self.names, "semi"))
+                came.append(went[-1].with_columns(pl.lit(moved.first_step, pl.Int64).alias(STEP)))
+        return pl.concat(came), pl.concat(went)
 
     def dated(self, died: pl.DataFrame, movement: Movement, all_died: pl.DataFrame) -> pl.DataFrame:
         """A key that was updated and then deleted carries the commit of the delete."""

@@ -124,6 +124,8 @@ class Terms:
     identity: WriteIdentity | None = None
     refresh: str | None = None
     scope: Scope | None = None
+    late_records: Callable[[Attempt], Mapping[str, int | None]] | None = None
+    """More records, which are known only once the write has taken all its rows."""
 
 
 def commit(access: Access, write: Write, terms: Terms | None = None) -> WriteResult:
@@ -216,6 +218,7 @@ def _plan(attempt: Attempt, write: Write, terms: Terms) -> Edit:
         raise ConstraintError(
             "it is append-only, and this write changes stored rows. Append, or lift the rule."
         )
+    edit.records |= terms.late_records(attempt) if terms.late_records else {}
     if terms.scope and edit.changes_rows:
         edit.records |= for_each({ROWS: secrets.randbits(62)}, terms.scope)
     stored = attempt.base.records if attempt.base else {}

@@ -98,10 +98,6 @@ class Source:
     def keys_name(self) -> str:
         return f"{_KEYS}{quote(self.name, safe='')}"
 
-    @property
-    def keys_digest(self) -> int | None:
-        return digest(repr(sorted(self.scope.keys))) if self.scope else None
-
 
 class Cursors:
     """A target's cursors, or those of some partitions, as one refresh found them and will leave them."""
@@ -208,7 +204,7 @@ class Cursors:
         own: dict[str, int | None] = {name: None for each in current for name in each} | ours
         for source in self._sources:
             own[source.schema_name] = self._reached[source.name].schema_id
-            own[source.keys_name] = None if self.scope else source.keys_digest
+            own[source.keys_name] = self._partitions_digest(source)
             if source.start_version is not None:
                 own[source.start_name] = source.start_version
         return {**dict.fromkeys(self._outdated(base)), **for_each(own, self.scope)}
@@ -232,13 +228,10 @@ class Cursors:
             version = source.start_version
         elif self.drift == "replaced":
             raise GapError("its rows were restored or replaced by another writer.", self._target.name)
-        elif (
-            version is not None
-            and self.scope is None
-            and self.stored.get(source.keys_name) != source.keys_digest
-        ):
+        elif version is not None and self.stored.get(source.keys_name) != self._partitions_digest(source):
             raise GapError(
-                f"the input {source.name!r} has other partitions than it had before.", self._target.name
+                f"its partitions, or those of the input {source.name!r}, are not what they were.",
+                self._target.name,
             )
         if version is None:
             if any(name.startswith(source.cursor_prefix) for name in self.stored):
@@ -255,6 +248,12 @@ class Cursors:
         for key in keys_of(self.scope):
             holder = f"{self._target.name} (input {source.name}{'' if key is None else f', partition {key}'})"
             hold_if_writable(source.access, holder, state, self._max_hold_age, releases_older=releases_older)
+
+    def _partitions_digest(self, source: Source) -> int | None:
+        """Of what decides which of the source's rows a cursor has passed."""
+        if self.scope:
+            return digest(repr([self.scope.meaning, source.scope and source.scope.columns]))
+        return digest(repr([source.scope.meaning, sorted(source.scope.keys)])) if source.scope else None
 
     def _own(self, state: TableState | None) -> list[dict[str, int]]:
         found = by_partition(state.records if state else {})

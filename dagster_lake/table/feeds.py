@@ -55,7 +55,7 @@ class CommitRange:
 
     def __init__(self, access: Access, since: int | None, until: TableState) -> None:
         self._access = access
-        self._until = until
+        self.until = until
         self.files = access.format.commit_files(since, until)
         if (
             self.files
@@ -88,8 +88,9 @@ class CommitRange:
         meter: RowMeter | None = None,
         *,
         exact_upserts: bool = False,
+        repeats_returns: bool = False,
     ) -> Feed:
-        definition = self._until.definition
+        definition = self.until.definition
         reader = ChangeReader(
             self._access.name,
             definition,
@@ -97,6 +98,7 @@ class CommitRange:
             None if where is None else condition(where, polars_schema(definition.schema)),
             [files.commit for files in self.files],
             meter,
+            repeats_returns,
         )
         try:
             feed = (
@@ -112,7 +114,7 @@ class CommitRange:
     def _check_present(self, slices: Sequence[Slice]) -> None:
         """Now, and not halfway through a read, so that the caller can still choose to rebuild."""
         paths = pl.Series([piece.path for piece in slices], dtype=pl.String).unique(maintain_order=True)
-        former = paths.filter(~paths.is_in(self._until.slice_index()["path"].implode())).to_list()
+        former = paths.filter(~paths.is_in(self.until.slice_index()["path"].implode())).to_list()
         for path, exists in zip(former, ordered_map(self._access.store.exists, former), strict=True):
             if not exists:
                 raise GapError(f"its changes need {path}, which was vacuumed. Start from a newer version.")

@@ -42,6 +42,11 @@ def read_placed(selections: Sequence[Selection], schema: pa.Schema) -> Iterator[
     return read_selections(labelled, schema, with_positions=True)
 
 
+def read_placed_at(found: pl.DataFrame, slices: Sequence[Slice], schema: pa.Schema) -> Iterator[pl.DataFrame]:
+    places = places_of(found, slices)
+    return read_placed([Selection(piece, places.get(piece, BitMap())) for piece in slices], schema)
+
+
 def places_of(found: pl.DataFrame, slices: Sequence[Slice]) -> Places:
     parts = found.select(*PLACE).sort(SLICE).partition_by(SLICE)
     return {slices[part[SLICE][0]]: as_bitmap(part[POSITION]) for part in parts}

@@ -1,7 +1,7 @@
 """Merge rows into a table by key."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 
 import polars as pl
@@ -11,6 +11,7 @@ from dagster_lake.model.commit import Edit, Operation
 from dagster_lake.model.definition import Definition
 from dagster_lake.model.errors import InputError, SchemaError
 from dagster_lake.model.predicate import Where, condition
+from dagster_lake.model.pruning import matching_slices
 from dagster_lake.model.schema import (
     CHANGE_COLUMNS,
     CHANGE_TYPE,
@@ -25,13 +26,22 @@ from dagster_lake.model.slice import Slice
 from dagster_lake.table.commit_loop import Attempt
 from dagster_lake.table.conforming import check_rows, completed, typed
 from dagster_lake.table.inserts import FrameWrite, clear
-from dagster_lake.table.locating import PLACE, KeyFinder, joined, places_of, rows_where, selections_of
+from dagster_lake.table.locating import (
+    PLACE,
+    KeyFinder,
+    Places,
+    joined,
+    places_of,
+    read_placed,
+    rows_where,
+    selections_of,
+)
 from dagster_lake.table.merge_source import IS_DELETE, of_last_commit, one_event_a_key
 from dagster_lake.table.multisets import join_on
-from dagster_lake.table.reading import collect, read_selections
+from dagster_lake.table.reading import Selection, collect, lazy_frame, read_selections
 from dagster_lake.table.removal import remove_rows, stored_rows, write_feed
 from dagster_lake.table.rows import Rows
-from dagster_lake.table.schema_fit import SchemaMode
+from dagster_lake.table.schema_fit import SchemaMode, fit_schema
 from dagster_lake.table.scope import Scope
 from dagster_lake.table.tombstones import DEFAULT_RETENTION, Tombstones
 
@@ -47,6 +57,17 @@ class MergeRule:
     tombstone_retention: timedelta = DEFAULT_RETENTION
     by_commit: bool = False
     """The rows are known to be each commit's changes, so a key's last commit decides."""
+    update_columns: Sequence[str] | None = None
+    insert_only: bool = False
+    delete_missing: bool = False
+
+    def __post_init__(self) -> None:
+        if self.insert_only and (
+            self.update_columns is not None or self.delete_when is not None or self.delete_missing
+        ):
+            raise InputError(
+                "`insert_only` never changes a stored row, so it takes no option that updates or deletes."
+            )
 
 
 class Merge(FrameWrite):
@@ -61,7 +82,7 @@ class Merge(FrameWrite):
         within: Scope | None = None,
         replaced: Scope | None = None,
     ) -> None:
-        """Rows must be `within` some partitions, and deletes reach no others. `replaced` start empty."""
+        """Rows must be `within` some partitions, of which the `replaced` ones start empty."""
         super().__init__(rows.schema, schema_mode, replaces_rows=replaces_rows)
         self._rule = rule
         self._within = within
@@ -70,6 +91,16 @@ class Merge(FrameWrite):
         kinds = polars_schema(rows.schema)
         self._is_delete = pl.lit(False) if rule.delete_when is None else condition(rule.delete_when, kinds)
         self._source = collect(typed(rows.batches, rows.schema), rows.schema)
+
+    def definition(self, existing: Definition) -> Definition:
+        if self._rule.update_columns is None:
+            return super().definition(existing)
+        return replace(
+            existing,
+            schema=fit_schema(
+                existing.schema, self._stored_part(existing), self._schema_mode, existing.schema.names
+            ),
+        )
 
     def edit(self, attempt: Attempt) -> Edit:
         rule, schema = self._rule, attempt.layout.definition.schema
@@ -85,31 +116,28 @@ class Merge(FrameWrite):
             sequence.alias(_STORED_SEQUENCE), pl.lit(True).alias(_IS_STORED)
         )
         events = join_on(events, newest, key, "left").with_columns(pl.col(_IS_STORED).fill_null(False))
+        cleared = self._cleared(attempt, events.select(columns(key)))
+        if rule.insert_only:
+            events = events.remove(pl.col(_IS_STORED) | pl.col(IS_DELETE))
         if rule.sequence_by is not None:
             tombstones = Tombstones(
                 attempt, key, rule.sequence_by, rule.tombstone_retention, start_empty=self.replaces_rows
             )
             events = events.remove(column(rule.sequence_by) < pl.col(_STORED_SEQUENCE))
-            is_outranked = ~pl.col(_IS_STORED) & tombstones.outrank(events)
-            if self._replaced:
-                is_outranked &= ~self._replaced.condition(schema).fill_null(False)
-            events = events.remove(is_outranked)
+            events = events.remove(~pl.col(_IS_STORED) & tombstones.outrank(events))
             edit.records = tombstones.remember(events.filter(IS_DELETE))
 
         upserts = events.remove(IS_DELETE).drop(IS_DELETE, _STORED_SEQUENCE)
         inserts = upserts.remove(_IS_STORED).drop(_IS_STORED)
         updates = upserts.filter(_IS_STORED).drop(_IS_STORED)
+        if rule.update_columns is not None:
+            updates = updates.select(columns(dict.fromkeys([*self._guiding(key), *rule.update_columns])))
         updates = self._over_stored_rows(attempt, updates, slices, join_on(stored, updates, key, "semi"), key)
         inserts, updates = completed([inserts, updates], attempt.layout)
         edit.added = attempt.stage([pl.concat([updates, inserts], how="diagonal")])
 
         deleted = join_on(stored, events.filter(IS_DELETE), key, "semi")
         replaced = join_on(stored, updates, key, "semi")
-        cleared = (
-            rows_where(attempt.base, schema, self._replaced.condition(schema))
-            if self._replaced and attempt.base
-            else {}
-        )
         remove_rows(attempt, edit, joined(places_of(pl.concat([deleted, replaced]), slices), cleared))
         edit.inserted, edit.updated = inserts.height, updates.height
         edit.deleted = deleted.height + replaced.height - updates.height + sum(map(len, cleared.values()))
@@ -144,7 +172,7 @@ class Merge(FrameWrite):
             raise InputError(
                 "a merge needs a key, and the table has no primary key. Name the columns in `on`."
             )
-        needed = project(definition.schema, self._guiding(key))
+        needed = project(definition.schema, [*self._guiding(key), *(self._rule.update_columns or ())])
         if absent := [name for name in needed.names if name not in self._source.columns]:
             raise SchemaError(
                 f"the frame lacks {listed(absent)}, which the merge goes by. Add it to the frame."
@@ -172,7 +200,9 @@ class Merge(FrameWrite):
                 is_delete.filter(is_last),
                 control.filter(is_last),
             )
-        return one_event_a_key(rows, is_delete, control, key, self._rule.sequence_by)
+        return one_event_a_key(
+            rows, is_delete, control, key, self._rule.sequence_by, keeps_first=self._rule.insert_only
+        )
 
     def _stored(
         self, attempt: Attempt, events: pl.DataFrame, key: list[str]
@@ -181,6 +211,24 @@ class Merge(FrameWrite):
         if attempt.base is None or self.replaces_rows:
             return [], collect([], read, **PLACE)
         return self._finder.find(attempt.base, events.select(columns(key)), read)
+
+    def _cleared(self, attempt: Attempt, keys: pl.DataFrame) -> Places:
+        """The rows that go although the source does not name them."""
+        schema = attempt.layout.definition.schema
+        if attempt.base is None or self.replaces_rows:
+            return {}
+        if self._replaced:
+            return rows_where(attempt.base, schema, self._replaced.condition(schema))
+        if not self._rule.delete_missing:
+            return {}
+        inside = self._within.condition(schema) if self._within else pl.lit(True)
+        slices, read = matching_slices(attempt.base, inside), project(schema, self._guiding(keys.columns))
+        selections = [Selection(piece) for piece in slices]
+        stored = lazy_frame("", {**polars_schema(read), **PLACE}, lambda *_: read_placed(selections, read))
+        missing = stored.filter(inside).join(
+            keys.lazy(), on=columns(keys.columns), how="anti", nulls_equal=True
+        )
+        return places_of(missing.select(*PLACE).collect(), slices)
 
     def _in_reach(
         self, within: Scope, schema: pa.Schema, stored: pl.DataFrame, events: pl.DataFrame, key: list[str]
@@ -191,6 +239,8 @@ class Merge(FrameWrite):
         check_rows(events.filter(IS_DELETE), {name: rule.fill_null(True) for name, rule in rules.items()})
         if self._replaced:
             stored = stored.remove(self._replaced.condition(schema))
+        if self._rule.sequence_by is not None and CHANGE_TYPE not in self._source.columns:
+            return stored  # These are events, and their sequence decides.
         outside = join_on(stored.remove(within.condition(schema)), events.remove(IS_DELETE), key, "semi")
         return pl.concat([stored.filter(within.condition(schema)), outside])
 

@@ -15,7 +15,13 @@ _RETRACTIONS, _ASSERTIONS = ["delete", "update_preimage"], ["insert", "update_po
 
 
 def one_event_a_key(
-    rows: pl.DataFrame, is_delete: pl.Series, control: pl.DataFrame, key: Sequence[str], sequence: str | None
+    rows: pl.DataFrame,
+    is_delete: pl.Series,
+    control: pl.DataFrame,
+    key: Sequence[str],
+    sequence: str | None,
+    *,
+    keeps_first: bool,
 ) -> pl.DataFrame:
     """`control` holds the change columns that came with the rows, if any."""
     events = rows.with_columns(is_delete.alias(IS_DELETE))
@@ -23,15 +29,10 @@ def one_event_a_key(
         events = _apply_change_types(events, control, key)
     keys = pl.struct(columns(key)) if len(key) > 1 else column(key[0])
     if sequence is not None:
-        value = column(sequence)
-        is_unordered = (
-            value.is_null() | value.is_nan() if rows.schema[sequence].is_float() else value.is_null()
-        )
-        if (unordered := events.filter(is_unordered)).height:
-            raise InputError(
-                f"the sequence column {sequence!r} is null or NaN for the keys {_some(unordered, key)}. "
-                "Give every row a sequence value."
-            )
+        check_ordered(events, key, sequence)
+    if keeps_first:
+        events = events if sequence is None else events.sort(column(sequence), maintain_order=True)
+        return events.filter(keys.is_first_distinct())
     if events.select(keys.n_unique()).item() == events.height:
         return events
     if sequence is None:
@@ -42,6 +43,16 @@ def one_event_a_key(
         )
     ordered = events.with_row_index(_INDEX).sort(column(sequence), maintain_order=True)
     return ordered.filter(keys.is_last_distinct()).sort(_INDEX).drop(_INDEX)
+
+
+def check_ordered(rows: pl.DataFrame, key: Sequence[str], sequence: str) -> None:
+    value = column(sequence)
+    is_unordered = value.is_null() | value.is_nan() if rows.schema[sequence].is_float() else value.is_null()
+    if (unordered := rows.filter(is_unordered)).height:
+        raise InputError(
+            f"the sequence column {sequence!r} is null or NaN for the keys {_some(unordered, key)}. "
+            "Give every row a sequence value."
+        )
 
 
 def of_last_commit(rows: pl.DataFrame, control: pl.DataFrame, key: Sequence[str]) -> pl.Series:

@@ -196,8 +196,15 @@ class _Part:
         with concerning(source.access.name):
             # A repeated row would be appended twice, and a copy of an old row could undo a newer one.
             exact = self._policy.appends or commits.rewrites_files
+            # While a key was away, a merge into another partition may have taken it from this one.
+            may_be_taken = self.cursors.scope is not None and not self._policy.appends
             feed = commits.feed(
-                source.kind, source.columns, source.condition, source.meter, exact_upserts=exact
+                source.kind,
+                source.columns,
+                source.condition,
+                source.meter,
+                exact_upserts=exact,
+                repeats_returns=may_be_taken,
             )
         return feed, commits.changes_rows
 

@@ -23,6 +23,8 @@ class Scope:
     columns: tuple[str, ...]
     build: Callable[[Sequence[str], pl.Schema], pl.Expr]
     """The condition for the rows of some keys."""
+    meaning: str
+    """Changes when the same key comes to stand for other rows."""
 
     def condition(self, schema: pa.Schema) -> pl.Expr:
         if unknown := [name for name in self.columns if name not in schema.names]:

@@ -25,6 +25,7 @@ from dagster_lake.table.conditional_writes import Delete, Update
 from dagster_lake.table.declaration import Declaration, names_of
 from dagster_lake.table.expiry import ExpiryResult, expire
 from dagster_lake.table.feeds import CommitRange, full_feed
+from dagster_lake.table.history_merge import HistoryMerge, HistoryRule
 from dagster_lake.table.holds import Hold, active_holds, floor_of, holding, release_hold
 from dagster_lake.table.inserts import Append, ReplaceWhere
 from dagster_lake.table.merge import Merge, MergeRule
@@ -166,6 +167,9 @@ class Table:
         skip_unchanged: bool = False,
         tombstone_retention: timedelta = DEFAULT_RETENTION,
         schema_mode: SchemaMode = "strict",
+        update_columns: Sequence[str] | None = None,
+        insert_only: bool = False,
+        delete_missing: bool = False,
     ) -> WriteResult:
         """Insert, replace or delete one row for each key.
 
@@ -175,9 +179,44 @@ class Table:
             delete_when: Rows that meet this condition delete their key.
             skip_unchanged: Compare whole rows, and leave equal ones alone.
             tombstone_retention: How long a delete goes on outranking older events, with `sequence_by`.
+            update_columns: Change only these in a stored row. The frame may lack the others.
+            insert_only: Add the first row of each new key, and pass over all others.
+            delete_missing: The rows are a whole snapshot, so delete the keys that they lack.
         """
-        rule = MergeRule(names_of(on), sequence_by, delete_when, skip_unchanged, tombstone_retention)
+        rule = MergeRule(
+            names_of(on),
+            sequence_by,
+            delete_when,
+            skip_unchanged,
+            tombstone_retention,
+            update_columns=names_of(update_columns),
+            insert_only=insert_only,
+            delete_missing=delete_missing,
+        )
         return commit(self._access, Merge(self._access.name, Rows.of(rows), rule, schema_mode))
+
+    @_named_in_errors
+    def merge_history(
+        self,
+        rows: Frame,
+        on: str | Sequence[str] | None = None,
+        *,
+        sequence_by: str,
+        delete_when: Where | None = None,
+        track_columns: Sequence[str] | None = None,
+        tombstone_retention: timedelta = DEFAULT_RETENTION,
+        schema_mode: SchemaMode = "strict",
+    ) -> WriteResult:
+        """Apply events to a table that keeps each version of a key, with `valid_from` and `valid_to`.
+
+        Args:
+            track_columns: Those whose change starts a version. By default all but the key and the sequence.
+            tombstone_retention: How late an event can be and still be put in its exact place.
+        """
+        rule = HistoryRule(
+            names_of(on), sequence_by, delete_when, names_of(track_columns), tombstone_retention
+        )
+        return commit(self._access, HistoryMerge(self._access.name, Rows.of(rows), rule, schema_mode))
 
     @_named_in_errors
     def delete(self, where: Where) -> WriteResult:

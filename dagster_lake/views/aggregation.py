@@ -17,6 +17,8 @@ from dagster_lake.model.schema import columns
 from dagster_lake.views.recording import Step
 
 _TERM, _BUCKET, _AMOUNT = "_lake_term", "_lake_bucket", "_lake_amount"
+WHOLE = "_lake_whole"
+"""The constant key of totals over all rows."""
 _NAN, _INFINITY, _MINUS_INFINITY = -1, -2, -3
 _BUCKET_BITS = 32
 _BUCKET_SHIFT = 12
@@ -43,6 +45,13 @@ class Grouping:
     keys: list[str]
     aggregates: Sequence[Aggregate]
 
+    @property
+    def is_whole(self) -> bool:
+        return self.keys == [WHOLE]
+
+    def is_possible(self, state: pl.DataFrame) -> bool:
+        return state.filter((pl.col(_TERM) == 0) & (pl.col(_AMOUNT) < 0)).is_empty()
+
     def accumulate(self, rows: pl.LazyFrame, sign: int = 1) -> pl.DataFrame:
         """The state of these rows alone, from one pass over them."""
         buckets: dict[str, pl.Expr] = {}
@@ -56,6 +65,7 @@ class Grouping:
             elif aggregate.needs_sum:
                 amounts[f"{_AMOUNT}{total}"] = aggregate.value.to_physical().cast(pl.Int128)
         keys = self.select_keys
+        rows = rows.with_columns(pl.lit(0).alias(WHOLE)) if self.is_whole else rows
         sums = (
             rows.select(*keys.args, **keys.kwargs, **buckets, **amounts)
             .group_by(*columns(self.keys), *buckets)
@@ -89,11 +99,12 @@ class Grouping:
                 parts[f"{_AMOUNT}{total}"] = (
                     _float_total(total) if aggregate.value_type.is_float() else _total(total)
                 )
-        totals = state.group_by(columns(self.keys)).agg(**parts)
+        # A total has its one row even over no rows.
+        totals = state.select(**parts) if self.is_whole else state.group_by(columns(self.keys)).agg(**parts)
         results = (
             _result(aggregate, totals, *_terms(index)) for index, aggregate in enumerate(self.aggregates)
         )
-        return totals.select(columns(self.keys)).hstack(list(results))
+        return pl.DataFrame([*([] if self.is_whole else totals.select(columns(self.keys))), *results])
 
 
 def for_storage(state: pl.DataFrame) -> pl.DataFrame:

@@ -10,7 +10,7 @@ from polars.datatypes import DataTypeClass
 from dagster_lake.model.expressions import is_repeatable
 from dagster_lake.views.recording import Query, query_of
 
-_SEES_OUTSIDE = {"sql", "inspect"}
+_SEES_OUTSIDE = {"sql", "inspect", "sample"}
 
 
 class NotIncrementalError(Exception):
@@ -24,6 +24,8 @@ def spell_query(query: Query) -> str:
 
 def spell_expression(expression: pl.Expr) -> str:
     """Not as JSON, which spells NaN and both infinities alike."""
+    if not is_repeatable(expression):
+        raise NotIncrementalError(f"`{expression}` calls Python code or draws random values")
     return expression.meta.serialize().hex()
 
 
@@ -36,8 +38,6 @@ def _spelled_query(query: Query) -> object:
 
 def _spelled(value: object) -> object:
     if isinstance(value, pl.Expr):
-        if not is_repeatable(value):
-            raise NotIncrementalError(f"`{value}` calls Python code or draws random values")
         return {"expression": spell_expression(value)}
     if isinstance(value, pl.DataType | DataTypeClass):
         return _spelled(pl.first().cast(value))

@@ -1,179 +1,256 @@
-"""Prove that a query can be refreshed from changes alone, or say why not."""
+"""Prove that a query can be refreshed from changes, or say why not."""
 
-import io
-import json
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
 
 import polars as pl
-from polars.exceptions import PolarsError
-from polars.io.plugins import register_io_source
 
-from dagster_lake.model.expressions import is_row_wise, parse_node
-from dagster_lake.model.schema import column
-from dagster_lake.views.aggregation import Aggregate, Grouping
 from dagster_lake.views.fingerprint import NotIncrementalError
-from dagster_lake.views.recording import Query, Step, replay
+from dagster_lake.views.operators import Join, Operator, Recompute, RowWise, Scan, Sums, Union
+from dagster_lake.views.recording import UNION, Query, Step, query_of, replay
+from dagster_lake.views.steps import (
+    expressions,
+    flat,
+    kept_columns,
+    may_vary,
+    outputs,
+    sees_order,
+    single_keys,
+    window_keys,
+)
+from dagster_lake.views.sums import keys_step, sums_of, totals_of
 
-_ROW_WISE = {
-    "cast",
-    "drop",
-    "drop_nans",
-    "drop_nulls",
-    "explode",
-    "fill_nan",
-    "fill_null",
-    "filter",
-    "remove",
-    "rename",
-    "select",
-    "unnest",
-    "with_columns",
-}
-_NO_EFFECT = {"cache", "clone", "sort"}
-"""A table has no order, and no step that we accept depends on one."""
+_NO_EFFECT = {"cache", "clone"}
+_JOINS = {"inner", "left", "right", "full", "semi", "anti"}
 
 
 @dataclass(frozen=True)
-class IncrementalPlan:
-    source: str
-    columns: list[str]
-    """The source's columns that the query uses."""
-    before: tuple[Step, ...]
-    grouping: Grouping | None
-    after: tuple[Step, ...]
+class _Order:
+    """A sort, and the steps since, which a later step that sees the order must repeat."""
 
-    @property
-    def key(self) -> list[str]:
-        """Columns that are known to identify a row of the result."""
-        keeps_groups = all(step.method in {"filter", "remove"} for step in self.after)
-        return self.grouping.keys if self.grouping and keeps_groups else []
+    start: Operator
+    steps: tuple[Step, ...]
+    kept: set[str]
+    """The columns that those steps leave as they are."""
+    keys: Sequence[pl.Expr] | None = None
+    """If some of them work by keys: those that they share."""
 
 
-def plan_query(query: Query, schema: pl.Schema) -> IncrementalPlan:
-    steps = tuple(step for step in query.steps if step.method not in _NO_EFFECT)
-    at = next((index for index, step in enumerate(steps) if step.method == "group_by"), len(steps))
-    before, grouped, after = steps[:at], steps[at : at + 2], steps[at + 2 :]
-    frame = _check_row_wise(before, pl.LazyFrame(schema=schema))
-    grouping = _grouping(frame, *grouped) if grouped else None
-    _check_row_wise(after, replay(grouped, frame))
-    return IncrementalPlan(query.source, _used_columns(steps, schema), before, grouping, after)
+def plan_query(query: Query, schemas: Mapping[str, pl.Schema]) -> Operator:
+    return _Planner(schemas, count()).plan(query)
 
 
-def _check_row_wise(steps: tuple[Step, ...], frame: pl.LazyFrame) -> pl.LazyFrame:
-    for step in steps:
-        if (
-            step.method not in _ROW_WISE
-            or step.kwargs.get("strategy")
-            or (step.method == "fill_null" and step.args[1:])
-        ):
-            raise NotIncrementalError(
-                f"its `{step.method}` step cannot be worked out from changed rows alone"
-            )
-        schema = frame.collect_schema()
-        arguments = list(_flat([step.args, list(step.kwargs.values())]))
-        for expression in arguments:
-            if isinstance(expression, pl.Expr) and not is_row_wise(expression, schema):
-                raise NotIncrementalError(
-                    f"`{expression}` in `{step.method}` depends on other rows than its own"
-                )
-        if step.method == "select" and not any(_has_a_value_a_row(each, schema) for each in _outputs(step)):
-            raise NotIncrementalError("its `select` gives one row for the whole input")
-        if step.method in {"filter", "remove"} and any(isinstance(each, int) for each in _flat(step.args)):
-            raise NotIncrementalError(f"its `{step.method}` picks rows by position")
-        frame = step.apply(frame)
-    return frame
+def unique_key(root: Operator) -> list[str]:
+    """Columns that are known to identify a row of the result."""
+    while isinstance(root, RowWise) and all(step.method in {"filter", "remove"} for step in root.steps):
+        root = root.inputs[0]
+    return root.grouping.keys if isinstance(root, Sums) and not root.grouping.is_whole else []
 
 
-def _grouping(frame: pl.LazyFrame, group_by: Step, reduce: Step) -> Grouping:
-    schema = frame.collect_schema()
-    keys = Step("select", group_by.args, {k: v for k, v in group_by.kwargs.items() if k != "maintain_order"})
-    if not all(_has_a_value_a_row(each, schema) for each in _outputs(keys)) or not _outputs(keys):
-        raise NotIncrementalError("a key of its `group_by` is not a value of each row")
-    groups, key_names = group_by.apply(frame), keys.apply(frame).collect_schema().names()
-    shorthand = {"len": pl.len(), "sum": pl.all().sum(), "mean": pl.all().mean()}
-    if reduce.method != "agg" and reduce.method not in shorthand:
-        raise NotIncrementalError(f"`group_by.{reduce.method}` cannot be worked out from changed rows alone")
-    result = reduce.apply(groups).collect_schema()
-    outputs = iter(result.names()[len(key_names) :])
-    aggregates = []
-    for expression in _outputs(reduce) if reduce.method == "agg" else [shorthand[reduce.method]]:
-        function, value = _taken_apart(expression, schema)
-        width = len(groups.agg(expression.name.prefix("_lake_")).collect_schema()) - len(key_names)
-        for each in _expanded(value, frame, key_names, width):
-            name, held = next(outputs), frame.select(each).collect_schema().dtypes()[0]
-            if function in {"sum", "mean"} and not (held.is_numeric() or held == pl.Boolean):
-                raise NotIncrementalError(f"`{expression}` is a {function} of {held}, which is not a number")
-            aggregates.append(Aggregate(name, function, each, held, result[name]))
-    return Grouping(keys, key_names, aggregates)
+def final_recompute(root: Operator) -> tuple[Recompute, list[str], tuple[Step, ...]] | None:
+    """If the view shows the keys of its last keyed step: that step, those columns, and the steps after it.
 
-
-def _taken_apart(expression: object, schema: pl.Schema) -> tuple[str, pl.Expr]:
-    if isinstance(expression, pl.Expr):
-        bare = expression.meta.undo_aliases()
-        node = parse_node(bare)
-        if "Len" in node:
-            return "len", pl.lit(True)
-        [(function, details)] = node.get("Agg", {"": None}).items()
-        if function in {"Sum", "Mean", "Count"}:
-            if bare.meta.has_multiple_outputs():  # `pop` takes only an expression with one output.
-                inner = details["input"] if function == "Count" else details
-                if "Selector" not in inner:
-                    raise NotIncrementalError(
-                        f"`{expression}` stands for several columns. Aggregate each by name"
-                    )
-                value = pl.Expr.deserialize(io.StringIO(json.dumps(inner)), format="json")
-            else:
-                [value] = bare.meta.pop(schema=schema)
-            if _has_a_value_a_row(value, schema):
-                return "len" if function == "Count" and details["include_nulls"] else function.lower(), value
-    raise NotIncrementalError(f"`{expression}` is not a plain sum, len, count or mean")
-
-
-def _expanded(value: pl.Expr, frame: pl.LazyFrame, keys: list[str], width: int) -> list[pl.Expr]:
-    """One expression for each column that a selector stands for."""
-    if not value.meta.has_multiple_outputs():
-        return [value]
-    names = frame.select(value).collect_schema().names()
-    if len(names) != width:
-        names = [name for name in names if name not in keys]
-    if len(names) != width:
-        raise NotIncrementalError(f"`{value}` stands for several columns. Aggregate each by name")
-    return [column(name) for name in names]
-
-
-def _outputs(step: Step) -> list[Any]:
-    """The arguments of `select` or `agg`. A list given by keyword is one literal."""
-    return [*_flat(step.args), *step.kwargs.values()]
-
-
-def _has_a_value_a_row(value: object, schema: pl.Schema) -> bool:
-    if isinstance(value, pl.Expr):
-        return is_row_wise(value, schema) and value.meta.is_length_preserving(schema=schema)
-    return isinstance(value, str)
-
-
-def _flat(value: object) -> Iterator[object]:
-    if isinstance(value, list | tuple | dict):
-        for inner in value.values() if isinstance(value, dict) else value:
-            yield from _flat(inner)
-    else:
-        yield value
-
-
-def _used_columns(steps: tuple[Step, ...], schema: pl.Schema) -> list[str]:
-    """Ask the optimizer, by seeing what it wants from a source with no rows."""
-    asked: set[str] = set()
-
-    def source(names: list[str] | None, predicate: pl.Expr | None, *_: object) -> Iterator[pl.DataFrame]:
-        asked.update(
-            schema if names is None else names, () if predicate is None else predicate.meta.root_names()
+    The view's own rows are then the old result.
+    """
+    after = root.steps if isinstance(root, RowWise) else ()
+    node = root.inputs[0] if after else root
+    if not isinstance(node, Recompute) or not node.keys:
+        return None
+    names = [key.meta.output_name() for key in node.keys]
+    groups = [step for step in node.steps if step.method == "group_by"]
+    if groups:  # Their keys are the first columns of their result.
+        is_shown = (
+            len(groups) == 1 and node.steps[-2] is groups[0] and names == node.schema.names()[: len(names)]
         )
-        yield from ()
+    else:
+        is_shown = all(key.meta.is_column() for key in node.keys) and _keeps(
+            node.steps, node.inputs[0].schema, names
+        )
+    return (node, names, after) if is_shown and _keeps(after, node.schema, names) else None
 
+
+def _keeps(steps: Sequence[Step], schema: pl.Schema, names: Sequence[str]) -> bool:
+    for step in steps:
+        if not set(names) <= kept_columns(step, schema):
+            return False
+        schema = _after((step,), schema)
+    return True
+
+
+class _Planner:
+    def __init__(self, schemas: Mapping[str, pl.Schema], slots: "count[int]") -> None:
+        self._schemas = schemas
+        self._slots = slots
+
+    def plan(self, query: Query) -> Operator:
+        if query.source not in self._schemas:
+            raise NotIncrementalError("it uses a frame from outside its inputs")
+        node: Operator = Scan(self._schemas[query.source], (), query.source)
+        order: _Order | None = None
+        steps = iter(step for step in query.steps if step.method not in _NO_EFFECT)
+        for step in steps:
+            unit = [step]
+            while unit[-1].method in {"group_by", "having", "group_by_dynamic", "rolling"}:
+                unit.append(next(steps))
+            try:
+                node, order = self._extended(node, order, tuple(unit))
+            except NotIncrementalError:
+                start, before = (order.start, order.steps) if order else (node, ())
+                if not start.is_from_state or any(map(query_of, flat([step.args, step.kwargs]))):
+                    raise
+                # Groups are few and at hand, so anything can be worked out from all of them.
+                node = Recompute(_after(unit, node.schema), (start,), (*before, *unit), (), needs_order=True)
+                order = _Order(start, node.steps, set(), ())
+        return node
+
+    def _extended(
+        self, node: Operator, order: _Order | None, unit: tuple[Step, ...]
+    ) -> tuple[Operator, _Order | None]:
+        step = unit[0]
+        if step.method == "sort":
+            return node, _sorted(node, order, step)
+        if step.method == "join":
+            return self._join(node, step), None
+        if step.method == UNION:
+            inputs = [node, *map(self._input, step.args)]
+            schema = pl.concat(
+                [pl.LazyFrame(schema=each.schema) for each in inputs], **step.kwargs
+            ).collect_schema()
+            return Union(schema, inputs, step.kwargs["how"]), None
+        if step.method == "group_by":
+            return self._grouped(node, order, unit)
+        if step.method == "unique":
+            subset = step.args[0] if step.args else step.kwargs.get("subset")
+            keys = single_keys([pl.all()] if subset is None else list(flat(subset)), node.schema, "unique")
+            return _keyed(node, order, unit, keys, keeps_order=bool(step.kwargs.get("maintain_order")))
+        try:
+            windows = window_keys(step, node.schema)
+        except NotIncrementalError as error:
+            if step.method != "select" or not all(isinstance(each, pl.Expr) for each in outputs(step)):
+                raise
+            try:
+                return Sums(
+                    _after(unit, node.schema), (node,), totals_of(node.schema, step), next(self._slots)
+                ), None
+            except NotIncrementalError:
+                raise error from None
+        if windows is not None:
+            return _keyed(node, order, unit, windows, keeps_order=True)
+        return _row_wise(node, step), order and _carried(order, node, step)
+
+    def _grouped(
+        self, node: Operator, order: _Order | None, unit: tuple[Step, ...]
+    ) -> tuple[Operator, _Order | None]:
+        group_by = unit[0]
+        named = keys_step(group_by)
+        keys = single_keys([*flat(named.args), *named.kwargs.values()], node.schema, "group_by")
+        if not keys:
+            raise NotIncrementalError("its `group_by` has no key")
+        names = named.apply(pl.LazyFrame(schema=node.schema)).collect_schema().names()
+        keys = [
+            key if key.meta.output_name() == name else key.alias(name)
+            for key, name in zip(keys, names, strict=True)
+        ]
+        keeps_order = bool(order and group_by.kwargs.get("maintain_order"))
+        try:
+            grouping = sums_of(node.schema, group_by, unit[1])
+        except NotIncrementalError:
+            return _keyed(node, order, unit, keys, keeps_order=keeps_order)
+        sums = Sums(_after(unit, node.schema), (node,), grouping, next(self._slots))
+        return sums, _Order(order.start, (*order.steps, *unit), set(), ()) if order and keeps_order else None
+
+    def _join(self, left: Operator, step: Step) -> Operator:
+        bound = inspect.signature(pl.LazyFrame.join).bind(None, *step.args, **step.kwargs)
+        bound.apply_defaults()
+        options = {name: value for name, value in bound.arguments.items() if name not in ("self", "other")}
+        if options["how"] not in _JOINS or options["validate"] != "m:m":
+            raise NotIncrementalError(
+                f"its `join` with how={options['how']!r} and validate={options['validate']!r} needs all rows"
+            )
+        right = self._input(bound.arguments["other"])
+        left_keys, right_keys = (
+            single_keys(
+                list(flat(options[side] if options["on"] is None else options["on"])), each.schema, "join"
+            )
+            for side, each in (("left_on", left), ("right_on", right))
+        )
+        joined = pl.LazyFrame(schema=left.schema).join(pl.LazyFrame(schema=right.schema), **options)
+        return Join(joined.collect_schema(), (left, right), options, (left_keys, right_keys))
+
+    def _input(self, frame: object) -> Operator:
+        if (query := query_of(frame)) is None:
+            raise NotIncrementalError("it uses a frame from outside its inputs")
+        return self.plan(query)
+
+
+def _after(steps: Sequence[Step], schema: pl.Schema) -> pl.Schema:
+    return replay(tuple(steps), pl.LazyFrame(schema=schema)).collect_schema()
+
+
+def _row_wise(node: Operator, step: Step) -> RowWise:
+    inputs, steps = (node.inputs, node.steps) if isinstance(node, RowWise) else ((node,), ())
+    return RowWise(_after([step], node.schema), inputs, (*steps, step))
+
+
+def _sorted(node: Operator, order: _Order | None, step: Step) -> _Order:
+    """A table has no order, so a sort counts only if a later step sees it."""
+    stable = replace(step, kwargs={**step.kwargs, "maintain_order": True})
     try:
-        replay(steps, register_io_source(source, schema=schema)).collect()
-    except PolarsError:
-        return schema.names()  # If the query is at fault, running it says so.
-    return [name for name in schema if name in asked] or schema.names()
+        single_keys(list(flat([step.args, step.kwargs.get("by", ())])), node.schema, "sort")
+    except NotIncrementalError:
+        return _Order(node, (stable,), set(), ())
+    if order and step.kwargs.get("maintain_order"):  # The earlier sort breaks its ties.
+        return replace(order, steps=(*order.steps, stable))
+    return _Order(node, (stable,), set(node.schema))
+
+
+def _carried(order: _Order, node: Operator, step: Step) -> _Order:
+    kept = kept_columns(step, node.schema)
+    if len(order.steps) == 1 and order.keys is None and step.method != "explode":
+        [sort] = order.steps
+        keys = single_keys(list(flat([sort.args, sort.kwargs.get("by", ())])), node.schema, "sort")
+        is_by_name = not any(each.meta.has_multiple_outputs() for each in expressions(sort))
+        if is_by_name and all(
+            set(key.meta.root_names()) <= kept for key in keys
+        ):  # It can as well come after the step.
+            later = _row_wise(node, step)
+            return _Order(later, order.steps, set(later.schema))
+    return replace(order, steps=(*order.steps, step), kept=order.kept & kept)
+
+
+def _keyed(
+    node: Operator,
+    order: _Order | None,
+    unit: tuple[Step, ...],
+    keys: Sequence[pl.Expr],
+    *,
+    keeps_order: bool,
+) -> tuple[Operator, _Order | None]:
+    schema, method = _after(unit, node.schema), ".".join(step.method for step in unit)
+    shared = [
+        key
+        for key in keys
+        if order
+        and set(key.meta.root_names()) <= order.kept
+        and (order.keys is None or any(key.meta.eq(each) for each in order.keys))
+    ]
+    later = order and _Order(
+        order.start, (*order.steps, *unit), order.kept & kept_columns(unit[0], node.schema), shared
+    )
+    if not any(sees_order(step, node.schema) for step in unit):
+        return Recompute(
+            schema, (node,), unit, keys, any(may_vary(step, node.schema) for step in unit)
+        ), later if keeps_order else None
+    if later is None:
+        if node.is_from_state:  # Groups come in no order, so any will do.
+            return Recompute(schema, (node,), unit, keys, needs_order=True), None
+        raise NotIncrementalError(f"its `{method}` depends on the order of rows. Put a `sort` before it")
+    if not shared:
+        raise NotIncrementalError(
+            f"the order that its `{method}` sees cannot be worked out key by key. Sort just before it"
+        )
+    return Recompute(
+        schema, (later.start,), later.steps, shared, needs_order=True
+    ), later if keeps_order else None

@@ -13,6 +13,10 @@ from typing import Any
 import polars as pl
 from polars.lazyframe.group_by import LazyGroupBy
 
+from dagster_lake.model.errors import InputError
+
+UNION = "union"
+
 
 @dataclass(frozen=True, eq=False)
 class Step:
@@ -21,6 +25,8 @@ class Step:
     kwargs: Mapping[str, Any]
 
     def apply(self, to: Any) -> Any:
+        if self.method == UNION:
+            return pl.concat([to, *self.args], **self.kwargs)
         return getattr(to, self.method)(*self.args, **self.kwargs)
 
 
@@ -49,6 +55,35 @@ def replay(steps: tuple[Step, ...], frame: pl.LazyFrame) -> pl.LazyFrame:
     for step in steps:
         frame = step.apply(frame)
     return frame
+
+
+def run_query(query: Query, scan: Callable[[str], pl.LazyFrame]) -> Any:
+    """The query over other frames in place of its inputs."""
+
+    def inner(value: object) -> object:
+        return run_query(nested, scan) if (nested := query_of(value)) else value
+
+    result = scan(query.source)
+    for step in query.steps:
+        result = Step(
+            step.method, tuple(map(inner, step.args)), {k: inner(v) for k, v in step.kwargs.items()}
+        ).apply(result)
+    return result
+
+
+def union(*frames: pl.LazyFrame, how: str = "vertical") -> pl.LazyFrame:
+    """All rows of the frames, as by `pl.concat`, in a way that a view can follow.
+
+    Args:
+        how: "vertical", "vertical_relaxed", "diagonal" or "diagonal_relaxed".
+    """
+    if (
+        not frames
+        or not all(isinstance(each, pl.LazyFrame) for each in frames)
+        or not how.startswith(("vertical", "diagonal"))
+    ):
+        raise InputError("`union` takes LazyFrames, one by one, and a `how` that is vertical or diagonal.")
+    return _call(frames[0], query_of(frames[0]), UNION, frames[1:], {"how": how})
 
 
 class _RecordedGroupBy:

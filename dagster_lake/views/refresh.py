@@ -3,31 +3,38 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import cache
 
 import polars as pl
 
+from dagster_lake.model.commit import Operation
 from dagster_lake.model.errors import GapError, InputError, concerning
-from dagster_lake.model.schema import column
 from dagster_lake.table.access import Access
-from dagster_lake.table.changes import Feed
 from dagster_lake.table.commit_loop import Attempt, Terms, Write, WriteResult
 from dagster_lake.table.cursors import QUERY, Cursors, Source
 from dagster_lake.table.declaration import Declaration
+from dagster_lake.table.expectations import Gate
+from dagster_lake.table.feeds import CommitRange
 from dagster_lake.table.inserts import Append, ReplaceWhere
-from dagster_lake.table.multisets import join_on
+from dagster_lake.table.patch import Patch
 from dagster_lake.table.refresh import NOTHING_NEW, NoRows, Outcome, RefreshKind, commit_refresh
 from dagster_lake.table.rows import Frame, Rows
 from dagster_lake.table.schema_fit import SchemaMode
 from dagster_lake.table.scope import for_each
+from dagster_lake.table.snapshot import scan_state
 from dagster_lake.table.state_files import STATE, digest, read_state
 from dagster_lake.views.aggregation import for_storage, from_storage
+from dagster_lake.views.columns import Origins, column_origins, used_columns
 from dagster_lake.views.fingerprint import NotIncrementalError, spell_expression, spell_query
-from dagster_lake.views.patch import Patch
-from dagster_lake.views.planning import IncrementalPlan, plan_query
-from dagster_lake.views.recording import Query, query_of, recorded, replay
+from dagster_lake.views.operators import Evaluation, Join, Operator, Recompute
+from dagster_lake.views.patching import input_changes, view_changes, widened
+from dagster_lake.views.planning import plan_query, unique_key
+from dagster_lake.views.recording import Query, query_of, recorded
 
 _GROUPS = f"{STATE}groups"
 _ALWAYS_CHEAP_ROWS = 100_000
+_LOOKUP_SHARE = 0.3
+"""Beyond this share of changed rows, joins and keyed steps look up nearly every row anyway."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,13 @@ class ViewPolicy:
     schema_mode: SchemaMode
 
 
+@dataclass(frozen=True)
+class Decision:
+    kind: RefreshKind
+    reason: str
+    pending: Mapping[str, CommitRange] | None = None
+
+
 def view_input(source: Source) -> pl.LazyFrame:
     """The frame that a view's function gets."""
     return recorded(source.scan(), Query(source.name))
@@ -45,14 +59,23 @@ def view_input(source: Source) -> pl.LazyFrame:
 
 class ViewRefresh:
     def __init__(
-        self, target: Access, sources: Sequence[Source], result: Frame, policy: ViewPolicy, terms: Terms
+        self,
+        target: Access,
+        sources: Sequence[Source],
+        result: Frame,
+        policy: ViewPolicy,
+        terms: Terms,
+        gate: Gate,
     ) -> None:
         self._target = target
         self._sources = {source.name: source for source in sources}
+        self._schemas = {source.name: source.scan().collect_schema() for source in sources}
         self._result = result
         self._policy = policy
+        self._gate = gate
         self._fingerprint: int | None = None
-        self._plan: IncrementalPlan | None = None
+        self._plan: Operator | None = None
+        self._used: Mapping[str, Sequence[str]] = {name: each.names() for name, each in self._schemas.items()}
         self._spelled: str | None = None
         self._obstacle = ""
         try:
@@ -67,7 +90,7 @@ class ViewRefresh:
         self._cursors = Cursors(target, target.format.latest(), sources, policy.max_hold_age, terms.scope)
         declared = terms.declaration or Declaration()
         # A query's key holds only within the partition that it was run for.
-        key = declared.primary_key or (self._plan.key if self._plan and not terms.scope else ())
+        key = declared.primary_key or (unique_key(self._plan) if self._plan and not terms.scope else ())
         declared = replace(
             declared,
             primary_key=key,
@@ -83,37 +106,57 @@ class ViewRefresh:
                 repr([self._spelled, self._inputs(), list(key), declared.partition_by])
             )
 
-    def run(self) -> Outcome:
-        if reason := self._reason_to_rebuild():
-            return self._rebuild(reason)
-        try:
-            return self._advance()
-        except GapError as gap:
-            return self._rebuild(f"There was a gap. {gap}")
+    def origins(self) -> Origins:
+        query = query_of(self._result)
+        return column_origins(query, self._schemas) if query and self._spelled is not None else {}
 
-    def _analyse(self) -> IncrementalPlan:
+    def decide(self) -> Decision:
+        """From metadata alone. It changes nothing."""
+        if not (reason := self._reason_to_rebuild()):
+            try:
+                return self._by_changes()
+            except GapError as gap:
+                reason = f"There was a gap. {gap}"
+        return self._in_full(reason)
+
+    def run(self) -> Outcome:
+        decision = self.decide()
+        if decision.pending is not None:
+            try:
+                if outcome := self._advance(decision.pending, decision):
+                    return outcome
+                decision = self._in_full("So many rows changed that computing it all was cheaper.")
+            except GapError as gap:
+                decision = self._in_full(f"There was a gap. {gap}")
+        if decision.kind == "full":
+            return self._rebuild(decision.reason)
+        assert self._cursors.base is not None
+        return Outcome(WriteResult(self._cursors.base.version, False), "unchanged", decision.reason)
+
+    def _analyse(self) -> Operator:
         if any(source.meter.was_used for source in self._sources.values()):
             raise NotIncrementalError("its function collects an input")
         if (query := query_of(self._result)) is None or query.source not in self._sources:
-            raise NotIncrementalError("its result does not come from an input by LazyFrame methods alone")
-        self._spelled = spell_query(query)
-        return plan_query(query, self._sources[query.source].scan().collect_schema())
+            raise NotIncrementalError(
+                "its result does not come from an input by LazyFrame methods alone. "
+                "For `pl.concat`, use `union`"
+            )
+        rules = [spell_expression(each) for each in self._gate.filters(self._result.collect_schema())]
+        self._spelled = spell_query(query) + "".join(rules)
+        plan = plan_query(query, self._schemas)
+        self._used = used_columns(query, self._schemas)
+        return plan
 
     def _inputs(self) -> object:
         """What, beside the query's text, decides its result."""
-        plan = self._plan
         inputs = [
             (
                 name,
                 None if source.condition is None else spell_expression(source.condition),
-                [
-                    pair
-                    for pair in source.scan().collect_schema().items()
-                    if not plan or pair[0] in plan.columns
-                ],
+                [(column, self._schemas[name][column]) for column in self._used[name]],
             )
             for name, source in sorted(self._sources.items())
-            if not plan or name == plan.source
+            if name in self._used
         ]
         return inputs, list(self._result.collect_schema().items())
 
@@ -133,93 +176,109 @@ class ViewRefresh:
             return "Another writer has changed the view's rows, or may have."
         return None
 
-    def _advance(self) -> Outcome:
-        plan = self._plan
+    def _in_full(self, reason: str) -> Decision:
+        if self._cursors.base and not self._policy.force_full and self._cursors.is_any_pin_behind():
+            return Decision("unchanged", "It reflects a newer input already.")
+        return Decision("full", reason)
+
+    def _by_changes(self) -> Decision:
         pending = {
-            name: self._cursors.pending(source, _consumed(source, plan))
+            name: self._cursors.pending(source, self._used.get(name, []))
             for name, source in self._sources.items()
         }
-        if not any(
-            commits.changes_rows for name, commits in pending.items() if not plan or name == plan.source
+        pending = {name: commits for name, commits in pending.items() if name in self._used}
+        if not any(commits.changes_rows for commits in pending.values()):
+            return Decision("unchanged", NOTHING_NEW, pending)
+        if self._plan is None:
+            return self._in_full(self._obstacle)
+        # A lookup reads its input at the pin, which must then be where the changes end.
+        if any(
+            commits.until.version != self._sources[name].state.version for name, commits in pending.items()
         ):
-            return self._commit(NoRows(), None, "unchanged", NOTHING_NEW)
-        if plan is None:
-            return self._rebuild(self._obstacle)
-        source = self._sources[plan.source]
-        with concerning(source.access.name):
-            feed = pending[plan.source].feed("net", plan.columns, source.condition, source.meter)
-        if feed.moved_rows > max(_ALWAYS_CHEAP_ROWS, source.state.row_count()):
-            return self._rebuild("More rows changed than the input holds, so computing it all was cheaper.")
-        return self._apply(plan, source, feed)
+            return Decision("unchanged", "It reflects a newer input already.")
+        if self._is_too_many(sum(map(_known_changes, pending.values()))):
+            return self._in_full("So many rows changed that computing it all was cheaper.")
+        ways = dict.fromkeys(filter(None, (each.describe() for each in self._plan.walk())))
+        return Decision("incremental", " ".join(ways) or "Only the changed rows were recomputed.", pending)
 
-    def _apply(self, plan: IncrementalPlan, source: Source, feed: Feed) -> Outcome:
-        old, new = (
-            self._first_steps(plan, source, feed.of_kind(*kinds))
-            for kinds in (("delete", "update_preimage"), ("insert", "update_postimage"))
+    def _is_too_many(self, rows: int) -> bool:
+        assert self._plan is not None
+        looks_up = any(
+            isinstance(each, Join | Recompute) and not each.is_from_state for each in self._plan.walk()
         )
-        if (grouping := plan.grouping) is None:
-            patch = Patch(self._target.name, old.collect(), new.collect(), self._terms.scope)
-            return self._commit(patch, None, "incremental", "Only the changed rows were recomputed.")
-        if (number := self._cursors.stored.get(_GROUPS)) is None:
-            raise GapError("its state is missing.", self._target.name)
-        with concerning(self._target.name):
-            state = from_storage(read_state(self._target.store, number))
-        delta = grouping.combine([grouping.accumulate(old, -1), grouping.accumulate(new)])
-        before = join_on(state, delta, grouping.keys, "semi")
-        after = grouping.combine([before, delta])
-        retracted, inserted = (
-            replay(plan.after, grouping.results(part).lazy()).collect() for part in (before, after)
-        )
-        updated = (
-            None if delta.is_empty() else pl.concat([join_on(state, delta, grouping.keys, "anti"), after])
-        )
-        reason = "The changed rows were applied to their groups."
-        return self._commit(
-            Patch(self._target.name, retracted, inserted, self._terms.scope), updated, "incremental", reason
-        )
+        total = (self._sources[name].state.row_count() for name in self._used)
+        return rows > _ALWAYS_CHEAP_ROWS and rows > sum(total) * (_LOOKUP_SHARE if looks_up else 1)
+
+    def _advance(self, pending: Mapping[str, CommitRange], decision: Decision) -> Outcome | None:
+        """None if the changes turn out to be too many."""
+        if decision.kind == "unchanged":
+            return self._commit(NoRows(), {}, decision)
+        assert self._plan is not None
+        assert self._cursors.base is not None
+        changes = {}
+        for name, commits in pending.items():
+            source, used = self._sources[name], self._used[name]
+            with concerning(source.access.name):
+                changes[name] = input_changes(
+                    source, used, commits.feed("net", used, source.condition, source.meter)
+                )
+        if self._is_too_many(sum(side.height for delta in changes.values() for side in delta)):
+            return None
+        run = Evaluation(self._scans(), changes, cache(self._state))
+        base, scope = self._cursors.base, self._terms.scope
+        stored = scan_state(self._target.name, base)
+        stored = stored.filter(scope.condition(base.definition.schema)) if scope else stored
+        old, new = view_changes(self._plan, run, stored)
+        patch = Patch(self._target.name, self._gate.passed(old), self._gate.checked_frame(new), scope)
+        return self._commit(patch, run.new_states, decision)
 
     def _rebuild(self, reason: str) -> Outcome:
-        if (base := self._cursors.base) and not self._policy.force_full and self._cursors.is_any_pin_behind():
-            return Outcome(
-                WriteResult(base.version, False), "unchanged", "It reflects a newer input already."
-            )
         self._cursors.start_over()
-        rows, state, plan = self._result, None, self._plan
-        if plan and plan.grouping:
-            source = self._sources[plan.source]
-            state = plan.grouping.accumulate(self._first_steps(plan, source, source.scan()))
-            rows = replay(plan.after, plan.grouping.results(state).lazy())
+        run = Evaluation(self._scans())
+        rows = self._gate.checked(Rows.of(self._plan.rows(run) if self._plan else self._result))
         mode, scope = self._policy.schema_mode, self._terms.scope
         if scope:
-            write: Write = ReplaceWhere(
-                Rows.of(rows), scope, "merge" if mode == "overwrite" else mode, within=scope
-            )
+            write: Write = ReplaceWhere(rows, scope, "merge" if mode == "overwrite" else mode, within=scope)
         else:
-            write = Append(Rows.of(rows), mode, replaces_rows=True)
-        return self._commit(write, state, "full", reason)
+            write = Append(rows, mode, replaces_rows=True)
+        return self._commit(write, run.new_states, Decision("full", reason))
 
-    def _first_steps(self, plan: IncrementalPlan, source: Source, rows: pl.LazyFrame) -> pl.LazyFrame:
-        """The query names columns that it never uses, as in `drop`. Nulls stand in for those."""
-        schema = source.scan().collect_schema()
-        whole = (
-            column(name) if name in plan.columns else pl.lit(None, kind).alias(name)
-            for name, kind in schema.items()
-        )
-        return replay(plan.before, rows.select(whole))
+    def _scans(self) -> dict[str, pl.LazyFrame]:
+        return {
+            name: widened(self._sources[name], used, self._sources[name].scan())
+            for name, used in self._used.items()
+        }
 
-    def _commit(self, write: Write, state: pl.DataFrame | None, kind: RefreshKind, reason: str) -> Outcome:
+    def _state(self, slot: int) -> pl.DataFrame:
+        if (number := self._cursors.stored.get(_state_name(slot))) is None:
+            raise GapError("its state is missing.", self._target.name)
+        with concerning(self._target.name):
+            return from_storage(read_state(self._target.store, number))
+
+    def _commit(self, write: Write, states: Mapping[int, pl.DataFrame], decision: Decision) -> Outcome:
         def records(attempt: Attempt) -> Mapping[str, int | None]:
             moved, own = self._cursors.records(attempt), {QUERY: self._fingerprint}
-            if state is not None or kind == "full":
-                own[_GROUPS] = None if state is None else attempt.write_state(for_storage(state))
+            if decision.kind == "full":
+                own |= dict.fromkeys(name for name in self._cursors.stored if name.startswith(_GROUPS))
+            own |= {
+                _state_name(slot): attempt.write_state(for_storage(state)) for slot, state in states.items()
+            }
             return {**moved, **for_each(own, self._terms.scope)}
 
-        return commit_refresh(
-            self._target, [self._cursors], write, replace(self._terms, records=records), kind, reason
-        )
+        terms = replace(self._terms, records=records)
+        return commit_refresh(self._target, [self._cursors], write, terms, decision.kind, decision.reason)
 
 
-def _consumed(source: Source, plan: IncrementalPlan | None) -> Sequence[str] | None:
-    if plan is None:
-        return None
-    return plan.columns if source.name == plan.source else []
+def _state_name(slot: int) -> str:
+    return f"{_GROUPS}/{slot}" if slot else _GROUPS
+
+
+def _known_changes(commits: CommitRange) -> int:
+    """At least about how many rows changed. Another engine's rewrite may be a copy of all but a few."""
+    known = 0
+    for files in commits.files:
+        if note := files.commit.note:
+            known += note.inserted + note.deleted + 2 * note.updated
+        elif files.commit.operation in (Operation.APPEND, Operation.OVERWRITE):
+            known += sum(piece.rows or 0 for piece in (*files.added, *files.removed))
+    return known

@@ -337,3 +337,65 @@ def test_a_retry_finds_its_commit_behind_other_partitions(pipeline, monkeypatch)
     monkeypatch.setattr(reporting, "write_metadata", write_metadata)
     pipeline.run(out, partition="a")
     assert pipeline.rows("out", "part") == [("a",), ("b",)]
+
+
+def test_a_key_that_leaves_a_partition_and_returns_is_kept(pipeline, row_updates):
+    source = pipeline.source(
+        "source", rows((1, "a", 0), (2, "a", 0), (3, "a", 0)), primary_key="id", row_updates=row_updates
+    )
+    out = follower(mode="merge", primary_key="id")
+    pipeline.run(out, partition="a")
+    source.merge(rows((1, "b", 0)))
+    pipeline.run(out, partition="b")
+    source.merge(rows((1, "a", 0)))
+    assert pipeline.run(out, partition="a")["out"]["rows_updated"] == 1
+    pipeline.run(out, partition="b")
+    assert pipeline.rows("out") == tuples(source.scan())
+
+
+@pytest.mark.parametrize("order", ["ab", "ba"])
+def test_a_delete_event_reaches_its_key_in_another_partition(pipeline, order):
+    events = {"a": rows((1, "a", 1), (2, "a", 1)), "b": rows((1, "b", 9))}
+    out = by_partition(
+        "out", events.get, mode="merge", primary_key="id", sequence_by="v", delete_when="v = 9", **BY_LETTER
+    )
+    for key in order:
+        pipeline.run(out, partition=key)
+    assert pipeline.rows("out") == [(2, "a", 1)]
+
+
+def test_a_key_that_comes_to_mean_another_window_is_a_gap(pipeline):
+    pipeline.source("source", pl.DataFrame({"day": [date(2024, 1, 1), date(2024, 1, 2)]}))
+
+    def out(definition):
+        @lake_asset(
+            name="out",
+            mode="append",
+            partitions_def=definition,
+            partition_expr="day",
+            ins={"source": dg.AssetIn(metadata={"partition_expr": "day"})},
+        )
+        def copy(source: Changes):
+            return source.upserts
+
+        return copy
+
+    pipeline.run(out(DAYS), partition="2024-01-01")
+    with pytest.raises(GapError, match="not what they were"):
+        pipeline.run(out(dg.MonthlyPartitionsDefinition("2024-01-01")), partition="2024-01-01")
+
+
+def test_a_narrow_mapping_stays_narrow_when_it_covers_every_key(pipeline):
+    parts = dg.DynamicPartitionsDefinition(name="parts")
+    pipeline.instance.add_dynamic_partitions("parts", ["a", "b"])
+    upstream = by_partition(
+        "upstream", lambda key: rows((1, key, 0)), partitions_def=parts, partition_expr="part"
+    )
+    for key in "ab":
+        pipeline.run(upstream, partition=key)
+    pipeline.instance.delete_dynamic_partition("parts", "b")
+    view = lake_view(name="view", ins={"upstream": dg.AssetIn(partition_mapping=dg.LastPartitionMapping())})(
+        lambda upstream: upstream
+    )
+    pipeline.run(upstream, view, select=[view])
+    assert pipeline.rows("view", "part") == [("a",)]

@@ -46,6 +46,12 @@ class Watch:
         definitions = dg.Definitions(assets, sensors=[sensor], resources=pipeline.resources)
         self.definitions = dg.Definitions.merge(definitions, build_maintenance_defs(assets[1:]))
 
+    def settle(self):
+        for _ in range(9):
+            if not self.tick():
+                return
+        raise AssertionError("The sensor does not come to rest.")
+
     def tick(self, *, runs=True):
         context = dg.build_sensor_context(
             self.pipeline.instance,
@@ -144,8 +150,7 @@ def test_late_data_repairs_its_own_day(pipeline, outside):
     assert not read
     pipeline.run(*watch.assets, select=[daily], partition="2024-01-02")
     outside.delete("id = 3")  # This rewrites a file that has other days too.
-    assert watch.tick() == [("daily", "2024-01-03"), ("monthly", "2024-01-01")]
-    watch.tick()
+    assert [watch.tick(), watch.tick()] == [[("daily", "2024-01-03")], [("monthly", "2024-01-01")]]
     assert pipeline.rows("monthly") == [(date(2024, 1, 1), 5)]
 
 
@@ -182,3 +187,53 @@ def test_the_condition_follows_data_versions(pipeline):
         cursor = result.cursor
         requested.append(result.total_requested)
     assert requested == [0, 1, 0, 1]
+
+
+BY_DAY = {"partitions_def": DAYS, "partition_expr": "at"}
+
+
+def test_an_asset_waits_for_an_upstream_that_is_due_in_another_run(pipeline, outside):
+    source = lake_source("events", uri=outside.uri, partition_expr="at")
+    total = lake_view(name="total")(lambda events: events.select(total=pl.sum("id")))
+    shares = lake_asset(name="shares", **BY_DAY)(lambda events, total: events.join(total, how="cross"))
+    watch = Watch(pipeline, [source, total, shares], build_lake_sensor([source]))
+    assert [watch.tick(), watch.tick()] == [[("total", None)], [("shares", "2024-01-01")]]
+    outside.append(events(2))
+    watch.settle()
+    assert pipeline.rows("shares", "id", "total") == [(1, 1), (2, 3)]
+
+
+def test_a_key_that_a_merge_moves_leaves_its_old_partition_downstream(pipeline, outside):
+    source = lake_source("events", uri=outside.uri, partition_expr="at")
+    latest = lake_asset(name="latest", mode="merge", primary_key="id", sequence_by="at", **BY_DAY)(
+        lambda events: events
+    )
+    copy = lake_view(name="copy", **BY_DAY)(lambda latest: latest)
+    watch = Watch(pipeline, [source, latest], build_lake_sensor([source]))
+    watch.settle()
+    cursor, watch = watch.cursor, Watch(pipeline, [source, latest, copy], build_lake_sensor([source]))
+    watch.cursor = cursor
+    assert watch.tick() == [("copy", "2024-01-01")]
+    outside.append(events(2).with_columns(id=pl.lit(1, pl.Int64)))
+    watch.settle()
+    assert [at.day for (at,) in pipeline.rows("copy", "at")] == [2]
+
+
+def test_late_data_carries_forward_through_a_running_total(pipeline, outside):
+    source = lake_source("events", uri=outside.uri, partition_expr="at")
+    before = dg.AssetIn(
+        "running", partition_mapping=dg.TimeWindowPartitionMapping(start_offset=-1, end_offset=-1)
+    )
+    days = dg.DailyPartitionsDefinition("2024-01-01", "2024-01-04")
+
+    @lake_asset(partitions_def=days, partition_expr="at", ins={"before": before})
+    def running(events: pl.DataFrame, before: pl.DataFrame | None):
+        return events.select(pl.first("at"), pl.sum("id") + (0 if before is None else before["id"].sum()))
+
+    outside.append(events(2, 3))
+    watch = Watch(pipeline, [source, running], build_lake_sensor([source]))
+    assert watch.tick() == [("running", "2024-01-01")]
+    watch.settle()
+    outside.append(events(2))
+    watch.settle()
+    assert pipeline.rows("running", "id") == [(1,), (5,), (8,)]

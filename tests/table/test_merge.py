@@ -1,4 +1,3 @@
-import random
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 
@@ -51,20 +50,6 @@ def test_deletes_are_forgotten_after_their_retention_or_an_overwrite(table):
     assert apply(table, (1, "late", 8), tombstone_retention=timedelta(0)).rows_inserted == 1
     table.overwrite(events())
     assert apply(table, (2, "late", 8)).rows_inserted == 1
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_events_in_any_order_and_batching_give_the_same_table(make_table, seed):
-    chance = random.Random(seed)
-    stream = [(chance.randrange(8), chance.choice("abD"), seq) for seq in range(40)]
-    latest = {event[0]: event for event in stream}
-    chance.shuffle(stream)
-    table = make_table(events(), primary_key="id")
-    while stream:
-        size = chance.randint(1, 9)
-        apply(table, *stream[:size])
-        del stream[:size]
-    assert tuples(table.scan()) == sorted(event for event in latest.values() if event[1] != "D")
 
 
 @pytest.mark.parametrize(

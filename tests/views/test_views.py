@@ -95,15 +95,25 @@ def test_incremental_queries_follow_any_history(pipeline, source, name):
 
 OUTSIDE = pl.LazyFrame({"g": ["a", "b"], "label": ["A", "B"]})
 FULL = {
-    "max": (lambda rows: rows.group_by("g").agg(n.max()), "not a plain sum", True),
-    "total": (lambda rows: rows.select(n.sum()), "other rows", True),
+    "grand max": (lambda rows: rows.select(n.max()), "other rows", True),
+    "unsorted last": (
+        lambda rows: rows.select("g", "id").unique("id", keep="last"),
+        "Put a `sort` before it",
+        True,
+    ),
+    "two windows": (
+        lambda rows: rows.select("id", n.sum().over("g"), x=n.max().over("id")),
+        "share no key",
+        True,
+    ),
+    "cross": (
+        lambda rows: rows.select("id").join(rows.select("g").unique(), how="cross"),
+        "how='cross'",
+        True,
+    ),
     "constant": (lambda rows: rows.select(one=pl.lit(1)), "one row for the whole input", True),
-    "window": (lambda rows: rows.select("id", n.sum().over("g")), "other rows", True),
-    "share": (lambda rows: rows.group_by("g").agg((n - n.mean()).sum()), "not a plain sum", True),
-    "unique": (lambda rows: rows.select("g", "n").unique(), "`unique`", True),
     "top": (lambda rows: rows.sort("id", descending=True).head(3), "`head`", True),
     "fill": (lambda rows: rows.select("id", "n").fill_null(strategy="max"), "`fill_null`", True),
-    "self join": (lambda rows: rows.select("id").join(rows.select(id="n"), on="id"), "`join`", True),
     "outside": (lambda rows: rows.join(OUTSIDE, on="g"), "from outside", False),
     "reversed": (lambda rows: OUTSIDE.join(rows, on="g"), "LazyFrame methods alone", False),
     "concat": (lambda rows: pl.concat([rows, rows]).filter(n > 0), "LazyFrame methods alone", False),

@@ -1,0 +1,205 @@
+"""Keep every version of each key, with the span in which it held: a slowly changing dimension of type 2.
+
+A key's rows are a function of all its events. Most events can be read back from the rows. The others, which
+changed no tracked column or deleted nothing, are kept as state, since a late event may yet fall between them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+
+import polars as pl
+import pyarrow as pa
+
+from dagster_lake.model.commit import Edit
+from dagster_lake.model.definition import Definition
+from dagster_lake.model.errors import InputError, SchemaError
+from dagster_lake.model.predicate import Where, condition
+from dagster_lake.model.schema import (
+    CHANGE_COLUMNS,
+    CHANGE_TYPE,
+    column,
+    columns,
+    listed,
+    polars_schema,
+    project,
+)
+from dagster_lake.model.slice import Slice
+from dagster_lake.table.commit_loop import Attempt
+from dagster_lake.table.conforming import typed
+from dagster_lake.table.inserts import FrameWrite, clear
+from dagster_lake.table.locating import PLACE, KeyFinder, read_placed_at
+from dagster_lake.table.merge_source import IS_DELETE, check_ordered
+from dagster_lake.table.multisets import join_on, without
+from dagster_lake.table.patch import patched
+from dagster_lake.table.reading import collect
+from dagster_lake.table.rows import Rows
+from dagster_lake.table.schema_fit import SchemaMode
+from dagster_lake.table.state_files import STATE, read_state
+from dagster_lake.table.tombstones import DEFAULT_RETENTION
+
+VALID_FROM, VALID_TO = "valid_from", "valid_to"
+
+_EVENTS = f"{STATE}events"
+_AT, _ARRIVED, _RUN = "_lake_at", "_lake_arrived", "_lake_run"
+
+
+@dataclass(frozen=True)
+class HistoryRule:
+    on: Sequence[str] | None
+    sequence_by: str
+    delete_when: Where | None = None
+    track: Sequence[str] | None = None
+    retention: timedelta = DEFAULT_RETENTION
+
+
+class HistoryMerge(FrameWrite):
+    def __init__(
+        self, uri: str, rows: Rows, rule: HistoryRule, schema_mode: SchemaMode, *, replaces_rows: bool = False
+    ) -> None:
+        super().__init__(rows.schema, schema_mode, replaces_rows=replaces_rows)
+        if taken := {VALID_FROM, VALID_TO} & set(rows.schema.names):
+            raise SchemaError(
+                f"the frame has the column {listed(sorted(taken))}, which the history sets. Rename it."
+            )
+        self._rule = rule
+        self._finder = KeyFinder(uri)
+        self._sequence = project(rows.schema, [rule.sequence_by]).field(0)
+        self._is_delete = (
+            pl.lit(False)
+            if rule.delete_when is None
+            else condition(rule.delete_when, polars_schema(rows.schema))
+        )
+        self._source = collect(typed(rows.batches, rows.schema), rows.schema)
+
+    def edit(self, attempt: Attempt) -> Edit:
+        definition = attempt.layout.definition
+        schema, key = definition.schema, self._key(definition)
+        fresh, stored, slices = self._events(schema, key), collect([], schema, **PLACE), list[Slice]()
+        if attempt.base and not self.replaces_rows:
+            slices, found = self._finder.find(
+                attempt.base, fresh.select(columns(key)).unique(), project(schema, key)
+            )
+            stored = collect(read_placed_at(found, slices, schema), schema, **PLACE)
+        known = self._remembered(attempt, fresh.clear())
+        own = join_on(known, fresh, key, "semi")
+        # Of events at one sequence value, the last to arrive counts.
+        events = pl.concat(
+            [*self._read_back(stored.select(columns(schema.names))), own, fresh], how="diagonal"
+        )
+        events = events.unique([*columns(key), _AT], keep="last", maintain_order=True).sort(_AT)
+        rows, hidden = self._versions(events, key, self._tracked(schema, key), schema)
+
+        edit = patched(
+            attempt, slices, without(stored, rows, schema.names), without(rows, stored, schema.names)
+        )
+        hidden = hidden.select(columns(known.columns)).with_columns(
+            pl.col(_ARRIVED).fill_null(datetime.now(UTC))
+        )
+        compared = [name for name in known.columns if name != _ARRIVED]
+        if hidden.height != own.height or without(hidden, own, compared).height:
+            edit.records[_EVENTS] = attempt.write_state(
+                pl.concat([join_on(known, fresh, key, "anti"), hidden])
+            )
+        if self.replaces_rows:
+            clear(attempt, edit)
+        return edit
+
+    def _stored_part(self, existing: Definition | None) -> pa.Schema:
+        steering = set(CHANGE_COLUMNS)
+        if existing is not None:
+            steering |= {self._rule.sequence_by, *self._is_delete.meta.root_names()}
+            steering -= set(existing.schema.names)
+        span = (pa.field(name, self._sequence.type) for name in (VALID_FROM, VALID_TO))
+        return pa.schema([*(field for field in self._frame_schema if field.name not in steering), *span])
+
+    def _key(self, definition: Definition) -> list[str]:
+        key = [name for name in self._rule.on or definition.primary_key if name != VALID_FROM]
+        if not key:
+            raise InputError(
+                "a history needs a key, and the table has no primary key. Name the columns in `on`."
+            )
+        return project(self._frame_schema, key).names
+
+    def _tracked(self, schema: pa.Schema, key: Sequence[str]) -> list[str]:
+        if self._rule.track is not None:
+            return project(schema, self._rule.track).names
+        others = {*key, VALID_FROM, VALID_TO, self._rule.sequence_by}
+        return [name for name in schema.names if name not in others]
+
+    def _events(self, schema: pa.Schema, key: Sequence[str]) -> pl.DataFrame:
+        source, sequence = self._source, self._rule.sequence_by
+        is_delete = self._is_delete.fill_null(False)
+        if CHANGE_TYPE in source.columns and CHANGE_TYPE not in schema.names:
+            if sequence not in CHANGE_COLUMNS:
+                raise InputError(
+                    f"a deleted row in `.frame` has its old {sequence!r}, not the time of its delete. "
+                    'Use sequence_by="_commit_timestamp", or pass events with `delete_when`.'
+                )
+            source = source.filter(pl.col(CHANGE_TYPE) != "update_preimage")
+            source = source.sort(pl.col(CHANGE_TYPE) != "delete", maintain_order=True)
+            is_delete |= pl.col(CHANGE_TYPE) == "delete"
+        check_ordered(source, key, sequence)
+        [rows] = typed([source], schema)
+        kinds = {
+            name: kind for name, kind in polars_schema(schema).items() if name not in (VALID_FROM, VALID_TO)
+        }
+        marks = source.with_columns(
+            column(sequence).cast(polars_schema(schema)[VALID_FROM]).alias(_AT), is_delete.alias(IS_DELETE)
+        )
+        events = pl.concat([pl.DataFrame(schema=kinds), rows], how="diagonal").hstack(
+            marks.select(_AT, IS_DELETE)
+        )
+        # A delete's other values are of no use, and must not be kept.
+        blanks = (
+            pl.when(~pl.col(IS_DELETE)).then(column(name)).alias(name) for name in kinds if name not in key
+        )
+        return events.with_columns(*blanks, pl.lit(datetime.now(UTC)).alias(_ARRIVED))
+
+    def _remembered(self, attempt: Attempt, empty: pl.DataFrame) -> pl.DataFrame:
+        if not attempt.base or self.replaces_rows or (number := attempt.base.records.get(_EVENTS)) is None:
+            return empty
+        stored = read_state(attempt.store, number).filter(
+            pl.col(_ARRIVED) > datetime.now(UTC) - self._rule.retention
+        )
+        return (
+            pl.concat([empty, stored], how="diagonal_relaxed")
+            .select(columns(empty.columns))
+            .cast(empty.schema)
+        )
+
+    def _read_back(self, rows: pl.DataFrame) -> list[pl.DataFrame]:
+        """A row tells of its end, which the next row's start overrides, and of its first and last events."""
+        ends = rows.filter(pl.col(VALID_TO).is_not_null()).with_columns(
+            pl.col(VALID_TO).alias(_AT), pl.lit(True).alias(IS_DELETE)
+        )
+        times = [VALID_FROM, *({self._rule.sequence_by} & set(rows.columns))]
+        starts = (
+            rows.with_columns(
+                column(name).cast(rows.schema[VALID_FROM]).alias(_AT), pl.lit(False).alias(IS_DELETE)
+            )
+            for name in times
+        )
+        own = [pl.col(_AT).cast(rows.schema[name]).alias(name) for name in times[1:]]
+        return [each.drop(VALID_FROM, VALID_TO).drop_nulls(_AT).with_columns(own) for each in (ends, *starts)]
+
+    def _versions(
+        self, events: pl.DataFrame, key: Sequence[str], tracked: Sequence[str], schema: pa.Schema
+    ) -> tuple[pl.DataFrame, pl.DataFrame]:
+        """The rows, and the events that they do not tell."""
+        by_key = columns(key)
+        is_first = pl.int_range(pl.len()).over(by_key) == 0
+        differs = (
+            column(name).ne_missing(column(name).shift().over(by_key)) for name in [IS_DELETE, *tracked]
+        )
+        events = events.with_columns(pl.any_horizontal(is_first, *differs).alias(_RUN))
+        events = events.with_columns(pl.col(_RUN).cum_sum().over(by_key))
+        by_run = [*by_key, pl.col(_RUN)]
+        # Untracked columns have the values of a version's last event.
+        runs = events.with_columns(pl.col(_AT).first().over(by_run).alias(VALID_FROM)).unique(
+            by_run, keep="last", maintain_order=True
+        )
+        rows = runs.with_columns(pl.col(VALID_FROM).shift(-1).over(by_key).alias(VALID_TO)).remove(IS_DELETE)
+        return rows.select(columns(schema.names)), events.filter(
+            pl.col(IS_DELETE) | (pl.len().over(by_run) > 1)
+        )
