@@ -93,7 +93,7 @@ def page():
 
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1900, "height": 1050})
+        page = browser.new_page(viewport={"width": 2400, "height": 2000})
         page.set_default_timeout(60_000)
         page.route(lambda url: not url.startswith("http://127.0.0.1:"), lambda route: route.abort())
         yield page

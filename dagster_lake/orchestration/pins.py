@@ -1,11 +1,13 @@
 """Which version of an input a step reads."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import datetime
+from functools import cache
 
 import dagster as dg
 
+from dagster_lake.model.commit import Commit
 from dagster_lake.model.errors import InputError, VersionNotFoundError
 from dagster_lake.model.format import TableState
 from dagster_lake.orchestration.options import InputOptions, suggestion
@@ -35,7 +37,7 @@ def pinned_state(
         if (recorded := _version_of(event)) is not None:
             return resolve_state(access, recorded, None), "upstream"
         # It wrote the table by hand.
-        return _current_at(access, datetime.fromtimestamp(event.timestamp, UTC)), "upstream"
+        return _newest(access, lambda commit: commit.timestamp.timestamp() <= event.timestamp), "upstream"
     if tags.as_of:
         return resolve_state(access, None, tags.as_of), "user"
     return _at_start(access, key, step), None
@@ -56,28 +58,32 @@ def _check_keys(step: Step, tags: RunTags) -> None:
 
 
 def _at_start(access: Access, key: dg.AssetKey, step: Step) -> TableState:
-    started, head = step.started, access.head()
-    state = _current_at(access, started)
-    if state.version == head.version:
-        return state
-    # The table's clock may run ahead of Dagster's. What Dagster knew of by then was there by then.
-    instance, earlier = (
-        step.context.instance,
-        dg.AssetRecordsFilter(key, before_timestamp=started.timestamp()),
-    )
-    for fetch in (instance.fetch_materializations, instance.fetch_observations):
-        for record in fetch(earlier, limit=1).records:
-            if (version := _version_of(record)) is not None:
-                with suppress(VersionNotFoundError):
-                    state = max(state, resolve_state(access, version, None), key=lambda each: each.order)
-    return state
+    started = step.started
+
+    @cache
+    def known() -> set[int | None]:
+        """The table's clock may run ahead of Dagster's. What Dagster knew of by then was there by then."""
+        instance, earlier = (
+            step.context.instance,
+            dg.AssetRecordsFilter(key, before_timestamp=started.timestamp()),
+        )
+        fetches = instance.fetch_materializations, instance.fetch_observations
+        return {_version_of(record) for fetch in fetches for record in fetch(earlier, limit=1).records}
+
+    return _newest(access, lambda commit: commit.timestamp <= started or commit.version in known())
 
 
-def _current_at(access: Access, moment: datetime) -> TableState:
-    try:
-        return resolve_state(access, None, moment)
-    except VersionNotFoundError:
-        return access.head()  # It was made or copied since, or has expired since.
+def _newest(access: Access, was_there: Callable[[Commit], bool]) -> TableState:
+    """Along the head's own history, so that a version which was rolled back is never chosen."""
+    head = access.head()
+    commit = next(filter(was_there, access.format.commits(head)), None)
+    with suppress(VersionNotFoundError):
+        return (
+            head
+            if commit is None or commit.version == head.version
+            else resolve_state(access, commit.version, None)
+        )
+    return head  # It has expired since.
 
 
 def _upstream_event(step: Step, key: dg.AssetKey) -> dg.EventLogRecord | None:

@@ -14,9 +14,8 @@ from dagster_lake.views.planning import final_recompute
 from dagster_lake.views.recording import replay
 
 
-def widened(source: Source, used: Sequence[str], rows: pl.LazyFrame) -> pl.LazyFrame:
+def widened(schema: pl.Schema, used: Sequence[str], rows: pl.LazyFrame) -> pl.LazyFrame:
     """The query names columns that it never uses, as in `drop`. Nulls stand in for those."""
-    schema = source.scan().collect_schema()
     return rows.select(
         column(name) if name in used else pl.lit(None, kind).alias(name) for name, kind in schema.items()
     )
@@ -25,7 +24,9 @@ def widened(source: Source, used: Sequence[str], rows: pl.LazyFrame) -> pl.LazyF
 def input_changes(source: Source, used: Sequence[str], feed: Feed) -> Delta:
     with concerning(source.access.name):
         kinds = ("delete", "update_preimage"), ("insert", "update_postimage")
-        return Delta(*(widened(source, used, feed.of_kind(*each)).collect() for each in kinds))
+        return Delta(
+            *(widened(source.scan().collect_schema(), used, feed.of_kind(*each)).collect() for each in kinds)
+        )
 
 
 def view_changes(root: Operator, run: Evaluation, stored: pl.LazyFrame) -> Delta:

@@ -14,7 +14,7 @@ from dagster_lake.table.commit_loop import Attempt, Terms, Write, WriteResult
 from dagster_lake.table.cursors import QUERY, Cursors, Source
 from dagster_lake.table.declaration import Declaration
 from dagster_lake.table.expectations import Gate
-from dagster_lake.table.feeds import CommitRange
+from dagster_lake.table.feeds import CommitRange, narrowed
 from dagster_lake.table.inserts import Append, ReplaceWhere
 from dagster_lake.table.patch import Patch
 from dagster_lake.table.refresh import NOTHING_NEW, NoRows, Outcome, RefreshKind, commit_refresh
@@ -191,11 +191,6 @@ class ViewRefresh:
             return Decision("unchanged", NOTHING_NEW, pending)
         if self._plan is None:
             return self._in_full(self._obstacle)
-        # A lookup reads its input at the pin, which must then be where the changes end.
-        if any(
-            commits.until.version != self._sources[name].state.version for name, commits in pending.items()
-        ):
-            return Decision("unchanged", "It reflects a newer input already.")
         if self._is_too_many(sum(map(_known_changes, pending.values()))):
             return self._in_full("So many rows changed that computing it all was cheaper.")
         ways = dict.fromkeys(filter(None, (each.describe() for each in self._plan.walk())))
@@ -224,7 +219,7 @@ class ViewRefresh:
                 )
         if self._is_too_many(sum(side.height for delta in changes.values() for side in delta)):
             return None
-        run = Evaluation(self._scans(), changes, cache(self._state))
+        run = Evaluation(self._scans(pending), changes, cache(self._state))
         base, scope = self._cursors.base, self._terms.scope
         stored = scan_state(self._target.name, base)
         stored = stored.filter(scope.condition(base.definition.schema)) if scope else stored
@@ -234,7 +229,7 @@ class ViewRefresh:
 
     def _rebuild(self, reason: str) -> Outcome:
         self._cursors.start_over()
-        run = Evaluation(self._scans())
+        run = Evaluation(self._scans({}))
         rows = self._gate.checked(Rows.of(self._plan.rows(run) if self._plan else self._result))
         mode, scope = self._policy.schema_mode, self._terms.scope
         if scope:
@@ -243,11 +238,17 @@ class ViewRefresh:
             write = Append(rows, mode, replaces_rows=True)
         return self._commit(write, run.new_states, Decision("full", reason))
 
-    def _scans(self) -> dict[str, pl.LazyFrame]:
-        return {
-            name: widened(self._sources[name], used, self._sources[name].scan())
-            for name, used in self._used.items()
-        }
+    def _scans(self, pending: Mapping[str, CommitRange]) -> dict[str, pl.LazyFrame]:
+        """An input that is pinned behind its cursor is read where its changes end."""
+        scans = {}
+        for name, used in self._used.items():
+            source = self._sources[name]
+            state = pending[name].until if name in pending else source.state
+            rows = narrowed(
+                scan_state(source.access.name, state, source.meter), state, None, source.condition
+            )
+            scans[name] = widened(self._schemas[name], used, rows)
+        return scans
 
     def _state(self, slot: int) -> pl.DataFrame:
         if (number := self._cursors.stored.get(_state_name(slot))) is None:

@@ -2,6 +2,8 @@
 
 import logging
 import time
+from dataclasses import replace
+from datetime import timedelta
 
 import dagster as dg
 import polars as pl
@@ -58,7 +60,14 @@ def test_a_table_whose_clock_runs_ahead_is_read_as_dagster_last_knew_it(pipeline
     )
     first = int(pipeline.run(upstream)["upstream"]["version"])
     pipeline.run(upstream)
-    monkeypatch.setattr(type(pipeline.lake.table("upstream")._access.format), "version_at", lambda *_: first)
+    kind = type(pipeline.lake.table("upstream")._access.format)
+    real = kind.commits
+
+    def commits(*arguments):
+        for commit in real(*arguments):
+            yield replace(commit, timestamp=commit.timestamp + timedelta(hours=commit.version != first))
+
+    monkeypatch.setattr(kind, "commits", commits)
     pipeline.run(upstream, reader, select=[reader])
     assert len(pipeline.rows("reader")) == 2
 

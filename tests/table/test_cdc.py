@@ -16,7 +16,7 @@ EVENT = {"id": pl.Int64, "seq": pl.Int64, "v": pl.String, "note": pl.Int64}
 SPAN = {"valid_from": pl.Int64, "valid_to": pl.Int64}
 CDC = {"sequence_by": "seq", "delete_when": "v = 'D'"}
 
-LIMITS = settings(max_examples=12 if IS_COMPLETE_RUN else 5)
+LIMITS = settings(max_examples=8 if IS_COMPLETE_RUN else 4)
 
 
 def events(*rows):

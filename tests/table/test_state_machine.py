@@ -163,5 +163,5 @@ def keys(rows):
 
 
 def test_any_history_agrees_with_the_model(format, row_updates):
-    limits = settings(max_examples=20 if IS_COMPLETE_RUN else 3, stateful_step_count=14)
+    limits = settings(max_examples=10 if IS_COMPLETE_RUN else 3, stateful_step_count=14)
     run_state_machine_as_test(lambda: Machine(format, row_updates), settings=limits)

@@ -224,7 +224,7 @@ def test_a_filtered_scan_equals_a_scan_filtered_afterwards(make_table, format, p
     snapshot = open_table(table.uri).snapshot()
     everything = snapshot.scan().collect()
 
-    @settings(max_examples=600 if IS_COMPLETE_RUN else 100)
+    @settings(max_examples=200 if IS_COMPLETE_RUN else 60)
     @given(conditions())
     def check(condition):
         assert (

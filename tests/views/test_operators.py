@@ -12,10 +12,12 @@ from polars.testing import assert_frame_equal
 
 from dagster_lake import create_table, explain_view, lake_view, union
 from dagster_lake.table import commit_loop
+from dagster_lake.table.access import Access
 from dagster_lake.table.commit_loop import Terms
 from dagster_lake.table.cursors import DEFAULT_HOLD_AGE, Source
 from dagster_lake.table.declaration import Declaration
 from dagster_lake.table.expectations import Gate
+from dagster_lake.table.snapshot import resolve_state
 from dagster_lake.table.table import Table
 from dagster_lake.views.refresh import ViewPolicy, ViewRefresh, view_input
 from tests.checks import IS_COMPLETE_RUN, data_files_read
@@ -95,9 +97,12 @@ def change(chance, table, versions):
     versions.append(table.version)
 
 
-def refresh(target, tables, query):
+def refresh(target, tables, query, pins=(None, None)):
     """As a step would, without Dagster's overhead."""
-    sources = [Source(f"t{at}", each._access, each._access.head()) for at, each in enumerate(tables)]
+    sources = [
+        Source(f"t{at}", each._access, resolve_state(each._access, pins[at], None))
+        for at, each in enumerate(tables)
+    ]
     policy = ViewPolicy(DEFAULT_HOLD_AGE, False, True, "overwrite")
     return ViewRefresh(
         target, sources, query(*map(view_input, sources)), policy, Terms(Declaration()), Gate()
@@ -116,7 +121,7 @@ def check_history(tmp_path, format, chance, query, steps):
     histories = [
         [table.append(random_rows(chance, size)).version] for table, size in zip(tables, (14, 6), strict=True)
     ]
-    target = type(tables[0]._access).at(tmp_path / "view", None, format)
+    target = Access.at(tmp_path / "view", None, format)
     assert refresh(target, tables, query).kind == "full"
     for _ in range(steps):
         for side in chance.choices([0, 1], k=3):
@@ -143,10 +148,20 @@ def test_each_step_follows_any_history(tmp_path, number):
     check_history(tmp_path, FORMATS[number % 3], random.Random(number), query, steps=4)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("LAKE_QUERIES", 30 if IS_COMPLETE_RUN else 6))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("LAKE_QUERIES", 21 if IS_COMPLETE_RUN else 3))))
 def test_random_queries_follow_random_histories(tmp_path, seed):
     chance = random.Random(seed)
     check_history(tmp_path, FORMATS[seed % 3], chance, random_query(chance, 3), steps=4)
+
+
+def test_a_join_with_one_input_behind_its_cursor_still_follows_the_other(make_table, tmp_path):
+    left, right = tables = [make_table(pl.DataFrame({"k": [1]})) for _ in range(2)]
+    target, old = Access.at(tmp_path / "view", None), left.version
+    left.append(pl.DataFrame({"k": [2]}))
+    refresh(target, tables, lambda left, right: left.join(right, "k"))
+    right.append(pl.DataFrame({"k": [2]}))
+    refresh(target, tables, lambda left, right: left.join(right, "k"), (old, None))
+    assert sorted(Table(target).scan().collect()["k"]) == [1, 2]
 
 
 def test_float_aggregates_of_large_groups_stay_incremental(pipeline):

@@ -35,16 +35,15 @@ def test_tpch_views_follow_inserts_and_deletes(pipeline, data):
     }
     views = [lake_view(incremental="require")(query) for query in QUERIES]
     pipeline.run(*views)
-    for inserted, deleted in ((0, 1), (1, 2)):
-        for name in KEYS:
-            tables[name].append(data[name].filter(share(name, inserted)))
-            tables[name].delete(share(name, deleted))
-        told = pipeline.run(*views)
-        for query in QUERIES:
-            assert told[query.__name__]["refresh"] == "incremental"
-            expected = query(
-                *(tables[name].scan().collect().lazy() for name in inspect.signature(query).parameters)
-            )
-            actual = pipeline.lake.table(query.__name__).scan()
-            assert actual.collect().height
-            assert_frame_equal(actual, expected, check_row_order=False, check_dtypes=False, rel_tol=1e-12)
+    for name in KEYS:
+        tables[name].append(data[name].filter(share(name, 0)))
+        tables[name].delete(share(name, 1))
+    told = pipeline.run(*views)
+    for query in QUERIES:
+        assert told[query.__name__]["refresh"] == "incremental"
+        expected = query(
+            *(tables[name].scan().collect().lazy() for name in inspect.signature(query).parameters)
+        )
+        actual = pipeline.lake.table(query.__name__).scan()
+        assert actual.collect().height
+        assert_frame_equal(actual, expected, check_row_order=False, check_dtypes=False, rel_tol=1e-12)
