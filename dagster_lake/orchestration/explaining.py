@@ -1,5 +1,6 @@
 """Say how a view would refresh, without running it."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,6 +44,12 @@ def explain_view(view: dg.AssetsDefinition, lake: LakeResource, **arguments: Any
                 sources.append(Source(each.name, access, state, None, options.columns, options.where))
         function: Any = view.op.compute_fn.decorated_fn  # type: ignore[union-attr]
         expectations: Sequence[Any] = getattr(function, EXPECTATIONS, ())
+        try:
+            inspect.signature(function).bind(**dict.fromkeys(each.name for each in sources), **arguments)
+        except TypeError as error:
+            raise InputError(
+                f"its function cannot be called: {error}. Pass that to `explain_view` by name."
+            ) from error
         result = (function.__wrapped__ if expectations else function)(
             **{each.name: view_input(each) for each in sources}, **arguments
         )

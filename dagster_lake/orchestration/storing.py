@@ -95,7 +95,7 @@ class Target(AssetTable):
             inputs.origins = view.origins()
             return view.run()
         if not follows_changes:
-            return self._store_whole(gate.checked(Rows.of(result)), terms)
+            return self._store_whole(result, gate, terms)
         if tags.full_refresh and not options.allow_full_refresh:
             step.context.log.warning(
                 f"{self.key.to_user_string()} has allow_full_refresh=False, and keeps its rows."
@@ -105,19 +105,20 @@ class Target(AssetTable):
             return refresh.commit(NoRows(), terms)
         by_commit = any(inputs.sources[name].kind == "all" for name in inputs.changes)
         write = self._write(
-            gate.checked(Rows.of(result)),
+            result,
+            gate,
             refresh.rebuilt if self.scope else refresh.kind == "full",
             by_commit=by_commit,
         )
         self._check_nothing_overlooked(inputs)
         return refresh.commit(write, terms)
 
-    def _store_whole(self, rows: Rows, terms: Terms) -> Outcome:
+    def _store_whole(self, result: Frame, gate: Gate, terms: Terms) -> Outcome:
         overwrites = self.options.mode == "overwrite"
         kind: RefreshKind = "full" if overwrites else "incremental"
         written = commit(
             self.access,
-            self._write(rows, overwrites and (self.scope or True)),
+            self._write(result, gate, overwrites and (self.scope or True)),
             replace(terms, refresh=kind),
         )
         if not written.committed:
@@ -130,12 +131,15 @@ class Target(AssetTable):
         }
         return Outcome(written, kind, f"The function's rows {done[self.options.mode]}.")
 
-    def _write(self, rows: Rows, replaces: Scope | bool | None, *, by_commit: bool = False) -> Write:
+    def _write(
+        self, result: Frame, gate: Gate, replaces: Scope | bool | None, *, by_commit: bool = False
+    ) -> Write:
         """`replaces` is some partitions, or whether it is the whole table."""
         replaces_rows, replaced = replaces is True, replaces if isinstance(replaces, Scope) else None
         schema_mode = self.options.schema_mode or "strict"
         if schema_mode == "overwrite" and not replaces_rows:
             schema_mode = "strict"  # The schema can be replaced only along with the rows.
+        rows = gate.checked(Rows.of(result))
         if self.options.mode == "scd2":
             return HistoryMerge(
                 self.access.name, rows, self.options.history_rule, schema_mode, replaces_rows=replaces_rows
@@ -144,7 +148,7 @@ class Target(AssetTable):
             return Merge(
                 self.access.name,
                 rows,
-                replace(self.options.merge_rule, by_commit=by_commit),
+                replace(self.options.merge_rule, by_commit=by_commit, withheld=gate.withheld),
                 schema_mode,
                 replaces_rows=replaces_rows,
                 within=self.scope,

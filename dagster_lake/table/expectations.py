@@ -69,11 +69,9 @@ class Gate:
         self._start()
 
     def filters(self, schema: pl.Schema) -> list[pl.Expr]:
-        """The conditions that decide which rows are stored."""
+        """The conditions that every stored row has met."""
         return [
-            condition(each.condition, schema)
-            for each in self.expectations
-            if each.on_violation in ("drop", "quarantine")
+            condition(each.condition, schema) for each in self.expectations if each.on_violation != "warn"
         ]
 
     def passed(self, rows: pl.DataFrame) -> pl.DataFrame:
@@ -101,6 +99,8 @@ class Gate:
     def _start(self) -> None:
         self.tallies = {each.name: Tally() for each in self.expectations}
         self.quarantined: list[pl.DataFrame] = []
+        self.withheld: list[pl.DataFrame] = []
+        """Of a merge: all rows that were left out."""
 
     def _judged(self, rows: pl.DataFrame) -> pl.DataFrame:
         is_judged = (
@@ -131,7 +131,9 @@ class Gate:
         if (aside := breaking("quarantine")).any():
             names = pl.concat_list(pl.when(name).then(pl.lit(name)) for name in breaks).list.drop_nulls()
             self.quarantined.append(rows.with_columns(broken.select(names.alias(VIOLATIONS))).filter(aside))
-        return rows.filter(~breaking("drop", "quarantine"))
+        is_left_out = breaking("drop", "quarantine")
+        self.withheld += [rows.filter(is_left_out)] if self._merges else []
+        return rows.filter(~is_left_out)
 
     def _finish(self) -> None:
         """At the end, so that the counts are whole."""

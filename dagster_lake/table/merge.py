@@ -60,6 +60,8 @@ class MergeRule:
     update_columns: Sequence[str] | None = None
     insert_only: bool = False
     delete_missing: bool = False
+    withheld: Sequence[pl.DataFrame] = ()
+    """Rows of the snapshot that were kept from the merge. Their keys are not missing."""
 
     def __post_init__(self) -> None:
         if self.insert_only and (
@@ -221,6 +223,7 @@ class Merge(FrameWrite):
             return rows_where(attempt.base, schema, self._replaced.condition(schema))
         if not self._rule.delete_missing:
             return {}
+        keys = pl.concat([keys, *typed(self._rule.withheld, project(schema, keys.columns))])
         inside = self._within.condition(schema) if self._within else pl.lit(True)
         slices, read = matching_slices(attempt.base, inside), project(schema, self._guiding(keys.columns))
         selections = [Selection(piece) for piece in slices]

@@ -7,10 +7,12 @@ from itertools import count
 
 import polars as pl
 
+from dagster_lake.views.division import steady
 from dagster_lake.views.fingerprint import NotIncrementalError
 from dagster_lake.views.operators import Join, Operator, Recompute, RowWise, Scan, Sums, Union
 from dagster_lake.views.recording import UNION, Query, Step, query_of, replay
 from dagster_lake.views.steps import (
+    breaks_ties,
     expressions,
     flat,
     kept_columns,
@@ -36,6 +38,8 @@ class _Order:
     """The columns that those steps leave as they are."""
     keys: Sequence[pl.Expr] | None = None
     """If some of them work by keys: those that they share."""
+    is_lost: bool = False
+    """The rows have an order that those steps do not give."""
 
 
 def plan_query(query: Query, schemas: Mapping[str, pl.Schema]) -> Operator:
@@ -94,11 +98,20 @@ class _Planner:
             unit = [step]
             while unit[-1].method in {"group_by", "having", "group_by_dynamic", "rolling"}:
                 unit.append(next(steps))
+            if step.method != "join":
+                unit = [
+                    Step(each.method, steady(each.args, node.schema), steady(each.kwargs, node.schema))
+                    for each in unit
+                ]
             try:
                 node, order = self._extended(node, order, tuple(unit))
             except NotIncrementalError:
                 start, before = (order.start, order.steps) if order else (node, ())
-                if not start.is_from_state or any(map(query_of, flat([step.args, step.kwargs]))):
+                if (
+                    not start.is_from_state
+                    or (order and order.is_lost)
+                    or any(map(query_of, flat([step.args, step.kwargs])))
+                ):
                     raise
                 # Groups are few and at hand, so anything can be worked out from all of them.
                 node = Recompute(_after(unit, node.schema), (start,), (*before, *unit), (), needs_order=True)
@@ -112,13 +125,14 @@ class _Planner:
         if step.method == "sort":
             return node, _sorted(node, order, step)
         if step.method == "join":
-            return self._join(node, step), None
+            return self._join(node, step)
         if step.method == UNION:
-            inputs = [node, *map(self._input, step.args)]
+            inputs = [node, *(self._input(each) for each in step.args)]
             schema = pl.concat(
                 [pl.LazyFrame(schema=each.schema) for each in inputs], **step.kwargs
             ).collect_schema()
-            return Union(schema, inputs, step.kwargs["how"]), None
+            union = Union(schema, inputs, step.kwargs["how"])
+            return union, _lost(union)  # One input comes after the other, if nothing else.
         if step.method == "group_by":
             return self._grouped(node, order, unit)
         if step.method == "unique":
@@ -159,9 +173,9 @@ class _Planner:
         except NotIncrementalError:
             return _keyed(node, order, unit, keys, keeps_order=keeps_order)
         sums = Sums(_after(unit, node.schema), (node,), grouping, next(self._slots))
-        return sums, _Order(order.start, (*order.steps, *unit), set(), ()) if order and keeps_order else None
+        return sums, _lost(sums) if group_by.kwargs.get("maintain_order") else None
 
-    def _join(self, left: Operator, step: Step) -> Operator:
+    def _join(self, left: Operator, step: Step) -> tuple[Operator, _Order | None]:
         bound = inspect.signature(pl.LazyFrame.join).bind(None, *step.args, **step.kwargs)
         bound.apply_defaults()
         options = {name: value for name, value in bound.arguments.items() if name not in ("self", "other")}
@@ -170,14 +184,19 @@ class _Planner:
                 f"its `join` with how={options['how']!r} and validate={options['validate']!r} needs all rows"
             )
         right = self._input(bound.arguments["other"])
+        if (on := options.pop("on")) is not None:
+            options["left_on"] = options["right_on"] = on
+        options |= {
+            side: steady(options[side], each.schema)
+            for side, each in (("left_on", left), ("right_on", right))
+        }
         left_keys, right_keys = (
-            single_keys(
-                list(flat(options[side] if options["on"] is None else options["on"])), each.schema, "join"
-            )
+            single_keys(list(flat(options[side])), each.schema, "join")
             for side, each in (("left_on", left), ("right_on", right))
         )
         joined = pl.LazyFrame(schema=left.schema).join(pl.LazyFrame(schema=right.schema), **options)
-        return Join(joined.collect_schema(), (left, right), options, (left_keys, right_keys))
+        join = Join(joined.collect_schema(), (left, right), options, (left_keys, right_keys))
+        return join, None if options["maintain_order"] in (None, "none") else _lost(join)
 
     def _input(self, frame: object) -> Operator:
         if (query := query_of(frame)) is None:
@@ -187,6 +206,10 @@ class _Planner:
 
 def _after(steps: Sequence[Step], schema: pl.Schema) -> pl.Schema:
     return replay(tuple(steps), pl.LazyFrame(schema=schema)).collect_schema()
+
+
+def _lost(node: Operator) -> _Order:
+    return _Order(node, (), set(), (), is_lost=True)
 
 
 def _row_wise(node: Operator, step: Step) -> RowWise:
@@ -236,10 +259,13 @@ def _keyed(
         and set(key.meta.root_names()) <= order.kept
         and (order.keys is None or any(key.meta.eq(each) for each in order.keys))
     ]
-    later = order and _Order(
-        order.start, (*order.steps, *unit), order.kept & kept_columns(unit[0], node.schema), shared
+    later = order and replace(
+        order, steps=(*order.steps, *unit), kept=order.kept & kept_columns(unit[0], node.schema), keys=shared
     )
-    if not any(sees_order(step, node.schema) for step in unit):
+    # A sort is kept wherever it can be, and left out only before steps that surely do not see it.
+    if not shared and not any(
+        sees_order(step, node.schema) or (order and breaks_ties(step)) for step in unit
+    ):
         return Recompute(
             schema, (node,), unit, keys, any(may_vary(step, node.schema) for step in unit)
         ), later if keeps_order else None

@@ -29,12 +29,11 @@ ROW_WISE = {
 
 _SEES_ORDER = re.compile(
     r'"(First\w*|Last\w*|Implode|Shift\w*|Diff|PctChange|Cum\w+|Rolling\w*|Ewm\w*|Gather\w*|Slice|Arg\w+|Range|Ordinal'
-    r'|Forward|Backward|Interpolate\w*|Reverse|RLE\w*|Rle\w*|Is(First|Last)Distinct|Unique\w*|ConcatVertical|Peak\w+)"'
+    r'|Forward|Backward|Interpolate\w*|Reverse|RLE\w*|Rle\w*|Is(First|Last)Distinct|Unique\w*|ConcatVertical|Peak\w+|IndexOf|Join)"'
 )
 _SETS_ORDER = {"Sort", "SortBy"}
-_ROUNDS = re.compile(
-    r'"(Sum|Mean|Std|Var|Product|Skew|Kurtosis|Correlation|Entropy|Mode|M..By|TopK\w*|Sort\w*|order_by)"'
-)
+_CHOOSES = re.compile(r'"(Mode|M..By|TopK\w*|Sort\w*)"|"order_by":\[')
+_ROUNDS = re.compile(r'"(Sum|Mean|Std|Var|Product|Skew|Kurtosis|Correlation|Entropy)"')
 
 
 def flat(value: object) -> Iterator[object]:
@@ -101,7 +100,7 @@ def window_keys(step: Step, schema: pl.Schema) -> list[pl.Expr] | None:
     ]
     if not shared:
         raise NotIncrementalError(f"the windows of its `{method}` share no key. Give each a step of its own")
-    return single_keys([_expression(key) for key in shared], schema, "over")
+    return single_keys([expression_of(key) for key in shared], schema, "over")
 
 
 def sees_order(step: Step, schema: pl.Schema) -> bool:
@@ -119,12 +118,17 @@ def sees_order(step: Step, schema: pl.Schema) -> bool:
     return is_listing or any(_sees_order(parse_node(each)) for each in expressions(step))
 
 
+def breaks_ties(step: Step) -> bool:
+    """Whether an earlier sort could decide between rows that are equal to the step."""
+    is_choice = step.method == "unique" and (bool(step.args) or step.kwargs.get("subset") is not None)
+    return is_choice or any(_CHOOSES.search(each.meta.serialize(format="json")) for each in expressions(step))
+
+
 def may_vary(step: Step, schema: pl.Schema) -> bool:
     """Whether another order of rows could give another rounding, or another of several equal choices."""
-    is_choice = step.method == "unique" and (bool(step.args) or step.kwargs.get("subset") is not None)
     texts = (each.meta.serialize(format="json") for each in expressions(step))
     return (
-        is_choice
+        breaks_ties(step)
         or step.method in {"sum", "mean"}
         or sees_order(step, schema)
         or any(map(_ROUNDS.search, texts))
@@ -165,30 +169,42 @@ def _windows(expression: pl.Expr, schema: pl.Schema, method: str) -> list[list[A
         ):
             windows.append(node["Over"]["partition_by"])
             name = f"_lake_window_{len(windows)}"
-            kinds[name] = pl.LazyFrame(schema=schema).select(_expression(node)).collect_schema().dtypes()[0]
+            kinds[name] = pl.LazyFrame(schema=schema).select(expression_of(node)).collect_schema().dtypes()[0]
             return {"Column": name}
         return {key: without_windows(inner) for key, inner in node.items()}
 
     try:
         rest = without_windows(parse_node(expression))
-        if windows and is_row_wise(_expression(rest), pl.Schema(kinds)):
+        if windows and is_row_wise(expression_of(rest), pl.Schema(kinds)):
             return windows
     except (pl.exceptions.PolarsError, IndexError):
         pass  # It is not understood, which is the error below.
     raise NotIncrementalError(f"`{expression}` in `{method}` depends on other rows than its own")
 
 
-def _expression(node: Any) -> pl.Expr:
+def expression_of(node: Any) -> pl.Expr:
     return pl.Expr.deserialize(io.StringIO(json.dumps(node)), format="json")
 
 
 def _sets_order(node: Any) -> bool:
-    inner = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
-    is_own = isinstance(node, dict) and (not _SETS_ORDER.isdisjoint(node) or bool(node.get("order_by")))
-    return is_own or any(map(_sets_order, inner))
+    """Whether its values come in an order of its own choosing."""
+    while isinstance(node, dict) and "Alias" in node:
+        node = node["Alias"][0]
+    return isinstance(node, dict) and not _SETS_ORDER.isdisjoint(node)
 
 
 def _sees_order(node: Any) -> bool:
-    return bool(
-        _SEES_ORDER.search(re.sub(r'"(Column|String)": "[^"]*"', "", json.dumps(node)))
-    ) and not _sets_order(node)
+    if isinstance(node, list):
+        return any(map(_sees_order, node))
+    if not isinstance(node, dict):
+        return isinstance(node, str) and bool(_SEES_ORDER.fullmatch(f'"{node}"'))
+    if node.keys() & {"Column", "Literal", "Selector"} or node.get("order_by"):
+        return False
+    if "Alias" in node:
+        return _sees_order(node["Alias"][0])
+    for name, inner in node.items():
+        source = inner.get("input", inner) if isinstance(inner, dict) else inner
+        first = source[0] if isinstance(source, list) and source else source
+        if _sees_order(first) if _sets_order(first) else _sees_order(name) or _sees_order(inner):
+            return True
+    return False

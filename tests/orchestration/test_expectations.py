@@ -174,3 +174,13 @@ def test_an_asset_with_expectations_can_be_called_in_a_unit_test():
 def test_a_mistake_is_caught_when_it_is_defined(define, message):
     with pytest.raises(InputError, match=message):
         define()
+
+
+def test_a_bad_row_in_a_snapshot_does_not_delete_the_good_one(pipeline):
+    snapshots = [rows((1, 1), (2, 2), (3, 3)), rows((1, 5), (2, -1))]
+    out = lake_asset(name="out", mode="merge", primary_key="id", delete_missing=True, expect=[POSITIVE])(
+        lambda: snapshots.pop(0)
+    )
+    for _ in range(2):
+        pipeline.run(out)
+    assert pipeline.rows("out") == [(1, 5), (2, 2)]

@@ -10,7 +10,7 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
-from dagster_lake import create_table, explain_view, lake_view, union
+from dagster_lake import InputError, create_table, explain_view, lake_view, union
 from dagster_lake.table import commit_loop
 from dagster_lake.table.access import Access
 from dagster_lake.table.commit_loop import Terms
@@ -20,7 +20,7 @@ from dagster_lake.table.expectations import Gate
 from dagster_lake.table.snapshot import resolve_state
 from dagster_lake.table.table import Table
 from dagster_lake.views.refresh import ViewPolicy, ViewRefresh, view_input
-from tests.checks import IS_COMPLETE_RUN, data_files_read
+from tests.checks import IS_COMPLETE_RUN, assert_rows, data_files_read
 from tests.conftest import FORMATS
 
 SCHEMA = {"k": pl.Int64, "g": pl.String, "n": pl.Int64, "x": pl.Float64}
@@ -245,3 +245,54 @@ def test_column_lineage_follows_the_query(pipeline):
         "top_x": ["left.x"],
         "top_k": ["left.k"],
     }
+
+
+@pytest.mark.parametrize("value", [k / 49, k.cast(pl.Float32) / 10, (k / 10) // 0.1, (k * 0.1) % 0.3])
+def test_a_row_that_is_divided_alone_gets_the_value_that_it_had_among_others(make_table, tmp_path, value):
+    table, target = make_table(pl.DataFrame({"k": [49, 3, 35, 98, 7]})), Access.at(tmp_path / "view", None)
+    query = lambda rows: rows.group_by(y=value).agg(pl.len(), pl.sum("k")).with_columns(pl.col("k") / 10)  # noqa: E731
+    refresh(target, [table], query)
+    for write in (
+        lambda: table.delete("k = 49"),
+        lambda: table.append(pl.DataFrame({"k": [3]})),
+        lambda: table.delete("k = 7"),
+    ):
+        write()
+        assert refresh(target, [table], query).kind == "incremental"
+        assert_rows(Table(target).scan(), query(table.scan().collect().rechunk()))
+
+
+def sums(rows):
+    return rows.group_by("k").agg(n.sum())
+
+
+SORTED = {
+    "mixed": (lambda rows: rows.sort(n).group_by("g").agg(k.last() - k.sort().first()), True),
+    "ties": (lambda rows: rows.sort(n).with_columns(k.cum_sum().over("g", order_by=k % 2)), True),
+    "index": (lambda rows: rows.sort(n).group_by("g").agg(k.index_of(4)), True),
+    "any": (lambda rows: rows.sort(n).unique("g", maintain_order=True), True),
+    "own order": (
+        lambda rows: rows.group_by("g").agg(k.sort_by(n).last(), some=n.sort().head(2).sum()),
+        True,
+    ),
+    "half sorted": (lambda rows: rows.group_by("g").agg(k.last() - k.sort().first()), False),
+    "listed": (lambda rows: rows.group_by("g").agg(k.head(2).sort()), False),
+    "joined": (lambda rows: sums(rows).sort(n).join(sums(rows), "k", maintain_order="left").head(3), False),
+    "united": (lambda rows: union(sums(rows).sort(n), sums(rows).sort(k)).with_row_index(), False),
+}
+
+
+@pytest.mark.parametrize("name", SORTED)
+def test_an_order_is_kept_or_the_query_is_not_incremental(tmp_path, name):
+    query, is_incremental = SORTED[name]
+    rows = pl.DataFrame({"k": range(24)}).with_columns(g=k % 3, n=k * 7 % 24)
+    table, target = create_table(tmp_path / "source", rows.schema), Access.at(tmp_path / "view", None)
+    table.append(rows)
+    if not is_incremental:
+        with pytest.raises(InputError, match='incremental="require"'):
+            refresh(target, [table], query)
+        return
+    refresh(target, [table], query)
+    table.delete("k = 7")
+    assert refresh(target, [table], query).kind == "incremental"
+    assert_rows(Table(target).scan(), query(table.scan().collect()))
