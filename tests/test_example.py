@@ -128,8 +128,8 @@ def test_the_ui_shows_lineage_and_metadata(page, web_server, tmp_path):
 
     page.goto(f"{web_server}/assets/orders?view=checks")
     page.get_by_text("plausible_amount").first.wait_for()
-    page.goto(f"{web_server}/assets/revenue?view=lineage&lineageScope=upstream&column=amount")
-    page.get_by_text("decimal128(12, 2)").first.wait_for()  # The column of `orders` that it comes from.
+    page.goto(f"{web_server}/assets/revenue?view=events")
+    page.get_by_text("orders.amount").first.wait_for()
 
     page.goto(f"{web_server}/assets/daily_refunds?view=partitions&partition=2025-01-02")
     page.get_by_text("lake/versions_read").first.wait_for()

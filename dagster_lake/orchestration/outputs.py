@@ -78,15 +78,12 @@ def _report(step: Step, target: Target, outcome: Outcome, preview_rows: int) -> 
         inputs.asset_keys[name].to_user_string(): each.state.version for name, each in inputs.sources.items()
     }
     metadata = reporting.write_metadata(outcome, rows_read, versions)
-    metadata |= reporting.table_metadata(target.access, target.key, state)
+    lineage = {
+        name: [dg.TableColumnDep(inputs.asset_keys[each], column) for each, column in sorted(origins)]
+        for name, origins in inputs.origins.items()
+    }
+    metadata |= reporting.table_metadata(target.access, target.key, state, lineage)
     metadata["dagster/row_count"] = reporting.count(state.row_count())
-    if inputs.origins:
-        metadata["dagster/column_lineage"] = dg.TableColumnLineage(
-            {
-                name: [dg.TableColumnDep(inputs.asset_keys[each], column) for each, column in sorted(origins)]
-                for name, origins in inputs.origins.items()
-            }
-        )
     if preview_rows > 0:
         # A refresh with nothing to do reads no data file, not even for this.
         is_current = outcome.kind == "unchanged" and target.scope is None

@@ -1,7 +1,7 @@
 """What a materialization shows."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -53,12 +53,22 @@ def write_metadata(outcome: Outcome, rows_read: int, versions_read: dict[str, in
     return metadata
 
 
-def table_metadata(access: Access, key: dg.AssetKey, state: TableState) -> dict[str, Any]:
+def table_metadata(
+    access: Access, key: dg.AssetKey, state: TableState, lineage: Mapping[str, Sequence[dg.TableColumnDep]]
+) -> dict[str, Any]:
     definition = state.definition
+    # Only Dagster+ draws column lineage, so it is also told in words.
+    origins = {
+        name: "From "
+        + ", ".join(_cell(f"{each.asset_key.to_user_string()}.{each.column_name}") for each in deps)
+        for name, deps in lineage.items()
+        if deps
+    }
     described = [
         dg.TableColumn(
             field.name,
             type_name(field.type),
+            origins.get(field.name),
             constraints=dg.TableColumnConstraints(
                 nullable=field.nullable, other=["primary key"] if field.name in definition.primary_key else []
             ),
@@ -70,6 +80,7 @@ def table_metadata(access: Access, key: dg.AssetKey, state: TableState) -> dict[
         "dagster/table_name": access.format.catalog_name or ".".join(key.path),
         "dagster/uri": dg.MetadataValue.path(access.store.uri),
         "dagster/storage_kind": access.format.icon,
+        **({"dagster/column_lineage": dg.TableColumnLineage(lineage)} if lineage else {}),
     }
 
 

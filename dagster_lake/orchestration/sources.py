@@ -81,6 +81,6 @@ def observed(table: AssetTable, state: TableState) -> tuple[dict[str, Any], str]
     """An observation's metadata and data version."""
     metadata = {
         reporting.VERSION: str(state.version),
-        **reporting.table_metadata(table.access, table.key, state),
+        **reporting.table_metadata(table.access, table.key, state, {}),
     }
     return metadata, reporting.data_version(table.access, state, None)
