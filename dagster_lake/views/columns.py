@@ -78,7 +78,7 @@ def _next_origins(
     if step.method == "unnest":
         unpacked = {origin for name in before.keys() - after.keys() for origin in before[name]}
         return {name: origins or unpacked for name, origins in after.items()}
-    for each in steps if step.method in {"select", "with_columns", "group_by"} else ():
+    for each in (each for each in steps if each.method in {"select", "with_columns", "group_by", "agg"}):
         named = (
             pl.col(value).alias(name) if isinstance(value, str) else value.alias(name)
             for name, value in each.kwargs.items()
@@ -87,7 +87,12 @@ def _next_origins(
         for expression in (*flat(each.args), *named):
             if isinstance(expression, pl.Expr):
                 roots, is_several = expression.meta.root_names(), expression.meta.has_multiple_outputs()
-                for name in frame.select(expression).collect_schema().keys() & after.keys():
+                made = (
+                    frame.select(expression).collect_schema()
+                    if is_several
+                    else [expression.meta.output_name(raise_if_undetermined=False)]
+                )
+                for name in after.keys() & set(made):
                     # A selector's outputs are named after its columns, with a prefix or a suffix at most.
                     selected = sorted((old for old in before if is_several and old in name), key=len)[-1:]
                     after[name] = {origin for root in (*roots, *selected) for origin in before.get(root, ())}

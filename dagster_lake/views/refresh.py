@@ -6,6 +6,7 @@ from datetime import timedelta
 from functools import cache
 
 import polars as pl
+from polars.exceptions import PolarsError
 
 from dagster_lake.model.commit import Operation
 from dagster_lake.model.errors import GapError, InputError, concerning
@@ -143,7 +144,12 @@ class ViewRefresh:
             )
         rules = [spell_expression(each) for each in self._gate.filters(self._result.collect_schema())]
         self._spelled = spell_query(query) + "".join(rules)
-        plan = plan_query(query, self._schemas)
+        try:
+            plan = plan_query(query, self._schemas)
+        except PolarsError as error:  # If the query itself is at fault, running it says so.
+            raise NotIncrementalError(
+                f"a step cannot be taken apart ({str(error).splitlines()[0]})"
+            ) from error
         self._used = used_columns(query, self._schemas)
         return plan
 

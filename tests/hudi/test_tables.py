@@ -328,7 +328,8 @@ def test_a_file_of_no_instant_goes_before_archiving_could_pass_it(make_table):
 
 
 def test_a_table_in_local_time_keeps_its_writers_zone(make_table):
-    table = make_table(rows([0], 0), table_properties={"hoodie.table.timeline.timezone": "LOCAL"})
+    table = make_table(rows([0], 0))
+    configure(table, "hoodie.table.timeline.timezone=LOCAL")
     for path in Path(table.uri, ".hoodie/timeline").iterdir():
         digits = re.sub(
             r"\d{17}", lambda found: f"{moment(found[0]) - timedelta(hours=8):%Y%m%d%H%M%S%f}"[:17], path.name

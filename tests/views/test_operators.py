@@ -104,9 +104,10 @@ def refresh(target, tables, query, pins=(None, None)):
         for at, each in enumerate(tables)
     ]
     policy = ViewPolicy(DEFAULT_HOLD_AGE, False, True, "overwrite")
-    return ViewRefresh(
-        target, sources, query(*map(view_input, sources)), policy, Terms(Declaration()), Gate()
-    ).run()
+    result = query(*map(view_input, sources))
+    view = ViewRefresh(target, sources, result, policy, Terms(Declaration()), Gate())
+    assert list(view.origins()) == result.collect_schema().names()
+    return view.run()
 
 
 def rounded(rows):
@@ -271,6 +272,8 @@ SORTED = {
     "ties": (lambda rows: rows.sort(n).with_columns(k.cum_sum().over("g", order_by=k % 2)), True),
     "index": (lambda rows: rows.sort(n).group_by("g").agg(k.index_of(4)), True),
     "any": (lambda rows: rows.sort(n).unique("g", maintain_order=True), True),
+    "named count": (lambda rows: rows.group_by("g").len(name="rows"), True),
+    "quantile": (lambda rows: rows.group_by("g").quantile(0.5, interpolation="lower"), True),
     "own order": (
         lambda rows: rows.group_by("g").agg(k.sort_by(n).last(), some=n.sort().head(2).sum()),
         True,
