@@ -4,7 +4,7 @@ A key's rows are a function of all its events. Most events can be read back from
 changed no tracked column or deleted nothing, are kept as state, since a late event may yet fall between them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
@@ -14,7 +14,7 @@ import pyarrow as pa
 from dagster_lake.model.commit import Edit
 from dagster_lake.model.definition import Definition
 from dagster_lake.model.errors import InputError, SchemaError
-from dagster_lake.model.predicate import Where, condition
+from dagster_lake.model.predicate import Where
 from dagster_lake.model.schema import (
     CHANGE_COLUMNS,
     CHANGE_TYPE,
@@ -27,8 +27,9 @@ from dagster_lake.model.schema import (
 from dagster_lake.model.slice import Slice
 from dagster_lake.table.commit_loop import Attempt
 from dagster_lake.table.conforming import typed
-from dagster_lake.table.inserts import FrameWrite, clear
-from dagster_lake.table.locating import PLACE, KeyFinder, read_placed_at
+from dagster_lake.table.inserts import clear
+from dagster_lake.table.keyed_write import KeyedWrite
+from dagster_lake.table.locating import PLACE, read_placed_at
 from dagster_lake.table.merge_source import IS_DELETE, check_ordered
 from dagster_lake.table.multisets import join_on, without
 from dagster_lake.table.patch import patched
@@ -53,24 +54,17 @@ class HistoryRule:
     retention: timedelta = DEFAULT_RETENTION
 
 
-class HistoryMerge(FrameWrite):
+class HistoryMerge(KeyedWrite):
     def __init__(
         self, uri: str, rows: Rows, rule: HistoryRule, schema_mode: SchemaMode, *, replaces_rows: bool = False
     ) -> None:
-        super().__init__(rows.schema, schema_mode, replaces_rows=replaces_rows)
         if taken := {VALID_FROM, VALID_TO} & set(rows.schema.names):
             raise SchemaError(
                 f"the frame has the column {listed(sorted(taken))}, which the history sets. Rename it."
             )
         self._rule = rule
-        self._finder = KeyFinder(uri)
         self._sequence = project(rows.schema, [rule.sequence_by]).field(0)
-        self._is_delete = (
-            pl.lit(False)
-            if rule.delete_when is None
-            else condition(rule.delete_when, polars_schema(rows.schema))
-        )
-        self._source = collect(typed(rows.batches, rows.schema), rows.schema)
+        super().__init__(uri, rows, rule.delete_when, schema_mode, replaces_rows=replaces_rows)
 
     def edit(self, attempt: Attempt) -> Edit:
         definition = attempt.layout.definition
@@ -105,13 +99,12 @@ class HistoryMerge(FrameWrite):
             clear(attempt, edit)
         return edit
 
+    def _steering(self) -> Iterable[str]:
+        return [self._rule.sequence_by, *super()._steering()]
+
     def _stored_part(self, existing: Definition | None) -> pa.Schema:
-        steering = set(CHANGE_COLUMNS)
-        if existing is not None:
-            steering |= {self._rule.sequence_by, *self._is_delete.meta.root_names()}
-            steering -= set(existing.schema.names)
         span = (pa.field(name, self._sequence.type) for name in (VALID_FROM, VALID_TO))
-        return pa.schema([*(field for field in self._frame_schema if field.name not in steering), *span])
+        return pa.schema([*super()._stored_part(existing), *span])
 
     def _key(self, definition: Definition) -> list[str]:
         key = [name for name in self._rule.on or definition.primary_key if name != VALID_FROM]

@@ -10,7 +10,7 @@ import pyarrow as pa
 from dagster_lake.model.commit import Edit, Operation
 from dagster_lake.model.definition import Definition
 from dagster_lake.model.errors import InputError, SchemaError
-from dagster_lake.model.predicate import Where, condition
+from dagster_lake.model.predicate import Where
 from dagster_lake.model.pruning import matching_slices
 from dagster_lake.model.schema import (
     CHANGE_COLUMNS,
@@ -25,10 +25,10 @@ from dagster_lake.model.schema import (
 from dagster_lake.model.slice import Slice
 from dagster_lake.table.commit_loop import Attempt
 from dagster_lake.table.conforming import check_rows, completed, typed
-from dagster_lake.table.inserts import FrameWrite, clear
+from dagster_lake.table.inserts import clear
+from dagster_lake.table.keyed_write import KeyedWrite
 from dagster_lake.table.locating import (
     PLACE,
-    KeyFinder,
     Places,
     joined,
     places_of,
@@ -72,7 +72,7 @@ class MergeRule:
             )
 
 
-class Merge(FrameWrite):
+class Merge(KeyedWrite):
     def __init__(
         self,
         uri: str,
@@ -85,14 +85,10 @@ class Merge(FrameWrite):
         replaced: Scope | None = None,
     ) -> None:
         """Rows must be `within` some partitions, of which the `replaced` ones start empty."""
-        super().__init__(rows.schema, schema_mode, replaces_rows=replaces_rows)
+        super().__init__(uri, rows, rule.delete_when, schema_mode, replaces_rows=replaces_rows)
         self._rule = rule
         self._within = within
         self._replaced = replaced
-        self._finder = KeyFinder(uri)
-        kinds = polars_schema(rows.schema)
-        self._is_delete = pl.lit(False) if rule.delete_when is None else condition(rule.delete_when, kinds)
-        self._source = collect(typed(rows.batches, rows.schema), rows.schema)
 
     def definition(self, existing: Definition) -> Definition:
         if self._rule.update_columns is None:
@@ -160,13 +156,6 @@ class Merge(FrameWrite):
         if self.replaces_rows:
             clear(attempt, edit)
         return edit
-
-    def _stored_part(self, existing: Definition | None) -> pa.Schema:
-        """Change columns, and a delete flag that the table has no column for, only steer the merge."""
-        steering = set(CHANGE_COLUMNS)
-        if existing is not None:
-            steering = (steering | set(self._is_delete.meta.root_names())) - set(existing.schema.names)
-        return pa.schema([field for field in self._frame_schema if field.name not in steering])
 
     def _key(self, definition: Definition) -> list[str]:
         key = list(definition.primary_key if self._rule.on is None else self._rule.on)
