@@ -72,6 +72,11 @@ class Store:
         with self._attempt("read", path):
             return self._fs.cat_file(self._resolve(path), start=start, end=end)
 
+    def read_if_any(self, path: str) -> bytes | None:
+        with suppress(MissingFileError):
+            return self.read(path)
+        return None
+
     @contextmanager
     def reader(self, path: str) -> Iterator[IO[bytes]]:
         """A file to seek in. Only the ranges that are read are fetched."""

@@ -1,6 +1,5 @@
 """Write a stream of rows into data files that no commit names yet."""
 
-import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -8,9 +7,9 @@ import polars as pl
 import pyarrow as pa
 
 from dagster_lake.model.commit import NewFile
-from dagster_lake.model.errors import StorageError
 from dagster_lake.model.format import Layout
 from dagster_lake.model.schema import CHANGE_TYPE
+from dagster_lake.storage.best_effort import LEFT_BEHIND, best_effort
 from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.parquet_writer import ROW_GROUP_ROWS, ParquetFileWriter
 from dagster_lake.storage.store import Store
@@ -153,8 +152,6 @@ class _Staging:
 
 
 def discard(store: Store, paths: Iterable[str]) -> None:
-    """Delete files that no commit names. Failing to must not hide how the write itself ended."""
-    try:
+    """Delete files that no commit names."""
+    with best_effort(LEFT_BEHIND):
         store.delete(paths)
-    except StorageError as error:
-        logging.getLogger(__name__).warning("Unused files were left behind. %s", error)

@@ -1,16 +1,16 @@
 """The table's lock, as Hudi's FileSystemBasedLockProvider has it: a file that only one can create."""
 
 import json
-import logging
 import random
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack
 from itertools import count
 from typing import Self
 
 from dagster_lake.formats.hudi.config import META
-from dagster_lake.model.errors import ConflictError, MissingFileError, StorageError
+from dagster_lake.model.errors import ConflictError
+from dagster_lake.storage.best_effort import best_effort
 from dagster_lake.storage.parallel import repeating
 from dagster_lake.storage.store import Store
 
@@ -43,7 +43,7 @@ class TableLock:
         began = since = time.monotonic()
         seen = None
         while not self._store.put_if_absent(LOCK, self._content()):
-            while (content := self._read()) is not None and not self._is_ours(content):
+            while (content := self._store.read_if_any(LOCK)) is not None and not self._is_ours(content):
                 now = time.monotonic()
                 seen, since = content, since if content == seen else now
                 if _OWNER.encode() in content and now - since > LEASE_SECONDS:
@@ -64,14 +64,12 @@ class TableLock:
         if self._held:
             self._held.close()
             self._held = None
-            try:
-                if self._is_ours(self._read()):
+            with best_effort("The lock was left to lapse."):
+                if self._is_ours(self._store.read_if_any(LOCK)):
                     self._store.delete([LOCK])
-            except StorageError as error:
-                logging.getLogger(__name__).warning("The lock was left to lapse. %s", error)
 
     def _renew(self) -> None:
-        if self._is_ours(self._read()):
+        if self._is_ours(self._store.read_if_any(LOCK)):
             self._store.put(LOCK, self._content())
 
     def _content(self) -> bytes:
@@ -80,19 +78,12 @@ class TableLock:
     def _is_ours(self, content: bytes | None) -> bool:
         return self._owner.encode() in (content or b"")
 
-    def _read(self) -> bytes | None:
-        with suppress(MissingFileError):
-            return self._store.read(LOCK)
-        return None
-
 
 def beating(beat: Callable[[], None]) -> AbstractContextManager[None]:
     """Call `beat` every second meanwhile."""
 
     def safely() -> None:
-        try:
+        with best_effort("A sign of life did not reach storage."):
             beat()
-        except StorageError as error:
-            logging.getLogger(__name__).warning("A sign of life did not reach storage. %s", error)
 
     return repeating(safely, _BEAT_SECONDS)

@@ -1,9 +1,8 @@
 """Take an instant from requested through inflight to completed."""
 
 import base64
-import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from dagster_lake.formats.hudi.config import META, checksum_path
@@ -11,8 +10,8 @@ from dagster_lake.formats.hudi.history import History
 from dagster_lake.formats.hudi.instants import completed_name, pending_name
 from dagster_lake.formats.hudi.lock import beating
 from dagster_lake.formats.hudi.timeline import Timeline
-from dagster_lake.model.errors import MissingFileError, StorageError
 from dagster_lake.model.stored import StoredRecord
+from dagster_lake.storage.best_effort import LEFT_BEHIND, best_effort
 from dagster_lake.storage.store import Store, Upload
 
 MARKERS, HEARTBEATS = f"{META}/.temp", f"{META}/.heartbeat"
@@ -69,7 +68,7 @@ def announced(timeline: Timeline, action: str, plan: bytes, inflight: bytes) -> 
         raise
     finally:
         if is_settled:
-            with _best_effort():
+            with best_effort(LEFT_BEHIND):
                 store.delete([] if pending.may_complete else [*pending.files, *states[::-1]])
                 forget(store, time)
 
@@ -92,14 +91,14 @@ def complete_write(history: History, timeline: Timeline, pending: Pending, conte
     )
     text = claim.model_dump_json().encode()
     pending.may_complete = True
-    is_claimed = store.put_if_absent(path, text) or _read(store, path) == text
+    is_claimed = store.put_if_absent(path, text) or store.read_if_any(path) == text
     now = history.timeline()
     if is_claimed and _can_complete(claim, timeline.version, now):
         _complete(now, claim)
     elif now.find(int(pending.time)) is None:
         pending.may_complete = False
     if is_claimed:
-        with _best_effort():
+        with best_effort(LEFT_BEHIND):
             store.delete([path])
     return pending.may_complete
 
@@ -117,7 +116,7 @@ def settled_timeline(history: History) -> Timeline:
     timeline = history.timeline()
     for name in names:
         path = f"{_CLAIMS}/{name}"
-        if (text := _read(history.store, path)) is not None:
+        if (text := history.store.read_if_any(path)) is not None:
             if _can_complete(claim := _Claim.parse(text, path), int(name), timeline):
                 _complete(timeline, claim)
                 forget(history.store, claim.time)
@@ -140,18 +139,3 @@ def _can_complete(claim: _Claim, base: int, timeline: Timeline) -> bool:
 def _complete(timeline: Timeline, claim: _Claim) -> None:
     name = completed_name(claim.time, claim.completion, claim.action)
     timeline.store.put_if_absent(f"{timeline.config.timeline_folder}/{name}", base64.b64decode(claim.content))
-
-
-def _read(store: Store, path: str) -> bytes | None:
-    with suppress(MissingFileError):
-        return store.read(path)
-    return None
-
-
-@contextmanager
-def _best_effort() -> Iterator[None]:
-    """Failing to tidy must not hide how the write itself ended."""
-    try:
-        yield
-    except StorageError as error:
-        logging.getLogger(__name__).warning("Unused files were left behind. %s", error)

@@ -1,7 +1,6 @@
 """What says which metadata is current, and swaps it for the next: here, the folder's numbered files."""
 
 import gzip
-import logging
 import re
 import time
 from abc import ABC, abstractmethod
@@ -14,7 +13,8 @@ from pydantic_core import to_json
 from dagster_lake.formats.iceberg.manifests import Files
 from dagster_lake.formats.iceberg.metadata import Metadata
 from dagster_lake.formats.iceberg.schemas import Json
-from dagster_lake.model.errors import InputError, MissingFileError, StorageError, UnsupportedError
+from dagster_lake.model.errors import InputError, MissingFileError, UnsupportedError
+from dagster_lake.storage.best_effort import best_effort
 from dagster_lake.storage.store import Store
 
 METADATA_FILE = re.compile(r".*\.metadata\.json(\.gz)?")
@@ -101,12 +101,10 @@ class FolderPointer(Pointer):
             self.store.put_if_absent(f"metadata/{_HINT}", b"1")  # First, so that it is never without one.
         if not self.store.put_if_absent(path, content) and self.store.read(path) != content:
             return False
-        try:
+        with best_effort("The commit landed, but its version hint is stale."):
             # Hadoop checks a file against its `.crc`, and would refuse a hint that we have replaced.
             self.store.delete([f"metadata/.{_HINT}.crc"])
             self.store.put(f"metadata/{_HINT}", str(number).encode())
-        except StorageError as error:
-            logging.getLogger(__name__).warning("The commit landed, but its version hint is stale. %s", error)
         return True
 
     def _newest(self) -> Metadata | None:
