@@ -42,10 +42,6 @@ def ours(path: Path, batch: pl.DataFrame) -> None:
     open_table(path).merge(batch)
 
 
-def ours_on_hudi(path: Path, batch: pl.DataFrame) -> None:
-    open_table(path).merge(batch)
-
-
 def deltalake(path: Path, batch: pl.DataFrame) -> None:
     merge = DeltaTable(path).merge(
         batch, "t.id = s.id", source_alias="s", target_alias="t", streamed_exec=False
@@ -61,7 +57,6 @@ def main() -> None:
     total = FILES * ROWS_A_FILE
     ids = np.concatenate([random.choice(total, UPDATES, replace=False), np.arange(total, total + INSERTS)])
     batch = rows_for(ids)
-    seconds = {ours: [], ours_on_hudi: [], deltalake: []}
     with tempfile.TemporaryDirectory() as folder:
         delta, hudi = (
             create_table(Path(folder, each), batch.schema, each, "id") for each in ("delta", "hudi")
@@ -71,24 +66,22 @@ def main() -> None:
             rows = rows_for(np.arange(start, start + ROWS_A_FILE))
             for table in (delta, hudi):
                 table.append(rows)
-        results = set()
+        contenders = {"ours": (ours, delta), "ours on Hudi": (ours, hudi), "deltalake": (deltalake, delta)}
+        seconds, results = {name: [] for name in contenders}, set()
         for _ in range(ROUNDS):
-            for merge, times in seconds.items():
-                shutil.copytree((hudi if merge is ours_on_hudi else delta).uri, copy, copy_function=os.link)
+            for name, (merge, table) in contenders.items():
+                shutil.copytree(table.uri, copy, copy_function=os.link)
                 started = time.perf_counter()
                 merge(copy, batch)
-                times.append(time.perf_counter() - started)
+                seconds[name].append(time.perf_counter() - started)
                 results.add(digest(copy))
                 shutil.rmtree(copy)
     if len(results) != 1:
         raise SystemExit(f"The results differ: {results}")
-    for merge, times in seconds.items():
-        print(
-            f"{merge.__name__:12} median {statistics.median(times):.3f} s, from {min(times):.3f} to "
-            f"{max(times):.3f}"
-        )
+    for name, times in seconds.items():
+        print(f"{name:12} median {statistics.median(times):.3f} s, from {min(times):.3f} to {max(times):.3f}")
     print(
-        f"{statistics.median(seconds[deltalake]) / statistics.median(seconds[ours]):.1f} times faster, "
+        f"{statistics.median(seconds['deltalake']) / statistics.median(seconds['ours']):.1f} times faster, "
         "same rows"
     )
 

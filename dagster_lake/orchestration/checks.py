@@ -72,7 +72,7 @@ def _events(step: Step, result: Any, expectations: Sequence[Expect]) -> Iterator
     if not isinstance(manager := step.io_manager_of(spec.key), LakeIOManager):
         raise InputError("an asset with `expect` must be stored by LakeIOManager.", spec.key.to_user_string())
     is_wrapped = isinstance(result, dg.Output | dg.MaterializeResult)
-    gate = gate_for(manager.lake, spec, expectations)
+    gate = gate_for(spec, expectations)
     try:
         stored = store_output(
             manager.lake, step, spec, result.value if is_wrapped else result, manager.preview_rows, gate

@@ -141,6 +141,5 @@ def _changes(step: Step, name: str, targets: Sequence[Target]) -> Changes:
 def _no_cursor(name: str) -> InputError:
     return InputError(
         f"input {name!r} is Changes, which needs a step of one op whose assets depend on it and are stored "
-        "by "
-        "LakeIOManager, to keep its cursor. Annotate it as pl.LazyFrame, or call `changes` on the table."
+        "by LakeIOManager, to keep its cursor. Annotate it as pl.LazyFrame, or call `changes` on the table."
     )

@@ -71,7 +71,6 @@ def _asset_key(context: dg.InputContext | dg.OutputContext) -> dg.AssetKey:
     if not context.has_asset_key:
         raise UnsupportedError(
             f"LakeIOManager stores assets, and {context.name!r} is a plain op's value, as between the ops "
-            "of a "
-            "graph-backed asset. Give it another IO manager, as in dg.Out(io_manager_key=...)."
+            "of a graph-backed asset. Give it another IO manager, as in dg.Out(io_manager_key=...)."
         )
     return context.asset_key

@@ -7,7 +7,8 @@ import dagster as dg
 
 from dagster_lake.model.errors import InputError, SchemaError, concerning
 from dagster_lake.orchestration import reporting
-from dagster_lake.orchestration.locations import Lake, asset_table, quarantine_table, update_signpost
+from dagster_lake.orchestration.locations import Lake, quarantine_table, update_signpost
+from dagster_lake.orchestration.options import TableOptions
 from dagster_lake.orchestration.progress import reporting_progress
 from dagster_lake.orchestration.refreshes import step_refreshes
 from dagster_lake.orchestration.step import Step
@@ -23,8 +24,9 @@ class Stored(NamedTuple):
     data_version: str
 
 
-def gate_for(lake: Lake, spec: dg.AssetSpec, expectations: Sequence[Expect]) -> Gate:
-    options = asset_table(lake, spec.key, spec.metadata).options
+def gate_for(spec: dg.AssetSpec, expectations: Sequence[Expect]) -> Gate:
+    with concerning(spec.key.to_user_string()):
+        options = TableOptions.of(spec.metadata)
     return Gate(expectations, options.delete_when, merges=options.mode in ("merge", "scd2"))
 
 

@@ -61,8 +61,7 @@ class Partitioning:
             example = ", ".join(f'"{name}": "<column>"' for name in parts)
             raise InputError(
                 f"the asset's partitions have the dimensions {listed(parts)}, and `partition_expr` is "
-                f"{expr!r}. "
-                f"Give it partition_expr={{{example}}}."
+                f"{expr!r}. Give it partition_expr={{{example}}}."
             )
         return cls(definition, [_Dimension(name, each, expr[name]) for name, each in parts.items()])
 

@@ -248,8 +248,7 @@ class _Tick:
             ):
                 self._context.log.warning(
                     f"{table.key.to_user_string()} has changed, but no `partition_expr` tells for which "
-                    "partitions "
-                    f"of {child.to_user_string()}, so none is run."
+                    f"partitions of {child.to_user_string()}, so none is run."
                 )
                 return set()
         partitioning = Partitioning.of(upstream or definition, expr)

@@ -164,8 +164,7 @@ class Target(AssetTable):
             if overlooked(changes, updates_matter=appends):
                 raise InputError(
                     f"input {name!r} holds {'updates or deletes' if appends else 'deletes'} (in a source "
-                    "with no "
-                    "key, an update is a delete and an insert), and the asset looked at neither "
+                    "with no key, an update is a delete and an insert), and the asset looked at neither "
                     "`.deletes` nor the "
                     f"`_change_type` of `.frame`. To apply them, return `{name}.frame` with that column and "
                     f'mode="merge". To handle them yourself, read `{name}.deletes`. '

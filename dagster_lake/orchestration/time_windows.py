@@ -88,8 +88,7 @@ def _bound(definition: Definition, moment: datetime, name: str, kind: pl.DataTyp
     if _is_repeated(moment) and _is_repeated(before):
         raise InputError(
             f"the column {name!r} has no time zone, and {moment:%Y-%m-%d %H:%M} comes twice in "
-            f"{definition.timezone}, "
-            "so two partitions would share rows. Give the column a time zone."
+            f"{definition.timezone}, so two partitions would share rows. Give the column a time zone."
         )
     return moment.replace(tzinfo=None, fold=0)
 

@@ -21,8 +21,6 @@ class Feed(ABC):
 
     is_full = False
     labelled_reads: Sequence[Sequence[str]] = ()
-    moved_rows = 0
-    """At most how many rows working them out takes, where that is known."""
 
     @abstractmethod
     def labelled(self) -> pl.LazyFrame:

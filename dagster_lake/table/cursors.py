@@ -298,8 +298,7 @@ def _is_behind(source: Source, consumed: TableState) -> bool:
     if source.pinned_by == "user":
         raise InputError(
             f"input {source.name!r} is pinned at version {source.state.version}, but version "
-            f"{consumed.version} "
-            "is consumed already. To go back, run with the tag lake/full_refresh=true."
+            f"{consumed.version} is consumed already. To go back, run with the tag lake/full_refresh=true."
         )
     return True
 

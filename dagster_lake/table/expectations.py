@@ -141,6 +141,5 @@ class Gate:
             if each.on_violation == "fail" and (tally := self.tallies[each.name]).violations:
                 raise ExpectationError(
                     f"{tally.violations} of {tally.rows} rows break the expectation {each.name!r}, so "
-                    "nothing was "
-                    "committed. Correct the rows, or choose another `on_violation`."
+                    "nothing was committed. Correct the rows, or choose another `on_violation`."
                 )

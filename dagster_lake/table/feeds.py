@@ -168,7 +168,6 @@ class _NetFeed(Feed):
         self._movement = movement = fold(commits)
         self._exact_upserts = exact_upserts
         self.slices = [moved.slice for moved in (*movement.born, *movement.died, *movement.passing)]
-        self.moved_rows = sum(len(moved.positions) for moved in (*movement.born, *movement.died))
 
     def labelled(self) -> pl.LazyFrame:
         def produce(names: list[str]) -> Iterator[pl.DataFrame]:

@@ -36,8 +36,7 @@ def _old_files(access: Access, cutoff: datetime) -> list[str]:
         if others := (METADATA_FOLDERS.keys() - {access.format.folder}) & set(folder.folders):
             raise UnsupportedError(
                 f"its folder also holds {min(others)!r}, as a {METADATA_FOLDERS[min(others)]} table does, "
-                "whose "
-                "files would look like orphans. Remove them with the engine that writes the table."
+                "whose files would look like orphans. Remove them with the engine that writes the table."
             )
         paths += [folder.child(entry.name) for entry in folder.files if entry.modified < cutoff]
     return paths

@@ -71,8 +71,7 @@ class ChangeRefresh:
         if len(groups) > 1 and (shared := [each.name for each in sources if not each.matches_target]):
             raise InputError(
                 f"the run's partitions have consumed different versions of the input {shared[0]!r}, whose "
-                "rows "
-                "cannot be told apart by partition. "
+                "rows cannot be told apart by partition. "
                 "Run them one by one, or with the tag lake/full_refresh=true."
             )
         self._parts = [

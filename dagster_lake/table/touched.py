@@ -1,6 +1,6 @@
 """Which partitions a range of commits touched. Statistics tell wherever a file lies in one partition."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import polars as pl
 
@@ -37,11 +37,13 @@ def touched_keys(
     if unknown := [each for each in selections if each.slice.path not in known]:
         if commits and commits.rewrites_files:  # Rows that were only copied must not count.
             frames = commits.feed("net").labelled().select(columns(names)).unique().collect_batches()
-            return {key for frame in frames for key in keys_of(frame).drop_nulls().unique()}
-        keys |= {
-            key for frame in read_selections(unknown, schema) for key in keys_of(frame).drop_nulls().unique()
-        }
+            return _keys_in(frames, keys_of)
+        keys |= _keys_in(read_selections(unknown, schema), keys_of)
     return keys
+
+
+def _keys_in(frames: Iterable[pl.DataFrame], keys_of: KeysOf) -> set[str]:
+    return {key for frame in frames for key in keys_of(frame).drop_nulls().unique()}
 
 
 def _keys_by_path(state: TableState, names: Sequence[str], keys_of: KeysOf) -> dict[str, str]:

@@ -4,10 +4,8 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from dagster_lake.model.errors import concerning
 from dagster_lake.model.schema import column, columns
 from dagster_lake.table.changes import Feed
-from dagster_lake.table.cursors import Source
 from dagster_lake.views.lookup import with_keys
 from dagster_lake.views.operators import Delta, Evaluation, Operator
 from dagster_lake.views.planning import final_recompute
@@ -21,12 +19,9 @@ def widened(schema: pl.Schema, used: Sequence[str], rows: pl.LazyFrame) -> pl.La
     )
 
 
-def input_changes(source: Source, used: Sequence[str], feed: Feed) -> Delta:
-    with concerning(source.access.name):
-        kinds = ("delete", "update_preimage"), ("insert", "update_postimage")
-        return Delta(
-            *(widened(source.scan().collect_schema(), used, feed.of_kind(*each)).collect() for each in kinds)
-        )
+def input_changes(schema: pl.Schema, used: Sequence[str], feed: Feed) -> Delta:
+    kinds = ("delete", "update_preimage"), ("insert", "update_postimage")
+    return Delta(*(widened(schema, used, feed.of_kind(*each)).collect() for each in kinds))
 
 
 def view_changes(root: Operator, run: Evaluation, stored: pl.LazyFrame) -> Delta:

@@ -159,7 +159,7 @@ class _Planner:
     ) -> tuple[Operator, _Order | None]:
         group_by = unit[0]
         named = keys_step(group_by)
-        keys = single_keys([*flat(named.args), *named.kwargs.values()], node.schema, "group_by")
+        keys = single_keys(outputs(named), node.schema, "group_by")
         if not keys:
             raise NotIncrementalError("its `group_by` has no key")
         names = named.apply(pl.LazyFrame(schema=node.schema)).collect_schema().names()
@@ -217,11 +217,15 @@ def _row_wise(node: Operator, step: Step) -> RowWise:
     return RowWise(_after([step], node.schema), inputs, (*steps, step))
 
 
+def _sort_keys(sort: Step, schema: pl.Schema) -> list[pl.Expr]:
+    return single_keys(list(flat([sort.args, sort.kwargs.get("by", ())])), schema, "sort")
+
+
 def _sorted(node: Operator, order: _Order | None, step: Step) -> _Order:
     """A table has no order, so a sort counts only if a later step sees it."""
     stable = replace(step, kwargs={**step.kwargs, "maintain_order": True})
     try:
-        single_keys(list(flat([step.args, step.kwargs.get("by", ())])), node.schema, "sort")
+        _sort_keys(step, node.schema)
     except NotIncrementalError:
         return _Order(node, (stable,), set(), ())
     if order and step.kwargs.get("maintain_order"):  # The earlier sort breaks its ties.
@@ -233,7 +237,7 @@ def _carried(order: _Order, node: Operator, step: Step) -> _Order:
     kept = kept_columns(step, node.schema)
     if len(order.steps) == 1 and order.keys is None and step.method != "explode":
         [sort] = order.steps
-        keys = single_keys(list(flat([sort.args, sort.kwargs.get("by", ())])), node.schema, "sort")
+        keys = _sort_keys(sort, node.schema)
         is_by_name = not any(each.meta.has_multiple_outputs() for each in expressions(sort))
         if is_by_name and all(
             set(key.meta.root_names()) <= kept for key in keys

@@ -33,6 +33,7 @@ from dagster_lake.views.planning import plan_query, unique_key
 from dagster_lake.views.recording import Query, query_of, recorded
 
 _GROUPS = f"{STATE}groups"
+_TOO_MANY = "So many rows changed that computing it all was cheaper."
 _ALWAYS_CHEAP_ROWS = 100_000
 _LOOKUP_SHARE = 0.3
 """Beyond this share of changed rows, joins and keyed steps look up nearly every row anyway."""
@@ -126,7 +127,7 @@ class ViewRefresh:
             try:
                 if outcome := self._advance(decision.pending, decision):
                     return outcome
-                decision = self._in_full("So many rows changed that computing it all was cheaper.")
+                decision = self._in_full(_TOO_MANY)
             except GapError as gap:
                 decision = self._in_full(f"There was a gap. {gap}")
         if decision.kind == "full":
@@ -198,7 +199,7 @@ class ViewRefresh:
         if self._plan is None:
             return self._in_full(self._obstacle)
         if self._is_too_many(sum(map(_known_changes, pending.values()))):
-            return self._in_full("So many rows changed that computing it all was cheaper.")
+            return self._in_full(_TOO_MANY)
         ways = dict.fromkeys(filter(None, (each.describe() for each in self._plan.walk())))
         return Decision("incremental", " ".join(ways) or "Only the changed rows were recomputed.", pending)
 
@@ -221,7 +222,7 @@ class ViewRefresh:
             source, used = self._sources[name], self._used[name]
             with concerning(source.access.name):
                 changes[name] = input_changes(
-                    source, used, commits.feed("net", used, source.condition, source.meter)
+                    self._schemas[name], used, commits.feed("net", used, source.condition, source.meter)
                 )
         if self._is_too_many(sum(side.height for delta in changes.values() for side in delta)):
             return None

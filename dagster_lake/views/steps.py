@@ -106,8 +106,7 @@ def window_keys(step: Step, schema: pl.Schema) -> list[pl.Expr] | None:
 def sees_order(step: Step, schema: pl.Schema) -> bool:
     """Whether its result depends on an order of rows that the step does not set itself."""
     if step.method == "unique":
-        has_subset = bool(step.args) or step.kwargs.get("subset") is not None
-        return has_subset and step.kwargs.get("keep") in ("first", "last")
+        return _has_subset(step) and step.kwargs.get("keep") in ("first", "last")
     if step.method in {"first", "last", "head", "tail", "all"}:
         return True
     is_listing = step.method == "agg" and any(
@@ -120,7 +119,7 @@ def sees_order(step: Step, schema: pl.Schema) -> bool:
 
 def breaks_ties(step: Step) -> bool:
     """Whether an earlier sort could decide between rows that are equal to the step."""
-    is_choice = step.method == "unique" and (bool(step.args) or step.kwargs.get("subset") is not None)
+    is_choice = step.method == "unique" and _has_subset(step)
     return is_choice or any(_CHOOSES.search(each.meta.serialize(format="json")) for each in expressions(step))
 
 
@@ -184,6 +183,10 @@ def _windows(expression: pl.Expr, schema: pl.Schema, method: str) -> list[list[A
 
 def expression_of(node: Any) -> pl.Expr:
     return pl.Expr.deserialize(io.StringIO(json.dumps(node)), format="json")
+
+
+def _has_subset(unique: Step) -> bool:
+    return bool(unique.args) or unique.kwargs.get("subset") is not None
 
 
 def _sets_order(node: Any) -> bool:

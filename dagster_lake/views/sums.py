@@ -1,8 +1,5 @@
 """Take a `group_by.agg`, or a `select` of totals, apart into plain sums, counts and means."""
 
-import io
-import json
-
 import polars as pl
 
 from dagster_lake.model.expressions import parse_node
@@ -10,7 +7,7 @@ from dagster_lake.model.schema import column
 from dagster_lake.views.aggregation import WHOLE, Aggregate, Grouping
 from dagster_lake.views.fingerprint import NotIncrementalError
 from dagster_lake.views.recording import Step
-from dagster_lake.views.steps import has_a_value_a_row, outputs
+from dagster_lake.views.steps import expression_of, has_a_value_a_row, outputs
 
 
 def keys_step(group_by: Step) -> Step:
@@ -64,7 +61,7 @@ def _taken_apart(expression: object, schema: pl.Schema) -> tuple[str, pl.Expr]:
                     raise NotIncrementalError(
                         f"`{expression}` stands for several columns. Aggregate each by name"
                     )
-                value = pl.Expr.deserialize(io.StringIO(json.dumps(inner)), format="json")
+                value = expression_of(inner)
             else:
                 [value] = bare.meta.pop(schema=schema)
             if has_a_value_a_row(value, schema):

@@ -41,8 +41,7 @@ def row_rules(definition: Definition) -> RowRules:
             except UntranslatableError as error:
                 raise UnsupportedError(
                     f"the feature {rule.feature!r} cannot be kept for {rule.description} ({rule.text}): "
-                    f"{error}. "
-                    "Change that expression, or write the rows with Spark."
+                    f"{error}. Change that expression, or write the rows with Spark."
                 ) from error
     return RowRules(checks, generated)
 

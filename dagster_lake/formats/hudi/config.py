@@ -100,6 +100,9 @@ class Config:
                 raise unsupported(f"log files with the merge setting {key!r}", "read")
         return fields if _MERGE_MODES.get(rule, "event_time") == "event_time" else ()
 
+    def overlaid(self, values: Mapping[str, str]) -> "Config":
+        return Config({**self.values, **values})
+
     def content(self) -> bytes:
         checksum = zlib.crc32(f"{self.text(DATABASE)}.{self.text(NAME)}".encode())
         values = {**self.values, CHECKSUM: str(checksum)}

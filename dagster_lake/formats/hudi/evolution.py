@@ -143,8 +143,7 @@ def check_config(config: Config, wanted: Definition) -> None:
             if not fits(field.type):
                 raise UnsupportedError(
                     f"{field.name!r} is {type_name(field.type)}, which Hudi's writers do not all spell "
-                    "alike in a "
-                    f"{role}. Cast it to text, an integer or a date."
+                    f"alike in a {role}. Cast it to text, an integer or a date."
                 )
 
 

@@ -8,7 +8,7 @@ from itertools import dropwhile, takewhile
 
 from dagster_lake.formats.hudi import checkpoints, cleaning, rollback
 from dagster_lake.formats.hudi.bounds import footer_measures
-from dagster_lake.formats.hudi.config import CONFIG, META, Config, read_config, replace_file
+from dagster_lake.formats.hudi.config import CONFIG, META, read_config, replace_file
 from dagster_lake.formats.hudi.evolution import fitted_config
 from dagster_lake.formats.hudi.groups import FileName, parse_name
 from dagster_lake.formats.hudi.history import History, available
@@ -126,7 +126,7 @@ class HudiFormat(LocatedFormat):
                 replace_file(self.store, CONFIG, config.content())
 
     def retention(self, state: TableState) -> Retention:
-        options = _options(state)
+        options = hudi_state(state).options
         hours = whole_number(options, "hoodie.clean.hours.retained", 0)
         return Retention(timedelta(hours=hours), whole_number(options, "hoodie.clean.commits.retained", 1))
 
@@ -136,7 +136,7 @@ class HudiFormat(LocatedFormat):
         if not dry_run:
             if files:
                 cleaning.clean(self._history, oldest, files)
-            cleaning.archive(self._history, oldest, _options(self.latest() or floor))
+            cleaning.archive(self._history, oldest, hudi_state(self.latest() or floor).options)
         return [file.path for file in files]
 
     def orphans(self, paths: Sequence[str], before: datetime, *, dry_run: bool) -> Sequence[str]:
@@ -157,7 +157,3 @@ class HudiFormat(LocatedFormat):
             return file.path not in live and (is_stray or file.time in dead)
 
         return [file.path for file in filter(None, map(parse_name, paths)) if is_orphan(file)]
-
-
-def _options(state: TableState) -> Config:
-    return Config({**hudi_state(state).config.values, **state.definition.properties})

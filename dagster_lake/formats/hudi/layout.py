@@ -62,7 +62,7 @@ def hudi_layout(base: HudiState | None, name: str, wanted: Definition, *, keeps_
     config = fitted_config(base.config, definition) if base else new_config(name, definition, avro)
     check_config(config, definition)
 
-    schema, options = definition.schema, Config({**config.values, **definition.properties})
+    schema, options = definition.schema, config.overlaid(definition.properties)
     leaves = [path for path, _ in struct_leaves(schema)]
     measured = [
         path for at, path in enumerate(leaves) if at < _MEASURED_COLUMNS or path[0] in definition.primary_key

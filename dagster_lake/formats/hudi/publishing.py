@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from dagster_lake.formats.hudi.actions import Action, action_of, planned_groups
-from dagster_lake.formats.hudi.config import CONFIG, TABLE_ID, TYPE, Config, read_config, replace_file
+from dagster_lake.formats.hudi.config import CONFIG, TABLE_ID, TYPE, read_config, replace_file
 from dagster_lake.formats.hudi.definitions import settings_of
 from dagster_lake.formats.hudi.facts import FACTS, CommitFacts, LogFacts
 from dagster_lake.formats.hudi.file_writer import FileWriter, Written
@@ -51,7 +51,7 @@ class Publication:
                 return None
             # Readers must look for log files before there are any.
             if (kind := self._layout.config.text(TYPE)) != timeline.config.text(TYPE):
-                replace_file(self._store, CONFIG, Config({**timeline.config.values, TYPE: kind}).content())
+                replace_file(self._store, CONFIG, timeline.config.overlaid({TYPE: kind}).content())
             with announced(timeline, action.name, action.plan, action.inflight) as pending:
                 if is_slow := size > _QUICK_BYTES and not keeps_lock:
                     lock.release()
@@ -77,7 +77,7 @@ class Publication:
             return int(pending.time)
 
     def _create(self) -> bool:
-        created = Config({**self._layout.config.values, TABLE_ID: self._note.id})
+        created = self._layout.config.overlaid({TABLE_ID: self._note.id})
         if self._store.put_if_absent(CONFIG, created.content()):
             return True
         found = read_config(self._store)
@@ -88,7 +88,7 @@ class Publication:
         timeline, base = settled_timeline(self._history), self._base
         if base is None:
             return timeline if timeline.version == NO_VERSION else None
-        config = Config({**timeline.config.values, TYPE: base.config.text(TYPE)})
+        config = timeline.config.overlaid({TYPE: base.config.text(TYPE)})
         is_same = config == base.config and base.replay.covered >= {each.time for each in timeline.commits}
         return timeline if is_same and timeline.version == base.version else None
 
@@ -139,8 +139,7 @@ class Publication:
             if plan.time not in ours:
                 raise ConflictError(
                     f"another engine has planned the {plan.action} {plan.time} for files that this write "
-                    "changes. "
-                    "Nothing was committed: let that engine finish it, then try again."
+                    "changes. Nothing was committed: let that engine finish it, then try again."
                 )
         return overtaken
 

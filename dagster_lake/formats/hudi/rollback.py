@@ -21,16 +21,14 @@ from dagster_lake.formats.hudi.transitions import (
     forget,
     settled_timeline,
 )
-from dagster_lake.storage.store import Store
+from dagster_lake.storage.store import Entry, Store
 
 _FOREIGN_LEASE = timedelta(minutes=2)
 """Hudi beats once a minute, and forgives two misses."""
 
 
 def our_heartbeats(store: Store) -> dict[str, datetime]:
-    return {
-        entry.name: entry.modified for entry in store.list(HEARTBEATS) if entry.size == len(OUR_HEARTBEAT)
-    }
+    return _ours(store.list(HEARTBEATS))
 
 
 def overtaken(timeline: Timeline) -> list[Instant]:
@@ -44,8 +42,8 @@ def overtaken(timeline: Timeline) -> list[Instant]:
 
 def abandoned(timeline: Timeline, before: datetime) -> list[Instant]:
     """Any writer's instants with no life since then. Another engine's plans wait for it, however old."""
-    now, ours = datetime.now(UTC), our_heartbeats(timeline.store)
-    beats = {entry.name: entry.modified for entry in timeline.store.list(HEARTBEATS)}
+    now, entries = datetime.now(UTC), timeline.store.list(HEARTBEATS)
+    beats, ours = {entry.name: entry.modified for entry in entries}, _ours(entries)
 
     def is_dead(instant: Instant) -> bool:
         lease = timedelta(seconds=lock.LEASE_SECONDS) if instant.time in ours else _FOREIGN_LEASE
@@ -71,6 +69,10 @@ def roll_back_under_lock(history: History, instants: Sequence[Instant]) -> None:
             _roll_back(history.timeline(), instant, [each for each in files if each.time == instant.time])
         delete_with_checksums(history.store, instant.files)
         forget(history.store, instant.time)
+
+
+def _ours(heartbeats: Sequence[Entry]) -> dict[str, datetime]:
+    return {entry.name: entry.modified for entry in heartbeats if entry.size == len(OUR_HEARTBEAT)}
 
 
 def _roll_back(timeline: Timeline, instant: Instant, files: Sequence[FileName]) -> None:

@@ -38,6 +38,10 @@ class HudiState(TableState):
         if replay.evolves_on_read:
             check_names_are_stable(self.store)
 
+    @property
+    def options(self) -> Config:
+        return self.config.overlaid(self.definition.properties)
+
     def without_logs(self) -> TableState:
         bare = copy(self)
         bare.groups = [each.without_logs() for each in self.groups if each.base]

@@ -215,8 +215,7 @@ class IcebergFormat(LocatedFormat):
                 if other.json.get("table-uuid") != current.json.get("table-uuid"):
                     raise UnsupportedError(
                         f"its folder also holds {name}, of another table, whose files would look like "
-                        "orphans. "
-                        "Give each table a folder of its own."
+                        "orphans. Give each table a folder of its own."
                     )
         return unreached_files(self._reader(current), current, paths)
 
