@@ -78,9 +78,9 @@ def test_a_year_of_flights(pipeline, row_updates):
         assert_frame_equal(actual, summary(truth), check_row_order=False, check_dtypes=False, rel_tol=1e-12)
         assert told["silver"]["row_count"] == truth.height
         assert told["silver"]["rows_read"] == batch.height
+        assert told["gold"]["refresh"] == ("incremental" if month > 1 else "full")
         if row_updates == "merge_on_read":  # Otherwise silver's files are rewritten, and gold compares them.
             assert told["gold"]["rows_read"] == new.height + 2 * corrected.height + deleted.height
-            assert told["gold"]["refresh"] == ("incremental" if month > 1 else "full")
         if month == 6:
             for name in told:
                 pipeline.lake.table(name).compact()
