@@ -13,5 +13,14 @@ def on_new_data() -> dg.AutomationCondition:  # type: ignore[type-arg]
         @lake_view(automation_condition=on_new_data())
         def revenue(orders: pl.LazyFrame) -> pl.LazyFrame: ...
     """
-    changed = dg.AutomationCondition.data_version_changed()
-    return dg.AutomationCondition.eager().replace("newly_updated", changed).with_label("on_new_data")
+    when = dg.AutomationCondition
+    has_news = when.any_deps_updated().replace("newly_updated", when.data_version_changed())
+    # A run reads its inputs as of its start. So neither its end nor its request handles later changes.
+    is_handled = (when.newly_requested() & ~has_news) | when.initial_evaluation()
+    return (
+        when.in_latest_time_window()
+        & (when.newly_missing().since_last_handled() | has_news.since(is_handled))
+        & ~when.any_deps_missing()
+        & ~when.any_deps_in_progress()
+        & ~when.in_progress()
+    ).with_label("on_new_data")

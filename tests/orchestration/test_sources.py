@@ -189,6 +189,28 @@ def test_the_condition_follows_data_versions(pipeline):
     assert requested == [0, 1, 0, 1]
 
 
+@pytest.mark.parametrize("ticks_between", [0, 1])
+def test_the_condition_sees_a_change_that_came_during_its_run(pipeline, ticks_between):
+    upstream = lake_asset(name="upstream", mode="append")(lambda: events(1))
+    child = lake_view(name="child", automation_condition=on_new_data())(lambda upstream: upstream)
+    definitions, cursor = dg.Definitions([upstream, child], resources=pipeline.resources), None
+
+    def tick():
+        nonlocal cursor
+        result = dg.evaluate_automation_conditions(definitions, pipeline.instance, cursor=cursor)
+        cursor = result.cursor
+        return result.total_requested
+
+    tick()
+    version = pipeline.run(upstream)["upstream"]["version"]
+    assert [tick() for _ in range(1 + ticks_between)] == [1, 0][: 1 + ticks_between]
+    pipeline.run(upstream)
+    pipeline.run(upstream, child, select=[child], versions=f"upstream={version}")
+    assert tick() == 1
+    pipeline.run(upstream, child, select=[child])
+    assert [tick(), tick()] == [0, 0]
+
+
 BY_DAY = {"partitions_def": DAYS, "partition_expr": "at"}
 
 
