@@ -111,6 +111,8 @@ class Edit:
     """Slices that a format which places rows is to write anew, without these positions."""
     repacked: list[tuple[list[Slice], list[NewFile]]] = field(default_factory=list)
     """For a compaction: which of the added files hold the rows of which removed slices."""
+    reorders: bool = False
+    """Whether a compaction sorted or clustered some of them."""
     revived: list[Slice] = field(default_factory=list)
     """Slices of an earlier version that return."""
     feed: list[NewFile] = field(default_factory=list)

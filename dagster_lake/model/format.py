@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import ClassVar, NamedTuple
+from uuid import UUID
 
 import polars as pl
 import pyarrow as pa
@@ -19,6 +20,7 @@ from dagster_lake.model.statistics import Bounds
 NO_VERSION = -1
 """The version of a table that exists and has no commit yet."""
 
+TARGET_FILE_SIZE = 128 * 2**20
 DRAFTS = "_lake/drafts"
 """Where rows wait for a format that places them."""
 
@@ -78,6 +80,8 @@ class FileTuning:
     """Integer columns to store as differences, which decode several times faster."""
     decimals_as_bytes: bool = False
     """Even those that would fit an integer."""
+    bloom_filtered: Sequence[FieldPath] = ()
+    target_size: int = TARGET_FILE_SIZE
 
 
 @dataclass(frozen=True)
@@ -119,6 +123,8 @@ class Layout(ABC):
     """Asked for only when rows are written, since upkeep and deletes do without."""
     sort_keys: Sequence[SortKey] = ()
     """The order of the rows in each file."""
+    is_clustered_elsewhere: bool = False
+    """Whether another engine's clustering owns the order of the rows."""
     revives_files: bool = True
     """Whether a file that was removed may be added again. If not, a restore copies its rows."""
     places_rows: bool = False
@@ -130,8 +136,8 @@ class Layout(ABC):
     """Hidden fields to keep when rows are rewritten. An updated row keeps only ROW_ID."""
 
     @abstractmethod
-    def new_path(self, partition: Mapping[str, pa.Scalar], *, feed: bool) -> str:
-        """A path that no file has had, relative to the table's folder."""
+    def new_path(self, partition: Mapping[str, pa.Scalar], name: UUID, *, feed: bool) -> str:
+        """Relative to the table's folder. A compaction's files must keep `name` in theirs."""
 
 
 class TableFormat(ABC):
@@ -202,6 +208,10 @@ class TableFormat(ABC):
     @abstractmethod
     def expire(self, floor: TableState, *, force: bool, dry_run: bool) -> Sequence[str]:
         """Delete what only versions before `floor` need, by the newest state. Returns the data files."""
+
+    def outlasting(self, floor: TableState, *, force: bool) -> list[str]:
+        """In words, what such an expiry leaves that may hold values of the versions before `floor`."""
+        return []
 
     @abstractmethod
     def orphans(self, paths: Sequence[str], before: datetime, *, dry_run: bool) -> Sequence[str]:

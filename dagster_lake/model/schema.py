@@ -73,6 +73,12 @@ def struct_leaves(
             yield (*parent, field.name), field
 
 
+def leaves_by_name(schema: pa.Schema) -> dict[str, FieldPath]:
+    """`"a.b"` is the column of that name if there is one, and otherwise the field `b` of `a`."""
+    paths = sorted((path for path, _ in struct_leaves(schema)), key=len, reverse=True)
+    return {".".join(path): path for path in paths}
+
+
 def fields_along(schema: pa.Schema, path: FieldPath) -> list[pa.Field]:
     fields = [schema.field(path[0])]
     for name in path[1:]:

@@ -11,7 +11,6 @@ from dagster_lake.orchestration.maintenance import build_maintenance_defs
 from dagster_lake.orchestration.resource import LakeResource
 from dagster_lake.orchestration.sensor import build_lake_sensor
 from dagster_lake.orchestration.sources import lake_source
-from dagster_lake.table.staging import TARGET_FILE_SIZE
 
 
 def _scaffolded(**attributes: Any) -> Any:
@@ -97,19 +96,54 @@ class LakeSourcesComponent(dg.Component, dg.Model, dg.Resolvable):
         return dg.Definitions(assets=sources, sensors=sensors)
 
 
+class _Policy(dg.Model, dg.Resolvable):
+    """What is left out has its default."""
+
+    target_size: int | None = Field(None, description="Of compacted files, in bytes.")
+    zorder_by: list[str] | None = None
+    purge: bool | None = Field(None, description="Whether to rewrite every file that has a dead row.")
+    max_bytes: int | None = Field(None, description="The most that one compaction rewrites.")
+    older_than_days: float | None = Field(
+        None, description="Versions that were superseded longer ago expire."
+    )
+    keep_last: int | None = None
+    orphans_older_than_days: float | None = None
+    force: bool | None = Field(None, description="Whether to overrule a table's own retention properties.")
+    max_small_files: int | None = None
+    max_dead_share: float | None = None
+    max_old_versions: int | None = None
+    max_lag_days: float | None = None
+
+    def settings(self) -> dict[str, Any]:
+        given = self.model_dump(include=set(_Policy.model_fields), exclude_none=True)
+        return {
+            name.removesuffix("_days"): timedelta(days=value) if name.endswith("_days") else value
+            for name, value in given.items()
+        }
+
+
+class _TablePolicy(_Policy):
+    asset: str = Field(description="The key of one of the tables.")
+
+
 @_scaffolded(assets=["my_table"], cron_schedule="0 3 * * *")
-class LakeMaintenanceComponent(dg.Component, dg.Model, dg.Resolvable):
-    """Compaction and expiry of lake tables, as assets with a job and a schedule."""
+class LakeMaintenanceComponent(dg.Component, _Policy):
+    """Compaction, expiry and health checks of lake tables, with a job and a schedule or a sensor."""
 
     assets: list[str] = Field(description="The keys of the tables.")
     cron_schedule: str | None = None
     execution_timezone: str | None = None
-    target_size: int = Field(TARGET_FILE_SIZE, description="Of compacted files, in bytes.")
-    older_than_days: float = Field(7, description="Versions that were superseded longer ago expire.")
-    keep_last: int = 1
+    when_needed: bool = Field(
+        False, description="Whether to add a sensor that runs upkeep as tables need it."
+    )
+    health_checks: bool = True
+    policies: list[_TablePolicy] = Field([], description="Settings for single tables.")
     name: str = "lake_maintenance"
     resource_key: str = "lake"
 
     def build_defs(self, context: dg.ComponentLoadContext) -> dg.Definitions:
-        options = self.model_dump(exclude={"older_than_days"})
-        return build_maintenance_defs(**options, older_than=timedelta(days=self.older_than_days))
+        return build_maintenance_defs(
+            **self.model_dump(exclude={*_Policy.model_fields, "policies"}),
+            policies=[(each.asset, each.settings()) for each in self.policies],
+            **self.settings(),
+        )

@@ -49,6 +49,9 @@ def lake_asset(function: Function | None = None, /, **arguments: Any) -> dg.Asse
         primary_key: The columns that identify a row.
         partition_by: The columns that files are laid out by.
         sort_by: The order of the rows in each file, for formats that keep one.
+        cluster_by: The columns by which compaction arranges rows, so that filters on them skip files.
+        bloom_filters: The columns that get a Parquet bloom filter.
+        target_size: The size of data files, in bytes.
         sequence_by: The column that orders a key's events in a merge.
         delete_when: A condition for the rows of a merge that delete their key.
         skip_unchanged: Whether a merge compares rows and leaves equal ones alone.

@@ -13,12 +13,13 @@ import polars as pl
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from dagster_lake.formats.registry import check_format
-from dagster_lake.model.errors import InputError, UnsupportedError
+from dagster_lake.model.errors import InputError
 from dagster_lake.orchestration import peers
-from dagster_lake.table.cursors import DEFAULT_HOLD_AGE
 from dagster_lake.table.declaration import Declaration, RowUpdates, names_of
 from dagster_lake.table.feeds import FeedKind
+from dagster_lake.table.file_options import FileOptions
 from dagster_lake.table.history_merge import VALID_FROM, HistoryRule
+from dagster_lake.table.holds import DEFAULT_HOLD_AGE
 from dagster_lake.table.merge import MergeRule
 from dagster_lake.table.schema_fit import SchemaMode
 from dagster_lake.table.tombstones import DEFAULT_RETENTION
@@ -33,7 +34,6 @@ _OF_MODES = {
     **dict.fromkeys(("skip_unchanged", "update_columns", "insert_only", "delete_missing"), ("merge",)),
     "track_columns": ("scd2",),
 }
-_NOT_IMPLEMENTED = {"cluster_by"}
 
 
 def plain_values(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -79,6 +79,9 @@ class TableOptions(_Options):
     primary_key: _Names = None
     partition_by: _Names = None
     sort_by: _Names = None
+    cluster_by: _Names = None
+    bloom_filters: _Names = None
+    target_size: int | None = Field(None, gt=0)
     sequence_by: str | None = None
     delete_when: str | pl.Expr | None = None
     skip_unchanged: bool = False
@@ -98,9 +101,9 @@ class TableOptions(_Options):
     @classmethod
     def of(cls, metadata: Mapping[str, Any] | None) -> Self:
         peers.check_keys(plain_values(metadata), peers.TABLE_KEYS)
-        options, keys = cls._parse(metadata), (metadata or {}).keys()
-        if absent := _NOT_IMPLEMENTED & keys:
-            raise UnsupportedError(f"the option {min(absent)} is not implemented. Leave it out.")
+        options = cls._parse(metadata)
+        if options.cluster_by and options.sort_by:
+            raise InputError("rows can have only one order. Give `cluster_by` or `sort_by`.")
         if options.uri and options.catalog_table:
             raise InputError("a table is found by `uri` or by `catalog_table`, not both. Drop one.")
         if options.format is not None:
@@ -126,7 +129,10 @@ class TableOptions(_Options):
         key = (
             (*self.primary_key, VALID_FROM) if self.primary_key and self.mode == "scd2" else self.primary_key
         )
-        return Declaration(key, self.partition_by, self.row_updates, self.table_properties, self.sort_by)
+        files = FileOptions(self.cluster_by, self.bloom_filters, self.target_size)
+        return Declaration(
+            key, self.partition_by, self.row_updates, self.table_properties, self.sort_by, files
+        )
 
     @property
     def merge_rule(self) -> MergeRule:
@@ -167,7 +173,7 @@ class InputOptions(_Options):
         return cls._parse(metadata)
 
 
-OPTION_NAMES = frozenset({*TableOptions.model_fields, *_NOT_IMPLEMENTED} - {"view"})
+OPTION_NAMES = frozenset(TableOptions.model_fields.keys() - {"view"})
 
 
 def check_takes_changes(options: TableOptions, input_name: str, table: str) -> None:

@@ -11,18 +11,15 @@ from dagster_lake.model.format import TableState
 from dagster_lake.model.stored import StoredRecord
 from dagster_lake.orchestration.lineage import Lineage
 from dagster_lake.orchestration.locations import AssetTable, Lake, asset_table
-from dagster_lake.orchestration.maintenance import UPKEEP
 from dagster_lake.orchestration.partitions import Partitioning
 from dagster_lake.orchestration.resource import AssetName, LakeResource, key_of
 from dagster_lake.orchestration.run_tags import RunTags
 from dagster_lake.orchestration.sources import observed
+from dagster_lake.orchestration.step import UNFINISHED
+from dagster_lake.orchestration.upkeep.assets import UPKEEP
 from dagster_lake.table.state_files import digest
 from dagster_lake.table.touched import touched_keys
 
-_UNFINISHED = [
-    getattr(dg.DagsterRunStatus, name)
-    for name in ("QUEUED", "NOT_STARTED", "STARTING", "STARTED", "CANCELING")
-]
 _DATA_VERSION_TAGS = "dagster/data_version", "dagster/data_version_is_user_provided"
 _MOST_WAITING = 1000
 
@@ -95,7 +92,7 @@ def build_lake_sensor(
     def sensor(context: dg.SensorEvaluationContext) -> dg.SensorResult:
         # Two runs of one asset at once would have one of them fail, and its changes wait for the next.
         if context.instance.get_runs(
-            dg.RunsFilter(tags={"dagster/sensor_name": name}, statuses=_UNFINISHED), limit=1
+            dg.RunsFilter(tags={"dagster/sensor_name": name}, statuses=UNFINISHED), limit=1
         ):
             return dg.SensorResult(skip_reason="Its earlier runs have not finished.")
         if not isinstance(lake := getattr(context.resources, resource_key), LakeResource):

@@ -19,6 +19,12 @@ if TYPE_CHECKING:
     from dagster_lake.orchestration.storing import Target
 
 
+UNFINISHED = [
+    getattr(dg.DagsterRunStatus, name)
+    for name in ("QUEUED", "NOT_STARTED", "STARTING", "STARTED", "CANCELING")
+]
+
+
 @dataclass
 class Inputs:
     """What a step has loaded, for its output to commit and report."""

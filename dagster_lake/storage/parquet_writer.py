@@ -13,7 +13,15 @@ from dagster_lake.model.commit import NewFile
 from dagster_lake.model.errors import StorageError
 from dagster_lake.model.format import FileTuning
 from dagster_lake.model.reshape import by_name, relabel, reshape_column
-from dagster_lake.model.schema import FIELD_ID, FieldPath, annotation, leaf, stored_name, struct_leaves
+from dagster_lake.model.schema import (
+    FIELD_ID,
+    FieldPath,
+    annotation,
+    leaf,
+    stored_name,
+    stored_path,
+    struct_leaves,
+)
 from dagster_lake.model.statistics import Measure, statistic
 from dagster_lake.model.types import children, shape, with_children
 
@@ -21,6 +29,7 @@ ROW_GROUP_ROWS = 128 * 1024
 """Small enough that fetching a few changed rows decodes little else."""
 
 _SAMPLE_ROWS = 8192
+_BLOOM_ERROR = 0.01
 
 
 class Sink(Protocol):
@@ -53,6 +62,12 @@ class ParquetFileWriter:
             store_schema=False,
             store_decimal_as_integer=not tuning.decimals_as_bytes,
             write_page_checksum=True,
+            bloom_filter_options={
+                ".".join(stored_path(schema, path)): {"ndv": max(1, sample.height), "fpp": _BLOOM_ERROR}
+                for path, field in struct_leaves(schema)
+                if path in tuning.bloom_filtered and not types.is_boolean(field.type)
+            }
+            or None,
         )
 
     @property

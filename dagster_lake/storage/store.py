@@ -119,7 +119,10 @@ class Store:
         """Start a file under a name that nobody else uses."""
         with self._attempt("write", path):
             if self._is_local:
-                self._fs.makedirs(os.path.dirname(self._resolve(path)), exist_ok=True)
+                self._fs.makedirs(folder := os.path.dirname(self._resolve(path)), exist_ok=True)
+                with suppress(FileNotFoundError):  # An expiry may drop the folder while it is empty.
+                    return Upload(self, path, self._fs.open(self._resolve(path), "wb"))
+                self._fs.makedirs(folder, exist_ok=True)
             return Upload(self, path, self._fs.open(self._resolve(path), "wb"))
 
     def put(self, path: str, data: bytes) -> None:
@@ -162,6 +165,13 @@ class Store:
         if not dry_run:
             list(ordered_map(lambda path: self.delete([path]), present))
         return present
+
+    def drop_emptied_folders(self, deleted: Iterable[str]) -> None:
+        for folder in {os.path.dirname(path) for path in deleted} if self._is_local else ():
+            with suppress(OSError):  # It is not empty.
+                while folder and not folder.startswith("_lake"):
+                    os.rmdir(self._resolve(folder))
+                    folder = os.path.dirname(folder)
 
     def inside(self, path: str) -> str | None:
         """The path relative to the folder, or None if it leads out of it."""

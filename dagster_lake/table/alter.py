@@ -13,6 +13,7 @@ from dagster_lake.model.schema import FieldPath, listed, map_fields, walk
 from dagster_lake.model.types import children, shape, type_name, widens, with_children
 from dagster_lake.table.commit_loop import Attempt, Write
 from dagster_lake.table.declaration import check_properties
+from dagster_lake.table.file_options import after_renaming
 from dagster_lake.table.schema_fit import check_typed
 
 ColumnName = str | Sequence[str]
@@ -55,7 +56,9 @@ def rename_column(table: Definition, column: ColumnName, name: str) -> Definitio
         return tuple(name if (each,) == path else each for each in names)
 
     return replace(
-        _edited(table, path, lambda field: field.with_name(name)),
+        after_renaming(
+            table, _edited(table, path, lambda field: field.with_name(name)), path, (*path[:-1], name)
+        ),
         primary_key=renamed(table.primary_key),
         partition_by=renamed(table.partition_by),
         generated=renamed(table.generated),
@@ -70,7 +73,9 @@ def drop_column(table: Definition, column: ColumnName) -> Definition:
                 f"{path[0]!r} is part of its {role}, so it cannot be dropped. Copy to a new table."
             )
     generated = tuple(name for name in table.generated if (name,) != path)
-    return replace(_edited(table, path, lambda _: None), generated=generated)
+    return replace(
+        after_renaming(table, _edited(table, path, lambda _: None), path, None), generated=generated
+    )
 
 
 def widen_column(table: Definition, column: ColumnName, kind: pa.DataType) -> Definition:

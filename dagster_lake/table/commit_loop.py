@@ -33,6 +33,7 @@ from dagster_lake.storage.store import Store
 from dagster_lake.table.access import Access
 from dagster_lake.table.conforming import check_stored_rows
 from dagster_lake.table.declaration import Declaration, check_definition
+from dagster_lake.table.file_options import tuned
 from dagster_lake.table.provenance import commit_of_write, drift_from, drift_of, rows_as_of, worse
 from dagster_lake.table.scope import Scope, for_each, record_name
 from dagster_lake.table.staging import discard, stage
@@ -196,6 +197,11 @@ def _twin(access: Access, base: TableState | None, identity: WriteIdentity | Non
     )
 
 
+def present_layout(access: Access, state: TableState) -> Layout:
+    """Refuses a table that we cannot write."""
+    return tuned(access.format.layout(state, state.definition, keeps_files=True))
+
+
 def _layout(access: Access, base: TableState | None, write: Write, terms: Terms) -> Layout:
     if base is None:
         wanted = write.first_definition(terms.declaration) if terms.declaration else None
@@ -206,7 +212,7 @@ def _layout(access: Access, base: TableState | None, write: Write, terms: Terms)
         if terms.declaration:
             wanted = terms.declaration.over(wanted, replaces_rows=write.replaces_rows)
     check_definition(wanted)
-    return access.format.layout(base, wanted, keeps_files=not write.replaces_rows)
+    return tuned(access.format.layout(base, wanted, keeps_files=not write.replaces_rows))
 
 
 def _plan(attempt: Attempt, write: Write, terms: Terms) -> Edit:

@@ -39,10 +39,10 @@ from dagster_lake.table.state_files import STATE, digest
 
 PinnedBy = Literal["user", "upstream"] | None
 
-DEFAULT_HOLD_AGE = timedelta(days=30)
 
 QUERY = "query"
 """The record of the query whose result the rows are."""
+QUERY_STATE = f"{STATE}groups"
 
 _CURSOR, _SCHEMA, _START, _KEYS = "cursor/", "schema/", "start/", "keys/"
 

@@ -10,6 +10,7 @@ from pyarrow import types
 from dagster_lake.model.definition import Definition
 from dagster_lake.model.errors import InputError, SchemaError
 from dagster_lake.model.schema import check_names, listed
+from dagster_lake.table.file_options import FileOptions
 
 RowUpdates = Literal["merge_on_read", "copy_on_write"]
 
@@ -26,6 +27,7 @@ class Declaration:
     row_updates: RowUpdates | None = None
     properties: Mapping[str, str] = field(default_factory=dict)
     sort_by: Sequence[str] | None = None
+    files: FileOptions = field(default_factory=FileOptions)
     prefers_merge_on_read: bool = False
     """For a new table whose rows will change although it has no key."""
     key_is_derived: bool = False
@@ -59,7 +61,7 @@ class Declaration:
                 f"its primary_key is {list(existing.primary_key)}, and {list(key)} was declared. "
                 "Declare what it has, or replace its rows with a full refresh."
             )
-        return replace(
+        declared = replace(
             existing,
             primary_key=key,
             key_is_derived=existing.key_is_derived if self.primary_key is None else self.key_is_derived,
@@ -68,6 +70,7 @@ class Declaration:
             merge_on_read=self.row_updates == "merge_on_read" if self.row_updates else existing.merge_on_read,
             properties={**existing.properties, **self.properties},
         )
+        return self.files.over(declared)
 
 
 def check_properties(properties: Mapping[str, str]) -> None:

@@ -1,15 +1,27 @@
 """Delete what only old versions need."""
 
+import logging
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from itertools import takewhile
 
 from dagster_lake.model.commit import Commit
 from dagster_lake.model.errors import InputError, VersionNotFoundError
 from dagster_lake.model.format import TableState
 from dagster_lake.table.access import Access
-from dagster_lake.table.holds import active_holds, drop_floors_below, floor_of, publish_floor, withdraw_floor
+from dagster_lake.table.commit_loop import present_layout
+from dagster_lake.table.erasure import still_stored
+from dagster_lake.table.holds import (
+    Hold,
+    active_holds,
+    drop_marks_below,
+    floor_of,
+    publish_floor,
+    withdraw_floor,
+)
 from dagster_lake.table.provenance import drift_of
 from dagster_lake.table.state_files import STATE_FOLDER, state_paths
 
@@ -26,42 +38,96 @@ class ExpiryResult:
     files_deleted: Sequence[str]
     held_by: Sequence[str]
     """The holders that kept more versions than the age and count would have."""
+    still_stored: Sequence[str] = ()
+    """In words, each place where deleted or replaced values may be left, and what keeps it."""
+
+
+class ExpiryPlan:
+    """How far the age, the count and the holds let an expiry go."""
+
+    def __init__(self, access: Access, older_than: timedelta, keep_last: int, force: bool) -> None:
+        if not isinstance(older_than, timedelta) or older_than < timedelta(0) or keep_last < 1:
+            raise InputError("`older_than` must be a timedelta of zero or more, and `keep_last` at least 1.")
+        self.head = head = head_to_delete_from(access, older_than, force)
+        retention = access.format.retention(head)
+        age = older_than if force else max(older_than, retention.age)
+        count = keep_last if force else max(keep_last, retention.versions)
+        self.cutoff = datetime.now(UTC) - age
+        self.commits = retained_commits(access, head)
+        # A version is old once it was superseded before the cutoff, however long ago it was written.
+        is_old = (each.timestamp <= self.cutoff for each in self.commits)
+        current_then = next((at for at, old in enumerate(is_old) if old), len(self.commits))
+        self.unexpired = max(current_then + 1, count)
+        option, is_given = (
+            ("`older_than`", age == older_than)
+            if current_then >= count
+            else ("`keep_last`", count == keep_last)
+        )
+        self.reason = option if is_given else "the table's own retention"
+        self.wanted = self.commits[self.unexpired - 1 :]
+        self.floor, self.held_by = _floor(access, head, self.wanted)
+
+    @property
+    def expired(self) -> list[Commit]:
+        return [each for each in self.commits if self.floor and each.order < self.floor.order]
 
 
 def expire(access: Access, older_than: timedelta, keep_last: int, dry_run: bool, force: bool) -> ExpiryResult:
-    if not isinstance(older_than, timedelta) or older_than < timedelta(0) or keep_last < 1:
-        raise InputError("`older_than` must be a timedelta of zero or more, and `keep_last` at least 1.")
-    head = head_to_delete_from(access, older_than, force)
-    retention = access.format.retention(head)
-    if not force:
-        older_than, keep_last = max(older_than, retention.age), max(keep_last, retention.versions)
-    cutoff = datetime.now(UTC) - older_than
-    marked = floor_of(access, head.table_id)
-    commits = [each for each in access.format.commits(head) if marked is None or each.order >= marked.order]
-    # A version is old once it was superseded before the cutoff, however long ago it was written.
-    current_then = next((i for i, each in enumerate(commits) if each.timestamp <= cutoff), len(commits))
-    wanted = commits[max(current_then, keep_last - 1) :]
-
-    floor, held_by = _floor(access, head, wanted)
-    if floor is not None and not dry_run:
-        claim, claimed = uuid.uuid4().hex, floor
-        publish_floor(access, claim, claimed, drift_of(access, claimed))
-        floor, late = _floor(access, head, [each for each in wanted if each.order <= claimed.order])
-        held_by = sorted({*held_by, *late})
-        if floor is not None:
-            publish_floor(access, str(floor.order), floor, drift_of(access, floor))
-        withdraw_floor(access, claim)
+    plan = ExpiryPlan(access, older_than, keep_last, force)
+    if not dry_run:
+        _claim(access, plan)
+    head, floor = plan.head, plan.floor
+    kept = plan.commits[: len(plan.commits) - len(plan.expired)]
+    holds = active_holds(access, head.table_id)
+    for hold in holds:
+        if hold.is_lapsing:
+            logging.getLogger(__name__).warning("Table %s: %s", access.name, lapse_warning(hold))
+    places = still_stored(access, head, kept, plan.unexpired, plan.reason, holds)
     if floor is None:
-        return ExpiryResult(commits[-1].version if commits else head.version, 0, [], held_by)
-
+        oldest = kept[-1].version if kept else head.version
+        with suppress(VersionNotFoundError):
+            places += access.format.outlasting(access.format.state(oldest), force=False)
+        return ExpiryResult(oldest, 0, [], plan.held_by, places)
+    places += access.format.outlasting(floor, force=force)
     # Both read the table again, after the holds: a restore that has finished holds nothing.
     doomed = [
         *access.format.expire(floor, force=force, dry_run=dry_run),
-        *access.store.purge(_superseded_state(access, floor, access.head(), cutoff), dry_run=dry_run),
+        *access.store.purge(_superseded_state(access, floor, access.head(), plan.cutoff), dry_run=dry_run),
     ]
     if not dry_run:
-        drop_floors_below(access, floor)
-    return ExpiryResult(floor.version, sum(each.order < floor.order for each in commits), doomed, held_by)
+        drop_marks_below(access, floor)
+        access.store.drop_emptied_folders(doomed)
+    return ExpiryResult(floor.version, len(plan.expired), doomed, plan.held_by, places)
+
+
+def retained_commits(access: Access, head: TableState) -> list[Commit]:
+    """Newest first."""
+    floor = floor_of(access, head.table_id)
+    return list(
+        takewhile(lambda each: floor is None or each.order >= floor.order, access.format.commits(head))
+    )
+
+
+def lapse_warning(hold: Hold) -> str:
+    return (
+        f"The hold of {hold.holder} on version {hold.version} lapses at {hold.lapses_at:%Y-%m-%d %H:%M} UTC. "
+        "Run that asset before then, or it may meet a gap."
+    )
+
+
+def _claim(access: Access, plan: ExpiryPlan) -> None:
+    """Publish the floor, and lower it for the holds that came meanwhile."""
+    if (claimed := plan.floor) is None:
+        return
+    claim = uuid.uuid4().hex
+    publish_floor(access, claim, claimed, drift_of(access, claimed))
+    plan.floor, late = _floor(
+        access, plan.head, [each for each in plan.wanted if each.order <= claimed.order]
+    )
+    plan.held_by = sorted({*plan.held_by, *late})
+    if plan.floor is not None:
+        publish_floor(access, str(plan.floor.order), plan.floor, drift_of(access, plan.floor))
+    withdraw_floor(access, claim)
 
 
 def head_to_delete_from(access: Access, older_than: timedelta, force: bool) -> TableState:
@@ -71,7 +137,7 @@ def head_to_delete_from(access: Access, older_than: timedelta, force: bool) -> T
             "Give an hour or more, or pass force=True."
         )
     head = access.head()
-    access.format.layout(head, head.definition, keeps_files=True)  # Refuses a table that we cannot write.
+    present_layout(access, head)  # Refuses a table that we cannot write.
     return head
 
 

@@ -36,6 +36,7 @@ from dagster_lake.table.patch import patched
 from dagster_lake.table.reading import collect
 from dagster_lake.table.rows import Rows
 from dagster_lake.table.schema_fit import SchemaMode
+from dagster_lake.table.snapshot import scan_state
 from dagster_lake.table.state_files import STATE, read_state
 from dagster_lake.table.tombstones import DEFAULT_RETENTION
 
@@ -196,3 +197,26 @@ class HistoryMerge(KeyedWrite):
         return rows.select(columns(schema.names)), events.filter(
             pl.col(IS_DELETE) | (pl.len().over(by_run) > 1)
         )
+
+
+def purged_events(attempt: Attempt) -> dict[str, int | None]:
+    """The record of the remembered events, without those of rows that were deleted from the table."""
+    base, definition = attempt.base, attempt.layout.definition
+    if base is None or (number := base.records.get(_EVENTS)) is None:
+        return {}
+    key, known = (
+        [name for name in definition.primary_key if name != VALID_FROM],
+        read_state(attempt.store, number),
+    )
+    if (
+        not key
+        or not set(key) <= set(known.columns)
+        or not {VALID_FROM, VALID_TO} <= set(definition.schema.names)
+    ):
+        return {_EVENTS: None}  # Nothing tells whose they are.
+    spans = scan_state("", base).select(columns([*key, VALID_FROM, VALID_TO]))
+    events = known.lazy().with_row_index(_RUN).cast({name: spans.collect_schema()[name] for name in key})
+    is_within = (pl.col(_AT) >= pl.col(VALID_FROM)) & (pl.col(_AT) < pl.col(VALID_TO)).fill_null(True)
+    pairs = events.join(spans, on=columns(key), nulls_equal=True).filter(pl.col(IS_DELETE) | is_within)
+    kept = known[pairs.select(pl.col(_RUN).unique().sort()).collect()[_RUN]]
+    return {} if kept.height == known.height else {_EVENTS: attempt.write_state(kept)}

@@ -19,6 +19,7 @@ from dagster_lake.model.format import TableState
 from dagster_lake.model.stored import StoredRecord
 from dagster_lake.table.access import Access
 
+DEFAULT_HOLD_AGE = timedelta(days=30)
 _HOLDS = "_lake/holds"
 _FLOORS = "_lake/floors"
 
@@ -34,6 +35,15 @@ class Hold(_Mark):
 
     holder: str
     lapses_at: datetime | None
+    renewed_at: datetime | None = None
+
+    @property
+    def is_lapsing(self) -> bool:
+        """Whether it is in the last quarter of its life."""
+        if self.lapses_at is None:
+            return False
+        life = self.lapses_at - self.renewed_at if self.renewed_at else DEFAULT_HOLD_AGE
+        return self.lapses_at - datetime.now(UTC) < life / 4
 
 
 class Floor(_Mark):
@@ -46,9 +56,14 @@ _Kind = TypeVar("_Kind", bound=_Mark)
 
 def place_hold(access: Access, holder: str, state: TableState, max_age: timedelta | None) -> None:
     """Raises VersionNotFoundError if expiry was first. The holder's other holds stay."""
-    lapses_at = None if max_age is None else datetime.now(UTC) + max_age
+    now = datetime.now(UTC)
     hold = Hold(
-        table_id=state.table_id, version=state.version, order=state.order, holder=holder, lapses_at=lapses_at
+        table_id=state.table_id,
+        version=state.version,
+        order=state.order,
+        holder=holder,
+        lapses_at=None if max_age is None else now + max_age,
+        renewed_at=now,
     )
     path = f"{_HOLDS}/{_prefix(holder)}{state.order}.json"
     access.store.put(path, hold.model_dump_json().encode())
@@ -111,9 +126,12 @@ def withdraw_floor(access: Access, name: str) -> None:
     access.store.delete([f"{_FLOORS}/{name}.json"])
 
 
-def drop_floors_below(access: Access, state: TableState) -> None:
-    floors = _read(access, _FLOORS, Floor, state.table_id)
-    access.store.delete(path for path, floor in floors.items() if floor.order < state.order)
+def drop_marks_below(access: Access, floor: TableState) -> None:
+    """A lapsed hold above the floor stays, since its holder may be renewing it."""
+    floors, now = _read(access, _FLOORS, Floor, floor.table_id), datetime.now(UTC)
+    holds = _read(access, _HOLDS, Hold, floor.table_id).items()
+    lapsed = {path: hold for path, hold in holds if hold.lapses_at and hold.lapses_at <= now}
+    access.store.delete(path for path, mark in {**floors, **lapsed}.items() if mark.order < floor.order)
 
 
 def floor_of(access: Access, table_id: str) -> Floor | None:

@@ -12,6 +12,7 @@ from dagster_lake.storage.store import Location
 from dagster_lake.table.access import Access
 from dagster_lake.table.commit_loop import Terms, commit
 from dagster_lake.table.declaration import Declaration, RowUpdates, names_of
+from dagster_lake.table.file_options import FileOptions
 from dagster_lake.table.inserts import Create
 from dagster_lake.table.rows import table_schema
 from dagster_lake.table.table import Table
@@ -43,6 +44,9 @@ def create_table(
     partition_by: str | Sequence[str] | None = None,
     *,
     sort_by: str | Sequence[str] | None = None,
+    cluster_by: str | Sequence[str] | None = None,
+    bloom_filters: str | Sequence[str] | None = None,
+    target_size: int | None = None,
     row_updates: RowUpdates | None = None,
     table_properties: Mapping[str, str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -54,11 +58,15 @@ def create_table(
     `format` is "delta" (the default), "hudi" or "iceberg", which is the format of a `catalog`'s tables. In a
     catalog, `uri` is the table's name, and `location` says where it goes if the catalog is not to choose.
     A table with a `primary_key` defaults to `row_updates="merge_on_read"`, others to `"copy_on_write"`.
+    The options of its files are those of `Table.set_layout`.
     """
     access = _access(uri, storage_options, catalog, format, location)
     with concerning(access.name):
         key, properties = names_of(primary_key), table_properties or {}
-        declaration = Declaration(key, names_of(partition_by), row_updates, properties, names_of(sort_by))
+        files = FileOptions(names_of(cluster_by), names_of(bloom_filters), target_size)
+        declaration = Declaration(
+            key, names_of(partition_by), row_updates, properties, names_of(sort_by), files
+        )
         commit(access, Create(table_schema(schema)), Terms(declaration))
     return Table(access)
 

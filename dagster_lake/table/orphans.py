@@ -1,11 +1,12 @@
 """Delete the files that failed writers left behind."""
 
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime, timedelta
 
 from dagster_lake.formats.registry import METADATA_FOLDERS
 from dagster_lake.model.errors import InputError, UnsupportedError
 from dagster_lake.model.format import DRAFTS
-from dagster_lake.storage.store import Folder
+from dagster_lake.storage.store import Entry, Folder
 from dagster_lake.table.access import Access
 from dagster_lake.table.expiry import head_to_delete_from
 
@@ -23,16 +24,17 @@ def remove_orphans(access: Access, older_than: timedelta, dry_run: bool, force: 
     return sorted(doomed)
 
 
-def _old_files(access: Access, cutoff: datetime) -> list[str]:
-    def is_own(folder: Folder) -> bool:
-        is_table = bool(folder.path) and not METADATA_FOLDERS.keys().isdisjoint(folder.folders)
-        return not (is_table or folder.is_link)
+def stored_files(access: Access) -> list[Entry]:
+    """All that the table has in its folder, metadata and old versions too."""
+    return [entry for folder in _own_folders(access, lambda *_: True) for entry in folder.files]
 
+
+def _old_files(access: Access, cutoff: datetime) -> list[str]:
     def enters(parent: Folder, name: str) -> bool:
-        return is_own(parent) and not name.startswith(".") and parent.child(name) != "_lake"
+        return not name.startswith(".") and parent.child(name) != "_lake"
 
     paths: list[str] = []
-    for folder in filter(is_own, access.store.walk(enters)):
+    for folder in _own_folders(access, enters):
         if others := (METADATA_FOLDERS.keys() - {access.format.folder}) & set(folder.folders):
             raise UnsupportedError(
                 f"its folder also holds {min(others)!r}, as a {METADATA_FOLDERS[min(others)]} table does, "
@@ -40,3 +42,11 @@ def _old_files(access: Access, cutoff: datetime) -> list[str]:
             )
         paths += [folder.child(entry.name) for entry in folder.files if entry.modified < cutoff]
     return paths
+
+
+def _own_folders(access: Access, enters: Callable[[Folder, str], bool]) -> Iterator[Folder]:
+    def is_own(folder: Folder) -> bool:
+        is_table = bool(folder.path) and not METADATA_FOLDERS.keys().isdisjoint(folder.folders)
+        return not (is_table or folder.is_link)
+
+    return filter(is_own, access.store.walk(lambda parent, name: is_own(parent) and enters(parent, name)))

@@ -1,7 +1,8 @@
 """Write a stream of rows into data files that no commit names yet."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from uuid import UUID, uuid4
 
 import polars as pl
 import pyarrow as pa
@@ -14,11 +15,10 @@ from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.parquet_writer import ROW_GROUP_ROWS, ParquetFileWriter
 from dagster_lake.storage.store import Store
 
-TARGET_FILE_SIZE = 128 * 2**20
-
 _ROW_GROUP_BYTES = 64 * 2**20
 _BUFFER_BYTES = 256 * 2**20
 _OPEN_FILES = 64
+_FEWEST_GROUP_ROWS = 100
 
 
 @dataclass
@@ -37,11 +37,10 @@ def stage(
     frames: Iterable[pl.DataFrame],
     *,
     feed: bool = False,
-    target_size: int = TARGET_FILE_SIZE,
-    group_rows: int = ROW_GROUP_ROWS,
+    new_name: Callable[[], UUID] = uuid4,
 ) -> list[NewFile]:
     """Unless sorted, rows keep their order within a partition. If anything fails, no file is left."""
-    staging = _Staging(store, layout, feed, target_size, group_rows)
+    staging = _Staging(store, layout, feed, new_name)
     try:
         for frame in frames:
             staging.write(frame)
@@ -52,12 +51,12 @@ def stage(
 
 
 class _Staging:
-    def __init__(self, store: Store, layout: Layout, feed: bool, target_size: int, group_rows: int) -> None:
+    def __init__(self, store: Store, layout: Layout, feed: bool, new_name: Callable[[], UUID]) -> None:
         self._store = store
         self._layout = layout
         self._feed = feed
-        self._target_size = target_size
-        self._group_rows = group_rows
+        self._new_name = new_name
+        self._stored_bytes_a_row: float | None = None
         self._partitions: dict[tuple[str, ...], _Partition] = {}
         self._paths: list[str] = []
 
@@ -66,11 +65,11 @@ class _Staging:
             return
         bytes_a_row = frame.estimated_size() / frame.height
         for partition, rows in self._split(frame):
-            for part in rows.iter_slices(self._group_rows):
+            for part in rows.iter_slices(ROW_GROUP_ROWS):
                 partition.waiting.append(part)
                 partition.rows += part.height
                 partition.bytes += int(part.height * bytes_a_row)
-                is_group = partition.rows >= self._group_rows * 0.75 or partition.bytes >= _ROW_GROUP_BYTES
+                is_group = partition.rows >= ROW_GROUP_ROWS * 0.75 or partition.bytes >= _ROW_GROUP_BYTES
                 if is_group and not self._layout.sort_keys:  # Sorted rows wait until memory is full.
                     self._flush(partition)
             self._limit_open_files(partition)
@@ -125,21 +124,31 @@ class _Staging:
         values, descending, nulls_last = map(list, zip(*self._layout.sort_keys, strict=True))
         for part in rows.sort(
             values, descending=descending, nulls_last=nulls_last, maintain_order=True
-        ).iter_slices(self._group_rows):
+        ).iter_slices(ROW_GROUP_ROWS):
             self._write(partition, part)
         self._close(partition)
 
     def _write(self, partition: _Partition, rows: pl.DataFrame) -> None:
-        if partition.writer is None:
-            layout = self._layout
-            path = layout.new_path(partition.values, feed=self._feed)
-            extra = [pa.field(CHANGE_TYPE, pa.string())] if self._feed else layout.lineage
-            schema = pa.schema([*layout.file_schema, *(each for each in extra if each.name in rows.columns)])
-            self._paths.append(path)
-            partition.writer = ParquetFileWriter(self._store.create(path), schema, layout.tuning, rows)
-        partition.writer.write(rows)
-        if partition.writer.size >= self._target_size:
-            self._close(partition)
+        """A file ends with a row group, so its last one is cut to what the target leaves room for."""
+        target = self._layout.tuning.target_size
+        while rows.height:
+            before = partition.writer.size if partition.writer else 0
+            bytes_a_row = self._stored_bytes_a_row or rows.estimated_size() / rows.height
+            room = max(_FEWEST_GROUP_ROWS, int((target * 1.02 - before) / max(bytes_a_row, 0.01)))
+            part, rows = rows.head(room), rows.slice(room)
+            writer = partition.writer = partition.writer or self._open(partition, part)
+            writer.write(part)
+            self._stored_bytes_a_row = (writer.size - before) / part.height
+            if writer.size >= target:
+                self._close(partition)
+
+    def _open(self, partition: _Partition, rows: pl.DataFrame) -> ParquetFileWriter:
+        layout = self._layout
+        path = layout.new_path(partition.values, self._new_name(), feed=self._feed)
+        extra = [pa.field(CHANGE_TYPE, pa.string())] if self._feed else layout.lineage
+        schema = pa.schema([*layout.file_schema, *(each for each in extra if each.name in rows.columns)])
+        self._paths.append(path)
+        return ParquetFileWriter(self._store.create(path), schema, layout.tuning, rows)
 
     def _close(self, partition: _Partition) -> None:
         if partition.writer is not None:

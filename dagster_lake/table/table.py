@@ -21,12 +21,14 @@ from dagster_lake.table.changes import Changes
 from dagster_lake.table.column_changes import check_columns_carry_over
 from dagster_lake.table.commit_loop import WriteResult, commit
 from dagster_lake.table.compaction import CompactionResult, compact
+from dagster_lake.table.compaction_plan import CompactionRule
 from dagster_lake.table.conditional_writes import Delete, Update
 from dagster_lake.table.declaration import Declaration, names_of
-from dagster_lake.table.expiry import ExpiryResult, expire
+from dagster_lake.table.expiry import ExpiryResult, expire, retained_commits
 from dagster_lake.table.feeds import CommitRange, full_feed
+from dagster_lake.table.file_options import FileOptions
 from dagster_lake.table.history_merge import HistoryMerge, HistoryRule
-from dagster_lake.table.holds import Hold, active_holds, floor_of, holding, release_hold
+from dagster_lake.table.holds import Hold, active_holds, holding, release_hold
 from dagster_lake.table.inserts import Append, ReplaceWhere
 from dagster_lake.table.merge import Merge, MergeRule
 from dagster_lake.table.orphans import remove_orphans
@@ -34,7 +36,6 @@ from dagster_lake.table.restore import restore
 from dagster_lake.table.rows import Frame, Rows, table_schema
 from dagster_lake.table.schema_fit import SchemaMode
 from dagster_lake.table.snapshot import Snapshot, resolve_state, version_number
-from dagster_lake.table.staging import TARGET_FILE_SIZE
 from dagster_lake.table.tombstones import DEFAULT_RETENTION
 
 _Arguments = ParamSpec("_Arguments")
@@ -106,6 +107,11 @@ class Table:
     @property
     def sort_by(self) -> list[str]:
         return list(self._definition().sort_by)
+
+    @property
+    def cluster_by(self) -> list[str]:
+        with concerning(self._access.name):
+            return list(FileOptions.of(self._definition()).cluster_by or ())
 
     @property
     def properties(self) -> dict[str, str]:
@@ -272,10 +278,23 @@ class Table:
 
     @_named_in_errors
     def set_layout(
-        self, partition_by: str | Sequence[str] | None = None, sort_by: str | Sequence[str] | None = None
+        self,
+        partition_by: str | Sequence[str] | None = None,
+        sort_by: str | Sequence[str] | None = None,
+        *,
+        cluster_by: str | Sequence[str] | None = None,
+        bloom_filters: str | Sequence[str] | None = None,
+        target_size: int | None = None,
     ) -> WriteResult:
-        """Change how new files are partitioned or sorted, where the format allows. None keeps a setting."""
-        declared = Declaration(partition_by=names_of(partition_by), sort_by=names_of(sort_by))
+        """Change how new files are laid out, where the format allows. None keeps a setting.
+
+        Args:
+            cluster_by: The columns by which `compact` arranges new rows.
+            bloom_filters: The columns that get a Parquet bloom filter.
+            target_size: The size in bytes that writes and compactions aim at.
+        """
+        files = FileOptions(names_of(cluster_by), names_of(bloom_filters), target_size)
+        declared = Declaration(partition_by=names_of(partition_by), sort_by=names_of(sort_by), files=files)
         return self._alter(lambda table: declared.over(table, replaces_rows=False))
 
     @_named_in_errors
@@ -330,7 +349,6 @@ class Table:
     def history(self) -> list[HistoryEntry]:
         """Unfinished commits, then those that have landed and not expired, newest first."""
         head = self._access.head()
-        floor = floor_of(self._access, head.table_id)
         unfinished = [
             HistoryEntry(
                 each.version, each.timestamp, each.operation.value, False, None, None, None, each.state
@@ -349,23 +367,34 @@ class Table:
                     else (None, None, None)
                 ),
             )
-            for each in self._access.format.commits(head)
-            if floor is None or each.order >= floor.order
+            for each in retained_commits(self._access, head)
         ]
 
     @_named_in_errors
     def compact(
-        self, target_size: int = TARGET_FILE_SIZE, where: Where | None = None, *, purge: bool = False
+        self,
+        target_size: int | None = None,
+        where: Where | None = None,
+        zorder_by: str | Sequence[str] | None = None,
+        purge: bool = False,
+        *,
+        sort_by: str | Sequence[str] | None = None,
+        minor: bool = False,
+        max_bytes: int | None = None,
     ) -> CompactionResult:
-        """Pack small files, and files with many dead rows, into files of about `target_size` bytes.
-
-        Hudi's log files are always folded into their base files.
+        """Pack small files and files with many dead rows, and cluster new ones if the table has `cluster_by`.
 
         Args:
+            target_size: Of the new files, in bytes. By default the table's, or 128 MiB.
             where: Take only the files that may hold rows that meet this condition.
+            zorder_by: Arrange each partition so that a filter on any of these columns skips most files.
             purge: Rewrite every file that has any dead row.
+            sort_by: Sort each partition by these columns, each of which may end in " desc".
+            minor: Only fold Iceberg's delete files together, and Hudi's log files into their base files.
+            max_bytes: Rewrite files of no more than this size in all.
         """
-        return compact(self._access, target_size, where, purge)
+        orders = names_of(zorder_by), names_of(sort_by)
+        return compact(self._access, CompactionRule(target_size, where, *orders, purge, minor, max_bytes))
 
     @_named_in_errors
     def expire(

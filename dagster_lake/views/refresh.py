@@ -12,7 +12,7 @@ from dagster_lake.model.commit import Operation
 from dagster_lake.model.errors import GapError, InputError, concerning
 from dagster_lake.table.access import Access
 from dagster_lake.table.commit_loop import Attempt, Terms, Write, WriteResult
-from dagster_lake.table.cursors import QUERY, Cursors, Source
+from dagster_lake.table.cursors import QUERY, QUERY_STATE, Cursors, Source
 from dagster_lake.table.declaration import Declaration
 from dagster_lake.table.expectations import Gate
 from dagster_lake.table.feeds import CommitRange, narrowed
@@ -23,7 +23,7 @@ from dagster_lake.table.rows import Frame, Rows
 from dagster_lake.table.schema_fit import SchemaMode
 from dagster_lake.table.scope import for_each
 from dagster_lake.table.snapshot import scan_state
-from dagster_lake.table.state_files import STATE, digest, read_state
+from dagster_lake.table.state_files import digest, read_state
 from dagster_lake.views.aggregation import for_storage, from_storage
 from dagster_lake.views.columns import Origins, column_origins, used_columns
 from dagster_lake.views.fingerprint import NotIncrementalError, spell_expression, spell_query
@@ -32,7 +32,6 @@ from dagster_lake.views.patching import input_changes, view_changes, widened
 from dagster_lake.views.planning import plan_query, unique_key
 from dagster_lake.views.recording import Query, query_of, recorded
 
-_GROUPS = f"{STATE}groups"
 _TOO_MANY = "So many rows changed that computing it all was cheaper."
 _ALWAYS_CHEAP_ROWS = 100_000
 _LOOKUP_SHARE = 0.3
@@ -267,7 +266,7 @@ class ViewRefresh:
         def records(attempt: Attempt) -> Mapping[str, int | None]:
             moved, own = self._cursors.records(attempt), {QUERY: self._fingerprint}
             if decision.kind == "full":
-                own |= dict.fromkeys(name for name in self._cursors.stored if name.startswith(_GROUPS))
+                own |= dict.fromkeys(name for name in self._cursors.stored if name.startswith(QUERY_STATE))
             own |= {
                 _state_name(slot): attempt.write_state(for_storage(state)) for slot, state in states.items()
             }
@@ -278,7 +277,7 @@ class ViewRefresh:
 
 
 def _state_name(slot: int) -> str:
-    return f"{_GROUPS}/{slot}" if slot else _GROUPS
+    return f"{QUERY_STATE}/{slot}" if slot else QUERY_STATE
 
 
 def _known_changes(commits: CommitRange) -> int:

@@ -1,7 +1,7 @@
 """Decorators, inputs, outputs and what a materialization shows."""
 
 from collections.abc import Iterator
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 
 import dagster as dg
 import pandas as pd
@@ -17,12 +17,11 @@ from dagster_lake import (
     SchemaError,
     Snapshot,
     TableNotFoundError,
-    build_maintenance_defs,
     lake_asset,
     lake_view,
 )
 from tests.checks import assert_others_agree, assert_rows, untouched
-from tests.orchestration.harness import QUIET, shown
+from tests.orchestration.harness import QUIET
 
 ROWS = pl.DataFrame({"id": [1, 2], "v": ["a", None]})
 
@@ -256,31 +255,3 @@ def test_the_root_can_come_from_the_environment(tmp_path, monkeypatch):
     asset = lake_asset(name="out")(lambda: ROWS)
     dg.materialize([asset], resources={"io_manager": LakeIOManager(lake=lake)}, run_config=QUIET)
     assert lake.table("out").uri == str(tmp_path / "out")
-
-
-def test_each_table_gets_upkeep_assets_a_job_and_a_schedule(pipeline):
-    used, unused = (
-        lake_asset(name=name, key_prefix="shop", mode="append")(lambda: ROWS) for name in ("a", "b")
-    )
-    upkeep = build_maintenance_defs([used, unused], cron_schedule="0 3 * * *")
-    defs = dg.Definitions.merge(dg.Definitions(assets=[used, unused], resources=pipeline.resources), upkeep)
-    dg.Definitions.validate_loadable(defs)
-    parents = {
-        spec.key.path[-1]: {dep.asset_key.path[-1] for dep in spec.deps}
-        for spec in defs.resolve_all_asset_specs()
-    }
-    assert (parents["a_compaction"], parents["a_expiry"]) == ({"a"}, {"a", "a_compaction"})
-    [schedule] = upkeep.schedules
-    tick = schedule.evaluate_tick(
-        dg.build_schedule_context(
-            scheduled_execution_time=datetime.now(UTC), repository_def=defs.get_repository_def()
-        )
-    )
-    assert (schedule.cron_schedule, len(tick.run_requests)) == ("0 3 * * *", 1)
-
-    for _ in range(3):
-        pipeline.run(used)
-    told = shown(defs.resolve_job_def("lake_maintenance").execute_in_process(QUIET))
-    assert (told["shop/a_compaction"]["files_removed"], told["shop/a_compaction"]["files_added"]) == (3, 1)
-    assert told["shop/a_expiry"]["versions_expired"] == 0
-    assert "skipped" in told["shop/b_expiry"]

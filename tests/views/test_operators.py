@@ -14,9 +14,10 @@ from dagster_lake import InputError, create_table, explain_view, lake_view, unio
 from dagster_lake.table import commit_loop
 from dagster_lake.table.access import Access
 from dagster_lake.table.commit_loop import Terms
-from dagster_lake.table.cursors import DEFAULT_HOLD_AGE, Source
+from dagster_lake.table.cursors import Source
 from dagster_lake.table.declaration import Declaration
 from dagster_lake.table.expectations import Gate
+from dagster_lake.table.holds import DEFAULT_HOLD_AGE
 from dagster_lake.table.snapshot import resolve_state
 from dagster_lake.table.table import Table
 from dagster_lake.views.refresh import ViewPolicy, ViewRefresh, view_input

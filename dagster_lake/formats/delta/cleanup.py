@@ -33,7 +33,9 @@ def expired_files(log: Log, floor: DeltaState, head: DeltaState) -> list[str]:
         if version <= floor.version:
             mentioned += [action for kind in ("add", "remove", "cdc") for action in actions.get(kind, ())]
         if version >= floor.version:
-            needed += [*actions.get("add", ()), *actions.get("cdc", ())]
+            needed += actions.get("add", ())
+        if version > floor.version:  # The floor's own change files hold rows of the version before it.
+            needed += actions.get("cdc", ())
 
     # By name alone, since the log can spell one file's path in several ways.
     names = {path.rpartition("/")[2] for path in _paths(needed)}
@@ -58,15 +60,20 @@ def unnamed_files(log: Log, paths: Sequence[str]) -> list[str]:
     return [path for path in paths if _DATA_FILE.fullmatch(path) and path.rpartition("/")[2] not in names]
 
 
+def log_start(listing: Listing, floor: DeltaState, head: DeltaState, *, force: bool) -> int:
+    """The oldest version whose log stays. Spark's streams count on the log outlasting the data files."""
+    if force:
+        return floor.version
+    if not head.metadata.flag("delta.enableExpiredLogCleanup", True):
+        return 0
+    retention = head.metadata.duration(LOG_RETENTION)
+    cutoff = datetime.now(UTC) - (timedelta(days=30) if retention is None else retention)
+    return min(floor.version, max((v for v, at in listing.modified.items() if at <= cutoff), default=0))
+
+
 def drop_history(log: Log, floor: DeltaState, head: DeltaState, *, force: bool) -> None:
-    listing, keep_from = log.listing(), floor.version
-    if not force:
-        if not head.metadata.flag("delta.enableExpiredLogCleanup", True):
-            return
-        # Spark's streams count on the log outlasting the data files.
-        retention = head.metadata.duration(LOG_RETENTION)
-        cutoff = datetime.now(UTC) - (timedelta(days=30) if retention is None else retention)
-        keep_from = min(keep_from, max((v for v, at in listing.modified.items() if at <= cutoff), default=0))
+    listing = log.listing()
+    keep_from = log_start(listing, floor, head, force=force)
     if keep_from < listing.oldest or keep_from == 0:
         return
     if keep_from not in listing.checkpoints:

@@ -95,5 +95,12 @@ class DeltaFormat(LocatedFormat):
             cleanup.drop_history(self._log, oldest, head, force=force)
         return deleted
 
+    def outlasting(self, floor: TableState, *, force: bool) -> list[str]:
+        listing, head = self._log.listing(), delta_state(self.latest() or floor)
+        start = cleanup.log_start(listing, delta_state(floor), head, force=force)
+        if (start := max(start, min(listing.commits, default=start))) >= floor.version:
+            return []
+        return [f"The log of versions {start} to {floor.version - 1}, which {cleanup.LOG_RETENTION} keeps."]
+
     def orphans(self, paths: Sequence[str], before: datetime, *, dry_run: bool) -> Sequence[str]:
         return cleanup.unnamed_files(self._log, paths)

@@ -1,10 +1,10 @@
 """Where and how new rows go in a Delta table."""
 
 import json
-import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, partial
+from uuid import UUID
 
 import pyarrow as pa
 from pyarrow import types
@@ -20,7 +20,7 @@ from dagster_lake.formats.delta.schemas import native
 from dagster_lake.formats.delta.state import DeltaState
 from dagster_lake.model.definition import Definition
 from dagster_lake.model.errors import InputError, UnsupportedError, unsupported
-from dagster_lake.model.format import FileTuning, Layout
+from dagster_lake.model.format import TARGET_FILE_SIZE, FileTuning, Layout
 from dagster_lake.model.schema import (
     CHANGE_COLUMNS,
     ROW_ID,
@@ -33,6 +33,7 @@ from dagster_lake.model.schema import (
     struct_leaves,
     walk,
 )
+from dagster_lake.model.sizes import byte_size
 from dagster_lake.model.types import children
 
 CHECKPOINT_INTERVAL = "delta.checkpointInterval"
@@ -44,18 +45,14 @@ _CODECS = {"uncompressed": "none", "none": "none", "snappy": "snappy", "gzip": "
 class DeltaLayout(Layout):
     metadata: Metadata
 
-    def new_path(self, partition: Mapping[str, pa.Scalar], *, feed: bool) -> str:
+    def new_path(self, partition: Mapping[str, pa.Scalar], name: UUID, *, feed: bool) -> str:
         if not self.file_schema.names or any(map(_is_hollow, walk(self.file_schema))):
             raise UnsupportedError(
                 "it has void columns that Parquet cannot leave out. Give them a type first."
             )
         [values] = spell_partitions([partition], self.definition)
         folder = partition_folder(values) if self.metadata.mapping == "none" else ""
-        return (
-            f"_change_data/{folder}cdc-{uuid.uuid4()}.parquet"
-            if feed
-            else f"{folder}part-{uuid.uuid4()}.parquet"
-        )
+        return f"_change_data/{folder}cdc-{name}.parquet" if feed else f"{folder}part-{name}.parquet"
 
 
 def delta_layout(base: DeltaState | None, wanted: Definition, *, keeps_files: bool) -> DeltaLayout:
@@ -105,7 +102,13 @@ def delta_layout(base: DeltaState | None, wanted: Definition, *, keeps_files: bo
         is_changed=base is None or metadata is not base.metadata,
         file_schema=file_schema,
         partition_values={name: column(name) for name in definition.partition_by},
-        tuning=FileTuning(_CODECS.get(codec, "zstd"), _measured(metadata, file_schema, clustering), packed),
+        tuning=FileTuning(
+            _CODECS.get(codec, "zstd"),
+            _measured(metadata, file_schema, clustering),
+            packed,
+            target_size=byte_size(metadata.configuration.get("delta.targetFileSize")) or TARGET_FILE_SIZE,
+        ),
+        is_clustered_elsewhere=bool(clustering),
         rules=cache(partial(row_rules, definition)),
         append_only=metadata.is_on("appendOnly"),
         wants_feed=metadata.is_on("changeDataFeed"),

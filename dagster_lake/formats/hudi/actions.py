@@ -106,7 +106,9 @@ def _overwriting(operation: str, groups: Sequence[FileGroup]) -> Action:
 def _repacking(edit: Edit, empty: Sequence[FileGroup], url: str) -> Action:
     """One commit is one action, so logs are folded in place only when no files are joined or split."""
     inputs = [[hudi_slice(piece).group for piece in slices] for slices, _ in edit.repacked]
-    if all(len(slices) == 1 and slices[0].has_logs and len(files) <= 1 for slices, files in edit.repacked):
+    if not edit.reorders and all(
+        len(slices) == 1 and slices[0].has_logs and len(files) <= 1 for slices, files in edit.repacked
+    ):
         operations = [
             _slice_info(group, "") | {"baseInstantTime": (group.base or group.logs[0]).time, "metrics": {}}
             for [group] in inputs

@@ -18,6 +18,7 @@ from dagster_lake.storage.store import Store
 
 _POINTER, _MANIFEST = "_version_", "manifest_"
 _FILES_A_LEVEL, _KEPT_MANIFESTS, _LARGEST_TO_MERGE = 10, 3, 32 * 2**20
+_KEPT_FILES = 3
 _SCHEMA = pa.schema(
     [
         *(pa.field(name, pa.string()) for name in ("instantTime", "completionTime", "action")),
@@ -41,8 +42,11 @@ def newest_archived(store: Store, config: Config) -> str:
     return max((found[1] for found in names if found), default="")
 
 
-def archive_instants(store: Store, config: Config, instants: Sequence[Instant]) -> None:
-    """Under the table's lock. They are in both places until the end, and readers count them once."""
+def archive_instants(store: Store, config: Config, instants: Sequence[Instant], *, trims: bool) -> None:
+    """Under the table's lock. They are in both places until the end, and readers count them once.
+
+    With `trims`, all but the newest few files of the archive go.
+    """
     folder = config.archive_folder
     number, files = _manifest(store, folder)
     known = {(each.time, each.action) for each in read_archive(store, config)}
@@ -60,6 +64,8 @@ def archive_instants(store: Store, config: Config, instants: Sequence[Instant]) 
     ]
     if rows:
         files |= _write(store, folder, pa.table(list(zip(*rows, strict=True)), schema=_SCHEMA), 0)
+        if trims:
+            files = dict(sorted(files.items(), key=lambda file: file[0].split("_")[1])[-_KEPT_FILES:])
         for level in range(9):
             full = [
                 n for n, size in files.items() if n.endswith(f"_{level}.parquet") and size < _LARGEST_TO_MERGE

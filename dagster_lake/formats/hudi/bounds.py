@@ -9,7 +9,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from dagster_lake.formats.hudi.config import Config
-from dagster_lake.formats.hudi.facts import Measures
+from dagster_lake.formats.hudi.facts import UNKNOWN, Measures
 from dagster_lake.formats.hudi.groups import FileGroup
 from dagster_lake.formats.hudi.partitions import partition_values
 from dagster_lake.model.schema import FieldPath, fields_along, polars_schema
@@ -20,7 +20,6 @@ from dagster_lake.storage.parquet_reader import open_parquet
 from dagster_lake.storage.store import Store
 
 _LONGEST_TEXT = 64
-_UNKNOWN = (None, None, True, True, True)
 _PARTS = {"min": pl.String, "max": pl.String, "null": pl.Boolean, "present": pl.Boolean, "nan": pl.Boolean}
 
 
@@ -110,7 +109,7 @@ def group_bounds(
 
 def _joined(files: Sequence[Sequence[Measures]], path: FieldPath, field: pa.Field) -> dict[str, pl.Series]:
     name, kind = _name(path, field.type), polars_schema(pa.schema([field]))[field.name]
-    rows = [(number, *(each.get(name, _UNKNOWN))) for number, own in enumerate(files) for each in own]
+    rows = [(number, *(each.get(name, UNKNOWN))) for number, own in enumerate(files) for each in own]
 
     def typed(end: str) -> pl.Expr:
         text = pl.col(end)

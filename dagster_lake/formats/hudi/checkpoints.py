@@ -31,7 +31,8 @@ def read_checkpoint(store: Store, version: int) -> Replay:
         return _Checkpoint.parse(gzip.decompress(store.read(_path(version))), _path(version)).state
     except (OSError, EOFError, zlib.error) as error:
         raise DamagedTableError(
-            f"{_path(version)} cannot be read ({error}). Delete it: the timeline holds the same."
+            f"{_path(version)} cannot be read ({error}). Restore it from a backup, or delete it. "
+            "What it holds of versions that have expired, such as idle cursors, is then lost."
         ) from error
 
 

@@ -10,6 +10,7 @@ from dagster_lake.formats.hudi.archive import archive_instants
 from dagster_lake.formats.hudi.avro import encode_metadata
 from dagster_lake.formats.hudi.checkpoints import drop_checkpoints, write_checkpoint
 from dagster_lake.formats.hudi.config import Config
+from dagster_lake.formats.hudi.facts import FACTS, facts_of
 from dagster_lake.formats.hudi.groups import FileName
 from dagster_lake.formats.hudi.history import History
 from dagster_lake.formats.hudi.instants import CLEAN, COMPLETES_AS, REPLACE_COMMIT, SAVEPOINT, Instant
@@ -25,6 +26,7 @@ from dagster_lake.formats.hudi.transitions import (
     delete_with_checksums,
     settled_timeline,
 )
+from dagster_lake.storage.store import Store
 
 _POLICY = "KEEP_LATEST_COMMITS"
 
@@ -122,8 +124,27 @@ def archive(history: History, floor: HudiState, options: Config) -> None:
     drop_checkpoints(history.store, before=floor.version)
     with TableLock(history.store, uuid.uuid4().hex):
         timeline = settled_timeline(history)
+        for commit in takewhile(lambda each: each.order < floor.order, timeline.commits):
+            _drop_bounds(history.store, commit)
         if instants := _archivable(timeline, floor, options):
-            archive_instants(history.store, timeline.config, instants)
+            archive_instants(history.store, timeline.config, instants, trims=_may_forget(timeline, floor))
+
+
+def _drop_bounds(store: Store, commit: Instant) -> None:
+    """They may be values that were erased. The floor's checkpoint has those of the files that are left."""
+    if (facts := facts_of(commit)) and (bare := facts.without_bounds()) != facts:
+        metadata = commit.metadata()
+        extra = metadata["extraMetadata"] | {FACTS: bare.model_dump_json()}
+        kind = "HoodieReplaceCommitMetadata" if commit.action == REPLACE_COMMIT else "HoodieCommitMetadata"
+        store.put(commit.files[-1], encode_metadata(kind, metadata | {"extraMetadata": extra}))
+
+
+def _may_forget(timeline: Timeline, floor: HudiState) -> bool:
+    """Whether the files' names alone tell which of the old ones are live."""
+    began_early = any(
+        group.base and log.time < group.base.time for group in floor.groups for log in group.logs
+    )
+    return not (began_early or timeline.savepoints or any(e.action in COMPLETES_AS for e in timeline.pending))
 
 
 def _archivable(timeline: Timeline, floor: HudiState, options: Config) -> list[Instant]:

@@ -1,7 +1,8 @@
 """What our commits record beside Hudi's own metadata, which has no place for it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from dagster_lake.formats.hudi.instants import Instant
 from dagster_lake.model.commit import Note, Operation
@@ -12,6 +13,7 @@ FACTS = "dagster_lake.commit"
 
 Measures = Mapping[str, tuple[str | None, str | None, bool, bool, bool]]
 """By a field's path and type: bounds as text, and whether it may be null, present and NaN."""
+UNKNOWN = (None, None, True, True, True)
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,9 @@ class FileFacts:
     @property
     def rows(self) -> int:
         return sum(self.blocks)
+
+    def without_bounds(self) -> Self:
+        return replace(self, measures=dict.fromkeys(self.measures, UNKNOWN))
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,11 @@ class CommitFacts(StoredRecord):
     settings: Settings | None
     base_files: dict[str, FileFacts]
     log_files: dict[str, LogFacts]
+
+    def without_bounds(self) -> Self:
+        base_files = {path: each.without_bounds() for path, each in self.base_files.items()}
+        log_files = {path: each.without_bounds() for path, each in self.log_files.items()}
+        return self.model_copy(update={"base_files": base_files, "log_files": log_files})
 
 
 def facts_of(commit: Instant) -> CommitFacts | None:

@@ -1,7 +1,6 @@
 """Write the base files and log files of one instant."""
 
 import io
-import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, count
@@ -30,6 +29,7 @@ from dagster_lake.formats.hudi.schemas import (
 )
 from dagster_lake.formats.hudi.slices import HudiSlice
 from dagster_lake.formats.hudi.transitions import Pending
+from dagster_lake.model.commit import NewFile
 from dagster_lake.model.schema import polars_schema
 from dagster_lake.storage.parquet_writer import ROW_GROUP_ROWS, ParquetFileWriter, Sink
 from dagster_lake.storage.store import Store
@@ -63,14 +63,15 @@ class FileWriter:
             self._store.put(in_partition(partition, PARTITION_MARKER), marker.encode())
 
     def base_file(
-        self, partition: str, group: FileGroup | None, frames: Iterable[pl.DataFrame], **counts: int
+        self, partition: str, home: FileGroup | NewFile, frames: Iterable[pl.DataFrame], **counts: int
     ) -> Written | None:
-        """The next version of the group, which may be empty. Or a new group, if there are rows."""
+        """The next version of the group, which may be empty. Or, if there are rows, a draft's own group."""
+        group = home if isinstance(home, FileGroup) else None
         frames = _in_row_groups(frames)
         first = next(frames, None)
         if first is None and group is None:
             return None
-        file_id = group.file_id if group else f"{uuid.uuid4()}-0"
+        file_id = home.file_id if isinstance(home, FileGroup) else f"{home.path.rpartition('/')[2]}-0"
         name = f"{file_id}_{_TOKEN}_{self._time}.parquet"
         upload = self._pending.create(path := in_partition(partition, name))
         facts = self._write(upload, partition, name, chain([] if first is None else [first], frames))

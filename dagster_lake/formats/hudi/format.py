@@ -139,6 +139,10 @@ class HudiFormat(LocatedFormat):
             cleaning.archive(self._history, oldest, hudi_state(self.latest() or floor).options)
         return [file.path for file in files]
 
+    def outlasting(self, floor: TableState, *, force: bool) -> list[str]:
+        older = (time for time in self._history.timeline().savepoints if int(time) < floor.version)
+        return [f"Version {time}, which a savepoint keeps." for time in sorted(older)]
+
     def orphans(self, paths: Sequence[str], before: datetime, *, dry_run: bool) -> Sequence[str]:
         timeline = self._history.timeline()
         dead = {each.time for each in rollback.abandoned(timeline, before)}

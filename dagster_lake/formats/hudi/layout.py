@@ -1,8 +1,8 @@
 """What a Hudi table demands of new rows. They go to drafts, from which `placement.py` takes them."""
 
-import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from uuid import UUID
 
 import polars as pl
 import pyarrow as pa
@@ -29,8 +29,9 @@ from dagster_lake.formats.hudi.schemas import (
 from dagster_lake.formats.hudi.state import HudiState
 from dagster_lake.model.definition import Definition
 from dagster_lake.model.errors import InputError
-from dagster_lake.model.format import DRAFTS, FileTuning, Layout, RowRules, SortKey
+from dagster_lake.model.format import DRAFTS, TARGET_FILE_SIZE, FileTuning, Layout, RowRules, SortKey
 from dagster_lake.model.schema import ROW_ID, STORED_NAME, column, struct_leaves
+from dagster_lake.model.sizes import byte_size
 
 _MEASURED_COLUMNS = 32
 _CODECS = {"uncompressed": "none", "snappy": "snappy", "gzip": "gzip"}
@@ -45,8 +46,8 @@ class HudiLayout(Layout):
     small_file_limit: int
     """New rows join a base file that is smaller."""
 
-    def new_path(self, partition: Mapping[str, pa.Scalar], *, feed: bool) -> str:
-        return f"{DRAFTS}/{uuid.uuid4().hex}"
+    def new_path(self, partition: Mapping[str, pa.Scalar], name: UUID, *, feed: bool) -> str:
+        return f"{DRAFTS}/{name}"
 
 
 def hudi_layout(base: HudiState | None, name: str, wanted: Definition, *, keeps_files: bool) -> HudiLayout:
@@ -76,6 +77,7 @@ def hudi_layout(base: HudiState | None, name: str, wanted: Definition, *, keeps_
     # An updated row needs its old record key only where that does not follow from its columns.
     carried = {"_lake_key" if config.names(KEY_FIELDS) else ROW_ID: RECORD_KEY}
     carried |= {"_lake_commit": COMMIT_TIME, "_lake_number": SEQUENCE_NUMBER}
+    size = byte_size(options.text("hoodie.parquet.max.file.size")) or TARGET_FILE_SIZE
     return HudiLayout(
         config=config,
         avro=avro,
@@ -89,7 +91,7 @@ def hudi_layout(base: HudiState | None, name: str, wanted: Definition, *, keeps_
         partition_values={each: column(each) for each in definition.partition_by},
         sort_keys=[SortKey(column(each), False, False) for each in definition.sort_by],
         # Hudi's writers read files through Avro, whose decimals are bytes.
-        tuning=FileTuning(codec, measured, packed=(), decimals_as_bytes=True),
+        tuning=FileTuning(codec, measured, packed=(), decimals_as_bytes=True, target_size=size),
         rules=lambda: RowRules(checks, {}),
         lineage=[
             pa.field(each, pa.string(), metadata={STORED_NAME: stored}) for each, stored in carried.items()

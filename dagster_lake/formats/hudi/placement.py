@@ -11,6 +11,7 @@ from pyroaring import BitMap
 
 from dagster_lake.formats.hudi.config import KEY_FIELDS
 from dagster_lake.formats.hudi.file_writer import FileWriter, Written
+from dagster_lake.formats.hudi.groups import FileGroup
 from dagster_lake.formats.hudi.layout import HudiLayout
 from dagster_lake.formats.hudi.log_blocks import BlockType, deleted_keys
 from dagster_lake.formats.hudi.partitions import partition_path
@@ -56,12 +57,12 @@ class Placement:
 
     def repack(self, slices: Sequence[Slice], drafts: Sequence[NewFile], *, in_place: bool) -> list[Written]:
         group = hudi_slice(slices[0]).group
-        parts = [drafts] if in_place else [[draft] for draft in drafts]
+        parts: list[tuple[FileGroup | NewFile, Sequence[NewFile]]] = (
+            [(group, drafts)] if in_place else [(draft, [draft]) for draft in drafts]
+        )
         written = (
-            self._writer.base_file(
-                group.partition, group if in_place else None, chain(*map(self._drafted, part))
-            )
-            for part in parts
+            self._writer.base_file(group.partition, home, chain(*map(self._drafted, part)))
+            for home, part in parts
         )
         return [each for each in written if each]
 
@@ -121,7 +122,7 @@ class Placement:
         host = self._host(changes, others, size) if drafts else None
         if host is None:
             written = list(
-                ordered_map(lambda draft: self._writer.base_file(partition, None, new_rows(draft)), drafts)
+                ordered_map(lambda draft: self._writer.base_file(partition, draft, new_rows(draft)), drafts)
             )
         else:
             written, inserts = [], [rows for draft in drafts for rows in new_rows(draft)]

@@ -1,9 +1,9 @@
 """Where and how new rows go in an Iceberg table."""
 
 import re
-import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
+from uuid import UUID
 
 import polars as pl
 import pyarrow as pa
@@ -15,9 +15,11 @@ from dagster_lake.formats.iceberg.schemas import filed_type, identified, native
 from dagster_lake.formats.iceberg.transforms import Transform
 from dagster_lake.formats.iceberg.values import parse_json_value
 from dagster_lake.model.errors import UnsupportedError, unsupported
-from dagster_lake.model.format import FileTuning, Layout, RowRules, SortKey
+from dagster_lake.model.format import TARGET_FILE_SIZE, FileTuning, Layout, RowRules, SortKey
 from dagster_lake.model.schema import ROW_ID, ROW_VERSION, STORED_NAME, leaf, map_fields, struct_leaves, walk
+from dagster_lake.model.sizes import byte_size
 
+_BLOOM_FILTER = "write.parquet.bloom-filter-enabled.column."
 _CODECS = {"uncompressed": "none", "snappy": "snappy", "gzip": "gzip", "brotli": "brotli"}
 _LINEAGE = [
     identified(pa.field(ROW_ID, pa.int64(), metadata={STORED_NAME: "_row_id"}), 2147483540),
@@ -31,13 +33,11 @@ _LINEAGE = [
 class IcebergLayout(Layout):
     metadata: Metadata
 
-    def new_path(self, partition: Mapping[str, pa.Scalar], *, feed: bool) -> str:
+    def new_path(self, partition: Mapping[str, pa.Scalar], name: UUID, *, feed: bool) -> str:
         """Folders are only for people to browse, so they keep to characters that no reader unescapes."""
         texts = [(each.name, _text(partition[each.key])) for each in self.metadata.default_spec]
         folders = ["=".join(re.sub(r"[^A-Za-z0-9.-]", "_", text)[:60] for text in pair) for pair in texts]
-        return "/".join(
-            ["data", *(folder.lstrip("._") or "_" for folder in folders), f"part-{uuid.uuid4()}.parquet"]
-        )
+        return "/".join(["data", *(folder.lstrip("._") or "_" for folder in folders), f"part-{name}.parquet"])
 
 
 def iceberg_layout(metadata: Metadata, *, is_changed: bool) -> IcebergLayout:
@@ -77,6 +77,12 @@ def iceberg_layout(metadata: Metadata, *, is_changed: bool) -> IcebergLayout:
     }
     measured = [path for path, _ in struct_leaves(schema) if metrics_mode(metadata, path) != "none"]
     codec = _CODECS.get(metadata.properties.get("write.parquet.compression-codec", "").lower(), "zstd")
+    bloom_filtered = [
+        path
+        for path, _ in struct_leaves(schema)
+        if metadata.properties.get(_BLOOM_FILTER + ".".join(path), "").lower() == "true"
+    ]
+    size = byte_size(metadata.properties.get("write.target-file-size-bytes")) or TARGET_FILE_SIZE
     return IcebergLayout(
         metadata=metadata,
         definition=definition,
@@ -87,7 +93,7 @@ def iceberg_layout(metadata: Metadata, *, is_changed: bool) -> IcebergLayout:
         },
         sort_keys=sort_keys,
         # Iceberg's vectorized reader in Spark learnt the delta encoding only lately.
-        tuning=FileTuning(codec, measured, packed=()),
+        tuning=FileTuning(codec, measured, packed=(), bloom_filtered=bloom_filtered, target_size=size),
         rules=lambda: RowRules({}, {}, defaults),
         lineage=_LINEAGE if metadata.format_version >= 3 else [],
         # Java's expiry deletes a file that a snapshot removed, even if a later one brought it back.

@@ -29,6 +29,8 @@ from dagster_lake.formats.iceberg.values import Raw, encode_bound
 _FAN_IN = 8
 """So many manifests of about one size become one, which rewrites each entry only a few times in its life."""
 _FULL_MANIFEST_BYTES = 2**20
+_NO_BOUNDS = {"lower_bounds": None, "upper_bounds": None}
+"""For a removed file, whose bounds may be the very values that are being erased."""
 _STATUSES = {ADDED: "added", EXISTING: "existing", DELETED: "deleted"}
 
 
@@ -39,10 +41,15 @@ class ManifestWriter:
         self._snapshot = snapshot
         self.paths: list[str] = []
 
-    def write(self, inherited: Sequence[Json], added: Sequence[Entry], removed: Collection[Entry]) -> Json:
-        """Returns what the snapshot must say about the manifest list."""
+    def write(
+        self, inherited: Sequence[Json], added: Sequence[Entry], removed: Collection[Entry], *, forgets: bool
+    ) -> Json:
+        """Returns what the snapshot must say about the manifest list.
+
+        With `forgets`, the entries of files that earlier snapshots removed are left out.
+        """
         inherited = [each for each in inherited if _live_files(each) != 0]
-        stale = self._stale(inherited, removed)
+        stale = self._stale(inherited, removed, forgets)
         gone = {entry.id for entry in removed}
         groups: dict[tuple[bool, int], list[tuple[int, Entry]]] = defaultdict(list)
         for entries in self._reader.entries(stale[::-1], self._metadata):
@@ -61,7 +68,7 @@ class ManifestWriter:
         ]
         return self._list(manifests)
 
-    def _stale(self, manifests: list[Json], removed: Collection[Entry]) -> list[Json]:
+    def _stale(self, manifests: list[Json], removed: Collection[Entry], forgets: bool) -> list[Json]:
         tiers = defaultdict(list)
         for each in manifests:
             if (files := _live_files(each)) and each["manifest_length"] < _FULL_MANIFEST_BYTES:
@@ -72,6 +79,7 @@ class ManifestWriter:
             each["manifest_path"] for tier in tiers.values() if len(tier) >= _FAN_IN - 1 for each in tier
         }
         paths |= {entry.manifest for entry in removed}
+        paths |= {each["manifest_path"] for each in manifests if forgets and each.get("deleted_files_count")}
         # Version 1 could leave out the counts that a newer list must have.
         return [
             each
@@ -95,6 +103,7 @@ class ManifestWriter:
                 "file_sequence_number": None if status == ADDED else entry.file_sequence,
                 "data_file": {
                     **entry.file,
+                    **(_NO_BOUNDS if status == DELETED and not entry.only_for else {}),
                     "content": entry.content,
                     "partition": {
                         names[each]: _as_avro(entry.partition.get(each.id), kinds[each]) for each in spec

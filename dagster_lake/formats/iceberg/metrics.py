@@ -30,9 +30,8 @@ def file_metrics(files: list[NewFile], metadata: Metadata, schema: pa.Schema) ->
     measured = {values.name: to_raw(values) for values in pl.concat(file.statistics for file in files)}
     described: list[Json] = [{name: [] for name in _METRICS} for _ in files]
     for path, field in struct_leaves(schema):
-        if statistic("nulls", path) not in measured:
+        if statistic("nulls", path) not in measured or (mode := metrics_mode(metadata, path)) == "none":
             continue
-        mode = metrics_mode(metadata, path)
         length = int(mode[len("truncate(") : -1]) if mode.startswith("truncate") else sys.maxsize
         for index, (file, metrics) in enumerate(zip(files, described, strict=True)):
             low, high = (None if mode == "counts" else measured[statistic(end, path)][index] for end in _ENDS)

@@ -20,7 +20,7 @@ from dagster_lake.formats.iceberg.snapshots import NOTE, OPERATION, StoredRecord
 from dagster_lake.formats.iceberg.state import IcebergState
 from dagster_lake.formats.iceberg.summaries import summarize
 from dagster_lake.formats.iceberg.values import to_raw
-from dagster_lake.model.commit import Edit, NewFile, Note
+from dagster_lake.model.commit import Edit, NewFile, Note, Operation
 from dagster_lake.storage.parallel import ordered_map
 
 
@@ -57,7 +57,7 @@ def with_snapshot(
     ]
     removed = [iceberg_slice(piece).entry for piece in edit.removed] + _needless_deletes(base, edit)
     writer = ManifestWriter(base.reader, metadata, snapshot)
-    snapshot |= writer.write(base.manifests, added, removed)
+    snapshot |= writer.write(base.manifests, added, removed, forgets=edit.operation is Operation.COMPACT)
 
     kept = {name: value for name, value in {**base.records, **edit.records}.items() if value is not None}
     records = {}
@@ -126,11 +126,21 @@ def _needless_deletes(base: IcebergState, edit: Edit) -> list[Entry]:
         return []
     gone = {iceberg_slice(piece).entry.path for piece in edit.removed}
     remasked = {iceberg_slice(piece).entry.path for piece, _ in edit.masked}
-    needed = {
-        delete.id
-        for data in base.data
-        if data.path not in gone
-        for delete in base.delete_index.applying_to(data)
-        if data.path not in remasked or delete.content == EQUALITY_DELETES
-    }
+    staying = [data for data in base.data if data.path not in gone]
+    if edit.operation is Operation.COMPACT:
+        # Equality deletes hold values, so each goes as soon as masks say all that it does.
+        pieces = map(iceberg_slice, base.slices_of([data for data in staying if data.path not in remasked]))
+        needed = {
+            delete.id
+            for piece in pieces
+            for delete in piece.deletes
+            if piece.has_scattered_mask or (delete.only_for and delete.content != EQUALITY_DELETES)
+        }
+    else:
+        needed = {
+            delete.id
+            for data in staying
+            for delete in base.delete_index.applying_to(data)
+            if data.path not in remasked or delete.content == EQUALITY_DELETES
+        }
     return [delete for delete in base.deletes if delete.id not in needed]

@@ -34,6 +34,11 @@ class IcebergSlice(Slice):
                 return only.file["record_count"]
         return len(self._dead)
 
+    @property
+    def has_scattered_mask(self) -> bool:
+        own = [each for each in self.deletes if each.content != EQUALITY_DELETES and each.only_for]
+        return len(own) > 1 or self.dead_rows > sum(each.file["record_count"] for each in own)
+
     def blocks(self, schema: pa.Schema) -> list[Block]:
         constants = {
             identity(field): from_raw([self.entry.partition.get(number)], field.type)[0]

@@ -1,0 +1,1 @@
+"""Compaction, expiry, health checks and restoring, as Dagster definitions."""
