@@ -21,6 +21,7 @@ QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 @dataclass
 class Report:
     seconds: list[float] = field(default_factory=list)
+    """Of the processor, so that other work on the machine does not count."""
     files: list[int] = field(default_factory=list)
     """After each upkeep."""
     bytes: list[int] = field(default_factory=list)
@@ -111,9 +112,9 @@ def soak(root, format, ticks, lag, upkeep_every):
                 report.wrong.append(f"{event.asset_key.to_user_string()} was rebuilt at tick {tick}")
 
     for tick in range(ticks):
-        started = time.perf_counter()
+        started = time.process_time()
         run("tick")
-        report.seconds.append(time.perf_counter() - started)
+        report.seconds.append(time.process_time() - started)
         versions.append(lake.table(silver).version)
         if tick == 0 or tick > lag:
             run("lag", **{"lake/versions": f"silver={versions[max(0, tick - lag)]}"})

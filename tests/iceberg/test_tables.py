@@ -186,7 +186,9 @@ def upsert_by_equality(table, rows):
     file = {"content": 2, "file_path": path, "file_format": "PARQUET", "equality_ids": [1]}
     file |= {"record_count": rows.height, "file_size_in_bytes": Path(path).stat().st_size}
     entry = Entry(file, 0, state.version, state.order, state.order, {})
-    told = ManifestWriter(state.reader, state.metadata, state.snapshot).write(state.manifests, [entry], [])
+    told = ManifestWriter(state.reader, state.metadata, state.snapshot).write(
+        state.manifests, [entry], [], forgets=False
+    )
     forge(table, lambda m: m["snapshots"][-1].update(told, summary={"operation": "overwrite"}))
 
 
@@ -206,6 +208,20 @@ def test_changes_and_writes_over_equality_deletes(make_table):
     assert_rows(duckdb_rows(table), table.scan())
     table.compact(purge=True)
     assert table.snapshot().files().select("rows", "dead_rows").rows() == [(198, 0)]
+    assert_others_agree(table)
+
+
+def test_a_minor_compaction_turns_equality_deletes_into_masks(make_table):
+    table = make_table(ROWS, primary_key="id")
+    for value in "bc":
+        upsert_by_equality(table, ROWS.head(2).with_columns(v=pl.lit(value)))
+    before, since, files = table.scan().collect(), table.version, table.snapshot().files()
+    assert table.compact(minor=True).masks_folded == 2
+    assert {entry.content for entry in table._access.head().deletes} == {1}
+    assert table.snapshot().files().equals(files)
+    assert table.changes(since).is_empty
+    assert not table.compact(minor=True).committed
+    assert_rows(table.scan(), before)
     assert_others_agree(table)
 
 

@@ -213,6 +213,22 @@ def test_our_records_outlast_sparks_upkeep(spark, tmp_path):
     assert not open_table(tmp_path).merge(rows([0], 5), sequence_by="v").committed
 
 
+def test_spark_goes_on_after_our_clustering_and_a_trimmed_archive(spark, tmp_path):
+    few = {"hoodie.keep.min.commits": "2", "hoodie.keep.max.commits": "3"}
+    table = create_table(tmp_path, rows([], 0).schema, "hudi", "id", cluster_by="v", table_properties=few)
+    table.append(rows(range(200), 0))
+    for step in range(1, 8):
+        table.merge(rows([step], step))
+        table.append(rows([200 + step], step))
+        table.compact(purge=True)
+        table.expire(timedelta(0), force=True)
+    agree(spark, table)
+    spark.write(tmp_path, rows([1, 300], 9))
+    assert tuples(table.scan().filter(v=9), "id") == [(1,), (300,)]
+    assert table.scan().collect().height == 208
+    agree(spark, table)
+
+
 def test_plans_of_spark_and_dead_writers_of_ours(spark, tmp_path):
     table = create_table(tmp_path / "planned", rows([], 0).schema, "hudi", "id")
     table.append(rows(range(200), 0))

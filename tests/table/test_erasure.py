@@ -100,9 +100,7 @@ def test_a_value_in_archived_commits_can_be_erased(make_table, format):
 
 
 def test_a_history_table_forgets_the_events_of_an_erased_key(make_table, tmp_path, format):
-    table = make_table(
-        people(1).with_columns(valid_from="at", valid_to=pl.lit(None, pl.Datetime), is_current=True).clear()
-    )
+    table = make_table(people(1).with_columns(valid_from="at", valid_to=pl.lit(None, pl.Datetime)).clear())
     for day in (1, 2):  # The second changes nothing, so only our state remembers it.
         table.merge_history(people(7, 8).with_columns(at=datetime(2024, 1, day)), "id", sequence_by="at")
     table.delete("id = 7")

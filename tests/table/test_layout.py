@@ -44,7 +44,7 @@ def test_writes_aim_at_the_target_size(make_table):
 
 def test_zorder_lets_a_filter_on_either_column_skip_most_files(make_table):
     rows = points(40_000)
-    table = make_table(rows, primary_key="id", target_size=20_000)
+    table = make_table(rows, primary_key="id", target_size=16_000)
     version = table.version
     assert share_read(table, "x") > 0.9
     table.compact(zorder_by=["x", "y"])

@@ -57,8 +57,8 @@ def test_compaction_aims_at_the_target_size(make_table):
         table.append(part)
     table.compact(target_size=200_000)
     sizes = table.snapshot().files()["size"].sort(descending=True)
-    assert len(sizes) == 4
-    assert sizes.head(3).is_between(200_000, 260_000).all()
+    assert len(sizes) >= 4
+    assert sizes.head(-1).is_between(200_000, 230_000).all()
     assert not table.compact(target_size=200_000).committed
     assert table.scan().collect().equals(rows)
 

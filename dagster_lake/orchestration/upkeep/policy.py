@@ -122,7 +122,7 @@ def _selected(
         if isinstance(chosen, str) and key_of(chosen) not in specs:
             chosen = dg.AssetSelection.from_string(chosen)
         if isinstance(chosen, dg.AssetSelection):
-            keys = chosen.resolve([dg.AssetsDefinition(specs=[spec]) for spec in specs.values()])
+            keys = chosen.resolve([_as_asset(number, spec) for number, spec in enumerate(specs.values())])
         else:
             keys = {spec.key for spec in _specs(chosen)}
     except dg.DagsterError as error:
@@ -130,3 +130,8 @@ def _selected(
     if not (found := specs.keys() & keys):
         raise refusal
     return found
+
+
+def _as_asset(number: int, spec: dg.AssetSpec) -> dg.AssetsDefinition:
+    """A selection passes over specs that nothing materializes."""
+    return dg.multi_asset(name=f"table_{number}", specs=[spec])(lambda: None)
