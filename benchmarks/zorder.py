@@ -25,9 +25,7 @@ def main():
             for name in COLUMNS:
                 read = pl.Series(len(matching_slices(state, pl.col(name) == v)) for v in rows[name].head(200))
                 mean, least = (1 - each / files for each in (read.mean(), read.max()))
-                print(
-                    f"{format:8} {name:9} of {files} files skips {mean:.0%} on average, at least {least:.0%}"
-                )
+                print(f"{format:8} {name:9} of {files} files skips {mean:.0%}, and at least {least:.0%}")
 
 
 if __name__ == "__main__":

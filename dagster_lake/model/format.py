@@ -46,6 +46,10 @@ class TableState(ABC):
     def earlier_schema(self, schema_id: int) -> pa.Schema | None:
         return None
 
+    def has_idle_deletes(self) -> bool:
+        """Whether it lists deleted values that hit no row, and that any compaction's commit would drop."""
+        return False
+
     def without_logs(self) -> "TableState":
         """As readers see it that skip the changes logged beside the files."""
         return self

@@ -40,7 +40,7 @@ class Slice(ABC):
 
     @property
     def has_logs(self) -> bool:
-        """Whether some of its changes are hidden from readers of the file alone, until it is compacted."""
+        """Whether some of its changes are told by value and not by position, until it is compacted."""
         return False
 
     @property

@@ -12,6 +12,7 @@ from dagster_lake.table.holds import Hold
 from dagster_lake.table.provenance import drift_of
 from dagster_lake.table.scope import record_name, split_name
 
+_PURGED = "purged"
 _ONLY_ADD = {Operation.CREATE, Operation.APPEND, Operation.ALTER}
 
 
@@ -24,7 +25,11 @@ def purged_state(access: Access, attempt: Attempt) -> dict[str, int | None]:
     }
     is_edited = bool(groups) and drift_of(access, attempt.base) != "none"
     spent = (name for name, key in groups.items() if is_edited or record_name(QUERY, key) not in records)
-    return {**dict.fromkeys(spent), **purged_events(attempt)}
+    # The newest commit never expires, and another engine's may spell out the values that it deleted.
+    last = next(access.format.commits(attempt.base), None)
+    is_telling = bool(last and last.note is None and _may_remove(last)) or attempt.base.has_idle_deletes()
+    seal = {_PURGED: attempt.base.version} if is_telling else {}
+    return {**dict.fromkeys(spent), **purged_events(attempt), **seal}
 
 
 def still_stored(

@@ -28,6 +28,7 @@ from dagster_lake.model.slice import Slice
 from dagster_lake.table.commit_loop import Attempt
 from dagster_lake.table.conforming import typed
 from dagster_lake.table.inserts import clear
+from dagster_lake.table.key_hashes import HASH, key_hashes
 from dagster_lake.table.keyed_write import KeyedWrite
 from dagster_lake.table.locating import PLACE, read_placed_at
 from dagster_lake.table.merge_source import IS_DELETE, check_ordered
@@ -42,7 +43,8 @@ from dagster_lake.table.tombstones import DEFAULT_RETENTION
 
 VALID_FROM, VALID_TO = "valid_from", "valid_to"
 
-_EVENTS = f"{STATE}events"
+_EVENTS, _HASHED_DELETES = f"{STATE}events", f"{STATE}hashed_deletes"
+_KEY_NAMES = "_lake_key_names"
 _AT, _ARRIVED, _RUN = "_lake_at", "_lake_arrived", "_lake_run"
 
 
@@ -79,9 +81,11 @@ class HistoryMerge(KeyedWrite):
         known = self._remembered(attempt, fresh.clear())
         own = join_on(known, fresh, key, "semi")
         # Of events at one sequence value, the last to arrive counts.
-        events = pl.concat(
-            [*self._read_back(stored.select(columns(schema.names))), own, fresh], how="diagonal"
-        )
+        earlier = [
+            *self._hashed_deletes(attempt, fresh, key),
+            *self._read_back(stored.select(columns(schema.names))),
+        ]
+        events = pl.concat([*earlier, own, fresh], how="diagonal")
         events = events.unique([*columns(key), _AT], keep="last", maintain_order=True).sort(_AT)
         rows, hidden = self._versions(events, key, self._tracked(schema, key), schema)
 
@@ -93,8 +97,9 @@ class HistoryMerge(KeyedWrite):
         )
         compared = [name for name in known.columns if name != _ARRIVED]
         if hidden.height != own.height or without(hidden, own, compared).height:
+            kept = pl.concat([join_on(known, fresh, key, "anti"), hidden])
             edit.records[_EVENTS] = attempt.write_state(
-                pl.concat([join_on(known, fresh, key, "anti"), hidden])
+                kept.with_columns(pl.lit(list(key)).alias(_KEY_NAMES))
             )
         if self.replaces_rows:
             clear(attempt, edit)
@@ -162,6 +167,22 @@ class HistoryMerge(KeyedWrite):
             .cast(empty.schema)
         )
 
+    def _hashed_deletes(
+        self, attempt: Attempt, fresh: pl.DataFrame, key: Sequence[str]
+    ) -> list[pl.DataFrame]:
+        if (
+            not attempt.base
+            or self.replaces_rows
+            or (number := attempt.base.records.get(_HASHED_DELETES)) is None
+        ):
+            return []
+        known = read_state(attempt.store, number).filter(
+            pl.col(_ARRIVED) > datetime.now(UTC) - self._rule.retention
+        )
+        keys = fresh.select(columns(sorted(key))).unique()
+        found = keys.hstack(key_hashes(keys)).join(known, on=HASH).drop(HASH)
+        return [found.cast({_AT: fresh.schema[_AT]}).with_columns(pl.lit(True).alias(IS_DELETE))]
+
     def _read_back(self, rows: pl.DataFrame) -> list[pl.DataFrame]:
         """A row tells of its end, which the next row's start overrides, and of its first and last events."""
         ends = rows.filter(pl.col(VALID_TO).is_not_null()).with_columns(
@@ -200,23 +221,30 @@ class HistoryMerge(KeyedWrite):
 
 
 def purged_events(attempt: Attempt) -> dict[str, int | None]:
-    """The record of the remembered events, without those of rows that were deleted from the table."""
+    """The records without the events of rows that were deleted from the table.
+
+    A delete whose key has no row may yet meet a late insert, so it stays, with the key's hash.
+    """
     base, definition = attempt.base, attempt.layout.definition
     if base is None or (number := base.records.get(_EVENTS)) is None:
         return {}
-    key, known = (
-        [name for name in definition.primary_key if name != VALID_FROM],
-        read_state(attempt.store, number),
-    )
-    if (
-        not key
-        or not set(key) <= set(known.columns)
-        or not {VALID_FROM, VALID_TO} <= set(definition.schema.names)
-    ):
-        return {_EVENTS: None}  # Nothing tells whose they are.
+    if (known := read_state(attempt.store, number)).is_empty():
+        return {}
+    declared = [name for name in definition.primary_key if name != VALID_FROM]
+    key = sorted(known[_KEY_NAMES][0] if _KEY_NAMES in known.columns else declared)
+    if not key or not {*key, VALID_FROM, VALID_TO} <= set(definition.schema.names):
+        return {}  # Nothing tells whose they are, so they stay until they lapse.
     spans = scan_state("", base).select(columns([*key, VALID_FROM, VALID_TO]))
     events = known.lazy().with_row_index(_RUN).cast({name: spans.collect_schema()[name] for name in key})
     is_within = (pl.col(_AT) >= pl.col(VALID_FROM)) & (pl.col(_AT) < pl.col(VALID_TO)).fill_null(True)
     pairs = events.join(spans, on=columns(key), nulls_equal=True).filter(pl.col(IS_DELETE) | is_within)
-    kept = known[pairs.select(pl.col(_RUN).unique().sort()).collect()[_RUN]]
-    return {} if kept.height == known.height else {_EVENTS: attempt.write_state(kept)}
+    is_kept = pl.int_range(pl.len()).is_in(pairs.select(_RUN).collect()[_RUN].cast(pl.Int64).implode())
+    if (gone := known.remove(is_kept)).is_empty():
+        return {}
+    records: dict[str, int | None] = {_EVENTS: attempt.write_state(known.filter(is_kept))}
+    if (deletes := gone.filter(IS_DELETE)).height:
+        hashed = [key_hashes(deletes.select(columns(key))).hstack(deletes.select(_AT, _ARRIVED))]
+        if (number := base.records.get(_HASHED_DELETES)) is not None:
+            hashed.append(read_state(attempt.store, number))
+        records[_HASHED_DELETES] = attempt.write_state(pl.concat(hashed, how="vertical_relaxed").unique())
+    return records

@@ -211,18 +211,27 @@ def test_changes_and_writes_over_equality_deletes(make_table):
     assert_others_agree(table)
 
 
-def test_a_minor_compaction_turns_equality_deletes_into_masks(make_table):
+def test_a_minor_compaction_rewrites_only_the_files_that_equality_deletes_hit(make_table):
     table = make_table(ROWS, primary_key="id")
     for value in "bc":
         upsert_by_equality(table, ROWS.head(2).with_columns(v=pl.lit(value)))
-    before, since, files = table.scan().collect(), table.version, table.snapshot().files()
-    assert table.compact(minor=True).masks_folded == 2
-    assert {entry.content for entry in table._access.head().deletes} == {1}
-    assert table.snapshot().files().equals(files)
+    before, since, newest = table.scan().collect(), table.version, table.snapshot().files()["path"][-1]
+    assert table.compact(minor=True).files_removed == 2
+    assert table._access.head().deletes == []
+    assert newest in table.snapshot().files()["path"]
     assert table.changes(since).is_empty
     assert not table.compact(minor=True).committed
     assert_rows(table.scan(), before)
     assert_others_agree(table)
+
+
+def test_a_purge_drops_an_equality_delete_that_hits_no_row(make_table):
+    table = make_table(ROWS, primary_key="id")
+    upsert_by_equality(table, ROWS.head(1).with_columns(id=pl.lit(-1, pl.Int64)))
+    table.append(ROWS.head(1).with_columns(id=pl.lit(-2, pl.Int64)))
+    assert table.compact(1, purge=True).committed
+    assert table._access.head().deletes == []
+    assert not table.compact(1, purge=True).committed
 
 
 def test_version_3_has_one_vector_a_file(make_table):

@@ -11,6 +11,7 @@ import fastavro
 import polars as pl
 import pyarrow.parquet as pq
 import pytest
+from deltalake import DeltaTable
 
 from dagster_lake import lake_view, open_table
 from dagster_lake.table.holds import place_hold
@@ -106,6 +107,27 @@ def test_a_history_table_forgets_the_events_of_an_erased_key(make_table, tmp_pat
     table.delete("id = 7")
     erase(table)
     assert files_with_secret(table) == []
+
+
+def test_a_purge_keeps_a_history_delete_that_came_before_its_insert(make_table):
+    table = make_table(people(1).with_columns(valid_from="at", valid_to="at").clear())
+    early = people(7).with_columns(at=datetime(2024, 1, 5))
+    table.merge_history(early, "name", sequence_by="at", delete_when="id = 7")
+    erase(table)
+    assert files_with_secret(table) == []
+    table.merge_history(people(7), "name", sequence_by="at")
+    assert table.scan().select("valid_from", "valid_to").collect().rows() == [
+        (datetime(2024, 1, 1), datetime(2024, 1, 5))
+    ]
+
+
+@pytest.mark.parametrize("format", ["delta"])
+def test_the_condition_of_another_engines_delete_is_erased(make_table, format):
+    table = make_table(people(7, 8))
+    DeltaTable(table.uri).delete(f"name = '{SECRET}'")
+    assert erase(table).still_stored == []
+    assert files_with_secret(table) == []
+    assert not table.compact(purge=True).committed
 
 
 def test_a_view_forgets_what_its_source_erased(pipeline):

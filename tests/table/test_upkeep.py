@@ -247,3 +247,17 @@ def test_a_state_file_under_its_former_name_is_read_and_kept(make_table):
     table.append(numbered(2))
     table.expire(**NOW)
     assert not table.merge(numbered(1).with_columns(part=0), sequence_by="part").committed
+
+
+def test_records_outlast_an_expiry_that_is_repeated(make_table, format):
+    few = {"hoodie.keep.min.commits": "2", "hoodie.keep.max.commits": "3"} if format == "hudi" else {"a": "b"}
+    rows = pl.DataFrame({"id": [0], "at": 1})
+    table = make_table(rows, primary_key="id", table_properties=few)
+    table.merge(rows.with_columns(at=5), sequence_by="at", delete_when="id = 0")
+    for number in range(1, 21):
+        table.append(rows.with_columns(id=number))
+        if number % 4 == 0:
+            table.expire(timedelta(0), keep_last=2, force=True)
+    open_table(table.uri).expire(timedelta(0), keep_last=2, force=True)
+    assert open_table(table.uri).properties == few
+    assert not open_table(table.uri).merge(rows, sequence_by="at").committed

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, lru_cache, partial
-from itertools import dropwhile
+from itertools import dropwhile, islice
 
 from dagster_lake.formats.hudi.avro import decode_metadata
 from dagster_lake.formats.hudi.checkpoints import checkpoint_versions, read_checkpoint
@@ -68,10 +68,13 @@ class History:
         """The nearest state that is at hand, and the commits from there."""
         saved, states = cache(partial(checkpoint_versions, self.store)), self._states
         commits: list[Instant] = []
+        # A state in memory is usually one commit back, which saves the listing.
+        for each in islice(dropwhile(lambda each: each != commit, reversed(timeline.unbroken)), 1, 2):
+            if (found := states.get((timeline.config.table_id, each))) and _is_complete(found, timeline):
+                return found, [commit]
         for each in dropwhile(lambda each: each != commit, timeline.newest_first()):
             found = states.get((timeline.config.table_id, each))
-            # A state in memory is usually one commit back, which saves the listing.
-            if found is None and (commits or not states) and each.version in saved():
+            if found is None and each.version in saved():
                 with suppress(MissingFileError):
                     found = read_checkpoint(self.store, each.version)
             if found and _is_complete(found, timeline):

@@ -122,19 +122,23 @@ def _data_files(
 
 def _needless_deletes(base: IcebergState, edit: Edit) -> list[Entry]:
     """Delete files that apply to no file that stays, or that a new mask takes in."""
-    if not (edit.removed or edit.masked) or not base.deletes:
+    if not (edit.removed or edit.masked or edit.operation is Operation.COMPACT) or not base.deletes:
         return []
     gone = {iceberg_slice(piece).entry.path for piece in edit.removed}
     remasked = {iceberg_slice(piece).entry.path for piece, _ in edit.masked}
     staying = [data for data in base.data if data.path not in gone]
     if edit.operation is Operation.COMPACT:
-        # Equality deletes hold values, so each goes as soon as masks say all that it does.
-        pieces = map(iceberg_slice, base.slices_of([data for data in staying if data.path not in remasked]))
+        # A mask cannot stand in for an equality delete: a rewrite that Spark has under way counts on it.
         needed = {
             delete.id
-            for piece in pieces
+            for piece in map(iceberg_slice, base.slices_of(staying))
+            for is_scattered in [piece.has_scattered_mask]
             for delete in piece.deletes
-            if piece.has_scattered_mask or (delete.only_for and delete.content != EQUALITY_DELETES)
+            if (
+                piece.has_logs
+                if delete.content == EQUALITY_DELETES
+                else piece.entry.path not in remasked and (delete.only_for or is_scattered)
+            )
         }
     else:
         needed = {

@@ -35,9 +35,14 @@ class IcebergSlice(Slice):
         return len(self._dead)
 
     @property
+    def has_logs(self) -> bool:
+        return bool(self._equalled)
+
+    @property
     def has_scattered_mask(self) -> bool:
-        own = [each for each in self.deletes if each.content != EQUALITY_DELETES and each.only_for]
-        return len(own) > 1 or self.dead_rows > sum(each.file["record_count"] for each in own)
+        positional = [each for each in self.deletes if each.content != EQUALITY_DELETES]
+        shared = (deleted_positions(self.files, each, self.entry) for each in positional if not each.only_for)
+        return sum(bool(each.only_for) for each in positional) > 1 or any(shared)
 
     def blocks(self, schema: pa.Schema) -> list[Block]:
         constants = {
@@ -52,12 +57,15 @@ class IcebergSlice(Slice):
 
     @cached_property
     def _dead(self) -> BitMap:
+        positional = (each for each in self.deletes if each.content != EQUALITY_DELETES)
+        return self._equalled.union(*(deleted_positions(self.files, each, self.entry) for each in positional))
+
+    @cached_property
+    def _equalled(self) -> BitMap:
         dead, by_columns = BitMap(), dict[tuple[int, ...], list[Entry]]()
         for delete in self.deletes:
             if delete.content == EQUALITY_DELETES:
                 by_columns.setdefault(tuple(delete.file["equality_ids"]), []).append(delete)
-            else:
-                dead |= deleted_positions(self.files, delete, self.entry)
         for ids, deletes in by_columns.items():
             found = [self.context.compared[number] for number in ids]
             schema = pa.schema(root for root, _ in found)

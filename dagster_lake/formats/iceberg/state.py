@@ -10,11 +10,11 @@ import pyarrow as pa
 
 from dagster_lake.formats.iceberg.bounds import file_bounds, manifest_bounds
 from dagster_lake.formats.iceberg.deletes import DeleteIndex
-from dagster_lake.formats.iceberg.manifest_schemas import DATA
+from dagster_lake.formats.iceberg.manifest_schemas import DATA, EQUALITY_DELETES
 from dagster_lake.formats.iceberg.manifests import Entry, Manifests
 from dagster_lake.formats.iceberg.metadata import Metadata, damaged
 from dagster_lake.formats.iceberg.schemas import Json
-from dagster_lake.formats.iceberg.slices import IcebergSlice, SliceContext
+from dagster_lake.formats.iceberg.slices import IcebergSlice, SliceContext, iceberg_slice
 from dagster_lake.formats.iceberg.snapshots import order_of, records_at
 from dagster_lake.model.commit import Records
 from dagster_lake.model.format import NO_VERSION, TableState
@@ -74,6 +74,10 @@ class IcebergState(TableState):
 
     def earlier_schema(self, schema_id: int) -> pa.Schema | None:
         return self.metadata.schema(schema_id) if self.metadata.schema_json(schema_id) else None
+
+    def has_idle_deletes(self) -> bool:
+        busy = {each.id for piece in self.slices() if piece.has_logs for each in iceberg_slice(piece).deletes}
+        return any(each.content == EQUALITY_DELETES and each.id not in busy for each in self.deletes)
 
     def slice_index(self) -> pl.DataFrame:
         rows = [(piece.path, piece.size, piece.rows, piece.dead_rows) for piece in self.slices()]
