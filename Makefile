@@ -4,7 +4,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 DEMO_ENV := DAGSTER_HOME="$(CURDIR)/.demo/dagster" LAKE_ROOT="$(CURDIR)/.demo/$(FORMAT)" LAKE_FORMAT=$(FORMAT)
 
-.PHONY: demo ui test spark-jars spark-hudi neighbours lint bench clean
+.PHONY: demo ui test stress spark-jars spark-hudi neighbours lint bench clean
 
 demo: $(VENV)/.demo .demo/dagster/dagster.yaml
 	$(DEMO_ENV) $(BIN)/python -m example_project.demo
@@ -14,6 +14,11 @@ ui: $(VENV)/.demo .demo/dagster/dagster.yaml
 
 test: $(VENV)/.test
 	$(BIN)/pytest -n auto --dist loadgroup $(PYTEST_ARGS)
+
+# The long forms, with the table suite on each store. It needs the programs that .ci/services installs.
+stress: $(VENV)/.ci
+	LAKE_TESTS_ALL=1 LAKE_STRESS=1 $(BIN)/pytest --capture=no tests/safety tests/test_example.py
+	for store in s3 az gs; do LAKE_TESTS_ALL=1 LAKE_TEST_STORE=$$store $(BIN)/pytest -n auto tests/table || exit; done
 
 lint: $(VENV)/.ci
 	$(BIN)/ruff check .

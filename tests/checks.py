@@ -7,16 +7,20 @@ from contextlib import contextmanager
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import duckdb
+import fsspec
 import polars as pl
 import pyarrow as pa
 import pytest
 from deltalake import DeltaTable
 from hudi import HudiFileGroupReader, HudiReadOptions, HudiTable
 from pyiceberg.table import StaticTable
+from upath import UPath
 
+from dagster_lake import open_table
 from dagster_lake.storage.store import Store
 
 IS_COMPLETE_RUN = bool(os.environ.get("LAKE_TESTS_ALL"))
@@ -50,7 +54,9 @@ def _duckdb():
 
 
 def duckdb_rows(table):
-    return _duckdb().execute(f"SELECT * FROM {table.format}_scan(?)", [table.uri]).to_arrow_table()
+    is_moved = table.format == "iceberg" and table._access.head().reader.files.is_moved
+    query = f"SELECT * FROM {table.format}_scan(?{', allow_moved_paths = true' * is_moved})"
+    return _duckdb().execute(query, [table.uri]).to_arrow_table()
 
 
 def deltalake_rows(table):
@@ -58,7 +64,12 @@ def deltalake_rows(table):
 
 
 def pyiceberg_table(table):
-    return StaticTable.from_metadata(table.uri)
+    if not table.uri.startswith("s3"):
+        return StaticTable.from_metadata(table.uri)
+    names = {"endpoint": "endpoint_url", "access-key-id": "key", "secret-access-key": "secret"}
+    settings = {f"s3.{name}": fsspec.config.conf["s3"][ours] for name, ours in names.items()}
+    own = {"s3.region": "us-east-1", "py-io-impl": "pyiceberg.io.fsspec.FsspecFileIO"}
+    return StaticTable.from_metadata(table.uri, settings | own)
 
 
 def pyiceberg_rows(table):
@@ -85,11 +96,21 @@ OTHER_READERS = {
 }
 
 
+def read_elsewhere(read, table):
+    """Not every engine reaches every emulator, so those read a download of a bucket's table."""
+    if "://" not in table.uri or (read is pyiceberg_rows and table.uri.startswith("s3")):
+        return read(table)
+    with TemporaryDirectory() as folder:
+        fsspec.url_to_fs(table.uri, use_listings_cache=False)[0].get(f"{table.uri}/", folder, recursive=True)
+        return (duckdb_rows if read is pyiceberg_rows else read)(open_table(folder))
+
+
 def assert_others_agree(table):
     for read in OTHER_READERS[table.format]:
-        ours, theirs = table.scan().collect(), pl.DataFrame(read(table))
+        ours, theirs = table.scan().collect(), pl.DataFrame(read_elsewhere(read, table))
         if read is pyiceberg_rows:  # It reads a null list of structs as an empty one, which DuckDB does not.
-            ours = ours.with_columns(pl.selectors.list(pl.selectors.struct()).fill_null([]))
+            lists = pl.selectors.list(pl.selectors.struct())
+            ours, theirs = (each.with_columns(lists.fill_null([])) for each in (ours, theirs))
         assert theirs.columns == ours.columns, read.__name__
         if ours.height < 1000:
             assert bag(theirs) == bag(ours), read.__name__
@@ -99,7 +120,7 @@ def assert_others_agree(table):
 
 def data_files(table):
     """Those on disk, whether or not a version has them."""
-    paths = (path.relative_to(table.uri) for path in files_of(table))
+    paths = (Path(str(path).removeprefix(f"{table.uri}/")) for path in files_of(table))
     return [
         path
         for path in paths
@@ -107,8 +128,18 @@ def data_files(table):
     ]
 
 
+def path_in(table, *parts):
+    return (
+        UPath(table.uri, *parts, use_listings_cache=False) if "://" in table.uri else Path(table.uri, *parts)
+    )
+
+
 def files_of(table):
-    return {path: path.stat().st_size for path in Path(table.uri).rglob("*") if path.is_file()}
+    if "://" not in table.uri:
+        return {path: path.stat().st_size for path in Path(table.uri).rglob("*") if path.is_file()}
+    fs, root = fsspec.url_to_fs(table.uri, use_listings_cache=False)
+    found = fs.find(root, detail=True).items()
+    return {path_in(table, path.removeprefix(f"{root}/")): info["size"] for path, info in found}
 
 
 @contextmanager
@@ -123,10 +154,10 @@ def data_files_read():
     """The data files that are opened inside the block."""
     opened, real = set(), Store.reader
 
-    def reader(store, path):
+    def reader(store, path, size=None):
         if not path.startswith("_") and "-deletes." not in path:
             opened.add(path)
-        return real(store, path)
+        return real(store, path, size)
 
     with patch.object(Store, "reader", reader):
         yield opened

@@ -1,5 +1,6 @@
 """Real servers for the tests, each on 127.0.0.1 and ended with its fixture."""
 
+import base64
 import json
 import os
 import shutil
@@ -11,6 +12,7 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import fsspec
 import pytest
 
 from tests.checks import IS_COMPLETE_RUN
@@ -113,7 +115,9 @@ def seaweedfs():
             "-master.volumeSizeLimitMB=64 -volume.max=100 -volume.preStopSeconds=0"
         )
         with running(
-            [weed, "server", *flags.split(), *(f"-{name}={port}" for name, port in ports.items())], cwd=folder
+            [weed, "server", *flags.split(), *(f"-{name}={port}" for name, port in ports.items())],
+            cwd=folder,
+            stderr=subprocess.DEVNULL,
         ):
             s3, rest = (f"http://127.0.0.1:{ports[name]}" for name in ("s3.port", "s3.port.iceberg"))
             eventually(lambda: aws_client("s3tables", s3).create_table_bucket(name="lake"))
@@ -129,3 +133,43 @@ def moto():
     with running([sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)]):
         eventually(lambda: aws_client("s3", f"http://127.0.0.1:{port}").create_bucket(Bucket="lake"))
         yield f"http://127.0.0.1:{port}"
+
+
+@contextmanager
+def azurite():
+    """Yields a connection string."""
+    [port], key = free_ports(1), base64.b64encode(SECRET.encode()).decode()
+    flags = f"--blobHost 127.0.0.1 --blobPort {port} --inMemoryPersistence --disableTelemetry --silent"
+    command = [program("azurite-blob"), *flags.split(), "--skipApiVersionCheck"]
+    with running(command, env={**os.environ, "AZURITE_ACCOUNTS": f"lake:{key}"}):
+        eventually(lambda: socket.create_connection(("127.0.0.1", port)).close())
+        yield f"AccountName=lake;AccountKey={key};BlobEndpoint=http://127.0.0.1:{port}/lake"
+
+
+@contextmanager
+def fake_gcs():
+    """Yields its endpoint."""
+    [port] = free_ports(1)
+    endpoint = f"http://127.0.0.1:{port}"
+    flags = (
+        f"-scheme http -host 127.0.0.1 -port {port} -backend memory -external-url {endpoint} -log-level error"
+    )
+    with running([program("fake-gcs-server"), *flags.split()]):
+        eventually(lambda: socket.create_connection(("127.0.0.1", port)).close())
+        yield endpoint
+
+
+@contextmanager
+def bucket(protocol):
+    """Yields the storage options of a server that has the bucket `tables`."""
+    if protocol == "s3":
+        with seaweedfs() as (endpoint, _):
+            aws_client("s3", endpoint).create_bucket(Bucket="tables")
+            yield {"key": KEY, "secret": SECRET, "endpoint_url": endpoint}
+        return
+    with azurite() if protocol == "az" else fake_gcs() as place:
+        options = (
+            {"connection_string": place} if protocol == "az" else {"token": "anon", "endpoint_url": place}
+        )
+        fsspec.filesystem(protocol, **options).mkdir("tables")
+        yield options

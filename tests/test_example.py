@@ -11,6 +11,7 @@ import pytest
 
 from dagster_lake import open_table
 from tests.checks import IS_COMPLETE_RUN, assert_others_agree, assert_rows, slow
+from tests.safety.effort import IS_STRESS
 from tests.services import eventually, free_ports, running
 
 PROJECT = Path(__file__).parent.parent
@@ -30,9 +31,15 @@ def run(environment, *command):
 
 
 @slow
-@pytest.mark.parametrize("format", ["hudi"])  # The browser test runs it on Delta.
-def test_the_demo_and_then_a_tick_in_separate_processes(environment, format):
-    environment["LAKE_FORMAT"] = format
+@pytest.mark.parametrize(
+    "format", ["hudi", *["delta", "iceberg"] * IS_STRESS]
+)  # The browser test runs it on Delta.
+def test_the_demo_on_s3_and_then_a_tick_in_separate_processes(environment, format, place):
+    environment |= {
+        "LAKE_FORMAT": format,
+        "LAKE_ROOT": str(place("s3")),
+        "FSSPEC_S3": os.environ["FSSPEC_S3"],
+    }
     report = [
         line.split() for line in run(environment, sys.executable, "-m", "example_project.demo").splitlines()
     ]

@@ -8,7 +8,7 @@ from dagster_lake.formats.delta.format import DeltaFormat
 from dagster_lake.formats.hudi.format import HudiFormat
 from dagster_lake.formats.iceberg.format import IcebergFormat
 from dagster_lake.formats.located import LocatedFormat
-from dagster_lake.model.errors import InputError
+from dagster_lake.model.errors import InputError, concerning
 from dagster_lake.model.schema import listed
 from dagster_lake.storage.store import Location, Store
 
@@ -40,7 +40,11 @@ def format_at(uri: Location, storage_options: Mapping[str, Any] | None, new_form
         return pinned
     store = Store(uri, storage_options)
     candidates = (kind(store) for kind in _FORMATS.values())
-    return next((each for each in candidates if each.exists()), None) or _FORMATS[new_format](store)
+    with concerning(store.uri):
+        if found := next((each for each in candidates if each.exists()), None):
+            return found
+    store.check_bucket()
+    return _FORMATS[new_format](store)
 
 
 def format_in(

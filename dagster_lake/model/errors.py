@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from traceback import walk_tb
 
 from polars.exceptions import PolarsError
+from pyarrow import ArrowException
 
 
 class LakeError(Exception):
@@ -62,6 +64,10 @@ class StorageError(LakeError):
     """Storage refused or failed a request."""
 
 
+class AccessDeniedError(StorageError):
+    """The credentials do not allow the request."""
+
+
 class DamagedTableError(LakeError):
     """A file of the table cannot be understood."""
 
@@ -85,6 +91,34 @@ def concerning(table: str) -> Iterator[None]:
     except LakeError as error:
         error.table = error.table or table
         raise
-    except PolarsError as error:
+    except Exception as error:
         cause = str(error).partition("\n\n")[0]
-        raise InputError(f"Polars could not evaluate the rows or an expression: {cause}", table) from error
+        if _is_from_a_format(error):
+            raise DamagedTableError(
+                f"its metadata cannot be understood ({type(error).__name__}: {cause[:300]}). "
+                "Restore it from a backup, or report this if other engines read the table.",
+                table,
+            ) from error
+        if isinstance(error, PolarsError):
+            raise InputError(
+                f"Polars could not evaluate the rows or an expression: {cause}", table
+            ) from error
+        raise
+
+
+def _is_from_a_format(error: Exception) -> bool:
+    """Metadata that parses can still make no sense, in any number of ways. No user's code runs down there."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))
+    is_of_data = isinstance(
+        error,
+        ArithmeticError
+        | AssertionError
+        | AttributeError
+        | LookupError
+        | PolarsError
+        | RecursionError
+        | TypeError
+        | ValueError
+        | ArrowException,
+    )
+    return is_of_data and any(name.startswith("dagster_lake.formats.") for name in modules)

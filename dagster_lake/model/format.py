@@ -194,6 +194,10 @@ class TableFormat(ABC):
         """Do the optional work that follows a commit, such as a checkpoint."""
         return
 
+    def mend(self) -> None:
+        """Finish what an interrupted commit left undone. For a write that finds nothing to commit."""
+        return
+
     def unfinished(self) -> list[Unfinished]:
         """Newest first."""
         return []

@@ -39,6 +39,11 @@ class Slice(ABC):
     def dead_rows(self) -> int: ...
 
     @property
+    @abstractmethod
+    def lanes(self) -> int:
+        """How many requests its storage takes at once."""
+
+    @property
     def has_logs(self) -> bool:
         """Whether some of its changes are told by value and not by position, until it is compacted."""
         return False

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
 
 import dagster as dg
 
@@ -40,17 +39,14 @@ class Inputs:
     stored: dict[dg.AssetKey, "Stored"] = field(default_factory=dict)
 
 
-# In one process, one IO manager serves all steps, so this cannot live on it.
-_INPUTS: WeakKeyDictionary[dg.OpExecutionContext, Inputs] = WeakKeyDictionary()
-
-
 @dataclass(frozen=True)
 class Step:
     context: dg.OpExecutionContext
 
     @property
     def inputs(self) -> Inputs:
-        return _INPUTS.setdefault(self.context, Inputs())
+        """Kept on the context, to end with it. In one process, one IO manager serves all steps."""
+        return vars(self.context).setdefault("_lake_inputs", Inputs())
 
     @property
     def key(self) -> str:

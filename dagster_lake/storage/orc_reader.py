@@ -41,7 +41,7 @@ def _with_id(field: pa.Field) -> pa.Field:
 def _opened(store: Store, path: str) -> Iterator[Any]:
     from pyarrow import orc  # Not every build of Arrow has it.
 
-    with store.reader(path) as file:
+    with store.reader(path).open() as file:
         try:
             yield orc.ORCFile(file)
         except (pa.ArrowException, OSError) as error:

@@ -14,14 +14,17 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-def ordered_map(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """Like `map`, working a few items ahead and no more, so that memory stays bounded."""
+def ordered_map(work: Callable[[Item], Result], items: Iterable[Item], lanes: int = 0) -> Iterator[Result]:
+    """Like `map`, working a few items ahead and no more, so that memory stays bounded.
+
+    `lanes` is for work that mostly waits for a network, and so gains by more threads than cores.
+    """
     remaining = iter(items)
     first = list(islice(remaining, 2))
     if len(first) < 2:
         yield from map(work, first)
         return
-    workers = max(2, pl.thread_pool_size())
+    workers = max(2, lanes, pl.thread_pool_size())
     # A pool for each call: work that waited for a shared pool from inside that pool would deadlock.
     with ThreadPoolExecutor(workers) as pool:
         running: deque[Future[Result]] = deque()

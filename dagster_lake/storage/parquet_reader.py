@@ -1,8 +1,9 @@
 """Read a Parquet file under a table's schema, whichever schema it was written with."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,6 +12,7 @@ from dagster_lake.model.errors import DamagedTableError, StorageError
 from dagster_lake.model.slice import Block
 from dagster_lake.model.types import children
 from dagster_lake.storage.file_columns import FileColumns
+from dagster_lake.storage.ranges import Range
 from dagster_lake.storage.store import Store
 
 
@@ -19,20 +21,28 @@ def parquet_blocks(
     path: str,
     schema: pa.Schema,
     constants: Mapping[str, pa.Scalar],
+    *,
+    size: int | None = None,
     content: bytes | None = None,
 ) -> list[Block]:
     """One block a row group. `content` is Parquet that is embedded in the file."""
-    with open_parquet(store, path, content=content) as file:
+    open_file = store.reader(path, size).open if content is None else lambda _: pa.BufferReader(content)
+    with _as_parquet(open_file(()), store, path, None) as file:
         footer, stored = file.metadata, list(file.schema_arrow)
     columns = FileColumns(path, stored, schema, constants)
     # By number, since a name with a dot in it would be taken for a nested field.
     owners = [index for index, field in enumerate(stored) for _ in range(_leaf_count(field.type))]
     leaves = [leaf for leaf, owner in enumerate(owners) if owner in columns.wanted]
 
+    def ranges(group: int) -> Iterator[Range]:
+        for chunk in map(footer.row_group(group).column, leaves):
+            start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
+            yield start, start + chunk.total_compressed_size
+
     def read(group: int, rows: int) -> pa.Table:
         if not leaves:
             return columns.assemble([], rows)
-        with open_parquet(store, path, footer, content) as file:
+        with _as_parquet(open_file(ranges(group)), store, path, footer) as file:
             held = file.reader.read_row_group(group, column_indices=leaves, use_threads=False)
         return columns.assemble(held.columns, rows)
 
@@ -44,11 +54,19 @@ def parquet_blocks(
     return blocks
 
 
-@contextmanager
 def open_parquet(
-    store: Store, path: str, footer: pq.FileMetaData | None = None, content: bytes | None = None
+    store: Store, path: str, content: bytes | None = None
+) -> AbstractContextManager[pq.ParquetFile]:
+    return _as_parquet(
+        store.reader(path).open() if content is None else pa.BufferReader(content), store, path, None
+    )
+
+
+@contextmanager
+def _as_parquet(
+    file: Any, store: Store, path: str, footer: pq.FileMetaData | None
 ) -> Iterator[pq.ParquetFile]:
-    with store.reader(path) if content is None else pa.BufferReader(content) as file:
+    with file:
         try:
             # Arrow's own threads must not touch a Python file: they can outlive the interpreter.
             yield pq.ParquetFile(

@@ -1,29 +1,39 @@
-"""A table's folder. All IO goes through here, and here through fsspec."""
+"""A table's folder. All IO goes through here."""
 
+import errno
 import os
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from functools import partial
 from itertools import compress
-from typing import IO, Any
+from typing import Any
 from urllib.parse import urlsplit
 
-import fsspec
-from fsspec.implementations.local import LocalFileSystem
+import pyarrow as pa
 
-from dagster_lake.model.errors import InputError, LakeError, MissingFileError, StorageError
+from dagster_lake.model.errors import (
+    AccessDeniedError,
+    DamagedTableError,
+    InputError,
+    LakeError,
+    MissingFileError,
+    StorageError,
+    UnsupportedError,
+)
+from dagster_lake.storage.clients.connecting import connect
+from dagster_lake.storage.clients.generic import Entry as Entry
 from dagster_lake.storage.parallel import ordered_map
+from dagster_lake.storage.ranges import Range, RangeFile
+from dagster_lake.storage.redaction import redacted
 
 Location = str | os.PathLike[str]
 
+_PROBE = "_lake/probe"
+_WHOLE_BYTES = 2**20
+"""A remote file of up to this size is fetched in one request."""
 
-@dataclass(frozen=True)
-class Entry:
-    name: str
-    size: int
-    modified: datetime
+_exclusive_buckets: set[tuple[Any, str]] = set()
 
 
 @dataclass(frozen=True)
@@ -39,139 +49,142 @@ class Folder:
 
 
 class Store:
-    """Paths are relative to the folder, or absolute on the same file system."""
+    """Paths are relative to the folder, or absolute on the same file system. Only the folder is changed."""
 
     def __init__(
         self, uri: Location, storage_options: Mapping[str, Any] | None = None, filesystem: Any = None
     ) -> None:
         """`filesystem` is one that is set up already, with the credentials that a catalog gave."""
         uri = os.fspath(uri)
-        protocol = uri.partition("://")[0] if "://" in uri else "file"
-        if not uri or (protocol != "file" and (urlsplit(uri).password or urlsplit(uri).query)):
+        is_url = "://" in uri and not uri.startswith("file://")
+        if not uri or (is_url and (urlsplit(uri).password or urlsplit(uri).query)):
             raise InputError(
                 "a table's location must be a path or a URL with no password or query. "
                 "Pass credentials in `storage_options`."
             )
-        # Not `url_to_fs`, which takes `::` in a path for a chain of file systems.
-        try:
-            kind = fsspec.get_filesystem_class(protocol)
-        except (ImportError, ValueError) as error:
-            raise StorageError(f"{protocol}:// cannot be used: {error}", uri) from error
-        self._fs = filesystem or kind(**{**kind._get_kwargs_from_urls(uri), **(storage_options or {})})
-        self._root: str = kind._strip_protocol(uri).rstrip("/")
-        self._is_local = isinstance(self._fs, LocalFileSystem)
+        self.uri = uri.rstrip("/")
+        self._settings = {**getattr(filesystem, "storage_options", {}), **(storage_options or {})}
+        with self._attempt("connect to", "its storage"):
+            self._client = connect(uri, storage_options or {}, filesystem)
+        self._root: str = self._client.fs._strip_protocol(uri).rstrip("/")
+        self.uri = self.uri if is_url else self._root
         self.bytes_written = 0
         """Roughly: only for telling progress."""
-        self.uri = self._root if protocol == "file" else uri.rstrip("/")
 
     @property
     def url(self) -> str:
         return self.uri if "://" in self.uri else f"file://{self.uri}"
 
+    @property
+    def lanes(self) -> int:
+        return self._client.lanes
+
     def read(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
         with self._attempt("read", path):
-            return self._fs.cat_file(self._resolve(path), start=start, end=end)
+            return self._client.read(self._resolve(path), start, end)
 
     def read_if_any(self, path: str) -> bytes | None:
         with suppress(MissingFileError):
             return self.read(path)
         return None
 
-    @contextmanager
-    def reader(self, path: str) -> Iterator[IO[bytes]]:
-        """A file to seek in. Only the ranges that are read are fetched."""
-        with self._attempt("read", path):
-            file = self._fs.open(self._resolve(path), "rb", cache_type="none")
-        with file:
-            yield file
+    def reader(self, path: str, size: int | None = None) -> "Reader":
+        """For a file that never changes. Its `size`, if known, saves a request."""
+        return Reader(self, path, size)
 
     def exists(self, path: str) -> bool:
-        return self._info(path) is not None
+        return self.entry(path) is not None
 
     def entry(self, path: str) -> Entry | None:
-        """The file as it is now."""
-        self._fs.invalidate_cache(self._resolve(path))
-        info = self._info(path)
-        return info and _entry(info)
+        with suppress(MissingFileError), self._attempt("look for", path):
+            return self._client.entry(self._resolve(path))
+        return None
 
     def walk(self, enters: Callable[[Folder, str], bool]) -> Iterator[Folder]:
         """Every folder that `enters` lets in by its parent and name. Unlike fsspec's, it hides no failure."""
         level = [""]
         while level:
-            found = list(ordered_map(self._folder, level))
+            found = list(ordered_map(self._folder, level, self.lanes))
             yield from found
             level = [each.child(name) for each in found for name in each.folders if enters(each, name)]
 
-    def list(self, folder: str) -> list[Entry]:
-        """The files directly in a folder, now. A folder that does not exist has none."""
-        return sorted(self._folder(folder).files, key=lambda entry: entry.name)
+    def list(self, folder: str, after: str = "") -> list[Entry]:
+        """The files directly in a folder, now, by name. A folder that does not exist has none."""
+        return sorted(self._folder(folder, after).files, key=lambda entry: entry.name)
 
-    def names(self, folder: str) -> Sequence[str]:
-        """Like `list`, and cheaper."""
-        try:
-            with self._attempt("list", folder):
-                self._fs.invalidate_cache(self._resolve(folder))
-                return [path.rpartition("/")[2] for path in self._fs.ls(self._resolve(folder), detail=False)]
-        except MissingFileError:
-            return []
+    def names(self, folder: str, before: str | None = None) -> Sequence[str]:
+        """Of files and folders. Cheaper than `list`."""
+        with suppress(MissingFileError), self._attempt("list", folder):
+            return self._client.names(self._resolve(folder), before)
+        return []
 
     def create(self, path: str) -> "Upload":
         """Start a file under a name that nobody else uses."""
         with self._attempt("write", path):
-            if self._is_local:
-                self._fs.makedirs(folder := os.path.dirname(self._resolve(path)), exist_ok=True)
-                with suppress(FileNotFoundError):  # An expiry may drop the folder while it is empty.
-                    return Upload(self, path, self._fs.open(self._resolve(path), "wb"))
-                self._fs.makedirs(folder, exist_ok=True)
-            return Upload(self, path, self._fs.open(self._resolve(path), "wb"))
+            return Upload(self, path, self._client.create(self._own(path)))
 
     def put(self, path: str, data: bytes) -> None:
         """Write or replace a file. Readers see all of it or none."""
         with self._attempt("write", path):
-            if not self._is_local:
-                self._fs.pipe_file(self._resolve(path), data)
-                return
-            with self._draft(path, data) as draft:
-                os.replace(draft, self._resolve(path))
-            self._sync_folder(path)
+            self._client.put(self._own(path), data)
 
     def put_if_absent(self, path: str, data: bytes) -> bool:
-        """Write a file unless it exists. Of several who try at once, one gets True."""
-        with self._attempt("write", path):
-            try:
-                if not self._is_local:
-                    self._fs.pipe_file(self._resolve(path), data, mode="create")
-                    return True
-                # fsspec's exclusive create is not atomic on a local disk. A hard link is.
-                with self._draft(path, data) as draft:
-                    os.link(draft, self._resolve(path))
-            except FileExistsError:
-                return False
-            self._sync_folder(path)
-            return True
+        """Write a file unless it exists. Of several who try at once, at most one gets True.
+
+        A client that retries after a lost reply collides with its own put, so False can be one's own file.
+        """
+        self.check_exclusive()
+        return self._put_if_absent(path, data)
+
+    def check_exclusive(self) -> None:
+        """Some stores take a conditional write for a plain one, and racing commits would be lost there."""
+        bucket = self._client.fs, self._root.partition("/")[0]
+        if self._client.is_local or bucket in _exclusive_buckets:
+            return
+        if self._put_if_absent(_PROBE, b"1") and self._put_if_absent(_PROBE, b"1"):
+            self.delete([_PROBE])
+            raise UnsupportedError(
+                "its storage ignores put-if-absent, so writers could overwrite each other's commits. "
+                "Upgrade the server, or write Iceberg tables through a catalog.",
+                self.uri,
+            )
+        _exclusive_buckets.add(bucket)
+
+    def check_bucket(self) -> None:
+        try:
+            with self._attempt("find", "its bucket"):
+                self._client.check_bucket(self._root)
+        except MissingFileError:
+            name = self._root.partition("/")[0]
+            raise StorageError(
+                f"there is no bucket {name!r}. Check the name, or create it.", self.uri
+            ) from None
 
     def delete(self, paths: Iterable[str]) -> None:
+        """One after another."""
         for path in paths:
             with suppress(MissingFileError), self._attempt("delete", path):
-                self._fs.rm_file(self._resolve(path))
+                self._client.delete(self._own(path))
 
     def delete_folder(self, path: str) -> None:
         with suppress(MissingFileError), self._attempt("delete", path):
-            self._fs.rm(self._resolve(path), recursive=True)
+            self._client.delete_folder(self._own(path))
 
     def purge(self, paths: Sequence[str], *, dry_run: bool = False) -> Sequence[str]:
         """Delete those of the files that exist, side by side, and name them."""
-        present = list(compress(paths, ordered_map(self.exists, paths)))
+        present = list(compress(paths, ordered_map(self.exists, paths, self.lanes)))
         if not dry_run:
-            list(ordered_map(lambda path: self.delete([path]), present))
+            list(ordered_map(lambda path: self.delete([path]), present, self.lanes))
         return present
 
     def drop_emptied_folders(self, deleted: Iterable[str]) -> None:
-        for folder in {os.path.dirname(path) for path in deleted} if self._is_local else ():
-            with suppress(OSError):  # It is not empty.
-                while folder and not folder.startswith("_lake"):
-                    os.rmdir(self._resolve(folder))
-                    folder = os.path.dirname(folder)
+        for folder in {os.path.dirname(path) for path in deleted}:
+            while (
+                folder
+                and not folder.startswith("_lake")
+                and self._client.drop_empty_folder(self._own(folder))
+            ):
+                folder = os.path.dirname(folder)
 
     def inside(self, path: str) -> str | None:
         """The path relative to the folder, or None if it leads out of it."""
@@ -181,25 +194,25 @@ class Store:
             path = self._resolve(path).removeprefix(f"{self._root}/")
         return None if ".." in path.split("/") else path
 
-    def _info(self, path: str) -> Any:
-        # Not `fs.exists`, which answers False when the request fails.
-        with suppress(MissingFileError), self._attempt("look for", path):
-            return self._fs.info(self._resolve(path))
-        return None
+    def _put_if_absent(self, path: str, data: bytes) -> bool:
+        with self._attempt("write", path), suppress(FileExistsError):
+            self._client.put_if_absent(self._own(path), data)
+            return True
+        return False
 
-    def _folder(self, path: str) -> Folder:
-        place, listing = self._resolve(path).rstrip("/"), []
-        with suppress(MissingFileError), self._attempt("list", path):
-            self._fs.invalidate_cache(place)
-            listing = self._fs.ls(place, detail=True)
-        # Object stores may list a marker for the folder itself.
-        listing = [info for info in listing if info["name"].rstrip("/") != place]
-        return Folder(
-            path,
-            [_entry(info) for info in listing if info["type"] == "file"],
-            [info["name"].rstrip("/").rpartition("/")[2] for info in listing if info["type"] == "directory"],
-            self._is_local and bool(path) and os.path.islink(place),
-        )
+    def _folder(self, path: str, after: str = "") -> Folder:
+        place, files, folders = self._resolve(path).rstrip("/"), list[Entry](), list[str]()
+        with suppress(MissingFileError), self._attempt("list", path or "its folder"):
+            files, folders = self._client.listing(place, after, None)
+        return Folder(path, files, folders, bool(path) and self._client.is_link(place))
+
+    def _own(self, path: str) -> str:
+        if not self.inside(path):
+            raise DamagedTableError(
+                f"its metadata leads to {path}, outside its folder, which is never changed. Correct it.",
+                self.uri,
+            )
+        return self._resolve(path)
 
     def _resolve(self, path: str) -> str:
         if not _is_absolute(path):
@@ -210,31 +223,12 @@ class Store:
                 "Copy the file into the table with its own engine.",
                 self.uri,
             )
-        return self._fs._strip_protocol(path)
+        return self._client.fs._strip_protocol(path)
 
     def _is_reachable(self, path: str) -> bool:
-        protocols = [self._fs.protocol] if isinstance(self._fs.protocol, str) else self._fs.protocol
-        return (urlsplit(path).scheme or "file") in protocols
-
-    @contextmanager
-    def _draft(self, path: str, data: bytes) -> Iterator[str]:
-        folder, name = os.path.split(path)
-        draft = os.path.join(folder, f".{name}.{uuid.uuid4().hex}.tmp")
-        try:
-            upload = self.create(draft)
-            upload.write(data)
-            upload.close()
-            yield self._resolve(draft)
-        finally:
-            self.delete([draft])
-
-    def _sync_folder(self, path: str) -> None:
-        if os.name == "posix":
-            folder = os.open(os.path.dirname(self._resolve(path)), os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+        known = self._client.fs.protocol
+        scheme = "file" if path.startswith("/") else path.partition(":")[0].lower()
+        return scheme in ([known] if isinstance(known, str) else known)
 
     @contextmanager
     def _attempt(self, action: str, path: str) -> Iterator[None]:
@@ -243,17 +237,35 @@ class Store:
         except LakeError:
             raise
         except Exception as error:  # Each client has its own family of errors.
-            if isinstance(error, FileNotFoundError) and action != "write":
+            if isinstance(error, FileNotFoundError) and action not in ("write", "connect to"):
                 raise MissingFileError(
                     f"the file {path} is missing. It was expired, vacuumed or deleted: "
                     "read a newer version, or restore the file from a backup.",
                     self.uri,
-                ) from error
-            raise StorageError(
-                f"could not {action} {path} ({type(error).__name__}: {error}). "
-                "Check the storage and its permissions, then try again.",
+                ) from None
+            words, cause = redacted(error, self._settings)
+            raise (AccessDeniedError if _is_denial(error) else StorageError)(
+                f"could not {action} {path} ({words}). Check the storage and its credentials, and retry.",
                 self.uri,
-            ) from error
+            ) from cause
+
+
+class Reader:
+    def __init__(self, store: Store, path: str, size: int | None) -> None:
+        self._store, self._path, self._size = store, path, size
+        self._content: bytes | None = None
+
+    def open(self, wanted: Iterable[Range] = ()) -> Any:
+        """A file to seek in. Only what is read is fetched, and the `wanted` ranges at once."""
+        store, path = self._store, self._path
+        with store._attempt("read", path):
+            if store._client.is_local:
+                return pa.OSFile(store._resolve(path))
+            self._size = self._size or store._client.entry(store._resolve(path)).size
+        if self._size > _WHOLE_BYTES:
+            return RangeFile(partial(store.read, path), self._size, wanted, store.lanes)
+        self._content = self._content or store.read(path)
+        return pa.BufferReader(self._content)
 
 
 class Upload:
@@ -275,24 +287,17 @@ class Upload:
         return len(data)
 
     def close(self) -> None:
-        if self.closed:
-            return
-        self.closed = True
-        with self._store._attempt("write", self.path), self._file:
-            if self._store._is_local:
-                self._file.flush()
-                os.fsync(self._file.fileno())
-                self._store._sync_folder(self.path)
+        if not self.closed:
+            self.closed = True
+            with self._store._attempt("write", self.path):
+                self._store._client.finish(self._file, self._store._resolve(self.path))
 
 
 def _is_absolute(path: str) -> bool:
     return path.startswith(("/", "file:/")) or "://" in path
 
 
-def _entry(info: Mapping[str, Any]) -> Entry:
-    modified = next(
-        info[key] for key in ("mtime", "LastModified", "last_modified", "created") if info.get(key)
-    )
-    if not isinstance(modified, datetime):
-        modified = datetime.fromtimestamp(modified, UTC)
-    return Entry(info["name"].rpartition("/")[2], info["size"], modified)
+def _is_denial(error: Exception) -> bool:
+    """As the disk and s3fs, adlfs, and gcsfs say it."""
+    is_refused = isinstance(error, PermissionError) or getattr(error, "errno", None) == errno.EROFS
+    return is_refused or getattr(error, "status_code", None) == 403 or str(error).startswith("Forbidden")

@@ -5,7 +5,6 @@ after another.
 """
 
 import logging
-import random
 import secrets
 import time
 import uuid
@@ -38,12 +37,13 @@ from dagster_lake.table.provenance import commit_of_write, drift_from, drift_of,
 from dagster_lake.table.scope import Scope, for_each, record_name
 from dagster_lake.table.staging import discard, stage
 from dagster_lake.table.state_files import digest, state_path, write_state
+from dagster_lake.table.turns import Turn
 
 ROWS = "rows"
 """A partition's record that changes whenever a write to it changes rows."""
 
 _CONFLICT_PATIENCE_SECONDS = 600
-_PUBLISH_TRIES = 3
+_PUBLISH_TRIES, _PUBLISH_PAUSE_SECONDS = 3, 0.2
 _TWIN_CLOCK_SKEW = timedelta(seconds=10)
 
 
@@ -140,12 +140,19 @@ def commit(access: Access, write: Write, terms: Terms | None = None) -> WriteRes
         if created is not None and write.only_creates:
             return WriteResult(created, committed=True)
         base = access.head()
+    turn = Turn(access.store)
     try:
+        if base and turn.is_in_demand():
+            turn.take(0, deadline)
+            base = access.format.latest()
         for tries in count():
             started = time.monotonic()
             if twin := _twin(access, base, terms.identity):
+                access.format.mend()
                 return twin
             attempt = Attempt(access.store, base, _layout(access, base, write, terms))
+            if not access.format.catalog_name:
+                access.store.check_exclusive()
             try:
                 edit = _plan(attempt, write, terms)
             except (MissingFileError, GapError):
@@ -153,6 +160,7 @@ def commit(access: Access, write: Write, terms: Terms | None = None) -> WriteRes
                     raise  # Otherwise the base was expired under us, which is one more way to lose.
             else:
                 if base and not (edit.changes_files or edit.records or attempt.layout.is_changed):
+                    access.format.mend()
                     return WriteResult(base.version, committed=False)
                 if terms.identity:
                     edit.records[terms.identity.record] = digest(terms.identity.id)
@@ -167,12 +175,14 @@ def commit(access: Access, write: Write, terms: Terms | None = None) -> WriteRes
             discard(access.store, attempt.paths)
             if time.monotonic() > deadline:
                 break
-            time.sleep(random.uniform(0, min(1.0, (time.monotonic() - started) * min(tries, 4))))
+            if tries:
+                turn.take(3 * (time.monotonic() - started), deadline)
             base = access.format.latest()
         raise ConflictError(
             f"other writers won {tries + 1} times in a row. Nothing was committed: try again."
         )
     finally:
+        turn.release()
         if attempt:
             discard(
                 attempt.store, (path for path in [*attempt.paths, *write.lasting_files()] if path not in keep)
@@ -254,7 +264,7 @@ def _publish(access: Access, attempt: Attempt, edit: Edit, note: Note) -> int | 
     """The version, or None if another commit came first."""
     failure: Exception | None = None
     for pause in range(_PUBLISH_TRIES):
-        time.sleep(pause * 0.2)
+        time.sleep(pause * _PUBLISH_PAUSE_SECONDS)
         has_lost = False
         try:
             if (version := access.format.publish(attempt.base, attempt.layout, edit, note)) is not None:
@@ -269,6 +279,7 @@ def _publish(access: Access, attempt: Attempt, edit: Edit, note: Note) -> int | 
             continue
         for each in later:
             if each.note and each.note.id == note.id:
+                access.format.mend()
                 return each.version
         # After a failure, only another commit proves that the request still on its way cannot land.
         if later or (has_lost and failure is None):

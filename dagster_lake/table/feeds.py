@@ -115,7 +115,9 @@ class CommitRange:
         """Now, and not halfway through a read, so that the caller can still choose to rebuild."""
         paths = pl.Series([piece.path for piece in slices], dtype=pl.String).unique(maintain_order=True)
         former = paths.filter(~paths.is_in(self.until.slice_index()["path"].implode())).to_list()
-        for path, exists in zip(former, ordered_map(self._access.store.exists, former), strict=True):
+        for path, exists in zip(
+            former, ordered_map(self._access.store.exists, former, self._access.store.lanes), strict=True
+        ):
             if not exists:
                 raise GapError(f"its changes need {path}, which was vacuumed. Start from a newer version.")
 

@@ -4,7 +4,6 @@ Expiry publishes its floor and then reads the holds; a reader writes its hold an
 Whichever way they interleave, one of the two sees the other.
 """
 
-import errno
 import hashlib
 import logging
 import uuid
@@ -14,9 +13,15 @@ from datetime import UTC, datetime, timedelta
 from typing import TypeVar
 
 from dagster_lake.model.commit import Drift
-from dagster_lake.model.errors import CommitUnknownError, MissingFileError, StorageError, VersionNotFoundError
+from dagster_lake.model.errors import (
+    AccessDeniedError,
+    CommitUnknownError,
+    MissingFileError,
+    VersionNotFoundError,
+)
 from dagster_lake.model.format import TableState
 from dagster_lake.model.stored import StoredRecord
+from dagster_lake.storage.best_effort import best_effort
 from dagster_lake.table.access import Access
 
 DEFAULT_HOLD_AGE = timedelta(days=30)
@@ -79,10 +84,7 @@ def hold_if_writable(
 ) -> None:
     try:
         place_hold(access, holder, state, max_age)
-    except StorageError as error:
-        cause = error.__cause__
-        if not isinstance(cause, PermissionError) and getattr(cause, "errno", None) != errno.EROFS:
-            raise
+    except AccessDeniedError:
         logging.getLogger(__name__).info("%s is read-only, so nothing keeps it from expiring.", access.name)
         check_not_expired(access, state)
     else:
@@ -92,7 +94,7 @@ def hold_if_writable(
 
 def release_hold(access: Access, holder: str, before: int | None = None) -> None:
     prefix = _prefix(holder)
-    names = [entry.name for entry in access.store.list(_HOLDS) if entry.name.startswith(prefix)]
+    names = [name for name in access.store.names(_HOLDS) if name.startswith(prefix)]
     orders = {name: int(name.removeprefix(prefix).removesuffix(".json")) for name in names}
     access.store.delete(f"{_HOLDS}/{name}" for name in names if before is None or orders[name] < before)
 
@@ -108,7 +110,8 @@ def holding(access: Access, purpose: str, state: TableState) -> Iterator[None]:
         raise
     finally:
         if not may_land:
-            release_hold(access, holder)
+            with best_effort("A hold was left to lapse."):
+                release_hold(access, holder)
 
 
 def active_holds(access: Access, table_id: str) -> list[Hold]:
@@ -154,7 +157,7 @@ def _read(access: Access, folder: str, kind: type[_Kind], table_id: str) -> dict
     """Marks left by an earlier table in the same folder do not count."""
 
     def paths() -> list[str]:
-        names = (entry.name for entry in access.store.list(folder))
+        names = sorted(access.store.names(folder))
         return [f"{folder}/{name}" for name in names if name.endswith(".json") and not name.startswith(".")]
 
     # A mark moves by a write and then a delete, and one listing can miss both files.

@@ -154,5 +154,5 @@ def read_back(store: Store, files: Iterable[NewFile], schema: pa.Schema) -> Iter
         constants = {
             identity(field): file.partition[field.name] for field in schema if field.name in file.partition
         }
-        for block in parquet_blocks(store, file.path, schema, constants):
+        for block in parquet_blocks(store, file.path, schema, constants, size=file.size):
             yield pl.DataFrame(block.read())

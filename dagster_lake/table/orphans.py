@@ -1,11 +1,13 @@
 """Delete the files that failed writers left behind."""
 
+import re
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime, timedelta
 
 from dagster_lake.formats.registry import METADATA_FOLDERS
 from dagster_lake.model.errors import InputError, UnsupportedError
 from dagster_lake.model.format import DRAFTS
+from dagster_lake.storage.clients.local import DRAFT
 from dagster_lake.storage.store import Entry, Folder
 from dagster_lake.table.access import Access
 from dagster_lake.table.expiry import head_to_delete_from
@@ -18,7 +20,12 @@ def remove_orphans(access: Access, older_than: timedelta, dry_run: bool, force: 
     cutoff = datetime.now(UTC) - older_than
     # Files first and metadata second, so that a file which is committed in between counts as used.
     old = _old_files(access, cutoff)
-    drafts = [f"{DRAFTS}/{entry.name}" for entry in access.store.list(DRAFTS) if entry.modified < cutoff]
+    drafts = [
+        folder.child(entry.name)
+        for folder in _own_folders(access, lambda *_: True)
+        for entry in folder.files
+        if entry.modified < cutoff and (folder.path == DRAFTS or re.fullmatch(DRAFT, entry.name))
+    ]
     doomed = [*access.format.orphans(old, cutoff, dry_run=dry_run), *drafts]
     access.store.purge(doomed, dry_run=dry_run)
     return sorted(doomed)

@@ -86,7 +86,10 @@ def read_selections(
 
     if meter:
         meter.add(0)
-    for frame in ordered_map(read, (task for tasks in ordered_map(plan, selections) for task in tasks)):
+    selections = list(selections)
+    lanes = selections[0].slice.lanes if selections else 0
+    planned = (task for tasks in ordered_map(plan, selections, lanes) for task in tasks)
+    for frame in ordered_map(read, planned, lanes // 2):
         if meter:
             meter.add(frame.height)
         yield frame

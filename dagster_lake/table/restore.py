@@ -42,7 +42,9 @@ class _Restore(Write):
         revived = [piece for key, piece in then.items() if key not in now]
         removed = [piece for key, piece in now.items() if key not in then]
         paths = [piece.path for piece in revived]
-        for path, exists in zip(paths, ordered_map(attempt.store.exists, paths), strict=True):
+        for path, exists in zip(
+            paths, ordered_map(attempt.store.exists, paths, attempt.store.lanes), strict=True
+        ):
             if not exists:
                 raise MissingFileError(
                     f"version {self._wanted.version} needs {path}, which was vacuumed. "

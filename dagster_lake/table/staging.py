@@ -87,7 +87,11 @@ class _Staging:
             self._close(partition)
             return partition.files
 
-        return [file for files in ordered_map(finish_partition, self._partitions.values()) for file in files]
+        return [
+            file
+            for files in ordered_map(finish_partition, self._partitions.values(), self._store.lanes)
+            for file in files
+        ]
 
     def abandon(self) -> None:
         for partition in self._partitions.values():

@@ -178,7 +178,7 @@ def test_archiving_keeps_the_timeline_short_and_the_table_whole(make_table):
         table.merge(rows([step], step))
         table.expire(**NOW)
     assert len(timeline(table)) == 6
-    assert list(Path(table.uri, ".hoodie/timeline/history").glob("*_1.parquet"))
+    assert 0 < len(list(Path(table.uri, ".hoodie/timeline/history").glob("*.parquet"))) <= 5
     expected = table.scan().collect()
     assert_others_agree(table)
     shutil.rmtree(Path(table.uri, "_lake/checkpoints"))
@@ -306,7 +306,7 @@ def test_a_hole_in_the_active_timeline_is_filled_from_the_archive(make_table):
     table.overwrite(rows([1], 0))
     table.append(rows([2], 0))
     found = table._access.format._history.timeline()
-    archive_instants(found.store, found.config, found.commits[2:3])
+    archive_instants(found.store, found.config, found.commits[2:3], trims=False)
     table = open_table(table.uri)
     assert table.remove_orphans(**NOW) == []
     assert tuples(table.scan(), "id") == [(1,), (2,)]

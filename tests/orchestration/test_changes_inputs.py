@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 """Cursors, full refreshes and gaps."""
 
 import shutil
@@ -358,3 +361,17 @@ def test_a_first_refresh_does_not_erase_rows_that_came_meanwhile(pipeline, sourc
     with pytest.raises(ConflictError, match="added rows"):
         pipeline.run(follower(take=race, mode="append"))
     assert pipeline.rows("target", "id") == [(77,)]
+
+
+def test_a_finished_step_is_forgotten(pipeline):
+    pipeline.source("events", pl.DataFrame({"id": [1]}))
+    loaded = []
+
+    @lake_asset(mode="append")
+    def copy(events: Changes):
+        loaded.append(weakref.ref(events))
+        return events.upserts
+
+    pipeline.run(copy)
+    gc.collect()
+    assert loaded[0]() is None

@@ -7,7 +7,6 @@ from unittest.mock import patch
 import dagster as dg
 import polars as pl
 import pytest
-from fsspec.implementations.local import LocalFileSystem
 
 from dagster_lake import (
     Changes,
@@ -21,6 +20,7 @@ from dagster_lake import (
     lake_view,
     on_new_data,
 )
+from dagster_lake.storage.clients.local import LocalClient
 from tests.checks import data_files_read, files_of
 from tests.orchestration.harness import QUIET
 
@@ -80,16 +80,16 @@ def test_a_read_only_table_is_observed_and_followed(pipeline, outside):
         return events.upserts
 
     counts = lake_view(name="counts")(lambda events: events.group_by("id").len())
-    real = LocalFileSystem.makedirs
+    real = LocalClient.create
 
-    def makedirs(filesystem, path, **options):
+    def create(client, path):
         if path.startswith(outside.uri):
             raise OSError(errno.EROFS, "Read-only file system")
-        return real(filesystem, path, **options)
+        return real(client, path)
 
     def run():
         before = files_of(outside)
-        with patch.object(LocalFileSystem, "makedirs", makedirs):
+        with patch.object(LocalClient, "create", create):
             told = pipeline.run(source, copy, counts)
         assert files_of(outside) == before
         [seen] = pipeline.instance.fetch_observations(source.key, limit=1).records

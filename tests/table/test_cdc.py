@@ -82,8 +82,8 @@ def test_any_delivery_gives_the_same_history(format):
     check()
 
 
-def test_a_history_outlives_the_events_that_it_forgets(tmp_path, format):
-    table = create_table(tmp_path, EVENT | SPAN, format, ["id", "valid_from"])
+def test_a_history_outlives_the_events_that_it_forgets(folder, format):
+    table = create_table(str(folder), EVENT | SPAN, format, ["id", "valid_from"])
     stream = [(1, 1, "a", 0), (1, 3, "a", 0), (1, 5, "D", 0), (1, 7, "b", 0), (1, 2, "c", 0)]
     for event in stream:
         table.merge_history(events(event), tombstone_retention=timedelta(0), **CDC)

@@ -1,11 +1,10 @@
 from datetime import timedelta
-from pathlib import Path
 
 import polars as pl
 import pytest
 
 from dagster_lake import Changes, GapError
-from tests.checks import data_files_read, tuples
+from tests.checks import data_files_read, path_in, tuples
 
 ROWS = pl.DataFrame({"id": [1, 2, 3, 4, 5, 6], "v": list("abcdef"), "n": 0})
 
@@ -123,7 +122,7 @@ def test_equal_rows_count_one_by_one(make_table):
 def test_expired_or_vacuumed_history_is_a_gap(table):
     since, [old] = table.version, table.snapshot().files()["path"]
     table.overwrite(row(7, "g"))
-    Path(table.uri, old).unlink()
+    path_in(table, old).unlink()
     with pytest.raises(GapError, match=old):
         table.changes(since)
     table.expire(timedelta(0), force=True)

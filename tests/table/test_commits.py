@@ -1,5 +1,4 @@
 import multiprocessing
-import shutil
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from unittest.mock import patch
@@ -19,21 +18,21 @@ from dagster_lake.storage.store import Store
 from dagster_lake.table.commit_loop import Terms, WriteIdentity, commit
 from dagster_lake.table.inserts import Append
 from dagster_lake.table.rows import Rows
-from tests.checks import assert_others_agree, before_publish, data_files, tuples
+from tests.checks import assert_others_agree, before_publish, data_files, files_of, tuples
 
 
 def row(id, v):
     return pl.DataFrame({"id": [id], "v": [v]})
 
 
-def test_put_if_absent_has_one_winner(tmp_path):
-    store = Store(tmp_path)
+def test_put_if_absent_has_one_winner(folder):
+    store = Store(str(folder))
     with ThreadPoolExecutor(8) as pool:
         for name in map(str, range(50)):
             won = list(pool.map(store.put_if_absent, [name] * 8, [bytes([n]) * 10_000 for n in range(8)]))
             assert won.count(True) == 1
             assert store.read(name) == bytes([won.index(True)]) * 10_000
-    assert len(list(tmp_path.iterdir())) == 50
+    assert len(store.list("")) == 50
 
 
 def test_two_merges_of_one_new_key_leave_one_row(make_table, row_updates):
@@ -89,7 +88,8 @@ def test_a_slow_writer_does_not_fill_a_version_that_has_expired(make_table):
 def test_a_handle_notices_that_its_table_was_made_anew(make_table, format):
     table = make_table(row(1, 0))
     table.scan()
-    shutil.rmtree(table.uri)
+    for path in files_of(table):
+        path.unlink()
     create_table(table.uri, row(1, 0).schema, format=format).append(row(2, 0))
     assert tuples(table.scan()) == [(2, 0)]
 

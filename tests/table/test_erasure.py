@@ -49,7 +49,7 @@ def files_with_secret(table):
                 return True
         return False
 
-    return sorted(str(path.relative_to(table.uri)) for path in files_of(table) if has_secret(path))
+    return sorted(str(path) for path in files_of(table) if has_secret(path))
 
 
 def unpacked(text):
@@ -100,7 +100,7 @@ def test_a_value_in_archived_commits_can_be_erased(make_table, format):
     assert_others_agree(table)
 
 
-def test_a_history_table_forgets_the_events_of_an_erased_key(make_table, tmp_path, format):
+def test_a_history_table_forgets_the_events_of_an_erased_key(make_table):
     table = make_table(people(1).with_columns(valid_from="at", valid_to=pl.lit(None, pl.Datetime)).clear())
     for day in (1, 2):  # The second changes nothing, so only our state remembers it.
         table.merge_history(people(7, 8).with_columns(at=datetime(2024, 1, day)), "id", sequence_by="at")
@@ -121,6 +121,7 @@ def test_a_purge_keeps_a_history_delete_that_came_before_its_insert(make_table):
     ]
 
 
+@pytest.mark.on_disk
 @pytest.mark.parametrize("format", ["delta"])
 def test_the_condition_of_another_engines_delete_is_erased(make_table, format):
     table = make_table(people(7, 8))

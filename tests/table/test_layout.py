@@ -143,6 +143,7 @@ def test_an_order_that_cannot_be_had_is_refused(make_table):
             table.compact(max_bytes=0)
 
 
+@pytest.mark.on_disk
 def test_bloom_filters_let_another_engine_skip_row_groups(make_table):
     table = make_table(points(5_000).with_columns(x=pl.col("id") * 2), bloom_filters="x")
     [path] = paths(table)

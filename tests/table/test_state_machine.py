@@ -1,6 +1,6 @@
 """Any history of writes and upkeep agrees with a model kept in memory."""
 
-import tempfile
+import uuid
 from collections import Counter
 from datetime import timedelta
 from itertools import combinations
@@ -36,9 +36,9 @@ def counted(rows):
 
 
 class Machine(RuleBasedStateMachine):
-    def __init__(self, format, row_updates):
+    def __init__(self, folder, format, row_updates):
         super().__init__()
-        self.folder = tempfile.TemporaryDirectory()
+        self.folder = f"{folder}/{uuid.uuid4()}"
         self.options = {"format": format, "row_updates": row_updates}
         self.kept, self.expired, self.table = {}, [], None
         self.refuses_null_keys = False
@@ -58,7 +58,7 @@ class Machine(RuleBasedStateMachine):
     def create(self, is_keyed, is_partitioned, rows):
         key, partition_by = ["id"] * is_keyed, ["part"] * is_partitioned
         self.table = create_table(
-            self.folder.name, SCHEMA, primary_key=key, partition_by=partition_by, **self.options
+            self.folder, SCHEMA, primary_key=key, partition_by=partition_by, **self.options
         )
         self.refuses_null_keys = is_keyed and self.table.format == "hudi"
         self.append(rows)
@@ -116,10 +116,9 @@ class Machine(RuleBasedStateMachine):
         self.kept = dict(list(self.kept.items())[-keep_last:])
 
     def teardown(self):
-        with self.folder:
-            if self.kept:
-                self.check_history()
-                assert_others_agree(self.table)
+        if self.kept:
+            self.check_history()
+            assert_others_agree(self.table)
 
     def check_history(self):
         table = open_table(self.table.uri)
@@ -162,6 +161,6 @@ def keys(rows):
     return Counter(row[0] for row in rows.elements())
 
 
-def test_any_history_agrees_with_the_model(format, row_updates):
+def test_any_history_agrees_with_the_model(folder, format, row_updates):
     limits = settings(max_examples=10 if IS_COMPLETE_RUN else 3, stateful_step_count=14)
-    run_state_machine_as_test(lambda: Machine(format, row_updates), settings=limits)
+    run_state_machine_as_test(lambda: Machine(folder, format, row_updates), settings=limits)

@@ -92,12 +92,12 @@ def test_nan_and_infinity_survive_deletes_and_are_found(make_table, row_updates,
 
 
 @pytest.mark.parametrize("name", ["Y", "my col", "a.b", "*", "^x.*$", "schema", "_hidden", 'q"`'])
-def test_names_are_kept_as_written_or_refused(make_table, format, name, tmp_path):
+def test_names_are_kept_as_written_or_refused(make_table, format, name, folder):
     rows = pl.DataFrame({name: [1, 2], "a": [{"c": 5, name: 6}] * 2, "xx": 0})
     if format == "hudi" and not name.isidentifier():
         with pytest.raises(SchemaError, match="Hudi cannot have the column"):
             make_table(rows)
-        assert not list(tmp_path.iterdir())
+        assert not list(folder.glob("*"))
         return
     named = pl.selectors.by_name(name).as_expr()
     for options in ({"primary_key": name}, {"partition_by": name}):
@@ -163,10 +163,10 @@ def test_every_type_can_be_a_partition_column(make_table, format, name):
         assert tuples(table.scan().filter(pl.col("part") == pl.lit(values[index], kind)), "id") == [(index,)]
 
 
-def test_not_null_is_enforced_at_any_depth(tmp_path, format):
+def test_not_null_is_enforced_at_any_depth(folder, format):
     point = pa.struct([pa.field("x", pa.int64(), nullable=False)])
     schema = pa.schema([pa.field("id", pa.int64(), nullable=False), ("point", point)])
-    table = create_table(tmp_path, schema, format=format, primary_key="id")
+    table = create_table(str(folder), schema, format=format, primary_key="id")
     table.append(pl.DataFrame({"id": [1, 2, 3], "point": [{"x": 1}, None, None]}))
     for rows, name in (
         ({"id": [None], "point": None}, "id"),

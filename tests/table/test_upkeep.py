@@ -16,6 +16,7 @@ from tests.checks import (
     before_publish,
     data_files,
     files_of,
+    path_in,
     tuples,
     untouched,
 )
@@ -92,7 +93,7 @@ def test_expiry_keeps_every_version_it_says_it_keeps(make_table):
         planned = table.expire(keep_last=7, dry_run=True, **NOW)
     assert table.expire(keep_last=7, **NOW) == planned
     assert len(planned.files_deleted) == 5
-    assert not any(Path(table.uri, path).exists() for path in planned.files_deleted)
+    assert not any(path_in(table, path).exists() for path in planned.files_deleted)
     fresh = open_table(table.uri)
     assert [entry.version for entry in fresh.history()] == versions[:4:-1]
     for number in range(5, 12):
@@ -189,6 +190,7 @@ def test_a_slow_holder_does_not_undo_its_own_newer_hold(make_table):
     assert [each.version for each in table.holds()] == [versions[2]]
 
 
+@pytest.mark.on_disk
 def test_orphans_go_and_all_else_stays(make_table, format, tmp_path):
     table, versions = overwritten(make_table, 2)
     with (
@@ -242,8 +244,9 @@ def test_any_request_that_fails_stops_the_removal_of_orphans(make_table):
 def test_a_state_file_under_its_former_name_is_read_and_kept(make_table):
     table = make_table(numbered(0).clear(), primary_key="id")
     table.merge(numbered(1), sequence_by="part", delete_when="part = 1")
-    [state] = Path(table.uri, "_lake/state").iterdir()
-    state.rename(state.with_suffix(".parquet"))
+    [state] = path_in(table, "_lake/state").iterdir()
+    state.with_suffix(".parquet").write_bytes(state.read_bytes())
+    state.unlink()
     table.append(numbered(2))
     table.expire(**NOW)
     assert not table.merge(numbered(1).with_columns(part=0), sequence_by="part").committed

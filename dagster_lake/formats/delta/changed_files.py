@@ -16,7 +16,7 @@ from dagster_lake.model.slice import Slice
 
 def changed_files(log: Log, since: int, until: DeltaState) -> list[CommitFiles]:
     """`since` is -1 for the table's beginning."""
-    listing = log.listing()
+    listing = log.recent(since)
     if since > until.version or since < -1:
         raise GapError(f"version {since} does not come before version {until.version}. {listing.available()}")
     if listing.first_missing(since, until.version) is not None:

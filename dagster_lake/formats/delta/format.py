@@ -33,13 +33,13 @@ class DeltaFormat(LocatedFormat):
         return self._log.store
 
     def exists(self) -> bool:
-        return self._log.listing().head is not None
+        return self._log.recent().head is not None
 
     def latest(self) -> TableState | None:
         return self._log.latest()
 
     def state(self, version: int) -> TableState:
-        return self._log.state(self._log.listing(), version)
+        return self._log.state(self._log.recent(version), version)
 
     def version_at(self, timestamp: datetime) -> int:
         listing = self._log.listing()
@@ -60,8 +60,10 @@ class DeltaFormat(LocatedFormat):
         return versions[index - 1]
 
     def commits(self, until: TableState) -> Iterator[Commit]:
-        listing, version = self._log.listing(), until.version
-        while version in listing.commits:
+        listing, version = self._log.recent(until.version), until.version
+        while (
+            version in (listing := self._log.listing() if 0 <= version < listing.start else listing).commits
+        ):
             try:
                 yield self._log.commit(listing, version)
             except MissingFileError:
@@ -81,7 +83,7 @@ class DeltaFormat(LocatedFormat):
     def tidy(self, version: int, layout: Layout) -> None:
         assert isinstance(layout, DeltaLayout)
         if version and version % layout.metadata.number(CHECKPOINT_INTERVAL, 10, least=1) == 0:
-            write_checkpoint(self._log.state(self._log.listing(), version), is_newest=True)
+            write_checkpoint(self._log.state(self._log.recent(version), version), is_newest=True)
 
     def retention(self, state: TableState) -> Retention:
         return Retention(delta_state(state).metadata.duration(FILE_RETENTION) or timedelta(0))

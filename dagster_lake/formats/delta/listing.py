@@ -23,8 +23,10 @@ def commit_path(version: int) -> str:
 class Listing:
     """Log compaction files are left unread: they only repeat commits that are still there."""
 
-    def __init__(self, store: Store) -> None:
-        self.entries = store.list(LOG)
+    def __init__(self, store: Store, start: int = 0) -> None:
+        """It has only the files of `start` and later versions."""
+        self.start = start
+        self.entries = store.list(LOG, f"{start:020}" if start else "")
         self.commits: dict[int, Entry] = {}
         self.checksums: dict[int, Entry] = {}
         self.checkpoints: dict[int, list[Entry]] = {}

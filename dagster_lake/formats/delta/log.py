@@ -1,6 +1,7 @@
 """Turn the log's files into states and commits, reading each file once where possible."""
 
 import json
+import re
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from threading import Lock
@@ -19,6 +20,7 @@ from dagster_lake.storage.store import Entry, Store
 EPOCH = datetime.fromtimestamp(0, UTC)
 
 _CACHED_STATES = 4
+_RECENT_VERSIONS = 30
 
 
 class Log:
@@ -30,15 +32,33 @@ class Log:
             lambda parts: read_checkpoint(store, [each.name for each in parts])
         )
         self._states: dict[Entry, DeltaState] = {}
+        self._last_checkpoint: int | None = None
         self._lock = Lock()
 
     def __reduce__(self) -> tuple[type, tuple[Store]]:
         return Log, (self.store,)
 
-    def listing(self) -> Listing:
-        listing = Listing(self.store)
+    def listing(self, start: int = 0) -> Listing:
+        listing = Listing(self.store, start)
         if listing.commits and listing.first_missing(min(listing.commits), max(listing.commits)) is not None:
-            return Listing(self.store)  # A listing made while files come and go can skip one.
+            return Listing(self.store, start)  # A listing made while files come and go can skip one.
+        return listing
+
+    def recent(self, reaching: int | None = None) -> Listing:
+        """Enough to rebuild the head and that version. Its cost does not grow with history."""
+        if self._last_checkpoint is None:
+            found = re.search(
+                rb'"version":\s*(\d{1,19})', self.store.read_if_any(f"{LOG}/_last_checkpoint") or b""
+            )
+            self._last_checkpoint = int(found[1]) if found else 0
+        newest = self._last_checkpoint if reaching is None else min(self._last_checkpoint, reaching)
+        listing = self.listing(max(0, newest - _RECENT_VERSIONS))
+        is_enough = listing.head is not None and any(
+            reaching is None or at <= reaching <= listing.head for at in listing.checkpoints
+        )
+        if listing.start and not is_enough:
+            listing = self.listing()
+        self._last_checkpoint = max(listing.checkpoints, default=0)
         return listing
 
     def state(self, listing: Listing, version: int) -> DeltaState:
@@ -59,7 +79,7 @@ class Log:
 
     def latest(self) -> DeltaState | None:
         try:
-            return self._latest_in(self.listing())
+            return self._latest_in(self.recent())
         except MissingFileError:
             return self._latest_in(self.listing())  # An expiry may have replaced commits by a checkpoint.
 
@@ -91,7 +111,7 @@ class Log:
     def _replay(self, listing: Listing, replay: Replay, since: int, version: int) -> DeltaState:
         entries = [listing.commits[at] for at in range(since + 1, version + 1)]
         if entries:
-            replay = replay.after(ordered_map(self._read, entries))
+            replay = replay.after(ordered_map(self._read, entries, self.store.lanes))
         state = DeltaState(self.store, version, replay)
         if version in listing.checksums:
             self._verify(state, f"{LOG}/{listing.checksums[version].name}")

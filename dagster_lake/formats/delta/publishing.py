@@ -27,7 +27,7 @@ _ROW_TRACKING = "delta.rowTracking"
 
 def publish(log: Log, base: DeltaState | None, layout: DeltaLayout, edit: Edit, note: Note) -> int | None:
     # Put-if-absent alone is not enough: while we worked, the next version may have come and been expired.
-    listing = log.listing()
+    listing = log.recent()
     if listing.head != (base.version if base else None):
         return None
     if base and log.state(listing, base.version).table_id != base.table_id:
@@ -60,7 +60,7 @@ def publish(log: Log, base: DeltaState | None, layout: DeltaLayout, edit: Edit, 
     # A client that retries can collide with its own first attempt.
     if (
         log.store.put_if_absent(commit_path(version), content)
-        or log.store.read(commit_path(version)) == content
+        or log.store.read_if_any(commit_path(version)) == content
     ):
         return version
     log.store.delete(path for vector in vectors[:1] if (path := vector_path(vector)))

@@ -15,6 +15,7 @@ from dagster_lake.model.schema import (
     stored_name,
 )
 from dagster_lake.model.types import is_list, no_such_type, parse_primitive
+from dagster_lake.storage.limits import check_depth
 
 _ID = "delta.columnMapping.id"
 _PHYSICAL_NAME = "delta.columnMapping.physicalName"
@@ -38,7 +39,8 @@ _NAMES = {kind: name for name, kind in _PRIMITIVES.items()}
 
 
 def parse_schema(text: str, mapping: str) -> pa.Schema:
-    return pa.schema([_parse_field(field, mapping) for field in json.loads(text)["fields"]])
+    check_depth(parsed := json.loads(text))
+    return pa.schema([_parse_field(field, mapping) for field in parsed["fields"]])
 
 
 def serialize_schema(schema: pa.Schema) -> str:

@@ -27,11 +27,15 @@ class DeltaSlice(Slice):
     constants: Mapping[str, pa.Scalar]
 
     @property
+    def lanes(self) -> int:
+        return self.store.lanes
+
+    @property
     def dead_rows(self) -> int:
         return (self.action["deletionVector"] or {}).get("cardinality", 0)
 
     def blocks(self, schema: pa.Schema) -> list[Block]:
-        blocks = parquet_blocks(self.store, self.path, schema, self.constants)
+        blocks = parquet_blocks(self.store, self.path, schema, self.constants, size=self.size)
         return with_lineage_defaults(
             blocks, schema, self.action["baseRowId"], self.action["defaultRowCommitVersion"]
         )

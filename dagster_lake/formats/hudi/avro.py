@@ -10,13 +10,14 @@ import fastavro
 
 from dagster_lake.formats.hudi.config import damaged
 from dagster_lake.formats.hudi.instants import Json
+from dagster_lake.storage.avro_files import MAGIC, split_avro
 
 
 def decode_metadata(content: bytes, path: str) -> Json:
     """Table version 6 has JSON for its writes. Some markers are empty."""
     try:
-        if content.startswith(b"Obj\x01"):
-            [found] = fastavro.reader(io.BytesIO(content))
+        if content.startswith(MAGIC):
+            [found] = split_avro(content).decoded()
             assert isinstance(found, dict)
             return found
         return dict(json.loads(content)) if content else {}

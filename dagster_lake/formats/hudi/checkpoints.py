@@ -2,13 +2,13 @@
 
 import gzip
 import re
-import zlib
 from dataclasses import replace
 
 from dagster_lake.formats.hudi.groups import pack_positions, unpack_positions
 from dagster_lake.formats.hudi.replay import Replay
 from dagster_lake.model.errors import DamagedTableError
 from dagster_lake.model.stored import StoredRecord
+from dagster_lake.storage.limits import unpacked
 from dagster_lake.storage.store import Store
 
 INTERVAL = 10
@@ -28,8 +28,8 @@ def checkpoint_versions(store: Store) -> set[int]:
 
 def read_checkpoint(store: Store, version: int) -> Replay:
     try:
-        return _Checkpoint.parse(gzip.decompress(store.read(_path(version))), _path(version)).state
-    except (OSError, EOFError, zlib.error) as error:
+        return _Checkpoint.parse(unpacked(store.read(_path(version)), "gzip"), _path(version)).state
+    except ValueError as error:
         raise DamagedTableError(
             f"{_path(version)} cannot be read ({error}). Restore it from a backup, or delete it. "
             "What it holds of versions that have expired, such as idle cursors, is then lost."

@@ -58,7 +58,9 @@ class History:
         if (replay := self._states.get(key)) is None or not _is_complete(replay, timeline):
             start, commits = self._start(timeline, commit)
             replay = start.copy()
-            for each, _ in zip(commits, ordered_map(lambda each: each.metadata(), commits), strict=True):
+            for each, _ in zip(
+                commits, ordered_map(lambda each: each.metadata(), commits, self.store.lanes), strict=True
+            ):
                 replay.apply(each)
             replay.covered = frozenset(each.time for each in timeline.commits if each.order <= commit.order)
             self._states = dict([*list(self._states.items())[1 - _KEPT_STATES :], (key, replay)])

@@ -20,6 +20,7 @@ import pyarrow.compute as pc
 from dagster_lake.formats.hudi.avro import with_raw_times
 from dagster_lake.formats.hudi.config import damaged
 from dagster_lake.model.errors import unsupported
+from dagster_lake.storage.limits import check_avro_schema
 
 _MAGIC = b"#HUDI#"
 _CONTENT_VERSION = 3
@@ -65,13 +66,22 @@ def join_block(kind: BlockType, header: Mapping[Header, str], content: bytes) ->
     return _MAGIC + struct.pack(">q", len(body) + 8) + body + struct.pack(">q", len(_MAGIC) + 8 + len(body))
 
 
+def avro_count(block: LogBlock) -> int:
+    if (count := int.from_bytes(block.content[4:8])) * 4 > len(block.content):
+        raise damaged(block.path, "a block has fewer records than it promises")
+    return count
+
+
 def avro_records(block: LogBlock) -> list[Any]:
     try:
-        schema = fastavro.parse_schema(with_raw_times(json.loads(block.header[Header.SCHEMA])))
+        check_avro_schema(written := json.loads(block.header[Header.SCHEMA]))
+        schema = fastavro.parse_schema(with_raw_times(written))
         content = io.BytesIO(block.content)
-        _, count = struct.unpack(">ii", content.read(8))
+        content.seek(8)
         # Each record follows its length, which the decoder does not need.
-        return [fastavro.schemaless_reader(content, schema) for _ in range(count) if content.read(4)]
+        return [
+            fastavro.schemaless_reader(content, schema) for _ in range(avro_count(block)) if content.read(4)
+        ]
     except Exception as error:  # A parser of damaged bytes fails in any number of ways.
         raise damaged(block.path, repr(error)) from error
 
@@ -115,6 +125,8 @@ def _block_at(content: bytes, start: int, path: str) -> tuple[LogBlock, int]:
     at, header = start + 26, {}
     for _ in range(entries):
         key, size = struct.unpack_from(">ii", content, at)
+        if not 0 <= size <= end - at:
+            raise ValueError
         header[key], at = content[at + 8 : at + 8 + size].decode(), at + 8 + size
     [size] = struct.unpack_from(">q", content, at)
     return LogBlock(path, kind, header, content[at + 8 : at + 8 + size]), end

@@ -223,6 +223,6 @@ class Placement:
             [*(each for each in META_FIELDS if each.name in self._kept), *self._layout.definition.schema]
         )
         key = self._layout.key
-        for block in parquet_blocks(self._store, draft.path, schema, {}):
+        for block in parquet_blocks(self._store, draft.path, schema, {}, size=draft.size):
             rows = pl.DataFrame(block.read())
             yield rows if key is None else rows.with_columns(_KEY.fill_null(key))

@@ -23,6 +23,7 @@ from dagster_lake.model.errors import ConflictError, MissingFileError
 from dagster_lake.model.format import NO_VERSION
 from dagster_lake.storage.parallel import ordered_map
 
+_FEW_RECORDS = 16
 _QUICK_BYTES = 16 * 2**20
 """A commit that writes more lets go of the lock meanwhile."""
 
@@ -146,14 +147,17 @@ class Publication:
     def _metadata(self, action: Action, pending: Pending, written: Sequence[Written]) -> bytes:
         base, edit, settings = self._base, self._edit, settings_of(self._layout.definition)
         files = {each.stat["path"]: each.facts for each in written}
+        # All of them now and then, so that the active timeline alone still tells them.
+        known = base.records if base else {}
+        repeated = known if len(known) <= _FEW_RECORDS or (base and not base.replay.since_checkpoint) else {}
         facts = CommitFacts(
             instant=pending.time,
             note=self._note,
             operation=edit.operation,
             changes_rows=edit.changes_rows,
             is_first=base is None or base.version == NO_VERSION,
-            records=edit.records,
-            settings=None if base and base.replay.settings == settings else settings,
+            records={**repeated, **edit.records},
+            settings=settings,
             base_files={path: each for path, each in files.items() if not isinstance(each, LogFacts)},
             log_files={path: each for path, each in files.items() if isinstance(each, LogFacts)},
         )

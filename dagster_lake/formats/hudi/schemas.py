@@ -12,6 +12,7 @@ from dagster_lake.formats.hudi.config import damaged
 from dagster_lake.model.errors import SchemaError, unsupported
 from dagster_lake.model.schema import NATIVE, SPELLS_INTEGERS, annotated, annotation
 from dagster_lake.model.types import no_such_type, shape
+from dagster_lake.storage.limits import check_depth
 
 COMMIT_TIME, SEQUENCE_NUMBER = "_hoodie_commit_time", "_hoodie_commit_seqno"
 RECORD_KEY, PARTITION_PATH, FILE_NAME = "_hoodie_record_key", "_hoodie_partition_path", "_hoodie_file_name"
@@ -50,7 +51,8 @@ _TO_AVRO: dict[pa.DataType, Any] = {
 
 def parse_schema(text: str, *, with_hidden: bool = False) -> pa.Schema:
     try:
-        fields = _field("", json.loads(text), {}).type
+        check_depth(parsed := json.loads(text))
+        fields = _field("", parsed, {}).type
         return pa.schema([field for field in fields if with_hidden or field.name not in _HIDDEN])
     except (ValueError, KeyError, TypeError) as error:
         raise damaged("its Avro schema", repr(error)) from error

@@ -11,7 +11,14 @@ from pyroaring import BitMap
 
 from dagster_lake.formats.hudi.config import Config, damaged
 from dagster_lake.formats.hudi.groups import FileGroup, LogFile, unpack_positions
-from dagster_lake.formats.hudi.log_blocks import BlockType, Header, LogBlock, avro_records, split_blocks
+from dagster_lake.formats.hudi.log_blocks import (
+    BlockType,
+    Header,
+    LogBlock,
+    avro_count,
+    avro_records,
+    split_blocks,
+)
 from dagster_lake.formats.hudi.log_merge import Merged, Part, merge_logs
 from dagster_lake.formats.hudi.partitions import dropped_values
 from dagster_lake.formats.hudi.schemas import parse_schema
@@ -42,6 +49,10 @@ class HudiSlice(Slice):
     @property
     def has_logs(self) -> bool:
         return bool(self.group.logs)
+
+    @property
+    def lanes(self) -> int:
+        return self.store.lanes
 
     @property
     def dead_rows(self) -> int:
@@ -157,15 +168,15 @@ class HudiSlice(Slice):
             return []
         if not self.path.endswith(".parquet"):
             raise unsupported(f"the base file {self.path}, which is not Parquet", "read")
-        return parquet_blocks(self.store, self.path, schema, self._constants)
+        return parquet_blocks(self.store, self.path, schema, self._constants, size=self.group.base.size)
 
     def _data_blocks(self, block: LogBlock, offset: int, schema: pa.Schema) -> list[Block]:
         if block.type == BlockType.PARQUET:
-            parts = parquet_blocks(self.store, block.path, schema, self._constants, block.content)
+            parts = parquet_blocks(self.store, block.path, schema, self._constants, content=block.content)
             return [replace(part, offset=offset + part.offset) for part in parts]
         if block.type != BlockType.AVRO:
             raise unsupported(f"log blocks of type {block.type}", "read")
-        stored, rows = list(_schema_of(block)), int.from_bytes(block.content[4:8])
+        stored, rows = list(_schema_of(block)), avro_count(block)
         columns = FileColumns(block.path, stored, schema, self._constants)
 
         def read() -> pa.Table:

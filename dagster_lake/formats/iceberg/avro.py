@@ -1,7 +1,6 @@
 """Avro files of metadata, with raw values and with fields named by their ids."""
 
 import io
-import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ import fastavro
 
 from dagster_lake.formats.iceberg.metadata import damaged
 from dagster_lake.formats.iceberg.schemas import Json
+from dagster_lake.storage.avro_files import split_avro
 
 _PARTITION = 102
 
@@ -16,14 +16,8 @@ _PARTITION = 102
 def read_avro(content: bytes, path: str, names: Mapping[int, str]) -> tuple[list[Any], dict[str, str]]:
     """The records and the header. `names` gives our name for each field id, and a partition's is `p<id>`."""
     try:
-        blocks = fastavro.block_reader(io.BytesIO(content))
-        schema = fastavro.parse_schema(_bare(json.loads(blocks.metadata["avro.schema"]), names))
-        records = [
-            fastavro.schemaless_reader(block.bytes_, schema)  # type: ignore[attr-defined]
-            for block in blocks
-            for _ in range(block.num_records)
-        ]
-        return records, blocks.metadata
+        file = split_avro(content)
+        return file.decoded(lambda schema: _bare(schema, names)), file.header
     except Exception as error:  # A parser of damaged bytes fails in any number of ways.
         raise damaged(path, repr(error)) from error
 

@@ -20,10 +20,10 @@ from dagster_lake.formats.iceberg.metadata import Metadata
 from dagster_lake.formats.iceberg.pointers import Pointer
 from dagster_lake.formats.iceberg.schemas import Json
 from dagster_lake.model.errors import LakeError, StorageError, TableNotFoundError, UnsupportedError
+from dagster_lake.storage.redaction import redacted
 from dagster_lake.storage.store import Store
 
 _STORAGE_SETTINGS = ("s3.", "adls.", "gcs.", "client.")
-_SECRET_WORDS = ("secret", "password", "token", "credential", "key")
 _LISTS = {
     "schemas": ("add-schema", "schema"),
     "partition-specs": ("add-spec", "spec"),
@@ -136,17 +136,10 @@ class CatalogPointer(Pointer):
         except LakeError:
             raise
         except Exception as error:  # Each catalog has its own family of errors.
-            cause = f"{type(error).__name__}: {error}"
-            for key, value in self._settings.items():
-                is_secret = any(word in key.lower() for word in _SECRET_WORDS)
-                for secret in filter(
-                    None, [value if is_secret else urlsplit(value).password if "://" in value else None]
-                ):
-                    cause = cause.replace(secret, "***")
-            # Not chained, since the original may spell a secret out.
+            words, cause = redacted(error, self._settings)
             raise StorageError(
-                f"the catalog could not {action} ({cause}). Check the catalog's settings.", self.label
-            ) from None
+                f"the catalog could not {action} ({words}). Check the catalog's settings.", self.label
+            ) from cause
 
 
 @lru_cache(maxsize=8)

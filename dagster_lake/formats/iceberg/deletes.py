@@ -1,8 +1,8 @@
 """Which delete files apply to a data file, and which of its rows each one kills."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache, partial
 
 import polars as pl
 import pyarrow as pa
@@ -54,7 +54,10 @@ class DeleteIndex:
 def file_blocks(
     files: Files, entry: Entry, schema: pa.Schema, constants: dict[str, pa.Scalar]
 ) -> list[Block]:
-    readers = {"parquet": parquet_blocks, "orc": orc_blocks}
+    readers: dict[str, Callable[..., list[Block]]] = {
+        "parquet": partial(parquet_blocks, size=entry.file["file_size_in_bytes"]),
+        "orc": orc_blocks,
+    }
     if (kind := entry.file["file_format"].lower()) not in readers:
         raise unsupported(f"{kind} files, such as {files.local(entry.path)}", "read")
     return readers[kind](files.store, files.local(entry.path), schema, constants)

@@ -174,6 +174,9 @@ class IcebergFormat(LocatedFormat):
             self.store.delete(written)
         return None
 
+    def mend(self) -> None:
+        self._pointer.mend()
+
     def retention(self, state: TableState) -> Retention:
         properties = iceberg_state(state).metadata.properties
         age, count = (
@@ -201,6 +204,8 @@ class IcebergFormat(LocatedFormat):
 
         # The metadata goes first, so that no snapshot that an engine can see lacks a file.
         self._swap(trimmed)
+        if not dry_run:
+            self.mend()  # The hint must not name a file that goes.
         deleted = self.store.purge(doomed[0], dry_run=dry_run)
         if not dry_run:
             self.store.purge(doomed[1])
@@ -221,7 +226,8 @@ class IcebergFormat(LocatedFormat):
 
     def _drop_metadata_files(self, before: datetime) -> None:
         current = self._metadata()
-        for entry in sorted(self.store.list("metadata"), key=lambda entry: entry.modified):
+        # Oldest first, or a reader could take the file before a hole for the newest.
+        for entry in sorted(self.store.list("metadata"), key=lambda each: (len(each.name), each.name)):
             path = f"metadata/{entry.name}"
             if (
                 METADATA_FILE.fullmatch(entry.name)

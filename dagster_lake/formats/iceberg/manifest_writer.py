@@ -132,7 +132,7 @@ class ManifestWriter:
         }
         content = write_avro(entry_schema(version, partition), records, header)
         described = {
-            "manifest_path": self._put(f"{uuid.uuid4()}-m{len(self.paths)}.avro", content),
+            "manifest_path": self._put(f"{_lettered_uuid()}-m{len(self.paths)}.avro", content),
             "manifest_length": len(content),
             "partition_spec_id": spec_id,
             "content": int(holds_deletes),
@@ -188,6 +188,11 @@ class ManifestWriter:
             (each for each in schemas if sources <= fields_by_id(metadata.schema(each["schema-id"])).keys()),
             current,
         )
+
+
+def _lettered_uuid() -> str:
+    """It is listed after a catalog's numbered files, so that looking for those takes one request."""
+    return f"a{str(uuid.uuid4())[1:]}"
 
 
 def _live_files(manifest: Json) -> int | None:

@@ -105,7 +105,9 @@ class Manifests:
         keys = [(manifest["manifest_path"], manifest.get("first_row_id")) for manifest in manifests]
         known = self._entries if len(self._entries) < 2 * len(keys) + 1000 else {}
         missing = {key: manifest for key, manifest in zip(keys, manifests, strict=True) if key not in known}
-        read = ordered_map(lambda manifest: self._read_entries(manifest, metadata), missing.values())
+        read = ordered_map(
+            lambda manifest: self._read_entries(manifest, metadata), missing.values(), self.files.store.lanes
+        )
         self._entries = known = known | dict(zip(missing, read, strict=True))
         return [known[key] for key in keys]
 

@@ -1,8 +1,6 @@
 """A table's metadata file. It stays JSON, so that what we do not know about is carried along."""
 
-import gzip
 import json
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,6 +14,7 @@ from dagster_lake.formats.iceberg.transforms import Transform
 from dagster_lake.model.definition import Definition
 from dagster_lake.model.errors import DamagedTableError, unsupported
 from dagster_lake.model.schema import FieldPath, walk
+from dagster_lake.storage.limits import unpacked
 
 PRIMARY_KEY = "lake.primary-key-ids"
 RECORDS = "lake.records"
@@ -46,9 +45,9 @@ class Metadata:
     @classmethod
     def parse(cls, content: bytes, path: str) -> Self:
         try:
-            parsed = from_json(gzip.decompress(content) if content[:2] == b"\x1f\x8b" else content)
+            parsed = from_json(unpacked(content, "gzip") if content[:2] == b"\x1f\x8b" else content)
             return cls.of(parsed, path)
-        except (ValueError, KeyError, TypeError, OSError, EOFError, zlib.error, RecursionError) as error:
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise damaged(path, error) from error
 
     @classmethod

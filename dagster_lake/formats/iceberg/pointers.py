@@ -23,6 +23,7 @@ _NUMBERED = re.compile(r"v(\d+)(\.gz)?\.metadata\.json(\.gz)?")
 _CATALOGS = re.compile(r"(\d+)-[0-9a-fA-F-]{36}(\.gz)?\.metadata\.json(\.gz)?")
 _SUFFIXES = (".metadata.json", ".gz.metadata.json", ".metadata.json.gz")
 _HINT = "version-hint.text"
+_STALE_HINT = "The commit landed, but its version hint is stale."
 _VERSION_1_ONLY = ("schema", "partition-spec")
 
 
@@ -40,6 +41,9 @@ class Pointer(ABC):
     @abstractmethod
     def swap(self, old: Metadata | None, new: Json) -> bool:
         """False if `old` is no longer current. A StorageError means that the outcome is unknown."""
+
+    def mend(self) -> None:
+        return
 
 
 class FolderPointer(Pointer):
@@ -99,13 +103,33 @@ class FolderPointer(Pointer):
         content = gzip.compress(content) if is_zipped else content
         if old is None:
             self.store.put_if_absent(f"metadata/{_HINT}", b"1")  # First, so that it is never without one.
-        if not self.store.put_if_absent(path, content) and self.store.read(path) != content:
+        if not self.store.put_if_absent(path, content) and self.store.read_if_any(path) != content:
             return False
-        with best_effort("The commit landed, but its version hint is stale."):
-            # Hadoop checks a file against its `.crc`, and would refuse a hint that we have replaced.
-            self.store.delete([f"metadata/.{_HINT}.crc"])
-            self.store.put(f"metadata/{_HINT}", str(number).encode())
+        with best_effort(_STALE_HINT):
+            self._point_at(path)
         return True
+
+    def mend(self) -> None:
+        with best_effort(_STALE_HINT):
+            if (
+                (current := self.load())
+                and not self._is_a_catalogs
+                and self._hinted() != _number(current.path)
+            ):
+                self._point_at(current.path)
+
+    def _point_at(self, path: str) -> None:
+        """Some engines trust the hint alone, and a slow writer's must not outlast a later commit's."""
+        # Hadoop checks a file against its `.crc`, and would refuse a hint that we have replaced.
+        self.store.delete([f"metadata/.{_HINT}.crc"])
+        written = None
+        while path != written:
+            self.store.put(f"metadata/{_HINT}", str(_number(path)).encode())
+            written, path = path, self._last_successor(path)
+
+    def _hinted(self) -> int | None:
+        text = (self.store.read_if_any(f"metadata/{_HINT}") or b"").strip()
+        return int(text) if text.isdigit() else None
 
     def _newest(self) -> Metadata | None:
         if self._pinned:
@@ -113,6 +137,12 @@ class FolderPointer(Pointer):
         if self._last and not self._is_a_catalogs:
             with suppress(MissingFileError):
                 return self._read(self._last_successor(self._last[1].path))
+        # A catalog's files start with a digit, so they are listed first.
+        if (hinted := self._hinted()) and not any(
+            map(_CATALOGS.fullmatch, self.store.names("metadata", ":"))
+        ):
+            with suppress(MissingFileError):
+                return self._read(self._last_successor(f"metadata/v{hinted}{_SUFFIXES[0]}"))
         names = self.store.names("metadata")
         own, catalogs = (_highest(names, pattern) for pattern in (_NUMBERED, _CATALOGS))
         # Some catalogs number their files as a folder table does, but they keep no hint.

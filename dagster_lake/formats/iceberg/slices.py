@@ -26,6 +26,10 @@ class IcebergSlice(Slice):
     context: "SliceContext"
 
     @property
+    def lanes(self) -> int:
+        return self.files.store.lanes
+
+    @property
     def dead_rows(self) -> int:
         match self.deletes:
             case []:

@@ -1,0 +1,65 @@
+"""Split an Avro file into its header and its blocks, within the limits. Raises ValueError and the like."""
+
+import io
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import fastavro
+import pyarrow as pa
+
+from dagster_lake.storage.limits import MOST_UNPACKED_BYTES, check_avro_schema, unpacked
+
+MAGIC = b"Obj\x01"
+
+_SYNC_BYTES = 16
+_HEADER = fastavro.parse_schema({"type": "map", "values": "bytes"})
+_STREAMS = {"deflate": "deflate", "zstandard": "zstd", "bzip2": "bz2"}
+
+
+@dataclass(frozen=True)
+class AvroFile:
+    header: dict[str, str]
+    count: int
+    records: bytes
+    """One after another, unpacked."""
+
+    def decoded(self, adapt: Callable[[Any], Any] = lambda schema: schema) -> list[Any]:
+        check_avro_schema(schema := json.loads(self.header["avro.schema"]))
+        parsed, content = fastavro.parse_schema(adapt(schema)), io.BytesIO(self.records)
+        return [fastavro.schemaless_reader(content, parsed) for _ in range(self.count)]
+
+
+def split_avro(content: bytes) -> AvroFile:
+    file = io.BytesIO(content)
+    if file.read(len(MAGIC)) != MAGIC:
+        raise ValueError("it is not Avro")
+    given: Any = fastavro.schemaless_reader(file, _HEADER)
+    header, sync = {key: value.decode() for key, value in given.items()}, file.read(_SYNC_BYTES)
+    count, records = 0, bytearray()
+    while file.tell() < len(content):
+        rows, size = (fastavro.schemaless_reader(file, "long") for _ in range(2))
+        assert isinstance(rows, int)
+        assert isinstance(size, int)
+        records += _unpacked(file.read(size), header.get("avro.codec", "null"))
+        if rows < 0 or file.read(_SYNC_BYTES) != sync or len(records) > MOST_UNPACKED_BYTES:
+            raise ValueError("a block is cut short, or too large")
+        count += rows
+    if count > len(records) or len(sync) < _SYNC_BYTES:
+        raise ValueError("it has fewer bytes than it promises")
+    return AvroFile(header, count, bytes(records))
+
+
+def _unpacked(block: bytes, codec: str) -> bytes:
+    if codec in _STREAMS:
+        return unpacked(block, _STREAMS[codec])
+    if codec == "snappy":
+        width = next(at for at, byte in enumerate(block[:5], start=1) if byte < 0x80)
+        size = sum((byte & 0x7F) << 7 * at for at, byte in enumerate(block[:width]))
+        if size > 32 * len(block):  # More than Snappy can reach.
+            raise ValueError("a block's size is wrong")
+        return pa.decompress(block[:-4], size, "snappy", asbytes=True)
+    if codec != "null":
+        raise ValueError(f"the codec {codec!r} is unknown")
+    return block

@@ -1,0 +1,1 @@
+"""What differs between file systems. Paths here are absolute, and errors are the file system's own."""

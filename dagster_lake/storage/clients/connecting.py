@@ -1,0 +1,53 @@
+"""The client for a location."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import fsspec
+
+from dagster_lake.model.errors import InputError, StorageError
+from dagster_lake.storage.clients.generic import Client
+from dagster_lake.storage.clients.local import LocalClient
+from dagster_lake.storage.clients.s3 import S3Client
+
+_EXTRAS = {
+    "s3": "s3",
+    "s3a": "s3",
+    "gs": "gcs",
+    "gcs": "gcs",
+    "az": "azure",
+    "abfs": "azure",
+    "abfss": "azure",
+}
+
+
+def connect(uri: str, options: Mapping[str, Any], filesystem: Any) -> Client:
+    protocol = uri.partition("://")[0] if "://" in uri else "file"
+    # Not `url_to_fs`, which takes `::` in a path for a chain of file systems.
+    try:
+        kind = fsspec.get_filesystem_class(protocol)
+    except (ImportError, ValueError) as error:
+        way_out = f"Install dagster-lake[{_EXTRAS[protocol]}]" if protocol in _EXTRAS else error
+        raise StorageError(f"{protocol}:// cannot be used. {way_out}.", uri) from error
+    if protocol in ("file", "local"):
+        return LocalClient(kind())
+    given = {
+        **kind._get_kwargs_from_urls(uri),
+        **{name: _typed(name, each) for name, each in options.items()},
+    }
+    # Another writer's commit must never hide behind a cached listing.
+    fs = filesystem or kind(**given | {"use_listings_cache": False})
+    return S3Client(fs) if _EXTRAS.get(protocol) == "s3" else Client(fs)
+
+
+def _typed(name: str, value: Any) -> Any:
+    """A resource's options are all text, and to a client "false" would be true."""
+    if not isinstance(value, str):
+        return value
+    if not value.lstrip().startswith("{"):
+        return {"true": True, "false": False}.get(value.lower(), value)
+    try:
+        return json.loads(value)
+    except ValueError:
+        raise InputError(f"The storage option {name!r} is not valid JSON. Correct it.") from None

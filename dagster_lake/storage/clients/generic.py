@@ -1,0 +1,96 @@
+"""Any fsspec file system whose puts are atomic, as an object store's are."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+_UPLOAD_PART_BYTES = 8 * 2**20
+"""Each open file buffers one part."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    size: int
+    modified: datetime
+
+
+class Client:
+    lanes = 16
+    """How many requests to have under way at once."""
+    is_local = False
+
+    def __init__(self, fs: Any) -> None:
+        self.fs = fs
+
+    def read(self, path: str, start: int | None, end: int | None) -> bytes:
+        return self.fs.cat_file(path, start=start, end=end)
+
+    def entry(self, path: str) -> Entry:
+        # Not `fs.exists`, which answers False when the request fails.
+        self.fs.invalidate_cache(path)
+        if (info := self.fs.info(path))["type"] != "file":
+            raise FileNotFoundError(path)
+        return _entry(info)
+
+    def listing(self, folder: str, after: str, before: str | None) -> tuple[list[Entry], list[str]]:
+        """The files whose names lie between the two, and the folders."""
+        self.fs.invalidate_cache(folder)
+        # Object stores may list a marker for the folder itself.
+        found = [info for info in self.fs.ls(folder, detail=True) if info["name"].rstrip("/") != folder]
+        files = (_entry(info) for info in found if info["type"] == "file")
+        return (
+            [each for each in files if is_between(each.name, after, before)],
+            [info["name"].rstrip("/").rpartition("/")[2] for info in found if info["type"] == "directory"],
+        )
+
+    def names(self, folder: str, before: str | None) -> list[str]:
+        files, folders = self.listing(folder, "", before)
+        return [*(each.name for each in files), *folders]
+
+    def create(self, path: str) -> Any:
+        return self.fs.open(path, "wb", block_size=_UPLOAD_PART_BYTES)
+
+    def finish(self, file: Any, path: str) -> None:
+        file.close()
+
+    def put(self, path: str, data: bytes) -> None:
+        self.fs.pipe_file(path, data)
+
+    def put_if_absent(self, path: str, data: bytes) -> None:
+        """Raises FileExistsError."""
+        self.fs.pipe_file(path, data, mode="create")
+
+    def delete(self, path: str) -> None:
+        self.fs.rm_file(path)
+
+    def delete_folder(self, path: str) -> None:
+        self.fs.invalidate_cache(path)
+        for file in self.fs.find(path):
+            with suppress(FileNotFoundError):
+                self.delete(file)
+
+    def drop_empty_folder(self, path: str) -> bool:
+        return False
+
+    def is_link(self, path: str) -> bool:
+        return False
+
+    def check_bucket(self, path: str) -> None:
+        """Raises FileNotFoundError. Listing a missing bucket looks like listing an empty folder."""
+        if bucket := path.partition("/")[0]:
+            with suppress(PermissionError):  # A key may be limited to one prefix.
+                self.fs.info(bucket)
+
+
+def is_between(name: str, after: str, before: str | None) -> bool:
+    return after < name and (before is None or name < before)
+
+
+def _entry(info: Mapping[str, Any]) -> Entry:
+    modified = next(info[key] for key in ("mtime", "last_modified", "created") if info.get(key))
+    if not isinstance(modified, datetime):
+        modified = datetime.fromtimestamp(modified, UTC)
+    return Entry(info["name"].rpartition("/")[2], info["size"], modified)

@@ -1,0 +1,118 @@
+"""A local disk, where fsspec's writes are neither atomic nor durable."""
+
+import os
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+from dagster_lake.storage.clients.generic import Client, Entry, is_between
+
+DRAFT = r"\..+\.[0-9a-f]{32}\.tmp"
+"""The name of what a killed `put` leaves."""
+
+
+class LocalClient(Client):
+    lanes = 0
+    is_local = True
+
+    def read(self, path: str, start: int | None, end: int | None) -> bytes:
+        with open(path, "rb") as file:
+            if start is None or end is None:
+                return file.read()
+            file.seek(start)
+            return file.read(max(0, min(end, os.fstat(file.fileno()).st_size) - start))
+
+    def entry(self, path: str) -> Entry:
+        try:
+            return _entry(os.path.basename(path), os.stat(path))
+        except NotADirectoryError as error:
+            raise FileNotFoundError(path) from error
+
+    def listing(self, folder: str, after: str, before: str | None) -> tuple[list[Entry], list[str]]:
+        files, folders = [], []
+        with os.scandir(folder) as found:
+            for each in found:
+                if each.is_dir():
+                    folders.append(each.name)
+                elif is_between(each.name, after, before):
+                    with suppress(FileNotFoundError):  # It was deleted meanwhile.
+                        files.append(_entry(each.name, each.stat()))
+        return files, folders
+
+    def names(self, folder: str, before: str | None) -> list[str]:
+        return [name for name in os.listdir(folder) if before is None or name < before]
+
+    def create(self, path: str) -> Any:
+        for _ in range(3):  # An expiry may drop the folder while it is empty.
+            with suppress(FileNotFoundError):
+                return open(path, "wb")
+            with suppress(FileNotFoundError):
+                _make_folder(os.path.dirname(path))
+        return open(path, "wb")
+
+    def finish(self, file: Any, path: str) -> None:
+        with file:
+            file.flush()
+            os.fsync(file.fileno())
+        _sync_folder(path)
+
+    def put(self, path: str, data: bytes) -> None:
+        self._through_draft(path, data, os.replace)
+
+    def put_if_absent(self, path: str, data: bytes) -> None:
+        self._through_draft(path, data, os.link)
+
+    def delete(self, path: str) -> None:
+        os.remove(path)
+
+    def delete_folder(self, path: str) -> None:
+        self.fs.rm(path, recursive=True)
+
+    def drop_empty_folder(self, path: str) -> bool:
+        with suppress(OSError):
+            os.rmdir(path)
+            return True
+        return False
+
+    def is_link(self, path: str) -> bool:
+        return os.path.islink(path)
+
+    def check_bucket(self, path: str) -> None:
+        return
+
+    def _through_draft(self, path: str, data: bytes, publish: Callable[[str, str], None]) -> None:
+        folder, name = os.path.split(path)
+        draft = os.path.join(folder, f".{name[:200]}.{uuid.uuid4().hex}.tmp")
+        try:
+            with self.create(draft) as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            publish(draft, path)
+        finally:
+            with suppress(FileNotFoundError):
+                os.remove(draft)
+        _sync_folder(path)
+
+
+def _make_folder(path: str) -> None:
+    """A new folder's own entry must be durable too, or a power cut could lose it with its files."""
+    if not os.path.isdir(path):
+        _make_folder(os.path.dirname(path))
+        os.makedirs(path, exist_ok=True)
+        _sync_folder(path)
+
+
+def _sync_folder(path: str) -> None:
+    if os.name == "posix":
+        folder = os.open(os.path.dirname(path), os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def _entry(name: str, status: os.stat_result) -> Entry:
+    return Entry(name, status.st_size, datetime.fromtimestamp(status.st_mtime, UTC))

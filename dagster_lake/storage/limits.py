@@ -1,0 +1,75 @@
+"""Bounds on what metadata may ask of us, far above what real tables hold."""
+
+import zlib
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import pyarrow as pa
+
+MOST_UNPACKED_BYTES = 2**30
+MOST_RATIO = 500
+"""Of unpacked to packed bytes, once the former pass `_ALWAYS_BYTES`."""
+MOST_DEPTH = 100
+
+_ALWAYS_BYTES, _PART_BYTES = 32 * 2**20, 2**20
+_PRIMITIVES = {"boolean", "int", "long", "float", "double", "bytes", "string", "enum"}
+
+
+def unpacked(content: bytes, codec: str) -> bytes:
+    """Raises ValueError."""
+    most = min(MOST_UNPACKED_BYTES, max(_ALWAYS_BYTES, len(content) * MOST_RATIO))
+    try:
+        if codec == "deflate":
+            plain = zlib.decompressobj(-zlib.MAX_WBITS).decompress(content, most + 1)
+        else:
+            stream = pa.CompressedInputStream(pa.BufferReader(content), codec)
+            parts = iter(partial(stream.read, _PART_BYTES), b"")
+            plain = b"".join(islice(parts, most // _PART_BYTES + 1))
+    except (zlib.error, OSError) as error:
+        raise ValueError(str(error)) from error
+    if len(plain) > most:
+        raise ValueError(f"it unpacks to more than {most:,} bytes")
+    return plain
+
+
+def check_depth(parsed: Any) -> None:
+    """Of a schema as JSON. Arrow and fastavro recurse in C, where too deep a one ends the process."""
+    level = [parsed]
+    for _ in range(4 * MOST_DEPTH):
+        inner = (
+            each.values() if isinstance(each, dict) else each
+            for each in level
+            if isinstance(each, dict | list)
+        )
+        if not (level := [value for values in inner for value in values]):
+            return
+    raise ValueError(f"its types are nested more than {MOST_DEPTH} deep")
+
+
+def check_avro_schema(schema: Any) -> None:
+    """With values of no width, or a record inside itself, a few bytes could be decoded for ever."""
+    check_depth(schema)
+    finished: dict[str, bool] = {}
+
+    def has_width(kind: Any) -> bool:
+        if isinstance(kind, list):
+            return bool([has_width(each) for each in kind])
+        if isinstance(kind, str):
+            if kind != "null" and kind not in _PRIMITIVES and kind.rpartition(".")[2] not in finished:
+                raise ValueError(f"the type {kind!r} is unknown, or holds itself")
+            return finished.get(kind.rpartition(".")[2], kind != "null")
+        if kind["type"] in ("array", "map"):
+            if not has_width(kind.get("items", kind.get("values"))) and kind["type"] == "array":
+                raise ValueError("an array's items take no bytes")
+            return True
+        if kind["type"] == "record":
+            widths = [has_width(each["type"]) for each in kind["fields"]]
+        else:
+            widths = [kind["size"] > 0 if kind["type"] == "fixed" else has_width(kind["type"])]
+        if "name" in kind:
+            finished[kind["name"].rpartition(".")[2]] = any(widths)
+        return any(widths)
+
+    if not has_width(schema):
+        raise ValueError("its records take no bytes")
