@@ -1,6 +1,7 @@
 """Delete what only old versions need."""
 
 import logging
+import time
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,7 +10,7 @@ from datetime import UTC, datetime, timedelta
 from itertools import takewhile
 
 from dagster_lake.model.commit import Commit
-from dagster_lake.model.errors import InputError, VersionNotFoundError
+from dagster_lake.model.errors import DamagedTableError, InputError, VersionNotFoundError
 from dagster_lake.model.format import TableState
 from dagster_lake.table.access import Access
 from dagster_lake.table.commit_loop import present_layout
@@ -27,6 +28,7 @@ from dagster_lake.table.state_files import STATE_FOLDER, state_paths
 
 MINIMUM_AGE = timedelta(hours=1)
 """Readers place no hold for a plain scan, so they need time to finish."""
+_PAUSES = (0, 0.05, 0.2, 0.5)
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,15 @@ class ExpiryPlan:
 
 
 def expire(access: Access, older_than: timedelta, keep_last: int, dry_run: bool, force: bool) -> ExpiryResult:
-    plan = ExpiryPlan(access, older_than, keep_last, force)
+    for pause in _PAUSES:
+        # Another expiry may delete what this one is reading. What is really missing stays so.
+        with suppress(DamagedTableError, VersionNotFoundError):
+            return _expire(access, ExpiryPlan(access, older_than, keep_last, force), dry_run, force)
+        time.sleep(pause)
+    return _expire(access, ExpiryPlan(access, older_than, keep_last, force), dry_run, force)
+
+
+def _expire(access: Access, plan: ExpiryPlan, dry_run: bool, force: bool) -> ExpiryResult:
     if not dry_run:
         _claim(access, plan)
     head, floor = plan.head, plan.floor

@@ -1,9 +1,8 @@
-import gc
-import weakref
-
 """Cursors, full refreshes and gaps."""
 
+import gc
 import shutil
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from datetime import timedelta

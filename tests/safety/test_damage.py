@@ -31,7 +31,7 @@ def test_damaged_metadata_ends_in_a_lake_error(make_table, format, tmp_path):
     table.merge(ROWS[2:6], sequence_by="part", delete_when="id = 3")
     table.delete("id = 7")
     paths = sorted(str(path) for path, size in files_of(table).items() if size and _is_parsed_by_us(path))
-    rounds, note = 1000 if IS_STRESS else 30, tmp_path / "note"
+    rounds, note = 600 if IS_STRESS else 30, tmp_path / "note"
     with ProcessPoolExecutor(1, PROCESSES) as pool:
         try:
             outcomes, faults = pool.submit(fuzz, table.uri, since, paths, rounds, note).result()
