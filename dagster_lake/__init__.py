@@ -3,29 +3,23 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from dagster_lake.model.errors import (
-    CommitUnknownError,
-    ConflictError,
-    ConstraintError,
-    DamagedTableError,
-    GapError,
-    InputError,
-    LakeError,
-    SchemaError,
-    StorageError,
-    TableExistsError,
-    TableNotFoundError,
-    UnsupportedError,
-    VersionNotFoundError,
-)
-from dagster_lake.table.changes import Changes
-from dagster_lake.table.expectations import Expect
-from dagster_lake.table.opening import create_table, open_table
-from dagster_lake.table.snapshot import Snapshot
-from dagster_lake.table.table import Table
-from dagster_lake.views.recording import union
-
 if TYPE_CHECKING:
+    from dagster_lake.model.errors import (
+        ClusterError,
+        CommitUnknownError,
+        ConflictError,
+        ConstraintError,
+        DamagedTableError,
+        GapError,
+        InputError,
+        LakeError,
+        SchemaError,
+        StorageError,
+        TableExistsError,
+        TableNotFoundError,
+        UnsupportedError,
+        VersionNotFoundError,
+    )
     from dagster_lake.orchestration.automation import on_new_data
     from dagster_lake.orchestration.components import (
         LakeComponent,
@@ -39,9 +33,51 @@ if TYPE_CHECKING:
     from dagster_lake.orchestration.resource import LakeResource
     from dagster_lake.orchestration.sensor import build_lake_sensor
     from dagster_lake.orchestration.sources import lake_source
+    from dagster_lake.table.changes import Changes
+    from dagster_lake.table.expectations import Expect
+    from dagster_lake.table.opening import create_table, open_table
+    from dagster_lake.table.snapshot import Snapshot
+    from dagster_lake.table.table import Table
+    from dagster_lake.views.recording import union
+
+# Imported on first use, so that the table layer works without loading Dagster.
+_MODULES = {
+    "model.errors": [
+        "ClusterError",
+        "CommitUnknownError",
+        "ConflictError",
+        "ConstraintError",
+        "DamagedTableError",
+        "GapError",
+        "InputError",
+        "LakeError",
+        "SchemaError",
+        "StorageError",
+        "TableExistsError",
+        "TableNotFoundError",
+        "UnsupportedError",
+        "VersionNotFoundError",
+    ],
+    "orchestration.automation": ["on_new_data"],
+    "orchestration.components": ["LakeComponent", "LakeMaintenanceComponent", "LakeSourcesComponent"],
+    "orchestration.decorators": ["lake_asset", "lake_view"],
+    "orchestration.explaining": ["explain_view"],
+    "orchestration.io_manager": ["LakeIOManager"],
+    "orchestration.maintenance": ["build_maintenance_defs"],
+    "orchestration.resource": ["LakeResource"],
+    "orchestration.sensor": ["build_lake_sensor"],
+    "orchestration.sources": ["lake_source"],
+    "table.changes": ["Changes"],
+    "table.expectations": ["Expect"],
+    "table.opening": ["create_table", "open_table"],
+    "table.snapshot": ["Snapshot"],
+    "table.table": ["Table"],
+    "views.recording": ["union"],
+}
 
 __all__ = [
     "Changes",
+    "ClusterError",
     "CommitUnknownError",
     "ConflictError",
     "ConstraintError",
@@ -75,22 +111,6 @@ __all__ = [
     "union",
 ]
 
-# Imported on first use, so that the table layer works without loading Dagster.
-_ORCHESTRATION = {
-    "LakeComponent": "components",
-    "LakeIOManager": "io_manager",
-    "LakeMaintenanceComponent": "components",
-    "LakeResource": "resource",
-    "LakeSourcesComponent": "components",
-    "build_lake_sensor": "sensor",
-    "build_maintenance_defs": "maintenance",
-    "explain_view": "explaining",
-    "lake_asset": "decorators",
-    "lake_source": "sources",
-    "lake_view": "decorators",
-    "on_new_data": "automation",
-}
-
 if not TYPE_CHECKING:
 
     def __dir__() -> list[str]:
@@ -98,6 +118,7 @@ if not TYPE_CHECKING:
         return __all__
 
     def __getattr__(name: str) -> object:
-        if name not in _ORCHESTRATION:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.orchestration.{_ORCHESTRATION[name]}"), name)
+        for module, names in _MODULES.items():
+            if name in names:
+                return getattr(import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

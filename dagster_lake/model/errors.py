@@ -68,6 +68,10 @@ class AccessDeniedError(StorageError):
     """The credentials do not allow the request."""
 
 
+class ClusterError(LakeError):
+    """Spark could not do its part."""
+
+
 class DamagedTableError(LakeError):
     """A file of the table cannot be understood."""
 

@@ -16,6 +16,7 @@ from dagster_lake.model.errors import UnsupportedError
 from dagster_lake.model.schema import FieldPath
 from dagster_lake.model.slice import Slice
 from dagster_lake.model.statistics import Bounds
+from dagster_lake.model.workers import Workers
 
 NO_VERSION = -1
 """The version of a table that exists and has no commit yet."""
@@ -184,7 +185,9 @@ class TableFormat(ABC):
         """
 
     @abstractmethod
-    def publish(self, base: TableState | None, layout: Layout, edit: Edit, note: Note) -> int | None:
+    def publish(
+        self, base: TableState | None, layout: Layout, edit: Edit, note: Note, workers: Workers
+    ) -> int | None:
         """Commit on top of exactly `base`, atomically, and return the new version.
 
         None means that another commit came first. A StorageError means that the outcome is unknown.

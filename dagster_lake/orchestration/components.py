@@ -41,6 +41,7 @@ class LakeComponent(dg.Component, dg.Model, dg.Resolvable):
     storage_secrets: dict[str, str] = Field(
         {}, description="More of `storage_options`, each as the name of an environment variable."
     )
+    spark_remote: str | None = Field(None, description="A Spark Connect URL.")
     layout: str | None = Field(None, description="The integration whose tables to use where it put them.")
     namespace: str | None = Field(None, description="With a `layout`: its IO manager's schema or namespace.")
     preview_rows: int = Field(5, description="Rows to copy into each materialization.")
@@ -53,6 +54,7 @@ class LakeComponent(dg.Component, dg.Model, dg.Resolvable):
             format=self.format,
             catalog=_from_environment(self.catalog or {}, self.catalog_secrets) or None,
             storage_options=_from_environment(self.storage_options, self.storage_secrets),
+            spark_remote=self.spark_remote,
             layout=self.layout,
             namespace=self.namespace,
         )
@@ -103,6 +105,7 @@ class _Policy(dg.Model, dg.Resolvable):
     zorder_by: list[str] | None = None
     purge: bool | None = Field(None, description="Whether to rewrite every file that has a dead row.")
     max_bytes: int | None = Field(None, description="The most that one compaction rewrites.")
+    on_spark: bool | None = Field(None, description="Whether Spark's executors compact.")
     older_than_days: float | None = Field(
         None, description="Versions that were superseded longer ago expire."
     )

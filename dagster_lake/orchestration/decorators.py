@@ -52,6 +52,7 @@ def lake_asset(function: Function | None = None, /, **arguments: Any) -> dg.Asse
         cluster_by: The columns by which compaction arranges rows, so that filters on them skip files.
         bloom_filters: The columns that get a Parquet bloom filter.
         target_size: The size of data files, in bytes.
+        key_index: Whether to keep an index of the primary key, for merges of few keys that have no order.
         sequence_by: The column that orders a key's events in a merge.
         delete_when: A condition for the rows of a merge that delete their key.
         skip_unchanged: Whether a merge compares rows and leaves equal ones alone.

@@ -9,7 +9,7 @@ import polars as pl
 from dagster_lake.model.errors import InputError, TableNotFoundError, concerning
 from dagster_lake.model.format import TableState
 from dagster_lake.orchestration.loading import load
-from dagster_lake.orchestration.locations import AssetTable, Lake, lake_name
+from dagster_lake.orchestration.locations import AssetTable, Lake, lake_name, spark_remote
 from dagster_lake.orchestration.options import VIEW, InputOptions, check_takes_changes
 from dagster_lake.orchestration.partitions import Definition, Partitioning
 from dagster_lake.orchestration.pins import pinned_state
@@ -73,7 +73,7 @@ def load_input(
         if step is None:
             if form is Changes:
                 raise _no_cursor(name)
-            return load(source, form)
+            return load(source, form, lake)
         if name in step.inputs.changes:
             raise InputError(
                 f"the changes of {name!r} are loaded already. Load them once, and after its other forms."
@@ -83,9 +83,9 @@ def load_input(
             holder = f"{step.key} in {lake_name(lake)} (pin of input {name})"
             hold_if_writable(table.access, holder, state, None, releases_older=True)
         if form is Changes:
-            return _changes(step, name, _followers(step, table, lake if stores_itself else None))
+            return _changes(lake, step, name, _followers(step, table, lake if stores_itself else None))
         with reporting_progress(step, f"Loading {name}"):
-            return view_input(source) if is_view and form is pl.LazyFrame else load(source, form)
+            return view_input(source) if is_view and form is pl.LazyFrame else load(source, form, lake)
 
 
 def _partitions(
@@ -118,7 +118,7 @@ def _followers(step: Step, upstream: AssetTable, lake: Lake | None) -> list[Targ
     return [target_of(each, step, spec) for each, spec in zip(lakes, specs, strict=True) if each]
 
 
-def _changes(step: Step, name: str, targets: Sequence[Target]) -> Changes:
+def _changes(lake: Lake, step: Step, name: str, targets: Sequence[Target]) -> Changes:
     inputs = step.inputs
     if not targets:
         raise _no_cursor(name)
@@ -134,7 +134,7 @@ def _changes(step: Step, name: str, targets: Sequence[Target]) -> Changes:
             name
         )
 
-    inputs.changes[name] = Changes(feed)
+    inputs.changes[name] = Changes(feed, spark_remote(lake), inputs.sources[name].meter)
     return inputs.changes[name]
 
 

@@ -10,8 +10,12 @@ import pyarrow as pa
 
 from dagster_lake.model.errors import InputError
 from dagster_lake.model.schema import plain, project
+from dagster_lake.orchestration.locations import Lake, spark_remote
 from dagster_lake.table.cursors import Source
+from dagster_lake.table.feeds import snapshot_feed
+from dagster_lake.table.rows import is_spark_frame
 from dagster_lake.table.snapshot import Snapshot, exact_batches
+from dagster_lake.table.spark.cluster import on_spark, spark_session
 
 
 def wanted_form(annotation: Any) -> Any:
@@ -22,7 +26,10 @@ def wanted_form(annotation: Any) -> Any:
     return pl.LazyFrame if annotation in (Any, object, None) else annotation
 
 
-def load(source: Source, form: Any) -> object:
+def load(source: Source, form: Any, lake: Lake) -> object:
+    if is_spark_frame(form):
+        feed = snapshot_feed(source.access.name, source.state, source.columns, source.condition, None)
+        return on_spark(spark_session(spark_remote(lake)), feed, "upserts", source.meter)
     loaders: dict[Any, Callable[[Source], object]] = {
         pl.LazyFrame: Source.scan,
         pl.DataFrame: lambda source: source.scan().collect(),
@@ -38,7 +45,7 @@ def load(source: Source, form: Any) -> object:
     if form not in loaders:
         raise InputError(
             f"input {source.name!r} cannot be loaded as {form}. Annotate it as pl.LazyFrame, pl.DataFrame, "
-            "pa.Table, pa.RecordBatchReader, pd.DataFrame, Snapshot or Changes."
+            "pa.Table, pa.RecordBatchReader, pd.DataFrame, pyspark.sql.DataFrame, Snapshot or Changes."
         )
     return loaders[form](source)
 

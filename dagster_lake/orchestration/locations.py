@@ -25,6 +25,7 @@ class Lake(Protocol):
     format: str | None
     catalog: dict[str, str] | None
     storage_options: dict[str, str]
+    spark_remote: str | None
     layout: str | None
     namespace: str | None
 
@@ -91,6 +92,10 @@ def update_signpost(lake: Lake, table: AssetTable) -> None:
             store.put(path, signpost.model_dump_json().encode())
         else:
             store.delete([path])
+
+
+def spark_remote(lake: Lake) -> str | None:
+    return lake.spark_remote and _resolved(lake.spark_remote)
 
 
 def lake_name(lake: Lake) -> str:

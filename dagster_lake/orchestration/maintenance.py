@@ -36,8 +36,8 @@ def build_maintenance_defs(
         policies: Settings for some of the tables, by asset or by selection. A later entry wins.
         name: The name of the job and of the assets' group. Each call needs its own.
         resource_key: The key under which the definitions hold the `LakeResource`.
-        policy: Settings for all tables. For `Table.compact`: `target_size`, `zorder_by`, `purge` and
-            `max_bytes`. For `Table.expire`: `older_than`, `keep_last` and `force`. `orphans_older_than`.
+        policy: Settings for all tables. For `Table.compact`: `target_size`, `zorder_by`, `purge`,
+            `max_bytes` and `on_spark`. For expiry: `older_than`, `keep_last`, `force`, `orphans_older_than`.
             For the sensor and the checks: `max_small_files`, `max_dead_share`, `max_old_versions`, `max_lag`.
 
     Example::

@@ -82,6 +82,7 @@ class TableOptions(_Options):
     cluster_by: _Names = None
     bloom_filters: _Names = None
     target_size: int | None = Field(None, gt=0)
+    key_index: bool | None = None
     sequence_by: str | None = None
     delete_when: str | pl.Expr | None = None
     skip_unchanged: bool = False
@@ -129,7 +130,7 @@ class TableOptions(_Options):
         key = (
             (*self.primary_key, VALID_FROM) if self.primary_key and self.mode == "scd2" else self.primary_key
         )
-        files = FileOptions(self.cluster_by, self.bloom_filters, self.target_size)
+        files = FileOptions(self.cluster_by, self.bloom_filters, self.target_size, self.key_index)
         return Declaration(
             key, self.partition_by, self.row_updates, self.table_properties, self.sort_by, files
         )

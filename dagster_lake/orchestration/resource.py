@@ -45,6 +45,7 @@ class LakeResource(dg.ConfigurableResource):  # type: ignore[type-arg]
         None, description="The settings of a PyIceberg catalog for Iceberg tables."
     )
     storage_options: dict[str, str] = Field({}, description="Passed to fsspec. Use EnvVar for secrets.")
+    spark_remote: str | None = Field(None, description="A Spark Connect URL. By default the active session.")
     layout: str | None = Field(None, description="The integration whose tables to use where it put them.")
     namespace: str | None = Field(None, description="With a `layout`: its IO manager's schema or namespace.")
 

@@ -141,14 +141,11 @@ class Target(AssetTable):
             schema_mode = "strict"  # The schema can be replaced only along with the rows.
         rows = gate.checked(Rows.of(result))
         if self.options.mode == "scd2":
-            return HistoryMerge(
-                self.access.name, rows, self.options.history_rule, schema_mode, replaces_rows=replaces_rows
-            )
+            return HistoryMerge(rows, self.options.history_rule, schema_mode, replaces_rows=replaces_rows)
         if self.options.mode == "merge":
             return Merge(
-                self.access.name,
                 rows,
-                replace(self.options.merge_rule, by_commit=by_commit, withheld=gate.withheld),
+                replace(self.options.merge_rule, by_commit=by_commit),
                 schema_mode,
                 replaces_rows=replaces_rows,
                 within=self.scope,

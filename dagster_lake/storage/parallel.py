@@ -1,17 +1,28 @@
 """Run work on threads. Arrow, Polars and storage clients release the interpreter while they work."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import chain, islice
 from threading import Event, Thread
-from typing import TypeVar
 
 import polars as pl
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+from dagster_lake.model.workers import Item, Result, Workers
+
+
+class _Threads(Workers):
+    is_remote = False
+
+    def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        return list(ordered_map(work, items))
+
+    def shares(self, items: Sequence[Item], size: Callable[[Item], int]) -> list[Sequence[Item]]:
+        return [items] if items else []
+
+
+THREADS = _Threads()
 
 
 def ordered_map(work: Callable[[Item], Result], items: Iterable[Item], lanes: int = 0) -> Iterator[Result]:

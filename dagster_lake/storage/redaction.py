@@ -9,7 +9,7 @@ from urllib.parse import quote, urlsplit
 
 _SECRET_NAME = re.compile(r"secret|password|token|credential|key|connection_string", re.IGNORECASE)
 _CLOUD_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE|FSSPEC|PYICEBERG)_")
-_SIGNATURE = re.compile(r"(?i)\b(sig|signature|accountkey)=[^&;\s'\"]+")
+_SIGNATURE = re.compile(r"(?i)\b(sig|signature|token|accountkey)=[^&;\s'\"]+")
 _SHORTEST = 5
 """Below it are words such as "anon", which would garble the text."""
 

@@ -63,11 +63,14 @@ class ChangeReader:
     def read(
         self, selections: Iterable[Selection], names: Sequence[str], *extra: pa.Field
     ) -> Iterator[pl.DataFrame]:
+        frames = read_selections(selections, pa.schema([*self.fields_for(names), *extra]), meter=self.meter)
+        return frames if self.where is None else (frame.filter(self.where) for frame in frames)
+
+    def fields_for(self, names: Sequence[str]) -> pa.Schema:
         schema, where = self.definition.schema, self.where
         if where is not None:
             names = schema.names if has_node(where, "Selector") else [*names, *where.meta.root_names()]
-        frames = read_selections(selections, pa.schema([*project(schema, names), *extra]), meter=self.meter)
-        return frames if where is None else (frame.filter(where) for frame in frames)
+        return project(schema, names)
 
     def gather(self, moves: Iterable[Moved], names: Sequence[str]) -> pl.DataFrame:
         return collect(

@@ -9,7 +9,8 @@ import secrets
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from itertools import count, takewhile
@@ -28,14 +29,17 @@ from dagster_lake.model.errors import (
     StorageError,
 )
 from dagster_lake.model.format import Layout, TableState
+from dagster_lake.model.workers import Item, Workers
+from dagster_lake.storage.parallel import THREADS
 from dagster_lake.storage.store import Store
 from dagster_lake.table.access import Access
 from dagster_lake.table.conforming import check_stored_rows
 from dagster_lake.table.declaration import Declaration, check_definition
-from dagster_lake.table.file_options import tuned
+from dagster_lake.table.file_options import has_key_index, tuned
+from dagster_lake.table.key_index import update_key_index
 from dagster_lake.table.provenance import commit_of_write, drift_from, drift_of, rows_as_of, worse
 from dagster_lake.table.scope import Scope, for_each, record_name
-from dagster_lake.table.staging import discard, stage
+from dagster_lake.table.staging import discard, stage, stage_each
 from dagster_lake.table.state_files import digest, state_path, write_state
 from dagster_lake.table.turns import Turn
 
@@ -65,7 +69,16 @@ class Attempt:
     store: Store
     base: TableState | None
     layout: Layout
+    workers: Workers = THREADS
     paths: list[str] = field(default_factory=list)
+
+    def staged(
+        self, read: Callable[[Item], Iterable[pl.DataFrame]], items: Sequence[Item], *, feed: bool = False
+    ) -> list[NewFile]:
+        """The workers read each item's rows, and write them."""
+        files = stage_each(self.workers, self.store, self.layout, read, items, feed=feed)
+        self.paths += [file.path for file in files]
+        return files
 
     def stage(self, frames: Iterable[pl.DataFrame], *, feed: bool = False) -> list[NewFile]:
         files = stage(self.store, self.layout, frames, feed=feed)
@@ -79,6 +92,7 @@ class Attempt:
 
 
 class Write(ABC):
+    workers: Workers = THREADS
     replaces_rows = False
     only_creates = False
     has_lost_its_source = False
@@ -136,12 +150,14 @@ def commit(access: Access, write: Write, terms: Terms | None = None) -> WriteRes
     if base is None and access.format.catalog_name:
         # A catalog says where a table's files go, and gives the credentials, only once the table exists.
         layout = _layout(access, None, write, terms)
-        created = access.format.publish(None, layout, Edit(Operation.CREATE), Note(id=commit_id))
+        created = access.format.publish(None, layout, Edit(Operation.CREATE), Note(id=commit_id), THREADS)
         if created is not None and write.only_creates:
             return WriteResult(created, committed=True)
         base = access.head()
     turn = Turn(access.store)
+    reach = ExitStack()
     try:
+        reach.enter_context(write.workers.writing_to(access.store))
         if base and turn.is_in_demand():
             turn.take(0, deadline)
             base = access.format.latest()
@@ -150,7 +166,7 @@ def commit(access: Access, write: Write, terms: Terms | None = None) -> WriteRes
             if twin := _twin(access, base, terms.identity):
                 access.format.mend()
                 return twin
-            attempt = Attempt(access.store, base, _layout(access, base, write, terms))
+            attempt = Attempt(access.store, base, _layout(access, base, write, terms), write.workers)
             if not access.format.catalog_name:
                 access.store.check_exclusive()
             try:
@@ -169,7 +185,8 @@ def commit(access: Access, write: Write, terms: Terms | None = None) -> WriteRes
                 added = {file.path for file in edit.added}
                 keep = {*attempt.paths} - added if attempt.layout.places_rows else {*attempt.paths, *added}
                 if (version := _publish(access, attempt, edit, note)) is not None:
-                    _tidy(access, version, attempt.layout)
+                    turn.release()
+                    _tidy(access, version, attempt)
                     return result_of(version, note)
                 keep = set()
             discard(access.store, attempt.paths)
@@ -183,6 +200,7 @@ def commit(access: Access, write: Write, terms: Terms | None = None) -> WriteRes
         )
     finally:
         turn.release()
+        reach.close()
         if attempt:
             discard(
                 attempt.store, (path for path in [*attempt.paths, *write.lasting_files()] if path not in keep)
@@ -267,7 +285,9 @@ def _publish(access: Access, attempt: Attempt, edit: Edit, note: Note) -> int | 
         time.sleep(pause * _PUBLISH_PAUSE_SECONDS)
         has_lost = False
         try:
-            if (version := access.format.publish(attempt.base, attempt.layout, edit, note)) is not None:
+            if (
+                version := access.format.publish(attempt.base, attempt.layout, edit, note, attempt.workers)
+            ) is not None:
                 return version
             has_lost = True
         except StorageError as error:
@@ -301,9 +321,11 @@ def _has_moved(access: Access, base: TableState | None) -> bool:
     return (head and head.version) != (base and base.version)
 
 
-def _tidy(access: Access, version: int, layout: Layout) -> None:
+def _tidy(access: Access, version: int, attempt: Attempt) -> None:
     try:
-        access.format.tidy(version, layout)
+        access.format.tidy(version, attempt.layout)
+        if has_key_index(attempt.layout.definition):
+            update_key_index(access.store, access.head(), attempt.workers)
     except LakeError as error:
         # Raising would invite the caller to write the rows a second time.
         logging.getLogger(__name__).warning(

@@ -3,15 +3,20 @@
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from uuid import uuid4
 
 from dagster_lake.model.commit import Edit, NewFile, Operation
 from dagster_lake.model.definition import Definition
+from dagster_lake.model.format import Layout
+from dagster_lake.model.workers import Workers
+from dagster_lake.storage.parallel import ordered_map
+from dagster_lake.storage.store import Store
 from dagster_lake.table.access import Access
 from dagster_lake.table.commit_loop import Attempt, Write, commit
 from dagster_lake.table.compaction_plan import CompactionPlan, CompactionRule, Group, size_of
 from dagster_lake.table.erasure import purged_state
-from dagster_lake.table.reading import Selection, read_selections
+from dagster_lake.table.reading import Selection, in_lumps, read_selections
 from dagster_lake.table.removal import with_lineage
 from dagster_lake.table.row_order import Cube
 from dagster_lake.table.sorting import sorted_frames
@@ -34,9 +39,9 @@ class CompactionResult:
     """Those that are due, and that `max_bytes` or another writer left for the next run."""
 
 
-def compact(access: Access, rule: CompactionRule) -> CompactionResult:
+def compact(access: Access, rule: CompactionRule, workers: Workers) -> CompactionResult:
     for _ in range(_TRIES):
-        write = _Compaction(access, rule)
+        write = _Compaction(access, rule, workers)
         result = commit(access, write)
         tried = [piece for group, _ in write.packed for piece in group.slices]
         if write.last.removed or not tried:
@@ -58,7 +63,8 @@ def compact(access: Access, rule: CompactionRule) -> CompactionResult:
 
 
 class _Compaction(Write):
-    def __init__(self, access: Access, rule: CompactionRule) -> None:
+    def __init__(self, access: Access, rule: CompactionRule, workers: Workers) -> None:
+        self.workers = workers
         self._access = access
         self._rule = rule
         self._plan: CompactionPlan | None = None
@@ -72,16 +78,27 @@ class _Compaction(Write):
         if (plan := self._plan) is None:
             self._plan = plan = CompactionPlan(attempt.base, attempt.layout, self._rule)
             self._definition, self.files_due = attempt.layout.definition, plan.files_due
-            for group in plan.groups:
-                self.packed.append((group, _pack(attempt, group, plan.target_size)))
+            pack = partial(_pack, attempt.store, attempt.layout, plan.target_size)
+            if self.workers.is_remote:
+                groups = [part for group in plan.groups for part in plan.for_tasks(group)]
+                self.packed = list(zip(groups, self.workers.map(pack, groups), strict=True))
+            else:
+                # A sort has all the memory to itself.
+                is_light = not (plan.order or attempt.layout.sort_keys)
+                for pair in zip(
+                    plan.groups, (ordered_map if is_light else map)(pack, plan.groups), strict=True
+                ):
+                    self.packed.append(pair)
         # A group that another writer has touched since is dropped. The next run picks it up.
         current = {(piece.path, piece.mask_id): piece for piece in attempt.base.slices()}
         self.last = edit = Edit(Operation.COMPACT)
         for group, files in self.packed if self._definition == attempt.layout.definition else ():
             if all((piece.path, piece.mask_id) in current for piece in group.slices):
-                edit.removed += group.slices
+                # As this version lists them, which may be elsewhere in its metadata.
+                slices = [current[piece.path, piece.mask_id] for piece in group.slices]
+                edit.removed += slices
                 edit.added += files
-                edit.repacked.append((list(group.slices), files))
+                edit.repacked.append((slices, files))
                 edit.reorders |= group.order is not None
         untouched = (current.get((piece.path, piece.mask_id)) for piece in plan.remasked)
         edit.masked = [(piece, piece.dead_positions()) for piece in untouched if piece]
@@ -92,9 +109,9 @@ class _Compaction(Write):
         return [file.path for _, files in self.packed for file in files]
 
 
-def _pack(attempt: Attempt, group: Group, target_size: int) -> list[NewFile]:
-    layout, order = attempt.layout, group.order
-    frames = read_selections(map(Selection, group.slices), with_lineage(layout))
+def _pack(store: Store, layout: Layout, target_size: int, group: Group) -> list[NewFile]:
+    order = group.order
+    frames = in_lumps(read_selections(map(Selection, group.slices), with_lineage(layout)), 8 * 2**20)
     if keys := order.keys(group.slices) if order else layout.sort_keys:
         frames = sorted_frames(frames, keys)
     cube = order.new_cube() if order else Cube.of(group.slices[0]) if group.keeps_place else None
@@ -104,4 +121,4 @@ def _pack(attempt: Attempt, group: Group, target_size: int) -> list[NewFile]:
         measured=list(dict.fromkeys([*layout.tuning.measured, *(order.paths if order else ())])),
     )
     layout = replace(layout, tuning=tuning, sort_keys=())
-    return stage(attempt.store, layout, frames, new_name=cube.new_name if cube else uuid4)
+    return stage(store, layout, frames, new_name=cube.new_name if cube else uuid4)

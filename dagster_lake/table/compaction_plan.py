@@ -18,6 +18,7 @@ _DEAD_SHARE = 0.1
 _CUBE_FAN_IN = 4
 """So many cubes of about one size become one, so a filter meets few and a row is rewritten seldom."""
 _FULL_CUBE_FILES = 800
+_TASK_FILES = 8
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,16 @@ class CompactionPlan:
         self.files_due = sum(len(group.slices) for group in due)
         taken = {piece for group in self.groups for piece in group.slices}
         self.remasked = [piece for piece in slices if piece not in taken and piece.has_scattered_mask]
+
+    def for_tasks(self, group: Group) -> Iterator[Group]:
+        """Rows that are put in order must all meet. Others are packed a few files' worth at a time."""
+        taken: list[Slice] = []
+        size, most = 0, size_of(group.slices) if group.order else _TASK_FILES * self.target_size
+        for at, piece in enumerate(group.slices, start=1):
+            taken.append(piece)
+            if (size := size + piece.size) > most or at == len(group.slices):
+                yield replace(group, slices=taken)
+                taken, size = [], 0
 
     def _groups_in(self, pieces: list[Slice]) -> Iterator[Group]:
         """One group packs all that is small, so that at most one small file is left."""

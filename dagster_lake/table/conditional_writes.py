@@ -15,10 +15,9 @@ from dagster_lake.model.schema import ROW_ID, listed, polars_schema, project
 from dagster_lake.model.types import type_name
 from dagster_lake.table.commit_loop import Attempt, Write
 from dagster_lake.table.conforming import completed, typed
-from dagster_lake.table.inserts import read_back
 from dagster_lake.table.locating import Places, rows_where, selections_of
 from dagster_lake.table.reading import read_selections
-from dagster_lake.table.removal import remove_rows, stored_rows, write_feed
+from dagster_lake.table.removal import feed_new_rows, feed_stored_rows, remove_rows
 from dagster_lake.table.rows import Rows
 from dagster_lake.table.schema_fit import fit_schema
 
@@ -32,7 +31,7 @@ class Delete(Write):
         edit = Edit(Operation.DELETE, deleted=sum(map(len, doomed.values())))
         remove_rows(attempt, edit, doomed)
         if edit.added or edit.masked:
-            write_feed(attempt, edit, delete=stored_rows(attempt, doomed))
+            feed_stored_rows(attempt, edit, "delete", doomed)
         return edit
 
 
@@ -49,8 +48,8 @@ class Update(Write):
         files = attempt.stage(completed(_updated(attempt.layout, doomed, assignments), attempt.layout))
         edit = Edit(Operation.UPDATE, added=list(files), updated=sum(map(len, doomed.values())))
         remove_rows(attempt, edit, doomed)
-        new_rows = read_back(attempt.store, files, attempt.layout.definition.schema)
-        write_feed(attempt, edit, update_preimage=stored_rows(attempt, doomed), update_postimage=new_rows)
+        feed_stored_rows(attempt, edit, "update_preimage", doomed)
+        feed_new_rows(attempt, edit, "update_postimage", files)
         return edit
 
     def _assignments(self, layout: Layout) -> list[pl.Expr]:
@@ -70,7 +69,7 @@ class Update(Write):
 def _matching(attempt: Attempt, where: Where) -> Places:
     assert attempt.base is not None
     schema = attempt.layout.definition.schema
-    return rows_where(attempt.base, schema, condition(where, polars_schema(schema)))
+    return rows_where(attempt.base, schema, condition(where, polars_schema(schema)), attempt.workers)
 
 
 def _updated(layout: Layout, doomed: Places, assignments: list[pl.Expr]) -> Iterator[pl.DataFrame]:

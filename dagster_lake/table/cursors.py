@@ -75,7 +75,10 @@ class Source:
 
     def scan(self) -> pl.LazyFrame:
         return narrowed(
-            scan_state(self.access.name, self.state, self.meter), self.state, self.columns, self.condition
+            scan_state(self.access.name, self.state, self.meter),
+            self.state.definition.schema,
+            self.columns,
+            self.condition,
         )
 
     @property

@@ -1,17 +1,18 @@
 """Named rules for the rows of a batch, applied as the rows stream to their commit."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal, get_args
 
 import polars as pl
+import pyarrow as pa
 
 from dagster_lake.model.errors import ConstraintError, InputError
 from dagster_lake.model.predicate import Where, condition
 from dagster_lake.model.schema import CHANGE_TYPE, listed, polars_schema
 from dagster_lake.table.conforming import typed
-from dagster_lake.table.rows import Rows
+from dagster_lake.table.rows import Batch, Rows
 
 OnViolation = Literal["warn", "drop", "quarantine", "fail"]
 
@@ -51,6 +52,11 @@ class Tally:
     violations: int = 0
     sample: pl.DataFrame = field(default_factory=pl.DataFrame)
 
+    def add(self, other: "Tally") -> None:
+        self.rows += other.rows
+        self.violations += other.violations
+        self.sample = pl.concat([self.sample, other.sample], how="diagonal").head(_SAMPLE_ROWS)
+
 
 class ExpectationError(ConstraintError):
     """Rows broke an expectation that fails the batch."""
@@ -81,7 +87,7 @@ class Gate:
     def checked_frame(self, rows: pl.DataFrame) -> pl.DataFrame:
         self._start()
         passed = self._judged(rows) if self.expectations else rows
-        self._finish()
+        self.finish()
         return passed
 
     def checked(self, rows: Rows) -> Rows:
@@ -90,11 +96,22 @@ class Gate:
             return rows
         self._judged(pl.DataFrame(schema=polars_schema(rows.schema)))  # A bad rule fails with no rows too.
 
-        def batches() -> Iterator[pl.DataFrame]:
-            yield from map(self._judged, typed(rows.batches, rows.schema))
-            self._finish()
+        return rows.through(self)
 
-        return Rows(rows.schema, batches())
+    def judged(self, batches: Iterable[Batch], schema: pa.Schema) -> Iterator[pl.DataFrame]:
+        return map(self._judged, typed(batches, schema))
+
+    def for_worker(self) -> "Gate":
+        return Gate(self.expectations, self._deletes, merges=self._merges)
+
+    def add_up(self, gates: Iterable["Gate"]) -> None:
+        """Take the counts and the quarantined rows of the workers' gates, and finish."""
+        self._start()
+        for gate in gates:
+            self.quarantined += gate.quarantined
+            for name, tally in self.tallies.items():
+                tally.add(gate.tallies[name])
+        self.finish()
 
     def _start(self) -> None:
         self.tallies = {each.name: Tally() for each in self.expectations}
@@ -117,12 +134,7 @@ class Gate:
         )
         judged = rows.filter(is_judged).height
         for name, tally in self.tallies.items():
-            tally.rows += judged
-            tally.violations += int(broken[name].sum())
-            if tally.sample.height < _SAMPLE_ROWS:
-                tally.sample = pl.concat(
-                    [tally.sample, rows.filter(broken[name]).head(_SAMPLE_ROWS)], how="diagonal"
-                )
+            tally.add(Tally(judged, int(broken[name].sum()), rows.filter(broken[name]).head(_SAMPLE_ROWS)))
 
         def breaking(*actions: str) -> pl.Series:
             names = [each.name for each in self.expectations if each.on_violation in actions]
@@ -135,7 +147,7 @@ class Gate:
         self.withheld += [rows.filter(is_left_out)] if self._merges else []
         return rows.filter(~is_left_out)
 
-    def _finish(self) -> None:
+    def finish(self) -> None:
         """At the end, so that the counts are whole."""
         for each in self.expectations:
             if each.on_violation == "fail" and (tally := self.tallies[each.name]).violations:

@@ -1,7 +1,8 @@
 """The ways to see a range of commits: all rows, net changes, each commit's changes, or appends alone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from datetime import datetime
 from functools import cached_property
 from typing import Literal
 
@@ -12,17 +13,19 @@ from dagster_lake.model.commit import CommitFiles, Operation
 from dagster_lake.model.errors import DamagedTableError, GapError, MissingFileError
 from dagster_lake.model.format import TableState
 from dagster_lake.model.predicate import Where, condition
+from dagster_lake.model.pruning import matching_slices
 from dagster_lake.model.schema import CHANGE_TYPE, STORED_NAME, columns, polars_schema, project
 from dagster_lake.model.slice import Slice
 from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.table.access import Access
 from dagster_lake.table.change_reader import STEP, ChangeReader, as_kind
 from dagster_lake.table.changes import KIND, TIME, VERSION, Feed, labels
+from dagster_lake.table.division import Division, View
 from dagster_lake.table.holds import floor_of
 from dagster_lake.table.movement import Movement, fold
 from dagster_lake.table.multisets import join_on, without
 from dagster_lake.table.reading import RowMeter, Selection
-from dagster_lake.table.snapshot import scan_state
+from dagster_lake.table.snapshot import scan_slices, scan_state
 
 FeedKind = Literal["net", "all", "appends"]
 
@@ -37,14 +40,33 @@ def full_feed(
     meter: RowMeter | None,
 ) -> Feed:
     newest = next(access.format.commits(state), None)
-    rows = narrowed(scan_state(access.name, state, meter), state, names, where)
-    return _FullFeed(rows, labels("insert", state.version, newest.timestamp if newest else None))
+    return snapshot_feed(access.name, state, names, where, meter, newest.timestamp if newest else None)
+
+
+def snapshot_feed(
+    uri: str,
+    state: TableState,
+    names: Sequence[str] | None,
+    where: Where | None,
+    meter: RowMeter | None,
+    time: datetime | None = None,
+) -> Feed:
+    schema, constants = state.definition.schema, labels("insert", state.version, time)
+    predicate = None if where is None else condition(where, polars_schema(schema))
+
+    def feed_of(chosen: Mapping[int, Selection]) -> Feed:
+        rows = scan_slices(uri, schema, lambda _: [each.slice for each in chosen.values()], None)
+        return _FullFeed(narrowed(rows, schema, names, predicate), constants, list)
+
+    def divide() -> list[Division]:
+        return [Division([Selection(piece) for piece in matching_slices(state, predicate)], feed_of)]
+
+    return _FullFeed(narrowed(scan_state(uri, state, meter), schema, names, predicate), constants, divide)
 
 
 def narrowed(
-    rows: pl.LazyFrame, state: TableState, names: Sequence[str] | None, where: Where | None
+    rows: pl.LazyFrame, schema: pa.Schema, names: Sequence[str] | None, where: Where | None
 ) -> pl.LazyFrame:
-    schema = state.definition.schema
     if where is not None:
         rows = rows.filter(condition(where, polars_schema(schema)))
     return rows if names is None else rows.select(columns(project(schema, names).names))
@@ -102,9 +124,9 @@ class CommitRange:
         )
         try:
             feed = (
-                _NetFeed(reader, self.files, exact_upserts)
+                _NetFeed(reader, fold(self.files), exact_upserts)
                 if kind == "net"
-                else _CommitFeed(reader, self.files, kind)
+                else _CommitFeed(reader, list(_steps(self.files, kind == "appends")), kind == "appends")
             )
         except MissingFileError as error:
             raise GapError(f"its changes cannot be read: {error.message}") from error
@@ -145,13 +167,22 @@ class JoinedFeed(Feed):
     def of_kind(self, *kinds: str) -> pl.LazyFrame:
         return pl.concat(feed.of_kind(*kinds) for feed in self._feeds)
 
+    def divisions(self, view: View) -> list[Division]:
+        return [division for feed in self._feeds for division in feed.divisions(view)]
+
 
 class _FullFeed(Feed):
     is_full = True
 
-    def __init__(self, rows: pl.LazyFrame, constants: dict[str, pl.Expr]) -> None:
+    def __init__(
+        self, rows: pl.LazyFrame, constants: dict[str, pl.Expr], divide: Callable[[], list[Division]]
+    ) -> None:
         self._rows = rows
         self._constants = constants
+        self._divide = divide
+
+    def divisions(self, view: View) -> list[Division]:
+        return [] if view == "deletes" else self._divide()
 
     def labelled(self) -> pl.LazyFrame:
         return self._rows.with_columns(**self._constants)
@@ -164,10 +195,10 @@ class _FullFeed(Feed):
 
 
 class _NetFeed(Feed):
-    def __init__(self, reader: ChangeReader, commits: Sequence[CommitFiles], exact_upserts: bool) -> None:
+    def __init__(self, reader: ChangeReader, movement: Movement, exact_upserts: bool) -> None:
         self._reader = reader
         self.labelled_reads = reader.labelled_reads
-        self._movement = movement = fold(commits)
+        self._movement = movement
         self._exact_upserts = exact_upserts
         self.slices = [moved.slice for moved in (*movement.born, *movement.died, *movement.passing)]
 
@@ -235,6 +266,17 @@ class _NetFeed(Feed):
             return born == died
         return super().is_empty()
 
+    def divisions(self, view: View) -> list[Division]:
+        reader, movement, exact = self._reader, self._movement, self._exact_upserts
+        if view == "deletes" and not movement.died:
+            return []
+        pairs = bool(movement.died or (movement.passing and view == "labelled"))
+        if view == "upserts" and not exact:
+            pairs = any(each.slice.path in movement.repacked for each in movement.died)
+        selections, part = (movement if pairs else Movement(movement.born)).divided()
+        meet_on, carried = (reader.key or reader.names) if pairs else (), reader.fields_for(reader.names)
+        return [Division(selections, lambda chosen: _NetFeed(reader, part(chosen), exact), meet_on, carried)]
+
     @cached_property
     def _net(self) -> pl.DataFrame:
         return self._reader.net(self._movement)
@@ -244,20 +286,62 @@ class _NetFeed(Feed):
         return self._reader.net(self._movement, exact_steps=True)
 
 
+_Step = tuple[int, CommitFiles, Movement]
+
+
+def _steps(commits: Sequence[CommitFiles], appends_only: bool) -> Iterator[_Step]:
+    for step, files in enumerate(commits):
+        if appends_only and (not files.added or files.commit.operation in _NEVER_APPENDS):
+            continue
+        movement = Movement() if files.feed else fold([files], step)
+        if movement.born or files.feed or not appends_only:
+            yield step, replace(files, added=(), removed=()), movement
+
+
 class _CommitFeed(Feed):
-    def __init__(self, reader: ChangeReader, commits: Sequence[CommitFiles], kind: FeedKind) -> None:
+    def __init__(self, reader: ChangeReader, steps: Sequence[_Step], appends_only: bool) -> None:
         self._reader = reader
         self.labelled_reads = reader.labelled_reads
-        self._appends_only = kind == "appends"
-        self._steps: list[tuple[int, CommitFiles, Movement]] = []
-        self.slices: list[Slice] = []
-        for step, files in enumerate(commits):
-            if self._appends_only and (not files.added or files.commit.operation in _NEVER_APPENDS):
-                continue
-            movement = Movement() if files.feed else fold([files], step)
-            if movement.born or files.feed or not self._appends_only:
-                self._steps.append((step, files, movement))
-                self.slices += files.feed or [moved.slice for moved in (*movement.born, *movement.died)]
+        self._appends_only = appends_only
+        self._steps = steps
+        self.slices = [
+            piece
+            for _, files, movement in steps
+            for piece in files.feed or [moved.slice for moved in (*movement.born, *movement.died)]
+        ]
+
+    def divisions(self, view: View) -> list[Division]:
+        steps = [
+            each
+            for each in self._steps
+            if view != "deletes" or (not self._appends_only and (each[1].feed or each[2].died))
+        ]
+        return [self._division(*each) for each in steps]
+
+    def _division(self, step: int, files: CommitFiles, movement: Movement) -> Division:
+        reader, appends_only, comparing = self._reader, self._appends_only, self._comparing(files, movement)
+        selections, part = movement.divided()
+
+        def feed_of(chosen: Mapping[int, Selection]) -> Feed:
+            if files.feed:
+                own = replace(files, feed=[each.slice for each in chosen.values()])
+                return _CommitFeed(reader, [(step, own, Movement())], appends_only)
+            return _CommitFeed(reader, [(step, files, part(chosen))], appends_only)
+
+        if comparing is None:
+            return Division([Selection(piece) for piece in files.feed or ()] or selections, feed_of)
+        return Division(
+            selections, feed_of, comparing.key or comparing.names, comparing.fields_for(comparing.names)
+        )
+
+    def _comparing(self, files: CommitFiles, movement: Movement) -> ChangeReader | None:
+        """The reader that tells changed rows from copied ones, if the commit may have both."""
+        reader = self._reader
+        if not (movement.born and movement.died and (files.feed is None or self._appends_only)):
+            return None
+        # Only the key tells an insert from an update.
+        key = reader.definition.primary_key if self._appends_only else ()
+        return replace(reader, names=list(dict.fromkeys([*reader.names, *key])))
 
     def labelled(self) -> pl.LazyFrame:
         def produce(names: list[str]) -> Iterator[pl.DataFrame]:
@@ -287,12 +371,8 @@ class _CommitFeed(Feed):
                         f"a change file of version {files.commit.version} lacks change types."
                     )
                 yield frame
-        elif movement.born and movement.died and (files.feed is None or self._appends_only):
-            if self._appends_only:  # Only the key tells an insert from an update.
-                reader = replace(
-                    reader, names=list(dict.fromkeys([*reader.names, *reader.definition.primary_key]))
-                )
-            yield reader.net(movement)
+        elif comparing := self._comparing(files, movement):
+            yield comparing.net(movement)
         else:
             yield from (as_kind(rows, "delete") for rows in reader.stream(movement.died, names))
             yield from (as_kind(rows, "insert") for rows in reader.stream(movement.born, names))

@@ -12,6 +12,7 @@ from dagster_lake.model.schema import FieldPath, leaves_by_name, listed
 from dagster_lake.model.sizes import byte_size
 
 _CLUSTER_BY, _BLOOM_FILTERS, _TARGET_SIZE = "lake.clusterBy", "lake.bloomFilters", "lake.targetSize"
+_KEY_INDEX = "lake.keyIndex"
 _MOST_CLUSTER_COLUMNS = 8
 
 
@@ -22,6 +23,7 @@ class FileOptions:
     cluster_by: Sequence[str] | None = None
     bloom_filters: Sequence[str] | None = None
     target_size: int | None = None
+    key_index: bool | None = None
 
     @classmethod
     def of(cls, table: Definition) -> Self:
@@ -30,7 +32,7 @@ class FileOptions:
         cluster_by, bloom_filters = (
             [name for name in _names(settings, key) if name in known] for key in (_CLUSTER_BY, _BLOOM_FILTERS)
         )
-        return cls(cluster_by, bloom_filters, byte_size(settings.get(_TARGET_SIZE)))
+        return cls(cluster_by, bloom_filters, byte_size(settings.get(_TARGET_SIZE)), has_key_index(table))
 
     def over(self, table: Definition) -> Definition:
         properties = dict(table.properties)
@@ -42,7 +44,15 @@ class FileOptions:
                 properties.pop(key, None)
         if self.target_size is not None:
             properties[_TARGET_SIZE] = str(checked_size("target_size", self.target_size))
+        if self.key_index and not table.primary_key:
+            raise InputError("`key_index` needs a key. Give `primary_key`.")
+        if self.key_index is not None and self.key_index != has_key_index(table):
+            properties[_KEY_INDEX] = str(self.key_index).lower()
         return replace(table, properties=properties)
+
+
+def has_key_index(table: Definition) -> bool:
+    return bool(table.primary_key) and table.properties.get(_KEY_INDEX) == "true"
 
 
 def tuned(layout: Layout) -> Layout:

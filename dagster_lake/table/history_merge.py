@@ -11,7 +11,7 @@ from datetime import UTC, datetime, timedelta
 import polars as pl
 import pyarrow as pa
 
-from dagster_lake.model.commit import Edit
+from dagster_lake.model.commit import Records
 from dagster_lake.model.definition import Definition
 from dagster_lake.model.errors import InputError, SchemaError
 from dagster_lake.model.predicate import Where
@@ -24,17 +24,15 @@ from dagster_lake.model.schema import (
     polars_schema,
     project,
 )
-from dagster_lake.model.slice import Slice
 from dagster_lake.table.commit_loop import Attempt
 from dagster_lake.table.conforming import typed
-from dagster_lake.table.inserts import clear
 from dagster_lake.table.key_hashes import HASH, key_hashes
-from dagster_lake.table.keyed_write import KeyedWrite
+from dagster_lake.table.keyed_write import Find, KeyedPlan, KeyedWrite
 from dagster_lake.table.locating import PLACE, read_placed_at
 from dagster_lake.table.merge_source import IS_DELETE, check_ordered
 from dagster_lake.table.multisets import join_on, without
-from dagster_lake.table.patch import patched
 from dagster_lake.table.reading import collect
+from dagster_lake.table.row_changes import RowChanges
 from dagster_lake.table.rows import Rows
 from dagster_lake.table.schema_fit import SchemaMode
 from dagster_lake.table.snapshot import scan_state
@@ -44,7 +42,7 @@ from dagster_lake.table.tombstones import DEFAULT_RETENTION
 VALID_FROM, VALID_TO = "valid_from", "valid_to"
 
 _EVENTS, _HASHED_DELETES = f"{STATE}events", f"{STATE}hashed_deletes"
-_KEY_NAMES = "_lake_key_names"
+_KEY_NAMES, _IS_SPENT = "_lake_key_names", "_lake_is_spent"
 _AT, _ARRIVED, _RUN = "_lake_at", "_lake_arrived", "_lake_run"
 
 
@@ -59,7 +57,7 @@ class HistoryRule:
 
 class HistoryMerge(KeyedWrite):
     def __init__(
-        self, uri: str, rows: Rows, rule: HistoryRule, schema_mode: SchemaMode, *, replaces_rows: bool = False
+        self, rows: Rows, rule: HistoryRule, schema_mode: SchemaMode, *, replaces_rows: bool = False
     ) -> None:
         if taken := {VALID_FROM, VALID_TO} & set(rows.schema.names):
             raise SchemaError(
@@ -67,43 +65,20 @@ class HistoryMerge(KeyedWrite):
             )
         self._rule = rule
         self._sequence = project(rows.schema, [rule.sequence_by]).field(0)
-        super().__init__(uri, rows, rule.delete_when, schema_mode, replaces_rows=replaces_rows)
+        super().__init__(rows, rule.delete_when, schema_mode, replaces_rows=replaces_rows)
 
-    def edit(self, attempt: Attempt) -> Edit:
+    def _plan(self, attempt: Attempt, records: Records) -> KeyedPlan:
         definition = attempt.layout.definition
-        schema, key = definition.schema, self._key(definition)
-        fresh, stored, slices = self._events(schema, key), collect([], schema, **PLACE), list[Slice]()
-        if attempt.base and not self.replaces_rows:
-            slices, found = self._finder.find(
-                attempt.base, fresh.select(columns(key)).unique(), project(schema, key)
-            )
-            stored = collect(read_placed_at(found, slices, schema), schema, **PLACE)
-        known = self._remembered(attempt, fresh.clear())
-        own = join_on(known, fresh, key, "semi")
-        # Of events at one sequence value, the last to arrive counts.
-        earlier = [
-            *self._hashed_deletes(attempt, fresh, key),
-            *self._read_back(stored.select(columns(schema.names))),
-        ]
-        events = pl.concat([*earlier, own, fresh], how="diagonal")
-        events = events.unique([*columns(key), _AT], keep="last", maintain_order=True).sort(_AT)
-        rows, hidden = self._versions(events, key, self._tracked(schema, key), schema)
-
-        edit = patched(
-            attempt, slices, without(stored, rows, schema.names), without(rows, stored, schema.names)
+        key = self._key(definition)
+        return _HistoryPlan(
+            store=attempt.store,
+            layout=attempt.layout,
+            records=records,
+            key=key,
+            searched=project(definition.schema, key),
+            is_delete=self._is_delete,
+            rule=self._rule,
         )
-        hidden = hidden.select(columns(known.columns)).with_columns(
-            pl.col(_ARRIVED).fill_null(datetime.now(UTC))
-        )
-        compared = [name for name in known.columns if name != _ARRIVED]
-        if hidden.height != own.height or without(hidden, own, compared).height:
-            kept = pl.concat([join_on(known, fresh, key, "anti"), hidden])
-            edit.records[_EVENTS] = attempt.write_state(
-                kept.with_columns(pl.lit(list(key)).alias(_KEY_NAMES))
-            )
-        if self.replaces_rows:
-            clear(attempt, edit)
-        return edit
 
     def _steering(self) -> Iterable[str]:
         return [self._rule.sequence_by, *super()._steering()]
@@ -120,15 +95,51 @@ class HistoryMerge(KeyedWrite):
             )
         return project(self._frame_schema, key).names
 
+
+@dataclass(frozen=True, kw_only=True)
+class _HistoryPlan(KeyedPlan):
+    rule: HistoryRule
+
+    def changes(self, source: pl.DataFrame, withheld: Sequence[pl.DataFrame], find: Find) -> RowChanges:
+        schema, key = self.layout.definition.schema, self.key
+        fresh = self._events(source, schema, key)
+        slices, found = find(fresh.select(columns(key)).unique())
+        stored = collect(read_placed_at(found, slices, schema), schema, **PLACE)
+        own = join_on(self._remembered(fresh.clear()), fresh, key, "semi")
+        # Of events at one sequence value, the last to arrive counts.
+        earlier = [*self._hashed_deletes(fresh), *self._read_back(stored.select(columns(schema.names)))]
+        events = pl.concat([*earlier, own, fresh], how="diagonal")
+        events = events.unique([*columns(key), _AT], keep="last", maintain_order=True).sort(_AT)
+        rows, hidden = self._versions(events, key, self._tracked(schema, key), schema)
+
+        doomed, new = without(stored, rows, schema.names), without(rows, stored, schema.names)
+        changes = RowChanges.swapping(self.layout, slices, doomed, new)
+        hidden = hidden.select(columns(own.columns)).with_columns(
+            pl.col(_ARRIVED).fill_null(datetime.now(UTC))
+        )
+        if (
+            hidden.height != own.height
+            or without(hidden, own, [n for n in own.columns if n != _ARRIVED]).height
+        ):
+            changes.news = pl.concat(
+                each.with_columns(pl.lit(each is own).alias(_IS_SPENT)) for each in (own, hidden)
+            )
+        return changes
+
+    def state_after(self, news: pl.DataFrame) -> tuple[str, pl.DataFrame]:
+        hidden = news.remove(_IS_SPENT).drop(_IS_SPENT)
+        kept = join_on(self._remembered(hidden.clear()), news, self.key, "anti")
+        return _EVENTS, pl.concat([kept, hidden]).with_columns(pl.lit(self.key).alias(_KEY_NAMES))
+
     def _tracked(self, schema: pa.Schema, key: Sequence[str]) -> list[str]:
-        if self._rule.track is not None:
-            return project(schema, self._rule.track).names
-        others = {*key, VALID_FROM, VALID_TO, self._rule.sequence_by}
+        if self.rule.track is not None:
+            return project(schema, self.rule.track).names
+        others = {*key, VALID_FROM, VALID_TO, self.rule.sequence_by}
         return [name for name in schema.names if name not in others]
 
-    def _events(self, schema: pa.Schema, key: Sequence[str]) -> pl.DataFrame:
-        source, sequence = self._source, self._rule.sequence_by
-        is_delete = self._is_delete.fill_null(False)
+    def _events(self, source: pl.DataFrame, schema: pa.Schema, key: Sequence[str]) -> pl.DataFrame:
+        sequence = self.rule.sequence_by
+        is_delete = self.is_delete.fill_null(False)
         if CHANGE_TYPE in source.columns and CHANGE_TYPE not in schema.names:
             if sequence not in CHANGE_COLUMNS:
                 raise InputError(
@@ -155,31 +166,26 @@ class HistoryMerge(KeyedWrite):
         )
         return events.with_columns(*blanks, pl.lit(datetime.now(UTC)).alias(_ARRIVED))
 
-    def _remembered(self, attempt: Attempt, empty: pl.DataFrame) -> pl.DataFrame:
-        if not attempt.base or self.replaces_rows or (number := attempt.base.records.get(_EVENTS)) is None:
-            return empty
-        stored = read_state(attempt.store, number).filter(
-            pl.col(_ARRIVED) > datetime.now(UTC) - self._rule.retention
+    def _recent(self, record: str) -> pl.DataFrame | None:
+        if (number := self.records.get(record)) is None:
+            return None
+        return read_state(self.store, number).filter(
+            pl.col(_ARRIVED) > datetime.now(UTC) - self.rule.retention
         )
+
+    def _remembered(self, empty: pl.DataFrame) -> pl.DataFrame:
+        if (stored := self._recent(_EVENTS)) is None:
+            return empty
         return (
             pl.concat([empty, stored], how="diagonal_relaxed")
             .select(columns(empty.columns))
             .cast(empty.schema)
         )
 
-    def _hashed_deletes(
-        self, attempt: Attempt, fresh: pl.DataFrame, key: Sequence[str]
-    ) -> list[pl.DataFrame]:
-        if (
-            not attempt.base
-            or self.replaces_rows
-            or (number := attempt.base.records.get(_HASHED_DELETES)) is None
-        ):
+    def _hashed_deletes(self, fresh: pl.DataFrame) -> list[pl.DataFrame]:
+        if (known := self._recent(_HASHED_DELETES)) is None:
             return []
-        known = read_state(attempt.store, number).filter(
-            pl.col(_ARRIVED) > datetime.now(UTC) - self._rule.retention
-        )
-        keys = fresh.select(columns(sorted(key))).unique()
+        keys = fresh.select(columns(sorted(self.key))).unique()
         found = keys.hstack(key_hashes(keys)).join(known, on=HASH).drop(HASH)
         return [found.cast({_AT: fresh.schema[_AT]}).with_columns(pl.lit(True).alias(IS_DELETE))]
 
@@ -188,7 +194,7 @@ class HistoryMerge(KeyedWrite):
         ends = rows.filter(pl.col(VALID_TO).is_not_null()).with_columns(
             pl.col(VALID_TO).alias(_AT), pl.lit(True).alias(IS_DELETE)
         )
-        times = [VALID_FROM, *({self._rule.sequence_by} & set(rows.columns))]
+        times = [VALID_FROM, *({self.rule.sequence_by} & set(rows.columns))]
         starts = (
             rows.with_columns(
                 column(name).cast(rows.schema[VALID_FROM]).alias(_AT), pl.lit(False).alias(IS_DELETE)

@@ -12,6 +12,8 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from typing import TypeVar
 
+from pydantic import AwareDatetime
+
 from dagster_lake.model.commit import Drift
 from dagster_lake.model.errors import (
     AccessDeniedError,
@@ -39,8 +41,8 @@ class Hold(_Mark):
     """Keeps a version, and all after it, readable."""
 
     holder: str
-    lapses_at: datetime | None
-    renewed_at: datetime | None = None
+    lapses_at: AwareDatetime | None
+    renewed_at: AwareDatetime | None = None
 
     @property
     def is_lapsing(self) -> bool:

@@ -11,18 +11,16 @@ from dagster_lake.model.definition import Definition
 from dagster_lake.model.errors import InputError, TableExistsError
 from dagster_lake.model.format import Layout
 from dagster_lake.model.predicate import Where, condition
-from dagster_lake.model.schema import identity, polars_schema, project
-from dagster_lake.storage.parquet_reader import parquet_blocks
-from dagster_lake.storage.store import Store
+from dagster_lake.model.schema import polars_schema, project
 from dagster_lake.table.commit_loop import ROWS, Attempt, Write
 from dagster_lake.table.conforming import checked, completed, typed
 from dagster_lake.table.declaration import Declaration
 from dagster_lake.table.locating import rows_where
-from dagster_lake.table.removal import remove_rows, stored_rows, write_feed
+from dagster_lake.table.removal import feed_new_rows, feed_stored_rows, read_back, remove_rows
 from dagster_lake.table.rows import Batch, Rows
 from dagster_lake.table.schema_fit import SchemaMode, check_typed, fit_schema
 from dagster_lake.table.scope import Scope
-from dagster_lake.table.staging import discard, stage
+from dagster_lake.table.staging import discard, stage, stage_each
 from dagster_lake.table.state_files import STATE
 
 
@@ -74,7 +72,7 @@ class Append(FrameWrite):
         """With `within`, a row outside those partitions is an error."""
         super().__init__(rows.schema, schema_mode, replaces_rows=replaces_rows)
         self._within = within
-        self._rows = rows
+        self._rows, self.workers = rows, rows.workers
         self._layout: Layout | None = None
         self._files: list[NewFile] = []
 
@@ -90,18 +88,28 @@ class Append(FrameWrite):
 
     def _staged(self, attempt: Attempt) -> list[NewFile]:
         """The source is evaluated once. If the table has changed since, the files are converted."""
-        layout, earlier = attempt.layout, self._layout
-        if earlier is None or earlier.definition != layout.definition:
-            batches: Iterable[Batch] = self._rows.batches
-            if earlier is not None:
-                given = project(earlier.definition.schema, self._rows.schema.names)
-                batches = read_back(attempt.store, self._files, given)
-            schema = layout.definition.schema
-            frames = checked(completed(typed(batches, schema), layout), self._rules(schema))
-            self.has_lost_its_source = True
-            stale, self._files, self._layout = self._files, stage(attempt.store, layout, frames), layout
-            self.has_lost_its_source = False
-            discard(attempt.store, (file.path for file in stale))
+        layout, earlier, store = attempt.layout, self._layout, attempt.store
+        if earlier is not None and earlier.definition == layout.definition:
+            return self._files
+        schema, stale = layout.definition.schema, self._files
+        rules = self._rules(schema)
+
+        def conformed(batches: Iterable[Batch]) -> Iterator[pl.DataFrame]:
+            return checked(completed(typed(batches, schema), layout), rules)
+
+        self.has_lost_its_source = True
+        if earlier is None:
+            self._files = []
+            for files in self._rows.consumed(lambda batches: stage(store, layout, conformed(batches))):
+                self._files += files
+        else:
+            given = project(earlier.definition.schema, self._rows.schema.names)
+            shares = self.workers.shares(stale, lambda file: file.size)
+            self._files = stage_each(
+                self.workers, store, layout, lambda share: conformed(read_back(store, share, given)), shares
+            )
+        self._layout, self.has_lost_its_source = layout, False
+        discard(store, (file.path for file in stale))
         return self._files
 
     def _rules(self, schema: pa.Schema) -> dict[str, pl.Expr]:
@@ -123,12 +131,12 @@ class ReplaceWhere(Append):
         )
         edit = super().edit(attempt)
         edit.operation = Operation.REPLACE_WHERE
-        doomed = rows_where(attempt.base, schema, predicate) if attempt.base else {}
+        doomed = rows_where(attempt.base, schema, predicate, attempt.workers) if attempt.base else {}
         edit.deleted = sum(map(len, doomed.values()))
         remove_rows(attempt, edit, doomed)
         if any(len(positions) < piece.row_count() - piece.dead_rows for piece, positions in doomed.items()):
-            new_rows = read_back(attempt.store, self._files, schema)
-            write_feed(attempt, edit, delete=stored_rows(attempt, doomed), insert=new_rows)
+            feed_stored_rows(attempt, edit, "delete", doomed)
+            feed_new_rows(attempt, edit, "insert", self._files)
         return edit
 
     def _rules(self, schema: pa.Schema) -> dict[str, pl.Expr]:
@@ -147,12 +155,3 @@ def clear(attempt: Attempt, edit: Edit) -> None:
         edit.records = {
             name: None for name in attempt.base.records if name.startswith((STATE, ROWS))
         } | edit.records
-
-
-def read_back(store: Store, files: Iterable[NewFile], schema: pa.Schema) -> Iterator[pl.DataFrame]:
-    for file in files:
-        constants = {
-            identity(field): file.partition[field.name] for field in schema if field.name in file.partition
-        }
-        for block in parquet_blocks(store, file.path, schema, constants, size=file.size):
-            yield pl.DataFrame(block.read())

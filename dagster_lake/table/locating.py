@@ -11,8 +11,11 @@ from dagster_lake.model.format import TableState
 from dagster_lake.model.pruning import matching_slices, slices_holding
 from dagster_lake.model.schema import columns, polars_schema, project
 from dagster_lake.model.slice import Slice
+from dagster_lake.model.workers import Workers
 from dagster_lake.storage.bitmaps import as_bitmap
-from dagster_lake.table.reading import POSITION, Selection, collect, lazy_frame, read_selections
+from dagster_lake.storage.store import Store
+from dagster_lake.table.key_index import candidates
+from dagster_lake.table.reading import POSITION, Selection, collect, lazy_frame, read_selections, shares_of
 
 SLICE = "_lake_slice"
 """A row's slice, as an index into a list that comes with the rows."""
@@ -22,16 +25,25 @@ PLACE = {SLICE: pl.UInt32(), POSITION: pl.UInt32()}
 Places = dict[Slice, BitMap]
 
 
-def rows_where(state: TableState, schema: pa.Schema, predicate: pl.Expr) -> Places:
+def rows_where(state: TableState, schema: pa.Schema, predicate: pl.Expr, workers: Workers) -> Places:
     slices = matching_slices(state, predicate)
-    named = predicate.meta.root_names()
-    read = schema if has_node(predicate, "Selector") else project(schema, named)
-    places: Places = {}
-    for frame in read_placed([Selection(piece) for piece in slices], read):
-        found = frame.filter(frame.drop(*PLACE).with_columns(_lake_match=predicate)["_lake_match"])
-        if found.height:
-            places.setdefault(slices[found[SLICE][0]], BitMap()).update(as_bitmap(found[POSITION]))
-    return places
+    read = schema if has_node(predicate, "Selector") else project(schema, predicate.meta.root_names())
+
+    def search(share: Sequence[Selection]) -> dict[str, BitMap]:
+        places: dict[str, BitMap] = {}
+        for frame in read_placed(share, read):
+            found = frame.filter(frame.drop(*PLACE).with_columns(_lake_match=predicate)["_lake_match"])
+            if found.height:
+                places.setdefault(share[found[SLICE][0]].slice.path, BitMap()).update(
+                    as_bitmap(found[POSITION])
+                )
+        return places
+
+    if not predicate.meta.root_names() and predicate.meta.eq(pl.lit(True)):
+        return {piece: piece.live_positions() for piece in slices}
+    parts = workers.map(search, shares_of(workers, [Selection(piece) for piece in slices]))
+    found = {path: positions for places in parts for path, positions in places.items()}
+    return {piece: found[piece.path] for piece in slices if piece.path in found}
 
 
 def read_placed(selections: Sequence[Selection], schema: pa.Schema) -> Iterator[pl.DataFrame]:
@@ -52,15 +64,6 @@ def places_of(found: pl.DataFrame, slices: Sequence[Slice]) -> Places:
     return {slices[part[SLICE][0]]: as_bitmap(part[POSITION]) for part in parts}
 
 
-def joined(one: Places, other: Places) -> Places:
-    """Two searches of one version give different objects for the same slice."""
-    first, both = {piece.path: piece for piece in one}, dict(one)
-    for piece, positions in other.items():
-        same = first.get(piece.path, piece)
-        both[same] = both.get(same, BitMap()) | positions
-    return both
-
-
 def selections_of(places: Places) -> list[Selection]:
     return [Selection(piece, positions) for piece, positions in places.items()]
 
@@ -68,22 +71,21 @@ def selections_of(places: Places) -> list[Selection]:
 class KeyFinder:
     """Finds the stored rows with some keys. After a conflict it reads only the slices that changed."""
 
-    def __init__(self, uri: str) -> None:
-        self._uri = uri
+    def __init__(self) -> None:
         self._schema = pa.schema([])
         self._seen: dict[tuple[str, str | None], pl.DataFrame] = {}
 
     def find(
-        self, state: TableState, keys: pl.DataFrame, schema: pa.Schema
+        self, store: Store, state: TableState, keys: pl.DataFrame, schema: pa.Schema
     ) -> tuple[list[Slice], pl.DataFrame]:
         """The rows' places and their columns in `schema`. The keys must be the same on every call."""
         if not schema.equals(self._schema, check_metadata=True):
             self._schema, self._seen = schema, {}
         slices = slices_holding(state, keys) if keys.height else []
         if fresh := [piece for piece in slices if (piece.path, piece.mask_id) not in self._seen]:
-            selections = [Selection(piece) for piece in fresh]
+            selections = candidates(store, state.definition, fresh, keys)
             stored = lazy_frame(
-                self._uri, {**polars_schema(schema), **PLACE}, lambda *_: read_placed(selections, schema)
+                "", {**polars_schema(schema), **PLACE}, lambda *_: read_placed(selections, schema)
             )
             found = stored.join(keys.lazy(), on=columns(keys.columns), how="semi", nulls_equal=True).collect()
             parts = found.partition_by(SLICE, as_dict=True)

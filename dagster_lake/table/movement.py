@@ -1,7 +1,7 @@
 """Which positions of which slices a run of commits brought to life and killed. No data file is read."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from pyroaring import BitMap
@@ -10,6 +10,7 @@ from dagster_lake.model.commit import CommitFiles
 from dagster_lake.model.slice import Slice
 from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.table.locating import Places
+from dagster_lake.table.reading import Selection
 
 
 @dataclass
@@ -32,6 +33,22 @@ class Movement:
     """Born and killed within the run, at the step of their death."""
     repacked: set[str] = field(default_factory=set)
     """The paths that compactions made. Their rows may have been born, elsewhere, within the run."""
+
+    def divided(self) -> tuple[list[Selection], Callable[[Mapping[int, Selection]], "Movement"]]:
+        """Its rows, and how to make a movement of some of them."""
+        moves = [(side, moved) for side in ("born", "died", "passing") for moved in getattr(self, side)]
+        steps, repacked = [(side, moved.step, moved.first_step) for side, moved in moves], self.repacked
+
+        def part(chosen: Mapping[int, Selection]) -> Movement:
+            movement = Movement(repacked=repacked)
+            for number, each in sorted(chosen.items()):
+                side, step, first_step = steps[number]
+                getattr(movement, side).append(
+                    Moved(each.slice, each.positions or BitMap(), step, first_step)
+                )
+            return movement
+
+        return [Selection(moved.slice, moved.positions) for _, moved in moves], part
 
 
 def moved_rows(added: Sequence[Slice], removed: Sequence[Slice]) -> tuple[Places, Places]:

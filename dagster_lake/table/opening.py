@@ -47,6 +47,7 @@ def create_table(
     cluster_by: str | Sequence[str] | None = None,
     bloom_filters: str | Sequence[str] | None = None,
     target_size: int | None = None,
+    key_index: bool | None = None,
     row_updates: RowUpdates | None = None,
     table_properties: Mapping[str, str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -63,7 +64,7 @@ def create_table(
     access = _access(uri, storage_options, catalog, format, location)
     with concerning(access.name):
         key, properties = names_of(primary_key), table_properties or {}
-        files = FileOptions(names_of(cluster_by), names_of(bloom_filters), target_size)
+        files = FileOptions(names_of(cluster_by), names_of(bloom_filters), target_size, key_index)
         declaration = Declaration(
             key, names_of(partition_by), row_updates, properties, names_of(sort_by), files
         )

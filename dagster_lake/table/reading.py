@@ -1,6 +1,6 @@
 """Read chosen rows of slices as Polars frames, a block at a time."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from threading import Lock
 
@@ -14,6 +14,7 @@ from pyroaring import BitMap
 from dagster_lake.model.errors import DamagedTableError, concerning
 from dagster_lake.model.schema import columns, polars_schema
 from dagster_lake.model.slice import Block, Slice
+from dagster_lake.model.workers import Workers
 from dagster_lake.storage.parallel import ordered_map
 
 POSITION = "_lake_position"
@@ -86,13 +87,28 @@ def read_selections(
 
     if meter:
         meter.add(0)
-    selections = list(selections)
+    selections = [each for each in selections if each.positions is None or each.positions]
     lanes = selections[0].slice.lanes if selections else 0
     planned = (task for tasks in ordered_map(plan, selections, lanes) for task in tasks)
     for frame in ordered_map(read, planned, lanes // 2):
         if meter:
             meter.add(frame.height)
         yield frame
+
+
+def shares_of(workers: Workers, selections: Sequence[Selection]) -> list[Sequence[Selection]]:
+    return workers.shares(selections, lambda each: each.slice.size)
+
+
+def in_lumps(frames: Iterable[pl.DataFrame], size: int = 32 * 2**20) -> Iterator[pl.DataFrame]:
+    """Joined until they have that many bytes, since each step on a frame has a fixed cost."""
+    waiting, held = [], 0
+    for frame in filter(len, frames):
+        waiting.append(frame)
+        if (held := held + int(frame.estimated_size())) >= size:
+            yield pl.concat(waiting)
+            waiting, held = [], 0
+    yield from [pl.concat(waiting)] if waiting else []
 
 
 def collect(frames: Iterable[pl.DataFrame], schema: pa.Schema, **extra: pl.DataType) -> pl.DataFrame:

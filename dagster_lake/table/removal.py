@@ -1,17 +1,19 @@
 """Take rows out of the table: by a mask, or by rewriting their file without them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import polars as pl
 import pyarrow as pa
 
-from dagster_lake.model.commit import Edit
+from dagster_lake.model.commit import Edit, NewFile
 from dagster_lake.model.format import Layout
-from dagster_lake.model.schema import CHANGE_TYPE
+from dagster_lake.model.schema import CHANGE_TYPE, identity
 from dagster_lake.storage.parallel import ordered_map
+from dagster_lake.storage.parquet_reader import parquet_blocks
+from dagster_lake.storage.store import Store
 from dagster_lake.table.commit_loop import Attempt
 from dagster_lake.table.locating import Places, selections_of
-from dagster_lake.table.reading import Selection, read_selections
+from dagster_lake.table.reading import Selection, read_selections, shares_of
 
 SMALL_FILE_ROWS = 100
 """A file with fewer rows costs less to rewrite than its mask would cost each reader."""
@@ -19,7 +21,7 @@ SMALL_FILE_ROWS = 100
 
 def remove_rows(attempt: Attempt, edit: Edit, doomed: Places) -> None:
     survivors = []
-    masks = ordered_map(lambda piece: piece.dead_positions() | doomed[piece], doomed)
+    masks = ordered_map(lambda piece: piece.dead_positions() | doomed[piece], doomed, attempt.store.lanes)
     for piece, dead in zip(doomed, masks, strict=True):
         rows = piece.row_count()
         if attempt.layout.definition.merge_on_read and rows >= SMALL_FILE_ROWS and len(dead) * 2 <= rows:
@@ -30,8 +32,10 @@ def remove_rows(attempt: Attempt, edit: Edit, doomed: Places) -> None:
             edit.removed.append(piece)
             if len(dead) < rows:
                 survivors.append(Selection(piece, dead.flip(0, rows)))
-    if survivors:
-        edit.added += attempt.stage(read_selections(survivors, with_lineage(attempt.layout)))
+    schema = with_lineage(attempt.layout)
+    edit.added += attempt.staged(
+        lambda share: read_selections(share, schema), shares_of(attempt.workers, survivors)
+    )
 
 
 def with_lineage(layout: Layout) -> pa.Schema:
@@ -39,16 +43,32 @@ def with_lineage(layout: Layout) -> pa.Schema:
     return pa.schema([*layout.definition.schema, *layout.lineage])
 
 
-def stored_rows(attempt: Attempt, places: Places) -> Iterator[pl.DataFrame]:
-    return read_selections(selections_of(places), attempt.layout.definition.schema)
-
-
-def write_feed(attempt: Attempt, edit: Edit, **changes: Iterable[pl.DataFrame]) -> None:
-    """Write change files, if the table wants them. The keywords are change types."""
+def feed_stored_rows(attempt: Attempt, edit: Edit, kind: str, places: Places) -> None:
+    """Write change files, if the table wants them."""
     if attempt.layout.wants_feed:
-        labelled = (
-            frame.with_columns(pl.lit(kind).alias(CHANGE_TYPE))
-            for kind, frames in changes.items()
-            for frame in frames
+        schema, shares = attempt.layout.definition.schema, shares_of(attempt.workers, selections_of(places))
+        edit.feed += attempt.staged(
+            lambda share: as_changes(kind, read_selections(share, schema)), shares, feed=True
         )
-        edit.feed += attempt.stage(labelled, feed=True)
+
+
+def feed_new_rows(attempt: Attempt, edit: Edit, kind: str, files: Sequence[NewFile]) -> None:
+    if attempt.layout.wants_feed:
+        store, schema = attempt.store, attempt.layout.definition.schema
+        shares = attempt.workers.shares(files, lambda file: file.size)
+        edit.feed += attempt.staged(
+            lambda share: as_changes(kind, read_back(store, share, schema)), shares, feed=True
+        )
+
+
+def as_changes(kind: str, frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
+    return (frame.with_columns(pl.lit(kind).alias(CHANGE_TYPE)) for frame in frames)
+
+
+def read_back(store: Store, files: Iterable[NewFile], schema: pa.Schema) -> Iterator[pl.DataFrame]:
+    for file in files:
+        constants = {
+            identity(field): file.partition[field.name] for field in schema if field.name in file.partition
+        }
+        for block in parquet_blocks(store, file.path, schema, constants, size=file.size):
+            yield pl.DataFrame(block.read())

@@ -1,9 +1,9 @@
 """The rows that a user hands in, in whichever form, as a schema and a stream."""
 
 import sys
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, Self, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import polars as pl
 import pyarrow as pa
@@ -11,10 +11,16 @@ import pyarrow as pa
 from dagster_lake.model.errors import InputError, SchemaError
 from dagster_lake.model.schema import check_names, column, map_fields
 from dagster_lake.model.types import storable
+from dagster_lake.model.workers import Result, Workers
+from dagster_lake.storage.parallel import THREADS
 from dagster_lake.storage.parquet_writer import ROW_GROUP_ROWS
 
+if TYPE_CHECKING:
+    from dagster_lake.table.expectations import Gate
+    from dagster_lake.table.keyed_write import KeyedSource
+
 Frame = Any
-"""A Polars frame, lazy or not, an Arrow table, batch or stream, or a pandas frame."""
+"""A Polars frame, lazy or not, an Arrow table, batch or stream, or a pandas or Spark frame."""
 
 Batch: TypeAlias = pl.DataFrame | pa.Table
 
@@ -25,9 +31,33 @@ class Rows:
     """As a table would store the columns. All are nullable."""
     batches: Iterator[Batch]
     """Can be consumed once."""
+    workers: Workers = THREADS
+    gate: "Gate | None" = None
+
+    def consumed(self, work: Callable[[Iterator[Batch]], Result]) -> Iterable[Result]:
+        """Give each worker's rows to `work`."""
+        return [work(self.batches)]
+
+    def through(self, gate: "Gate") -> "Rows":
+        def batches() -> Iterator[Batch]:
+            yield from gate.judged(self.batches, self.schema)
+            gate.finish()
+
+        return replace(self, batches=batches(), gate=gate)
+
+    def withheld(self) -> Sequence[pl.DataFrame]:
+        return self.gate.withheld if self.gate else ()
+
+    def keyed_source(self) -> "KeyedSource | None":
+        """For rows that are not in this process."""
+        return None
 
     @classmethod
-    def of(cls, frame: Frame) -> Self:
+    def of(cls, frame: Frame) -> "Rows":
+        if is_spark_frame(type(frame)):
+            from dagster_lake.table.spark.rows import SparkRows  # It imports Spark.
+
+            return SparkRows.of_spark(frame)
         if isinstance(frame, pl.DataFrame | pl.LazyFrame):
             frame = frame.with_columns(_exportable(frame.collect_schema()))
             held = pl.DataFrame(schema=frame.collect_schema()).to_arrow().schema
@@ -35,11 +65,20 @@ class Rows:
         else:
             reader = _arrow_reader(frame)
             held, batches = reader.schema, (pa.Table.from_batches([batch]) for batch in reader)
-        if not held.names:
-            raise SchemaError("the frame has no columns. To write no rows, give an empty frame with columns.")
-        return cls(
-            pa.schema(map_fields(table_schema(held), lambda field: field.with_nullable(True))), iter(batches)
-        )
+        return cls(frame_schema(held), iter(batches))
+
+
+def frame_schema(held: pa.Schema) -> pa.Schema:
+    if not held.names:
+        raise SchemaError("the frame has no columns. To write no rows, give an empty frame with columns.")
+    return pa.schema(map_fields(table_schema(held), lambda field: field.with_nullable(True)))
+
+
+def is_spark_frame(kind: Any) -> bool:
+    """Of a cluster's own session or of Spark Connect."""
+    return (
+        isinstance(kind, type) and kind.__name__ == "DataFrame" and kind.__module__.startswith("pyspark.sql.")
+    )
 
 
 def table_schema(schema: Any) -> pa.Schema:
@@ -86,7 +125,9 @@ def _arrow_reader(frame: Frame) -> pa.RecordBatchReader:
                 f"the pandas frame has no Arrow form ({error}). Give each column one type."
             ) from error
     if not hasattr(frame, "__arrow_c_stream__") or isinstance(frame, pl.Series | pa.ChunkedArray):
-        raise InputError(f"it cannot store a {type(frame).__name__}. Give a Polars, Arrow or pandas frame.")
+        raise InputError(
+            f"it cannot store a {type(frame).__name__}. Give a Polars, Arrow, pandas or Spark frame."
+        )
     if isinstance(frame, pa.RecordBatchReader):
         return frame
     return frame.to_reader() if isinstance(frame, pa.Table) else pa.RecordBatchReader.from_stream(frame)

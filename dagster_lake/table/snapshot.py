@@ -1,8 +1,10 @@
 """A table at one version."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
+from functools import partial
+from typing import Any
 
 import polars as pl
 import pyarrow as pa
@@ -12,9 +14,11 @@ from dagster_lake.model.format import NO_VERSION, TableState
 from dagster_lake.model.pruning import matching_slices
 from dagster_lake.model.reshape import relabel
 from dagster_lake.model.schema import listed, map_fields, plain, polars_schema, project
+from dagster_lake.model.slice import Slice
 from dagster_lake.table.access import Access
 from dagster_lake.table.holds import check_not_expired
 from dagster_lake.table.reading import RowMeter, Selection, lazy_frame, read_selections
+from dagster_lake.table.spark.cluster import on_spark, spark_session
 
 
 class Snapshot:
@@ -45,6 +49,14 @@ class Snapshot:
         """The rows, with the table's exact types."""
         return exact_batches(self.scan(), self.schema).read_all()
 
+    def to_spark(self, session: Any = None) -> Any:
+        """The rows as a Spark frame, on the given session or the active one."""
+        from dagster_lake.table.feeds import snapshot_feed
+
+        with concerning(self._uri):
+            feed = snapshot_feed(self._uri, self._state, None, self._partitions, None)
+            return on_spark(session or spark_session(None), feed, "upserts", self._meter)
+
     def files(self) -> pl.DataFrame:
         """One row a data file: `path`, `size` in bytes, `rows`, and the `dead_rows` among them."""
         with concerning(self._uri):
@@ -55,11 +67,14 @@ class Snapshot:
 
 
 def scan_state(uri: str, state: TableState, meter: RowMeter | None = None) -> pl.LazyFrame:
-    schema = state.definition.schema
+    return scan_slices(uri, state.definition.schema, partial(matching_slices, state), meter)
 
+
+def scan_slices(
+    uri: str, schema: pa.Schema, matching: Callable[[pl.Expr | None], Sequence[Slice]], meter: RowMeter | None
+) -> pl.LazyFrame:
     def produce(names: list[str], predicate: pl.Expr | None) -> Iterator[pl.DataFrame]:
-        selections = map(Selection, matching_slices(state, predicate))
-        return read_selections(selections, project(schema, names), meter=meter)
+        return read_selections(map(Selection, matching(predicate)), project(schema, names), meter=meter)
 
     return lazy_frame(uri, polars_schema(schema), produce)
 

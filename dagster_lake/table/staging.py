@@ -1,6 +1,7 @@
 """Write a stream of rows into data files that no commit names yet."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from uuid import UUID, uuid4
 
@@ -10,6 +11,7 @@ import pyarrow as pa
 from dagster_lake.model.commit import NewFile
 from dagster_lake.model.format import Layout
 from dagster_lake.model.schema import CHANGE_TYPE
+from dagster_lake.model.workers import Item, Workers
 from dagster_lake.storage.best_effort import LEFT_BEHIND, best_effort
 from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.parquet_writer import ROW_GROUP_ROWS, ParquetFileWriter
@@ -48,6 +50,19 @@ def stage(
     except BaseException:
         staging.abandon()
         raise
+
+
+def stage_each(
+    workers: Workers,
+    store: Store,
+    layout: Layout,
+    read: Callable[[Item], Iterable[pl.DataFrame]],
+    items: Sequence[Item],
+    *,
+    feed: bool = False,
+) -> list[NewFile]:
+    parts = workers.map(lambda item: stage(store, layout, read(item), feed=feed), items)
+    return [file for files in parts for file in files]
 
 
 class _Staging:
@@ -168,3 +183,12 @@ def discard(store: Store, paths: Iterable[str]) -> None:
     """Delete files that no commit names."""
     with best_effort(LEFT_BEHIND):
         store.delete(paths)
+
+
+@contextmanager
+def discarded_on_error(store: Store, paths: Iterable[str]) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        discard(store, paths)
+        raise

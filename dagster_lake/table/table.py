@@ -15,6 +15,7 @@ from dagster_lake.model.errors import InputError, VersionNotFoundError, concerni
 from dagster_lake.model.format import NO_VERSION
 from dagster_lake.model.predicate import Where
 from dagster_lake.model.schema import listed, plain
+from dagster_lake.storage.parallel import THREADS
 from dagster_lake.table import alter
 from dagster_lake.table.access import Access
 from dagster_lake.table.changes import Changes
@@ -36,6 +37,7 @@ from dagster_lake.table.restore import restore
 from dagster_lake.table.rows import Frame, Rows, table_schema
 from dagster_lake.table.schema_fit import SchemaMode
 from dagster_lake.table.snapshot import Snapshot, resolve_state, version_number
+from dagster_lake.table.spark.cluster import Cluster
 from dagster_lake.table.tombstones import DEFAULT_RETENTION
 
 _Arguments = ParamSpec("_Arguments")
@@ -199,7 +201,7 @@ class Table:
             insert_only=insert_only,
             delete_missing=delete_missing,
         )
-        return commit(self._access, Merge(self._access.name, Rows.of(rows), rule, schema_mode))
+        return commit(self._access, Merge(Rows.of(rows), rule, schema_mode))
 
     @_named_in_errors
     def merge_history(
@@ -222,7 +224,7 @@ class Table:
         rule = HistoryRule(
             names_of(on), sequence_by, delete_when, names_of(track_columns), tombstone_retention
         )
-        return commit(self._access, HistoryMerge(self._access.name, Rows.of(rows), rule, schema_mode))
+        return commit(self._access, HistoryMerge(Rows.of(rows), rule, schema_mode))
 
     @_named_in_errors
     def delete(self, where: Where) -> WriteResult:
@@ -285,6 +287,7 @@ class Table:
         cluster_by: str | Sequence[str] | None = None,
         bloom_filters: str | Sequence[str] | None = None,
         target_size: int | None = None,
+        key_index: bool | None = None,
     ) -> WriteResult:
         """Change how new files are laid out, where the format allows. None keeps a setting.
 
@@ -292,8 +295,9 @@ class Table:
             cluster_by: The columns by which `compact` arranges new rows.
             bloom_filters: The columns that get a Parquet bloom filter.
             target_size: The size in bytes that writes and compactions aim at.
+            key_index: Whether to keep an index of the primary key, for merges of few keys that have no order.
         """
-        files = FileOptions(names_of(cluster_by), names_of(bloom_filters), target_size)
+        files = FileOptions(names_of(cluster_by), names_of(bloom_filters), target_size, key_index)
         declared = Declaration(partition_by=names_of(partition_by), sort_by=names_of(sort_by), files=files)
         return self._alter(lambda table: declared.over(table, replaces_rows=False))
 
@@ -381,6 +385,7 @@ class Table:
         sort_by: str | Sequence[str] | None = None,
         minor: bool = False,
         max_bytes: int | None = None,
+        spark: Any = None,
     ) -> CompactionResult:
         """Pack small files and files with many dead rows, and cluster new ones if the table has `cluster_by`.
 
@@ -392,9 +397,11 @@ class Table:
             sort_by: Sort each partition by these columns, each of which may end in " desc".
             minor: Only fold Iceberg's delete files together, and Hudi's log files into their base files.
             max_bytes: Rewrite files of no more than this size in all.
+            spark: A Spark session whose executors are to do the work.
         """
         orders = names_of(zorder_by), names_of(sort_by)
-        return compact(self._access, CompactionRule(target_size, where, *orders, purge, minor, max_bytes))
+        rule = CompactionRule(target_size, where, *orders, purge, minor, max_bytes)
+        return compact(self._access, rule, THREADS if spark is None else Cluster(spark))
 
     @_named_in_errors
     def expire(

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 
 import polars as pl
+import pyarrow as pa
 
+from dagster_lake.model.commit import Records
 from dagster_lake.model.schema import column, columns, identity, polars_schema, project
-from dagster_lake.table.commit_loop import Attempt
+from dagster_lake.storage.store import Store
 from dagster_lake.table.key_hashes import HASH, key_hashes
 from dagster_lake.table.state_files import STATE, digest, read_state
 
@@ -17,13 +19,18 @@ _SEQUENCE, _DELETED_AT = "_lake_sequence", "_lake_deleted_at"
 
 class Tombstones:
     def __init__(
-        self, attempt: Attempt, key: Sequence[str], sequence: str, retention: timedelta, *, start_empty: bool
+        self,
+        store: Store,
+        records: Records,
+        schema: pa.Schema,
+        key: Sequence[str],
+        sequence: str,
+        retention: timedelta,
     ) -> None:
-        self._attempt = attempt
         self._key = key
         self._sequence = column(sequence)
         self._now = datetime.now(UTC)
-        schema = project(attempt.layout.definition.schema, [*sorted(key), sequence])
+        schema = project(schema, [*sorted(key), sequence])
         self._record = f"{STATE}tombstones/{digest(repr([identity(field) for field in schema])):016x}"
         kinds = {
             **dict.fromkeys(HASH, pl.UInt64()),
@@ -31,12 +38,8 @@ class Tombstones:
             _DELETED_AT: pl.Datetime("us", "UTC"),
         }
         self._known = pl.DataFrame(schema=kinds)
-        if (
-            attempt.base
-            and not start_empty
-            and (number := attempt.base.records.get(self._record)) is not None
-        ):
-            stored = read_state(attempt.store, number).cast(pl.Schema(kinds))
+        if (number := records.get(self._record)) is not None:
+            stored = read_state(store, number).cast(pl.Schema(kinds))
             self._known = stored.filter(pl.col(_DELETED_AT) > self._now - retention)
 
     def outrank(self, events: pl.DataFrame) -> pl.Series:
@@ -49,16 +52,14 @@ class Tombstones:
             .to_series()
         )
 
-    def remember(self, deletes: pl.DataFrame) -> dict[str, int | None]:
-        """The record to commit, if these deletes are news."""
+    def news(self, deletes: pl.DataFrame) -> pl.DataFrame | None:
         if deletes.is_empty():
-            return {}
+            return None
         news = self._beside_known(deletes).remove(pl.col("own") <= pl.col(_SEQUENCE))
-        if news.is_empty():
-            return {}
-        fresh = news.select(*HASH, pl.col("own").alias(_SEQUENCE), pl.lit(self._now).alias(_DELETED_AT))
-        kept = self._known.join(fresh, on=HASH, how="anti")
-        return {self._record: self._attempt.write_state(pl.concat([kept, fresh]))}
+        return news.select(*HASH, pl.col("own").alias(_SEQUENCE), pl.lit(self._now).alias(_DELETED_AT))
+
+    def after(self, news: pl.DataFrame) -> tuple[str, pl.DataFrame]:
+        return self._record, pl.concat([self._known.join(news, on=HASH, how="anti"), news])
 
     def _beside_known(self, events: pl.DataFrame) -> pl.DataFrame:
         hashes = key_hashes(events.select(columns(sorted(self._key))))

@@ -19,7 +19,7 @@ from dagster_lake.table.feeds import CommitRange, narrowed
 from dagster_lake.table.inserts import Append, ReplaceWhere
 from dagster_lake.table.patch import Patch
 from dagster_lake.table.refresh import NOTHING_NEW, NoRows, Outcome, RefreshKind, commit_refresh
-from dagster_lake.table.rows import Frame, Rows
+from dagster_lake.table.rows import Frame, Rows, is_spark_frame
 from dagster_lake.table.schema_fit import SchemaMode
 from dagster_lake.table.scope import for_each
 from dagster_lake.table.snapshot import scan_state
@@ -135,6 +135,8 @@ class ViewRefresh:
         return Outcome(WriteResult(self._cursors.base.version, False), "unchanged", decision.reason)
 
     def _analyse(self) -> Operator:
+        if is_spark_frame(type(self._result)):
+            raise NotIncrementalError("it runs on Spark")
         if any(source.meter.was_used for source in self._sources.values()):
             raise NotIncrementalError("its function collects an input")
         if (query := query_of(self._result)) is None or query.source not in self._sources:
@@ -230,7 +232,7 @@ class ViewRefresh:
         stored = scan_state(self._target.name, base)
         stored = stored.filter(scope.condition(base.definition.schema)) if scope else stored
         old, new = view_changes(self._plan, run, stored)
-        patch = Patch(self._target.name, self._gate.passed(old), self._gate.checked_frame(new), scope)
+        patch = Patch(self._gate.passed(old), self._gate.checked_frame(new), scope)
         return self._commit(patch, run.new_states, decision)
 
     def _rebuild(self, reason: str) -> Outcome:
@@ -251,7 +253,10 @@ class ViewRefresh:
             source = self._sources[name]
             state = pending[name].until if name in pending else source.state
             rows = narrowed(
-                scan_state(source.access.name, state, source.meter), state, None, source.condition
+                scan_state(source.access.name, state, source.meter),
+                state.definition.schema,
+                None,
+                source.condition,
             )
             scans[name] = widened(self._schemas[name], used, rows)
         return scans

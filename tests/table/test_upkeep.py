@@ -264,3 +264,16 @@ def test_records_outlast_an_expiry_that_is_repeated(make_table, format):
     open_table(table.uri).expire(timedelta(0), keep_last=2, force=True)
     assert open_table(table.uri).properties == few
     assert not open_table(table.uri).merge(rows, sequence_by="at").committed
+
+
+def test_a_compaction_that_many_appends_overtake_doubles_no_row(make_table):
+    table = make_table(pl.DataFrame({"id": [0]}))
+    table.append(pl.DataFrame({"id": [1]}))
+
+    def append_many():  # Enough for Iceberg to merge the manifests that the compaction read.
+        for id in range(2, 10):
+            open_table(table.uri).append(pl.DataFrame({"id": [id]}))
+
+    with before_publish(table, append_many):
+        assert table.compact().files_removed == 2
+    assert table.scan().collect()["id"].sort().to_list() == list(range(10))

@@ -17,6 +17,7 @@ from dagster_lake.model.commit import Commit, CommitFiles, Edit, Note
 from dagster_lake.model.definition import Definition
 from dagster_lake.model.errors import MissingFileError, VersionNotFoundError
 from dagster_lake.model.format import Layout, Retention, TableState
+from dagster_lake.model.workers import Workers
 from dagster_lake.storage.store import Store
 
 
@@ -76,7 +77,9 @@ class DeltaFormat(LocatedFormat):
     def layout(self, base: TableState | None, wanted: Definition, *, keeps_files: bool) -> Layout:
         return delta_layout(delta_state(base) if base else None, wanted, keeps_files=keeps_files)
 
-    def publish(self, base: TableState | None, layout: Layout, edit: Edit, note: Note) -> int | None:
+    def publish(
+        self, base: TableState | None, layout: Layout, edit: Edit, note: Note, workers: Workers
+    ) -> int | None:
         assert isinstance(layout, DeltaLayout)
         return publish(self._log, delta_state(base) if base else None, layout, edit, note)
 

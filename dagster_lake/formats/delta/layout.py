@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from uuid import UUID
 
 import pyarrow as pa
@@ -109,7 +109,7 @@ def delta_layout(base: DeltaState | None, wanted: Definition, *, keeps_files: bo
             target_size=byte_size(metadata.configuration.get("delta.targetFileSize")) or TARGET_FILE_SIZE,
         ),
         is_clustered_elsewhere=bool(clustering),
-        rules=cache(partial(row_rules, definition)),
+        rules=partial(row_rules, definition),
         append_only=metadata.is_on("appendOnly"),
         wants_feed=metadata.is_on("changeDataFeed"),
         lineage=lineage,

@@ -34,8 +34,6 @@ from dagster_lake.model.schema import polars_schema
 from dagster_lake.storage.parquet_writer import ROW_GROUP_ROWS, ParquetFileWriter, Sink
 from dagster_lake.storage.store import Store
 
-_TOKEN = "0-0-0"
-
 
 @dataclass(frozen=True)
 class Written:
@@ -46,12 +44,13 @@ class Written:
 class FileWriter:
     """Rows come with the meta columns that they keep. A null there marks a row as new."""
 
-    def __init__(self, store: Store, layout: HudiLayout, pending: Pending) -> None:
+    def __init__(self, store: Store, layout: HudiLayout, pending: Pending, task: int, try_: int) -> None:
         self._store = store
         self._layout = layout
         self._time = pending.time
         self._pending = pending
-        self._numbers = count()
+        self._numbers = count(task << 20)
+        self._token = f"{task}-0-{try_}"
         self.schema = with_meta_fields(layout.definition.schema)
 
     def mark_partition(self, partition: str) -> None:
@@ -72,7 +71,7 @@ class FileWriter:
         if first is None and group is None:
             return None
         file_id = home.file_id if isinstance(home, FileGroup) else f"{home.path.rpartition('/')[2]}-0"
-        name = f"{file_id}_{_TOKEN}_{self._time}.parquet"
+        name = f"{file_id}_{self._token}_{self._time}.parquet"
         upload = self._pending.create(path := in_partition(partition, name))
         facts = self._write(upload, partition, name, chain([] if first is None else [first], frames))
         stat = self._stat(path, partition, file_id, upload.size, facts.rows, counts)
@@ -89,7 +88,7 @@ class FileWriter:
             Header.INSTANT: self._time,
             Header.SCHEMA: avro_schema(self.schema, self._layout.config.text(NAME)),
         }
-        name = f".{group.file_id}_{self._time}.log.1_{_TOKEN}"
+        name = f".{group.file_id}_{self._time}.log.1_{self._token}"
         path = in_partition(group.partition, name)
         content = b""
         if rows.height:

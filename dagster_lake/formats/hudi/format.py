@@ -23,6 +23,7 @@ from dagster_lake.model.commit import Commit, CommitFiles, Edit, Note, Unfinishe
 from dagster_lake.model.definition import Definition
 from dagster_lake.model.errors import GapError, MissingFileError, VersionNotFoundError
 from dagster_lake.model.format import NO_VERSION, Layout, Retention, TableState
+from dagster_lake.model.workers import Workers
 from dagster_lake.storage.store import Store
 
 _KEPT_FOOTERS = 10_000
@@ -98,9 +99,13 @@ class HudiFormat(LocatedFormat):
         name = self.store.uri.rpartition("/")[2]
         return hudi_layout(hudi_state(base) if base else None, name, wanted, keeps_files=keeps_files)
 
-    def publish(self, base: TableState | None, layout: Layout, edit: Edit, note: Note) -> int | None:
+    def publish(
+        self, base: TableState | None, layout: Layout, edit: Edit, note: Note, workers: Workers
+    ) -> int | None:
         assert isinstance(layout, HudiLayout)
-        publication = Publication(self._history, hudi_state(base) if base else None, layout, edit, note)
+        publication = Publication(
+            self._history, hudi_state(base) if base else None, layout, edit, note, workers
+        )
         version = publication.run(keeps_lock=self._beaten == note.id)
         if version is None and publication.has_written:
             self._beaten = note.id

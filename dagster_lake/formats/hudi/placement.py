@@ -1,9 +1,10 @@
 """Move drafted rows into file groups. A key stays in its group, where other writers look for it."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
+from operator import methodcaller
 
 import polars as pl
 import pyarrow as pa
@@ -21,6 +22,7 @@ from dagster_lake.model.commit import NewFile
 from dagster_lake.model.errors import UnsupportedError
 from dagster_lake.model.schema import polars_schema, project
 from dagster_lake.model.slice import Slice
+from dagster_lake.model.workers import Workers
 from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.parquet_reader import parquet_blocks
 from dagster_lake.storage.store import Store
@@ -44,6 +46,39 @@ class Change:
     rows: list[pl.DataFrame] = field(default_factory=list)
 
 
+Job = Callable[["Placement"], list[Written | None]]
+
+
+def placing_jobs(
+    layout: HudiLayout,
+    workers: Workers,
+    drafts: Sequence[NewFile],
+    changes: Sequence[Change],
+    others: Sequence[HudiSlice],
+) -> Iterator[Job]:
+    """One for each partition, since a row must meet the keys that died there. Several if none did."""
+    partitions: dict[str, tuple[list[NewFile], list[Change], list[HudiSlice]]] = defaultdict(
+        lambda: ([], [], [])
+    )
+    for draft in drafts:
+        partitions[partition_path(layout.config, draft.partition)][0].append(draft)
+    for change in changes:
+        partitions[change.slice.group.partition][1].append(change)
+    for piece in others:
+        if piece.group.partition in partitions:
+            partitions[piece.group.partition][2].append(piece)
+    for partition, (new, changed, staying) in partitions.items():
+        has_homes = (
+            changed
+            or layout.small_file_limit
+            or any(log.has_deletes for each in staying for log in each.group.logs)
+        )
+        for share in [new] if has_homes else workers.shares(new, lambda draft: draft.size):
+            yield methodcaller(
+                "place", partition, list(share), changed, staying if has_homes else staying[:1]
+            )
+
+
 class Placement:
     def __init__(
         self, store: Store, layout: HudiLayout, writer: FileWriter, *, keeps_commit_times: bool
@@ -55,37 +90,22 @@ class Placement:
         self._ordering = list(layout.config.ordering_fields)
         self._empty = pl.DataFrame(schema=polars_schema(writer.schema))
 
-    def repack(self, slices: Sequence[Slice], drafts: Sequence[NewFile], *, in_place: bool) -> list[Written]:
+    def repack(
+        self, slices: Sequence[Slice], drafts: Sequence[NewFile], *, in_place: bool
+    ) -> list[Written | None]:
         group = hudi_slice(slices[0]).group
         parts: list[tuple[FileGroup | NewFile, Sequence[NewFile]]] = (
             [(group, drafts)] if in_place else [(draft, [draft]) for draft in drafts]
         )
-        written = (
+        return [
             self._writer.base_file(group.partition, home, chain(*map(self._drafted, part)))
             for home, part in parts
-        )
-        return [each for each in written if each]
+        ]
 
     def place(
-        self, drafts: Sequence[NewFile], changes: Sequence[Change], others: Sequence[HudiSlice]
-    ) -> list[Written]:
-        """`others` are the slices that stay, and that the edit did not touch."""
-        partitions: dict[str, tuple[list[NewFile], list[Change], list[HudiSlice]]] = defaultdict(
-            lambda: ([], [], [])
-        )
-        for draft in drafts:
-            partitions[partition_path(self._layout.config, draft.partition)][0].append(draft)
-        for change in changes:
-            partitions[change.slice.group.partition][1].append(change)
-        for piece in others:
-            if piece.group.partition in partitions:
-                partitions[piece.group.partition][2].append(piece)
-        placed = ordered_map(lambda item: self._place_in(item[0], *item[1]), partitions.items())
-        return [each for written in placed for each in written if each]
-
-    def _place_in(
         self, partition: str, drafts: list[NewFile], changes: list[Change], others: list[HudiSlice]
     ) -> list[Written | None]:
+        """`others` are the partition's slices that stay, and that the edit did not touch."""
         if not changes and not others:
             self._writer.mark_partition(partition)
         list(ordered_map(self._find_killed, changes))

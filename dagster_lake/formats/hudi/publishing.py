@@ -1,6 +1,8 @@
 """Turn an edit into an instant on the timeline."""
 
-from collections.abc import Sequence
+import secrets
+from collections.abc import Iterable, Sequence
+from operator import methodcaller
 
 from dagster_lake.formats.hudi.actions import Action, action_of, planned_groups
 from dagster_lake.formats.hudi.config import CONFIG, TABLE_ID, TYPE, read_config, replace_file
@@ -12,7 +14,7 @@ from dagster_lake.formats.hudi.history import History
 from dagster_lake.formats.hudi.instants import CLUSTERING, COMPACTION, REPLACE_COMMIT, Instant
 from dagster_lake.formats.hudi.layout import HudiLayout
 from dagster_lake.formats.hudi.lock import TableLock
-from dagster_lake.formats.hudi.placement import Change, Placement
+from dagster_lake.formats.hudi.placement import Change, Job, Placement, placing_jobs
 from dagster_lake.formats.hudi.rollback import our_heartbeats, roll_back_under_lock
 from dagster_lake.formats.hudi.slices import hudi_slice
 from dagster_lake.formats.hudi.state import HudiState
@@ -21,7 +23,7 @@ from dagster_lake.formats.hudi.transitions import Pending, announced, complete_w
 from dagster_lake.model.commit import Edit, Note, Operation
 from dagster_lake.model.errors import ConflictError, MissingFileError
 from dagster_lake.model.format import NO_VERSION
-from dagster_lake.storage.parallel import ordered_map
+from dagster_lake.model.workers import Workers
 
 _FEW_RECORDS = 16
 _QUICK_BYTES = 16 * 2**20
@@ -30,7 +32,13 @@ _QUICK_BYTES = 16 * 2**20
 
 class Publication:
     def __init__(
-        self, history: History, base: HudiState | None, layout: HudiLayout, edit: Edit, note: Note
+        self,
+        history: History,
+        base: HudiState | None,
+        layout: HudiLayout,
+        edit: Edit,
+        note: Note,
+        workers: Workers,
     ) -> None:
         self._history = history
         self._store = history.store
@@ -38,6 +46,7 @@ class Publication:
         self._layout = layout
         self._edit = edit
         self._note = note
+        self._workers = workers
         self.has_written = False
 
     def run(self, *, keeps_lock: bool) -> int | None:
@@ -94,15 +103,35 @@ class Publication:
         return timeline if is_same and timeline.version == base.version else None
 
     def _write(self, action: Action, pending: Pending) -> list[Written]:
-        edit, writer = self._edit, FileWriter(self._store, self._layout, pending)
-        placement = Placement(
-            self._store, self._layout, writer, keeps_commit_times=edit.operation is Operation.COMPACT
-        )
-        if edit.repacked:
-            parts = ordered_map(
-                lambda pair: placement.repack(*pair, in_place=action.name == COMPACTION), edit.repacked
+        store, layout, is_remote = self._store, self._layout, self._workers.is_remote
+        is_compaction = self._edit.operation is Operation.COMPACT
+
+        def run(numbered: tuple[int, Job]) -> list[Written | None]:
+            # Two tries of one task must not write to one name.
+            writer = FileWriter(
+                store, layout, pending, numbered[0], secrets.randbelow(2**30) if is_remote else 0
             )
-            return [each for part in parts for each in part]
+            return numbered[1](Placement(store, layout, writer, keeps_commit_times=is_compaction))
+
+        try:
+            written = [
+                each
+                for part in self._workers.map(run, list(enumerate(self._jobs(action))))
+                for each in part
+                if each
+            ]
+        finally:
+            pending.files += pending.marked() if is_remote else []
+        if is_remote:  # Other engines list the folder, and would take a lost try's files for the commit's.
+            store.delete(set(pending.files) - {each.stat["path"] for each in written})
+        return written
+
+    def _jobs(self, action: Action) -> Iterable[Job]:
+        edit = self._edit
+        if edit.repacked:
+            return [
+                methodcaller("repack", *pair, in_place=action.name == COMPACTION) for pair in edit.repacked
+            ]
         replaced = {group.key for group in action.replaced}
         changes = [
             Change(hudi_slice(piece), dead, may_log)
@@ -112,9 +141,8 @@ class Publication:
         ]
         taken = replaced | {change.slice.group.key for change in changes}
         staying = [] if self._base is None or action.replaced else self._base.slices()
-        return placement.place(
-            edit.added, changes, [each for each in map(hudi_slice, staying) if each.group.key not in taken]
-        )
+        others = [each for each in map(hudi_slice, staying) if each.group.key not in taken]
+        return placing_jobs(self._layout, self._workers, edit.added, changes, others)
 
     def _overtaken_plans(
         self, timeline: Timeline, action: Action, pending: Pending, written: Sequence[Written]

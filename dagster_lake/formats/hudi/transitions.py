@@ -12,13 +12,13 @@ from dagster_lake.formats.hudi.lock import beating
 from dagster_lake.formats.hudi.timeline import Timeline
 from dagster_lake.model.stored import StoredRecord
 from dagster_lake.storage.best_effort import LEFT_BEHIND, best_effort
-from dagster_lake.storage.store import Store, Upload
+from dagster_lake.storage.store import Folder, Store, Upload
 
 MARKERS, HEARTBEATS = f"{META}/.temp", f"{META}/.heartbeat"
 OUR_HEARTBEAT = b"dagster-lake"
 """Hudi's own are empty."""
 
-_CLAIMS = "_lake/claims"
+_CLAIMS, _MARKER = "_lake/claims", ".marker.CREATE"
 
 
 class _Claim(StoredRecord):
@@ -44,8 +44,19 @@ class Pending:
     def create(self, path: str) -> Upload:
         """Hudi's own rollback finds a dead writer's files by their markers."""
         self.files.append(path)
-        self.store.create(f"{MARKERS}/{self.time}/{path}.marker.CREATE").close()
+        self.store.create(f"{MARKERS}/{self.time}/{path}{_MARKER}").close()
         return self.store.create(path)
+
+    def marked(self) -> list[str]:
+        """The files that any process has begun."""
+        root = f"{MARKERS}/{self.time}/"
+
+        def enters(parent: Folder, name: str) -> bool:
+            path = f"{parent.child(name)}/"
+            return root.startswith(path) or path.startswith(root)
+
+        paths = (folder.child(entry.name) for folder in self.store.walk(enters) for entry in folder.files)
+        return [path.removeprefix(root).removesuffix(_MARKER) for path in paths if path.startswith(root)]
 
 
 @contextmanager

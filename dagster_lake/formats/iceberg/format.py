@@ -29,6 +29,7 @@ from dagster_lake.model.errors import (
     VersionNotFoundError,
 )
 from dagster_lake.model.format import NO_VERSION, Layout, Retention, TableState
+from dagster_lake.model.workers import Workers
 from dagster_lake.storage.store import Store
 
 _SWAP_TRIES = 20
@@ -151,7 +152,9 @@ class IcebergFormat(LocatedFormat):
         self._pointer.check_writable(metadata)
         return iceberg_layout(metadata, is_changed=metadata is not before)
 
-    def publish(self, base: TableState | None, layout: Layout, edit: Edit, note: Note) -> int | None:
+    def publish(
+        self, base: TableState | None, layout: Layout, edit: Edit, note: Note, workers: Workers
+    ) -> int | None:
         assert isinstance(layout, IcebergLayout)
         old = iceberg_state(base).metadata if base else None
         if edit.operation is Operation.CREATE:

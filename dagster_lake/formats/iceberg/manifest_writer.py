@@ -57,6 +57,7 @@ class ManifestWriter:
                 groups[entry.content != DATA, entry.spec_id].append(
                     (DELETED if entry.id in gone else EXISTING, entry)
                 )
+        assert gone <= {entry.id for entries in groups.values() for _, entry in entries}
         for entry in added:
             groups[entry.content != DATA, entry.spec_id].append((ADDED, entry))
         rewritten = {each["manifest_path"] for each in stale}

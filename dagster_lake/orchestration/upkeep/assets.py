@@ -1,6 +1,5 @@
 """Compaction and expiry as assets."""
 
-import logging
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -10,7 +9,7 @@ from dagster_lake.model.errors import UnsupportedError, concerning
 from dagster_lake.orchestration.progress import reporting_progress
 from dagster_lake.orchestration.reporting import VERSION, count
 from dagster_lake.orchestration.step import Step
-from dagster_lake.orchestration.upkeep.policy import KeptTable, Policy
+from dagster_lake.orchestration.upkeep.policy import KeptTable
 from dagster_lake.table.compaction import compact
 from dagster_lake.table.expiry import lapse_warning
 from dagster_lake.table.orphans import stored_files
@@ -20,7 +19,7 @@ UPKEEP = "lake/upkeep"
 """The tag of upkeep assets."""
 COMPACTION, EXPIRY = "compaction", "expiry"
 
-_Work = Callable[[Table, Policy, logging.Logger], dict[str, Any]]
+_Work = Callable[[Table, KeptTable, dg.AssetExecutionContext], dict[str, Any]]
 
 
 def upkeep_assets(kept: KeptTable, group: str) -> list[dg.AssetsDefinition]:
@@ -32,9 +31,9 @@ def upkeep_assets(kept: KeptTable, group: str) -> list[dg.AssetsDefinition]:
     ]
 
 
-def _compact(table: Table, policy: Policy, log: logging.Logger) -> dict[str, Any]:
+def _compact(table: Table, kept: KeptTable, context: dg.AssetExecutionContext) -> dict[str, Any]:
     before = table.snapshot().files()["size"].to_list()
-    result = compact(table._access, policy.compaction)
+    result = compact(table._access, kept.policy.compaction, kept.workers(context.resources))
     counts = ("files_removed", "files_added", "bytes_removed", "bytes_added", "masks_folded", "files_left")
     return {
         VERSION: str(result.version),
@@ -43,7 +42,8 @@ def _compact(table: Table, policy: Policy, log: logging.Logger) -> dict[str, Any
     }
 
 
-def _expire(table: Table, policy: Policy, log: logging.Logger) -> dict[str, Any]:
+def _expire(table: Table, kept: KeptTable, context: dg.AssetExecutionContext) -> dict[str, Any]:
+    policy, log = kept.policy, context.log
     before = [entry.size for entry in stored_files(table._access)]
     result, orphans = table.expire(policy.older_than, policy.keep_last, force=policy.force), []
     if policy.orphans_older_than is not None:
@@ -92,6 +92,6 @@ def _asset(
             return dg.MaterializeResult(metadata={"lake/skipped": "There is no table yet."})
         progress = reporting_progress(Step(context.op_execution_context), f"The {suffix}", table._access)
         with progress, concerning(table._access.name):
-            return dg.MaterializeResult(metadata=work(table, kept.policy, context.log))
+            return dg.MaterializeResult(metadata=work(table, kept, context))
 
     return upkeep

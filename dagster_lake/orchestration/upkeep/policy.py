@@ -9,11 +9,15 @@ import dagster as dg
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from dagster_lake.model.errors import InputError, TableNotFoundError, concerning
+from dagster_lake.model.workers import Workers
+from dagster_lake.orchestration.locations import spark_remote
 from dagster_lake.orchestration.options import check_names
 from dagster_lake.orchestration.resource import AssetName, LakeResource, key_of
+from dagster_lake.storage.parallel import THREADS
 from dagster_lake.table.compaction_plan import CompactionRule
 from dagster_lake.table.declaration import names_of
 from dagster_lake.table.expiry import MINIMUM_AGE
+from dagster_lake.table.spark.cluster import Cluster, spark_session
 from dagster_lake.table.table import Table
 
 Settings = Mapping[str, Any]
@@ -27,6 +31,7 @@ class Policy(BaseModel):
     zorder_by: str | list[str] | None = None
     purge: bool = False
     max_bytes: int | None = Field(None, gt=0)
+    on_spark: bool = False
     older_than: timedelta = Field(timedelta(days=7), ge=timedelta(0))
     keep_last: int = Field(1, gt=0)
     orphans_older_than: timedelta | None = Field(timedelta(days=3), ge=timedelta(0))
@@ -72,12 +77,20 @@ class KeptTable:
         *prefix, last = self.spec.key.path
         return dg.AssetKey([*prefix, f"{last}_{suffix}"])
 
+    def workers(self, resources: object) -> Workers:
+        return (
+            Cluster(spark_session(spark_remote(self._lake(resources)))) if self.policy.on_spark else THREADS
+        )
+
     def open(self, resources: object) -> Table:
+        return self._lake(resources).table(self.spec if self.spec.metadata else self.spec.key)
+
+    def _lake(self, resources: object) -> LakeResource:
         if not isinstance(lake := getattr(resources, self.resource_key), LakeResource):
             raise InputError(
                 f"The resource {self.resource_key!r} is no LakeResource. Give its key as `resource_key`."
             )
-        return lake.table(self.spec if self.spec.metadata else self.spec.key)
+        return lake
 
     def open_if_any(self, resources: object) -> Table | None:
         try:
