@@ -1,7 +1,12 @@
-"""Seeded rows of 8 columns."""
+"""Seeded rows of 8 columns, and tables of them."""
+
+import os
+import shutil
 
 import numpy as np
 import polars as pl
+
+from dagster_lake import create_table, open_table
 
 ROWS_A_FILE = 1_000_000
 
@@ -41,3 +46,32 @@ def digest(rows):
 
 
 SCHEMA = rows_for(np.arange(1)).schema
+
+
+def built(folder, name, build):
+    """A table that is made once. Iceberg records its place, so it is made where it will be used."""
+    kept, uri = folder / f"{name}.kept", folder / name
+    if not kept.exists():
+        shutil.rmtree(uri, ignore_errors=True)
+        build(uri)
+        uri.rename(kept)
+    return reset(uri)
+
+
+def reset(uri):
+    shutil.rmtree(uri, ignore_errors=True)
+    shutil.copytree(f"{uri}.kept", uri, copy_function=os.link)
+    return uri
+
+
+def base_table(folder, format, total=10_000_000):
+    def build(uri):
+        table = create_table(uri, SCHEMA, format, "id")
+        for rows in parts(total):
+            table.append(rows)
+
+    return built(folder, f"{format}-{total}", build)
+
+
+def digest_at(uri):
+    return digest(open_table(uri).scan().select(SCHEMA.names()))

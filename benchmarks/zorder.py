@@ -11,7 +11,7 @@ from dagster_lake.model.pruning import matching_slices
 COLUMNS = ["customer", "price"]
 
 
-def main():
+def zorder(_):
     for format in ("delta", "iceberg", "hudi"):
         with tempfile.TemporaryDirectory() as folder:
             table = create_table(folder, SCHEMA, format, "id")
@@ -28,5 +28,4 @@ def main():
                 print(f"{format:8} {name:9} of {files} files skips {mean:.0%}, and at least {least:.0%}")
 
 
-if __name__ == "__main__":
-    main()
+CASES = [zorder]

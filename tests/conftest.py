@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, settings
 from upath import UPath
 
 from dagster_lake import create_table
-from dagster_lake.table import removal
+from dagster_lake.table import removal, scanning
 from tests import services
 from tests.checks import IS_COMPLETE_RUN
 from tests.orchestration.harness import Pipeline
@@ -38,7 +38,8 @@ def format(request):
 
 @pytest.fixture(params=["merge_on_read", "copy_on_write"])
 def row_updates(request, monkeypatch):
-    """Both ways to change a row. Files of any size get masks, so that tiny tables take that path too."""
+    """Both ways to change a row. Tiny tables get masks and Polars' reader here, as large ones do."""
+    monkeypatch.setattr(scanning, "FEWEST_ROWS", 0)
     monkeypatch.setattr(removal, "SMALL_FILE_ROWS", 0)
     return request.param
 

@@ -5,6 +5,10 @@ from typing import Any
 
 import polars as pl
 
+_LONGEST_LIST = 100_000
+_TESTS = {"Eq", "NotEq", "Lt", "LtEq", "Gt", "GtEq", "And", "Or", "LogicalAnd", "LogicalOr"}
+_TESTS |= {"IsIn", "IsBetween", "IsNull", "IsNotNull", "Not"}
+
 
 def is_row_wise(expression: pl.Expr, schema: pl.Schema) -> bool:
     """Whether it gives one value a row, from that row alone. A literal counts."""
@@ -57,3 +61,31 @@ def is_repeatable(expression: pl.Expr) -> bool:
     return not has_node(
         expression, "AnonymousFunction", "AnonymousAgg", "FfiPlugin", "Random", "Sample", "SubPlan"
     )
+
+
+def is_plain_test(expression: pl.Expr, schema: pl.Schema) -> bool:
+    """Whether it only compares constants and columns with a plain order, and so cannot fail on a row."""
+    node = parse_node(expression)
+    if "Column" in node:
+        return not schema[node["Column"]].is_float()
+    is_test = node.get("BinaryExpr", {}).get("op") in _TESTS or function_name(node) in _TESTS
+    return is_constant(expression) or (
+        is_test and all(is_plain_test(part, schema) for part in expression.meta.pop())
+    )
+
+
+def can_be_listed(values: pl.Series) -> bool:
+    return values.dtype.is_integer() or values.dtype in (pl.String, pl.Date, pl.Datetime)
+
+
+def among(key: pl.Expr, values: pl.Series) -> pl.Expr:
+    """True at least where `key` is one of the values, in a form by which scans can skip."""
+    present = values.drop_nulls().unique().sort()
+    if present.is_empty():
+        return key.is_null()
+    if len(present) <= _LONGEST_LIST:
+        test = key.is_in(present.implode())
+    else:
+        low, high = (pl.lit(present.to_physical()[end]).cast(values.dtype) for end in (0, -1))
+        test = key.is_between(low, high)
+    return test | key.is_null() if values.has_nulls() else test

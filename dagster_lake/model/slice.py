@@ -1,7 +1,7 @@
 """A slice is a data file plus whatever masks or overrides its rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -15,6 +15,18 @@ class Block:
     offset: int
     rows: int
     read: Callable[[], pa.Table]
+
+
+@dataclass(frozen=True)
+class PlainFile:
+    """A local Parquet file that holds the wanted columns just as the table has them."""
+
+    path: str
+    rows: int
+    stored_names: Mapping[str, str]
+    constants: Mapping[str, pa.Scalar]
+    rest: Sequence[Block] = ()
+    """The slice's rows after the file's."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +68,10 @@ class Slice(ABC):
     @abstractmethod
     def blocks(self, schema: pa.Schema) -> list[Block]:
         """The rows, with the fields of `schema`, which may be that of another version."""
+
+    def plain_file(self, schema: pa.Schema) -> PlainFile | None:
+        """For a faster reader than `blocks`, if that would give the same."""
+        return None
 
     @abstractmethod
     def dead_positions(self) -> BitMap: ...

@@ -17,19 +17,26 @@ class FileColumns:
         self._path = path
         self._schema = schema
         self._constants = constants
-        self._sources = {
+        self.sources = {
             field.name: index
             for field in schema
             if identity(field) not in constants and (index := by_stored_field(field, stored)) is not None
         }
-        self.wanted = sorted(set(self._sources.values()))
+        self.wanted = sorted(set(self.sources.values()))
         """The file's columns to read, by number."""
+
+    def filler(self, field: pa.Field) -> pa.Scalar:
+        """The value of a column that is not read from the file."""
+        constant = self._constants.get(identity(field))
+        if constant is None:
+            return absent_values(field, 1)[0]
+        return reshape_column(pa.chunked_array([pa.repeat(constant, 1)]), field, by_stored_field)[0]
 
     def assemble(self, held: Sequence[pa.ChunkedArray], rows: int) -> pa.Table:
         values = {}
         for field in self._schema:
-            if field.name in self._sources:
-                source = held[self.wanted.index(self._sources[field.name])]
+            if field.name in self.sources:
+                source = held[self.wanted.index(self.sources[field.name])]
                 try:
                     values[field.name] = reshape_column(source, field, by_stored_field)
                 except SchemaError as error:

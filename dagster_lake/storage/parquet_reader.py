@@ -9,7 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dagster_lake.model.errors import DamagedTableError, StorageError
-from dagster_lake.model.slice import Block
+from dagster_lake.model.reshape import roomy
+from dagster_lake.model.schema import is_pattern
+from dagster_lake.model.slice import Block, PlainFile
 from dagster_lake.model.types import children
 from dagster_lake.storage.file_columns import FileColumns
 from dagster_lake.storage.ranges import Range
@@ -52,6 +54,26 @@ def parquet_blocks(
         blocks.append(Block(offset, rows, partial(read, group, rows)))
         offset += rows
     return blocks
+
+
+def plain_parquet(
+    store: Store, path: str, schema: pa.Schema, constants: Mapping[str, pa.Scalar]
+) -> PlainFile | None:
+    if (place := store.local_path(path)) is None or any(children(field.type) for field in schema):
+        return None
+    with open_parquet(store, path) as file:
+        stored, rows, leaves = list(file.schema_arrow), file.metadata.num_rows, file.schema
+        has_int96 = any(pa.types.is_timestamp(field.type) for field in schema) and any(
+            leaves.column(at).physical_type == "INT96" for at in range(len(leaves))
+        )
+    columns = FileColumns(path, stored, schema, constants)
+    read = {name: stored[index] for name, index in columns.sources.items()}
+    if not read or has_int96 or any(is_pattern(field.name) for field in (*schema, *stored)):
+        return None
+    if any(roomy(field.type) != roomy(schema.field(name).type) for name, field in read.items()):
+        return None
+    fillers = {field.name: columns.filler(field) for field in schema if field.name not in read}
+    return PlainFile(place, rows, {name: field.name for name, field in read.items()}, fillers)
 
 
 def open_parquet(

@@ -32,6 +32,7 @@ Location = str | os.PathLike[str]
 _PROBE = "_lake/probe"
 _WHOLE_BYTES = 2**20
 """A remote file of up to this size is fetched in one request."""
+_WHOLE_LOCAL_BYTES = 2**16
 
 _exclusive_buckets: set[tuple[Any, str]] = set()
 
@@ -91,6 +92,9 @@ class Store:
     def reader(self, path: str, size: int | None = None) -> "Reader":
         """For a file that never changes. Its `size`, if known, saves a request."""
         return Reader(self, path, size)
+
+    def local_path(self, path: str) -> str | None:
+        return self._resolve(path) if self._client.is_local else None
 
     def exists(self, path: str) -> bool:
         return self.entry(path) is not None
@@ -259,7 +263,7 @@ class Reader:
         """A file to seek in. Only what is read is fetched, and the `wanted` ranges at once."""
         store, path = self._store, self._path
         with store._attempt("read", path):
-            if store._client.is_local:
+            if store._client.is_local and not (self._size and self._size <= _WHOLE_LOCAL_BYTES):
                 return pa.OSFile(store._resolve(path))
             self._size = self._size or store._client.entry(store._resolve(path)).size
         if self._size > _WHOLE_BYTES:

@@ -100,7 +100,10 @@ class Append(FrameWrite):
         self.has_lost_its_source = True
         if earlier is None:
             self._files = []
-            for files in self._rows.consumed(lambda batches: stage(store, layout, conformed(batches))):
+            for files in self._rows.consumed(
+                lambda batches: stage(store, layout, conformed(batches)),
+                may_split=not layout.partition_values,
+            ):
                 self._files += files
         else:
             given = project(earlier.definition.schema, self._rows.schema.names)

@@ -6,19 +6,17 @@ import polars as pl
 import pyarrow as pa
 from pyroaring import BitMap
 
-from dagster_lake.model.expressions import has_node
+from dagster_lake.model.expressions import among, can_be_listed, has_node
 from dagster_lake.model.format import TableState
 from dagster_lake.model.pruning import matching_slices, slices_holding
-from dagster_lake.model.schema import columns, polars_schema, project
+from dagster_lake.model.schema import column, columns, polars_schema, project
 from dagster_lake.model.slice import Slice
 from dagster_lake.model.workers import Workers
 from dagster_lake.storage.bitmaps import as_bitmap
 from dagster_lake.storage.store import Store
 from dagster_lake.table.key_index import candidates
 from dagster_lake.table.reading import POSITION, Selection, collect, lazy_frame, read_selections, shares_of
-
-SLICE = "_lake_slice"
-"""A row's slice, as an index into a list that comes with the rows."""
+from dagster_lake.table.scanning import SLICE, live_rows
 
 PLACE = {SLICE: pl.UInt32(), POSITION: pl.UInt32()}
 
@@ -68,6 +66,17 @@ def selections_of(places: Places) -> list[Selection]:
     return [Selection(piece, positions) for piece, positions in places.items()]
 
 
+def _searched(
+    selections: Sequence[Selection], schema: pa.Schema, keys: pl.DataFrame
+) -> Iterator[pl.DataFrame]:
+    if any(each.positions is not None for each in selections):
+        return read_placed(selections, schema)
+    # The column with the most values rules out the most rows.
+    best = max(keys, key=lambda values: values.n_unique() if can_be_listed(values) else -1)
+    hint = among(column(best.name), best) if can_be_listed(best) else None
+    return live_rows([each.slice for each in selections], schema, hint, placed=True)
+
+
 class KeyFinder:
     """Finds the stored rows with some keys. After a conflict it reads only the slices that changed."""
 
@@ -85,7 +94,7 @@ class KeyFinder:
         if fresh := [piece for piece in slices if (piece.path, piece.mask_id) not in self._seen]:
             selections = candidates(store, state.definition, fresh, keys)
             stored = lazy_frame(
-                "", {**polars_schema(schema), **PLACE}, lambda *_: read_placed(selections, schema)
+                "", {**polars_schema(schema), **PLACE}, lambda *_: _searched(selections, schema, keys)
             )
             found = stored.join(keys.lazy(), on=columns(keys.columns), how="semi", nulls_equal=True).collect()
             parts = found.partition_by(SLICE, as_dict=True)

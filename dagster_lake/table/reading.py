@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from threading import Lock
 
 import numpy as np
@@ -18,6 +19,8 @@ from dagster_lake.model.workers import Workers
 from dagster_lake.storage.parallel import ordered_map
 
 POSITION = "_lake_position"
+
+_ERRAND_ROWS, _ERRAND_BLOCKS = 50_000, 50
 
 
 @dataclass(frozen=True)
@@ -55,22 +58,36 @@ def read_selections(
 ) -> Iterator[pl.DataFrame]:
     """In the order of the selections, and of positions in each."""
 
-    def plan(selection: Selection) -> list[tuple[Selection, Block, BitMap]]:
+    def plan(selection: Selection) -> tuple[Selection, Sequence[Block]]:
         blocks = selection.slice.blocks(schema)
-        rows = sum(block.rows for block in blocks)
-        if selection.slice.rows not in (None, rows):
+        if selection.slice.rows not in (None, rows := sum(block.rows for block in blocks)):
             raise DamagedTableError(
                 f"{selection.slice.path} has {rows} rows, and the table's metadata says "
-                f"{selection.slice.rows}. "
-                "Restore the file from a backup."
+                f"{selection.slice.rows}. Restore the file from a backup."
             )
-        wanted = (
-            selection.slice.dead_positions().flip(0, rows)
-            if selection.positions is None
-            else selection.positions
-        )
-        parts = ((block, wanted & BitMap(range(block.offset, block.offset + block.rows))) for block in blocks)
-        return [(selection, block, positions) for block, positions in parts if positions]
+        return selection, blocks
+
+    selections = [each for each in selections if each.positions is None or each.positions]
+    lanes = selections[0].slice.lanes if selections else 0
+    planned = ordered_map(plan, selections, lanes) if lanes else map(plan, selections)
+    yield from read_blocks(planned, schema, with_positions=with_positions, meter=meter, lanes=lanes // 2)
+
+
+def read_blocks(
+    planned: Iterable[tuple[Selection, Sequence[Block]]],
+    schema: pa.Schema,
+    *,
+    with_positions: bool,
+    meter: RowMeter | None,
+    lanes: int = 0,
+) -> Iterator[pl.DataFrame]:
+    def tasks() -> Iterator[tuple[Selection, Block, BitMap]]:
+        for selection, blocks in planned:
+            dead = selection.slice.dead_positions() if selection.positions is None else BitMap()
+            for block in blocks:
+                span = BitMap(range(block.offset, block.offset + block.rows))
+                if positions := span - dead if selection.positions is None else span & selection.positions:
+                    yield selection, block, positions
 
     def read(task: tuple[Selection, Block, BitMap]) -> pl.DataFrame:
         selection, block, positions = task
@@ -87,10 +104,21 @@ def read_selections(
 
     if meter:
         meter.add(0)
-    selections = [each for each in selections if each.positions is None or each.positions]
-    lanes = selections[0].slice.lanes if selections else 0
-    planned = (task for tasks in ordered_map(plan, selections, lanes) for task in tasks)
-    for frame in ordered_map(read, planned, lanes // 2):
+
+    def read_all(some: Sequence[tuple[Selection, Block, BitMap]]) -> list[pl.DataFrame]:
+        return list(map(read, some))
+
+    def errands() -> Iterator[list[tuple[Selection, Block, BitMap]]]:
+        """Handing a small local block to a thread costs more than reading it."""
+        some, rows = [], 0
+        for task in tasks():
+            some.append(task)
+            if lanes or (rows := rows + task[1].rows) >= _ERRAND_ROWS or len(some) >= _ERRAND_BLOCKS:
+                yield some
+                some, rows = [], 0
+        yield from [some] if some else []
+
+    for frame in chain.from_iterable(ordered_map(read_all, errands(), lanes)):
         if meter:
             meter.add(frame.height)
         yield frame

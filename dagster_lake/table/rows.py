@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 Frame = Any
 """A Polars frame, lazy or not, an Arrow table, batch or stream, or a pandas or Spark frame."""
 
+_PART_BYTES = 128 * 2**20
+
 Batch: TypeAlias = pl.DataFrame | pa.Table
 
 
@@ -33,17 +36,27 @@ class Rows:
     """Can be consumed once."""
     workers: Workers = THREADS
     gate: "Gate | None" = None
+    parts: Sequence[Iterator[Batch]] = ()
+    """The same rows again, if they are in memory and many."""
 
-    def consumed(self, work: Callable[[Iterator[Batch]], Result]) -> Iterable[Result]:
-        """Give each worker's rows to `work`."""
-        return [work(self.batches)]
+    def consumed(
+        self, work: Callable[[Iterator[Batch]], Result], *, may_split: bool = False
+    ) -> Iterable[Result]:
+        """Give each worker's rows to `work`. With `may_split`, so is each core's part of a large frame."""
+        if not (may_split and self.parts):
+            yield work(self.batches)
+            return
+        with ThreadPoolExecutor(len(self.parts)) as pool:
+            done = [pool.submit(work, part) for part in self.parts]
+        # What succeeded comes first, so that its files can be deleted.
+        yield from (each.result() for each in sorted(done, key=lambda each: each.exception() is not None))
 
     def through(self, gate: "Gate") -> "Rows":
         def batches() -> Iterator[Batch]:
             yield from gate.judged(self.batches, self.schema)
             gate.finish()
 
-        return replace(self, batches=batches(), gate=gate)
+        return replace(self, batches=batches(), gate=gate, parts=())
 
     def withheld(self) -> Sequence[pl.DataFrame]:
         return self.gate.withheld if self.gate else ()
@@ -65,7 +78,7 @@ class Rows:
         else:
             reader = _arrow_reader(frame)
             held, batches = reader.schema, (pa.Table.from_batches([batch]) for batch in reader)
-        return cls(frame_schema(held), iter(batches))
+        return cls(frame_schema(held), iter(batches), parts=_parts(frame))
 
 
 def frame_schema(held: pa.Schema) -> pa.Schema:
@@ -91,6 +104,20 @@ def table_schema(schema: Any) -> pa.Schema:
         schema = empty.with_columns(_exportable(empty.schema)).to_arrow().schema
     check_names(schema)
     return pa.schema(storable(pa.struct(schema)))
+
+
+def _parts(frame: Frame) -> list[Iterator[Batch]]:
+    size = (
+        frame.estimated_size()
+        if isinstance(frame, pl.DataFrame)
+        else frame.nbytes
+        if isinstance(frame, pa.Table)
+        else 0
+    )
+    if (count := min(pl.thread_pool_size(), int(size) // _PART_BYTES)) < 2:
+        return []
+    rows = -(-len(frame) // count)
+    return [Rows.of(frame.slice(start, rows)).batches for start in range(0, len(frame), rows)]
 
 
 def _exportable(schema: pl.Schema) -> list[pl.Expr]:

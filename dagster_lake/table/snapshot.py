@@ -17,7 +17,8 @@ from dagster_lake.model.schema import listed, map_fields, plain, polars_schema, 
 from dagster_lake.model.slice import Slice
 from dagster_lake.table.access import Access
 from dagster_lake.table.holds import check_not_expired
-from dagster_lake.table.reading import RowMeter, Selection, lazy_frame, read_selections
+from dagster_lake.table.reading import RowMeter, lazy_frame
+from dagster_lake.table.scanning import live_rows
 from dagster_lake.table.spark.cluster import on_spark, spark_session
 
 
@@ -74,7 +75,7 @@ def scan_slices(
     uri: str, schema: pa.Schema, matching: Callable[[pl.Expr | None], Sequence[Slice]], meter: RowMeter | None
 ) -> pl.LazyFrame:
     def produce(names: list[str], predicate: pl.Expr | None) -> Iterator[pl.DataFrame]:
-        return read_selections(map(Selection, matching(predicate)), project(schema, names), meter=meter)
+        return live_rows(matching(predicate), project(schema, names), predicate, meter=meter)
 
     return lazy_frame(uri, polars_schema(schema), produce)
 

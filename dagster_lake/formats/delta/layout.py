@@ -14,7 +14,7 @@ from dagster_lake.formats.delta.checkpoints import FILE_RETENTION
 from dagster_lake.formats.delta.cleanup import LOG_RETENTION
 from dagster_lake.formats.delta.evolution import evolve_metadata
 from dagster_lake.formats.delta.metadata import Metadata
-from dagster_lake.formats.delta.partitions import check_partitioning, partition_folder, spell_partitions
+from dagster_lake.formats.delta.partitions import check_partitioning, partition_folder, spell_partition
 from dagster_lake.formats.delta.row_rules import check_rules_keep_their_columns, row_rules
 from dagster_lake.formats.delta.schemas import native
 from dagster_lake.formats.delta.state import DeltaState
@@ -50,7 +50,7 @@ class DeltaLayout(Layout):
             raise UnsupportedError(
                 "it has void columns that Parquet cannot leave out. Give them a type first."
             )
-        [values] = spell_partitions([partition], self.definition)
+        values = spell_partition(partition, self.definition)
         folder = partition_folder(values) if self.metadata.mapping == "none" else ""
         return f"_change_data/{folder}cdc-{name}.parquet" if feed else f"{folder}part-{name}.parquet"
 

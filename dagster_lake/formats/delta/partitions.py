@@ -60,6 +60,21 @@ def spell_partitions(
     return spelled
 
 
+def spell_partition(partition: Mapping[str, pa.Scalar], definition: Definition) -> dict[str, str | None]:
+    """Whole numbers and text need no query, which counts when a write has thousands of partitions."""
+    values = {name: partition[name].as_py() for name in partition if _is_plain(partition[name].type)}
+    if len(values) < len(partition) or "" in values.values():
+        return spell_partitions([partition], definition)[0]
+    return {
+        stored_name(definition.schema.field(name)): None if value is None else str(value)
+        for name, value in values.items()
+    }
+
+
+def _is_plain(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_large_string(kind)
+
+
 def partition_folder(values: Mapping[str, str | None]) -> str:
     """Only a convention: readers take the values from the log, so long ones may be cut."""
     return "".join(

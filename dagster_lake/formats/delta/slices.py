@@ -14,9 +14,9 @@ from dagster_lake.formats.delta.partitions import parse_partitions
 from dagster_lake.formats.delta.statistics_reader import ROW_COUNT
 from dagster_lake.model.definition import Definition
 from dagster_lake.model.schema import identity
-from dagster_lake.model.slice import Block, Slice
+from dagster_lake.model.slice import Block, PlainFile, Slice
 from dagster_lake.storage.lineage import with_lineage_defaults
-from dagster_lake.storage.parquet_reader import parquet_blocks
+from dagster_lake.storage.parquet_reader import parquet_blocks, plain_parquet
 from dagster_lake.storage.store import Store
 
 
@@ -39,6 +39,9 @@ class DeltaSlice(Slice):
         return with_lineage_defaults(
             blocks, schema, self.action["baseRowId"], self.action["defaultRowCommitVersion"]
         )
+
+    def plain_file(self, schema: pa.Schema) -> PlainFile | None:
+        return plain_parquet(self.store, self.path, schema, self.constants)
 
     def dead_positions(self) -> BitMap:
         return self._dead

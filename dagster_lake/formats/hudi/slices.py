@@ -24,11 +24,11 @@ from dagster_lake.formats.hudi.partitions import dropped_values
 from dagster_lake.formats.hudi.schemas import parse_schema
 from dagster_lake.model.errors import unsupported
 from dagster_lake.model.reshape import by_stored_field
-from dagster_lake.model.slice import Block, Slice
+from dagster_lake.model.slice import Block, PlainFile, Slice
 from dagster_lake.storage.bitmaps import as_bitmap
 from dagster_lake.storage.file_columns import FileColumns
 from dagster_lake.storage.parallel import ordered_map
-from dagster_lake.storage.parquet_reader import open_parquet, parquet_blocks
+from dagster_lake.storage.parquet_reader import open_parquet, parquet_blocks, plain_parquet
 from dagster_lake.storage.store import Store
 
 
@@ -73,6 +73,18 @@ class HudiSlice(Slice):
                     parts = [self._completed(part, block, schema, list(blocks)) for part in parts]
                 blocks += parts
         return blocks
+
+    def plain_file(self, schema: pa.Schema) -> PlainFile | None:
+        if (
+            not self.group.base
+            or not self.path.endswith(".parquet")
+            or (self.has_logs and not self.group.is_ours)
+        ):
+            return None
+        file = plain_parquet(self.store, self.path, schema, self._constants)
+        if file is None or not self.has_logs:
+            return file
+        return replace(file, rest=[block for block in self.blocks(schema) if block.offset >= file.rows])
 
     def without_logs(self) -> "HudiSlice":
         return HudiSlice.of(self.store, self.config, self.schema, self.group.without_logs())

@@ -14,8 +14,9 @@ from dagster_lake.formats.iceberg.manifests import Entry, Files
 from dagster_lake.formats.iceberg.metadata import Metadata
 from dagster_lake.formats.iceberg.values import from_raw
 from dagster_lake.model.schema import STORED_NAME, FieldPath, annotated, identity, leaf
-from dagster_lake.model.slice import Block, Slice
+from dagster_lake.model.slice import Block, PlainFile, Slice
 from dagster_lake.storage.lineage import with_lineage_defaults
+from dagster_lake.storage.parquet_reader import plain_parquet
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,12 +49,18 @@ class IcebergSlice(Slice):
         shared = (deleted_positions(self.files, each, self.entry) for each in positional if not each.only_for)
         return sum(bool(each.only_for) for each in positional) > 1 or any(shared)
 
-    def blocks(self, schema: pa.Schema) -> list[Block]:
-        constants = {
+    def plain_file(self, schema: pa.Schema) -> PlainFile | None:
+        is_parquet = self.entry.file["file_format"].lower() == "parquet"
+        return plain_parquet(self.files.store, self.path, schema, self._constants()) if is_parquet else None
+
+    def _constants(self) -> dict[str, pa.Scalar]:
+        return {
             identity(field): from_raw([self.entry.partition.get(number)], field.type)[0]
             for number, field in self.context.constants[self.entry.spec_id].items()
         }
-        blocks = file_blocks(self.files, self.entry, schema, constants)
+
+    def blocks(self, schema: pa.Schema) -> list[Block]:
+        blocks = file_blocks(self.files, self.entry, schema, self._constants())
         return with_lineage_defaults(blocks, schema, self.entry.file.get("first_row_id"), self.entry.sequence)
 
     def dead_positions(self) -> BitMap:

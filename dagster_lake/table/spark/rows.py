@@ -21,11 +21,12 @@ from dagster_lake.storage.store import Store
 from dagster_lake.table.conforming import typed
 from dagster_lake.table.expectations import Gate
 from dagster_lake.table.keyed_write import KeyedPlan, KeyedSource
-from dagster_lake.table.locating import PLACE, SLICE, read_placed
+from dagster_lake.table.locating import PLACE
 from dagster_lake.table.multisets import join_on
-from dagster_lake.table.reading import Selection, collect, in_lumps
+from dagster_lake.table.reading import collect, in_lumps
 from dagster_lake.table.row_changes import WrittenChanges
 from dagster_lake.table.rows import Batch, Rows, frame_schema
+from dagster_lake.table.scanning import SLICE, live_rows
 from dagster_lake.table.spark.cluster import (
     RESULTS,
     Batches,
@@ -59,7 +60,9 @@ class SparkRows(Rows):
             workers=Cluster(frame.sparkSession),
         )
 
-    def consumed(self, work: Callable[[Iterator[Batch]], Result]) -> Iterator[Result]:
+    def consumed(
+        self, work: Callable[[Iterator[Batch]], Result], *, may_split: bool = False
+    ) -> Iterator[Result]:
         schema, blank = self.schema, self.gate and self.gate.for_worker()
 
         def task(batches: Batches) -> Batches:
@@ -148,7 +151,7 @@ def _scatter(
         tag, frames = int(item[0]), iter([unpacked_frame(plan.store.read(str(item[1])))])
     else:
         numbers = pl.Series(SLICE, [number for number, _ in item], pl.UInt32)
-        placed = read_placed([Selection(piece) for _, piece in item], plan.searched)
+        placed = live_rows([piece for _, piece in item], plan.searched, None, placed=True)
         tag, frames = _STORED, in_lumps(frame.with_columns(numbers.gather(frame[SLICE])) for frame in placed)
     for frame in frames:
         [keys] = typed([frame], key)

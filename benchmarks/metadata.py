@@ -1,0 +1,134 @@
+"""What long histories and many files cost, and what an import does."""
+
+import json
+import statistics
+import subprocess
+import sys
+import uuid
+from dataclasses import replace
+
+import dagster as dg
+import polars as pl
+
+from benchmarks.contest import Contender, contest
+from benchmarks.data import SCHEMA, built, parts
+from benchmarks.pipelines import medallion
+from benchmarks.soak import QUIET
+from dagster_lake import LakeIOManager, LakeResource, create_table, open_table
+from dagster_lake.model.commit import Edit, Operation
+from dagster_lake.model.pruning import matching_slices
+from dagster_lake.model.statistics import statistic
+from dagster_lake.table.commit_loop import Write, commit
+
+COMMITS, FILES, WANTED = 10_000, 100_000, 5_000_050
+
+
+class Described(Write):
+    """Metadata for files that are never opened."""
+
+    def __init__(self, numbers):
+        self._numbers = numbers
+
+    def edit(self, attempt):
+        [file] = attempt.stage([next(parts(100, 100))])
+        ends = [pl.col(statistic(end, ("id",))) for end in ("min", "max")]
+        statistics = pl.concat([file.statistics] * len(self._numbers))
+        statistics = statistics.with_columns(end + pl.Series(self._numbers) * 100 for end in ends)
+        files = [
+            replace(file, path=f"data/{uuid.uuid4()}.parquet", statistics=row)
+            for row in statistics.iter_slices(1)
+        ]
+        return Edit(Operation.APPEND, added=files)
+
+
+def long_history(format, uri):
+    """A hundred commits bring the files. The others are written by hand, since they change nothing."""
+    table = create_table(uri, SCHEMA, format, table_properties={"delta.checkpointInterval": str(COMMITS)})
+    for start in range(0, FILES, 1_000):
+        commit(table._access, Described(range(start, start + 1_000)))
+    if format == "delta":
+        for version in range(table.version + 1, COMMITS):
+            (uri / f"_delta_log/{version:020}.json").write_text('{"commitInfo":{"operation":"WRITE"}}')
+        table.set_properties({"a": "checkpoint"})
+        return
+    metadata = table._access.head().metadata
+    first = metadata.json["snapshots"][0]
+    older = [{**first, "snapshot-id": number, "sequence-number": 0} for number in range(1, COMMITS - 99)]
+    (uri / metadata.path).write_text(
+        json.dumps(metadata.json | {"snapshots": older + metadata.json["snapshots"]})
+    )
+
+
+def our_plan(clock, uri):
+    with clock:
+        return len(matching_slices(open_table(uri)._access.head(), pl.col("id") == WANTED))
+
+
+def deltalake_plan(clock, uri):
+    from deltalake import DeltaTable
+
+    with clock:
+        return len(DeltaTable(uri).file_uris(file_pruning_predicate=f"id = {WANTED}"))
+
+
+def pyiceberg_plan(clock, uri):
+    from pyiceberg.table import StaticTable
+
+    with clock:
+        return len(list(StaticTable.from_metadata(uri).scan(f"id = {WANTED}").plan_files()))
+
+
+def planning(folder):
+    for format, peer, plan in (
+        ("delta", "deltalake", deltalake_plan),
+        ("iceberg", "PyIceberg", pyiceberg_plan),
+    ):
+        uri = built(folder, f"long-{format}", lambda uri, format=format: long_history(format, uri))
+        contenders = {"ours": Contender(our_plan, [uri]), peer: Contender(plan, [uri])}
+        contest(f"Open and prune, {format}", contenders, warm_up=list(contenders) * (format == "delta"))
+
+
+def requests(_):
+    """Ticks with the same files, before and after 1,100 more commits to each table."""
+    from tests import services
+    from tests.safety.proxy import proxy
+
+    rows = next(parts(1_000, 1_000))
+    with services.bucket("s3") as direct, proxy(direct) as (options, seen):
+        for format in ("delta", "iceberg", "hudi"):
+            lake = LakeResource(root=f"s3://tables/{format}", format=format, storage_options=options)
+
+            def tick(rows, lake=lake):
+                seen.clear()
+                dg.materialize(medallion(rows), QUIET, resources={"io_manager": LakeIOManager(lake=lake)})
+                return len(seen), sum(
+                    method == "GET" and path.endswith(".parquet") and "checkpoint" not in path
+                    for method, path, _ in seen
+                )
+
+            def count(label, format=format):
+                busy = statistics.median(tick(rows)[0] for _ in range(5))
+                idle, data_files = tick(rows.clear())
+                print(
+                    f"Requests, {format:8} {label:20} {busy:4.0f}; idle {idle}, {data_files} for data",
+                    flush=True,
+                )
+
+            count("at first")
+            table = open_table(f"{lake.root}/silver", direct)
+            for number in range(1_100):
+                table.set_properties({"number": str(number)})
+            tick(rows)
+            count("1,100 commits later")
+
+
+def imports(_):
+    for statement in ("import dagster_lake", "from dagster_lake import LakeIOManager, lake_asset"):
+        code = f"import dagster, polars, time; t = time.time(); {statement}; print(time.time() - t)"
+        seconds = statistics.median(
+            float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5)
+        )
+        print(f"{statement}: {seconds:.3f} s beyond Dagster and Polars")
+
+
+CASES = [planning, requests, imports]
