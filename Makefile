@@ -4,7 +4,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 DEMO_ENV := DAGSTER_HOME="$(CURDIR)/.demo/dagster" LAKE_ROOT="$(CURDIR)/.demo/$(FORMAT)" LAKE_FORMAT=$(FORMAT)
 
-.PHONY: demo ui test stress spark-jars spark-hudi neighbours lint bench clean
+.PHONY: demo ui test test-spark stress soak spark-jars spark-hudi neighbours sail lint bench clean
 
 demo: $(VENV)/.demo .demo/dagster/dagster.yaml
 	$(DEMO_ENV) $(BIN)/python -m example_project.demo
@@ -15,7 +15,12 @@ ui: $(VENV)/.demo .demo/dagster/dagster.yaml
 test: $(VENV)/.test
 	$(BIN)/pytest -n auto --dist loadgroup $(PYTEST_ARGS)
 
-# The long forms, with the table suite on each store. It needs the programs that .ci/services installs.
+# These need Java, and on the PATH the programs that .ci/run installs.
+test-spark: $(VENV)/.ci sail
+	LAKE_TESTS_ALL=1 LAKE_TEST_SPARK=cluster $(BIN)/pytest tests/cluster $(PYTEST_ARGS)
+	LAKE_TESTS_ALL=1 LAKE_TEST_SPARK=sail PYTHONPATH=$(VENV)/sail $(BIN)/pytest tests/cluster $(PYTEST_ARGS)
+
+# The long forms, with the table suite on each store. It needs fake-gcs-server too.
 stress: $(VENV)/.ci
 	LAKE_TESTS_ALL=1 LAKE_STRESS=1 $(BIN)/pytest --capture=no tests/safety tests/test_example.py
 	for store in s3 az gs; do LAKE_TESTS_ALL=1 LAKE_TEST_STORE=$$store $(BIN)/pytest -n auto tests/table || exit; done
@@ -38,9 +43,15 @@ spark-hudi: | $(BIN)/python
 neighbours: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/neighbours --requirement tests/neighbours.txt
 
-bench: $(VENV)/.test
-	$(BIN)/python benchmarks/merge.py
-	$(BIN)/python benchmarks/commits.py
+# Sail's client is another release of pyspark, so it has a folder of its own.
+sail: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/sail pysail==0.7.2 pyspark-client==4.2.0
+
+bench: $(VENV)/.ci neighbours sail spark-jars
+	LAKE_TESTS_ALL=1 $(BIN)/python -m benchmarks $(CASES)
+
+soak: $(VENV)/.test
+	$(BIN)/python -m benchmarks.soak
 
 clean:
 	rm -rf $(VENV) .demo

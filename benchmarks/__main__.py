@@ -5,10 +5,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import bulk, merge, metadata, pipelines, zorder
+from benchmarks import bulk, merge, metadata, on_spark, pipelines, zorder
 
 CASES = {
-    case.__name__: case for module in (merge, pipelines, bulk, metadata, zorder) for case in module.CASES
+    case.__name__: case
+    for module in (merge, pipelines, bulk, metadata, zorder, on_spark)
+    for case in module.CASES
 }
 
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "DAGSTER_DISABLE_TELEMETRY": "true"}

@@ -84,7 +84,8 @@ def _events(step: Step, result: Any, expectations: Sequence[Expect]) -> Iterator
         stored, metadata=result.metadata if is_wrapped else None, tags=result.tags if is_wrapped else None
     )
     yield from _results(gate, manager.preview_rows)
-    yield from getattr(result, "check_results", None) or ()
+    if isinstance(result, dg.MaterializeResult):
+        yield from result.check_results
 
 
 def _results(gate: Gate, sample_rows: int) -> Iterator[dg.AssetCheckResult]:

@@ -3,11 +3,12 @@
 import json
 import pickle
 import re
+import tempfile
 import uuid
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import groupby
 from typing import Any
 
 import cloudpickle
@@ -36,6 +37,8 @@ TASK_BYTES = 64 * 2**20
 RESULTS = "result binary"
 
 _MARK = "dagster-lake error "
+_PARCELS = pa.schema({"bucket": pa.int64(), "tag": pa.int64(), "number": pa.int64(), "rows": pa.binary()})
+"""One without rows is a receipt: its number says how many parcels a task sent to the bucket."""
 
 
 def spark_session(remote: str | None) -> Any:
@@ -140,27 +143,21 @@ class Cluster(Workers):
     ) -> SparkFrame:
         """Each bucket's parcels meet in one call, by their tags. Spark moves each as one value."""
 
+        senders = len(items)
+
         def sent(item: Item) -> Batches:
-            for number, (bucket, tag, rows) in enumerate(scatter(item)):
-                yield pa.record_batch(
-                    {"bucket": [bucket], "tag": [tag], "number": [number], "rows": [packed_frame(rows)]}
-                )
+            counts = [0] * buckets
+            for bucket, tag, rows in scatter(item):
+                yield pa.record_batch([[bucket], [tag], [counts[bucket]], [packed_frame(rows)]], _PARCELS)
+                counts[bucket] += 1
+            yield pa.record_batch([range(buckets), [0] * buckets, counts, [None] * buckets], _PARCELS)
 
         def received(batches: Batches) -> Batches:
-            parcels, seen = (row for batch in batches for row in batch.to_pylist()), set()
-            for bucket, own in groupby(parcels, lambda row: row["bucket"]):
-                if bucket in seen:
-                    raise ClusterError(
-                        "this engine does not keep the order of `sortWithinPartitions`. Use Spark."
-                    )
-                seen.add(bucket)
-                ordered = sorted(own, key=lambda row: (row["tag"], row["number"]))
-                yield from gather(bucket, [(row["tag"], unpacked_frame(row.pop("rows"))) for row in ordered])
+            for bucket, parcels in _sorted_out(batches, senders):
+                yield from gather(bucket, parcels)
 
         parcels = self.each(sent, items, "bucket long, tag long, number long, rows binary")
-        return self.run(
-            parcels.repartition(buckets, "bucket").sortWithinPartitions("bucket"), received, schema
-        )
+        return self.run(parcels.repartition(buckets, "bucket"), received, schema)
 
     def has_rows(self, frame: SparkFrame) -> bool:
         with _as_lake_errors():
@@ -180,6 +177,28 @@ def by_bucket(rows: pl.DataFrame, keys: pl.DataFrame, buckets: int) -> Iterator[
     labelled = rows.with_columns(_lake_bucket=keys.hash_rows() % buckets)
     for (bucket,), part in labelled.partition_by("_lake_bucket", as_dict=True, include_key=False).items():
         yield int(bucket), part
+
+
+def _sorted_out(batches: Batches, senders: int) -> Iterator[tuple[int, list[tuple[int, pl.DataFrame]]]]:
+    """A task may get several buckets, mixed. They wait on its disk, so that memory holds one at a time."""
+    places, receipts = defaultdict(list), defaultdict(list)
+    with tempfile.TemporaryFile() as disk:
+        for bucket, tag, number, rows in (row.values() for batch in batches for row in batch.to_pylist()):
+            if rows is None:
+                receipts[bucket].append(number)
+            else:
+                places[bucket].append((tag, number, disk.tell(), disk.write(rows)))
+        for bucket in places.keys() | receipts.keys():
+            if (len(receipts[bucket]), sum(receipts[bucket])) != (senders, len(places[bucket])):
+                raise ClusterError(
+                    "this engine's `repartition` did not bring equal keys together. Use Spark."
+                )
+            parcels = []
+            for tag, _, start, size in sorted(places[bucket]):
+                disk.seek(start)
+                parcels.append((tag, unpacked_frame(disk.read(size))))
+            if parcels:
+                yield bucket, parcels
 
 
 def _guarded(task: Task, witness: tuple[Store, str] | None, batches: Batches) -> Batches:

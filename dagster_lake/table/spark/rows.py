@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
+from inspect import signature
 from itertools import chain
 from operator import and_
 from typing import Any, Self
@@ -53,12 +54,10 @@ class SparkRows(Rows):
 
     @classmethod
     def of_spark(cls, frame: SparkFrame) -> Self:
-        return cls(
-            frame_schema(to_arrow_schema(frame.schema)),
-            iter(()),
-            frame=frame,
-            workers=Cluster(frame.sparkSession),
-        )
+        # Spark 4.1 takes UTC for granted, and 4.2 must be told.
+        zone = {"timezone": "UTC"} if "timezone" in signature(to_arrow_schema).parameters else {}
+        schema = frame_schema(to_arrow_schema(frame.schema, **zone))
+        return cls(schema, iter(()), frame=frame, workers=Cluster(frame.sparkSession))
 
     def consumed(
         self, work: Callable[[Iterator[Batch]], Result], *, may_split: bool = False

@@ -1,0 +1,76 @@
+"""`make test-spark` runs this suite once for each LAKE_TEST_SPARK: "cluster" on S3, and "sail" on disk."""
+
+import json
+import os
+import re
+import uuid
+
+import pytest
+
+from dagster_lake import LakeIOManager, LakeResource
+from dagster_lake.table.spark import cluster, rows
+from tests.checks import IS_COMPLETE_RUN
+from tests.cluster import engines
+
+collect_ignore_glob = ["*"] if IS_COMPLETE_RUN and "LAKE_TEST_SPARK" not in os.environ else []
+"""A process has one Spark session, and `tests/spark` takes it in the rest of a complete run."""
+
+ENGINE = os.environ.get("LAKE_TEST_SPARK")
+
+
+_SHORT = {
+    "cluster": r"assets_mix.*\[delta|killed.*\[iceberg|compact\[hudi-packing|another_folder",
+    "sail": r"writes_end.*\[hudi-merge_on_read|snapshots_and_changes.*\[iceberg-copy|every_type.*\[delta",
+}
+
+
+def pytest_itemcollected(item):
+    if ENGINE and re.search(_SHORT[ENGINE], item.name):
+        item.add_marker(pytest.mark.short)
+
+
+@pytest.fixture(scope="session")
+def remote():
+    if ENGINE is None:
+        pytest.skip("this suite runs in `make test-spark`")
+    if ENGINE != "sail":
+        yield None
+        return
+    with engines.sail() as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def session(remote, tmp_path_factory, buckets):
+    if remote:
+        yield (connected := cluster.spark_session(remote))
+        connected.stop()
+        return
+    keys = {"spark.executorEnv.FSSPEC_S3": json.dumps(buckets("s3"))}
+    with engines.local_cluster(tmp_path_factory.mktemp("spark"), **keys) as started:
+        yield started
+
+
+@pytest.fixture
+def folder(session, place):
+    return place("s3" if ENGINE == "cluster" else "disk")
+
+
+@pytest.fixture
+def pipeline(pipeline, folder, format, remote):
+    pipeline.lake = LakeResource(root=f"{folder}/{uuid.uuid4().hex}", format=format, spark_remote=remote)
+    pipeline.resources = {"lake": pipeline.lake, "io_manager": LakeIOManager(lake=pipeline.lake)}
+    return pipeline
+
+
+@pytest.fixture
+def spread(session):
+    """A Polars frame as a Spark frame of two partitions."""
+    return lambda frame: session.createDataFrame(frame.to_arrow()).repartition(2)
+
+
+@pytest.fixture(autouse=True)
+def _small_tasks(monkeypatch):
+    """Tiny tables get several tasks and buckets, as large ones do."""
+    monkeypatch.setattr(cluster, "TASK_BYTES", 10_000)
+    monkeypatch.setattr(rows, "BUCKET_BYTES", 8_000)
