@@ -82,27 +82,41 @@ class KeyFinder:
 
     def __init__(self) -> None:
         self._schema = pa.schema([])
-        self._seen: dict[tuple[str, str | None], pl.DataFrame] = {}
+        self._numbers: dict[tuple[str, str | None], int] = {}
+        """Of the slices that were searched. They are the SLICE of `_found`."""
+        self._found: list[pl.DataFrame] = []
 
     def find(
         self, store: Store, state: TableState, keys: pl.DataFrame, schema: pa.Schema
     ) -> tuple[list[Slice], pl.DataFrame]:
         """The rows' places and their columns in `schema`. The keys must be the same on every call."""
         if not schema.equals(self._schema, check_metadata=True):
-            self._schema, self._seen = schema, {}
+            self._schema, self._numbers, self._found = schema, {}, []
         slices = slices_holding(state, keys) if keys.height else []
-        if fresh := [piece for piece in slices if (piece.path, piece.mask_id) not in self._seen]:
-            selections = candidates(store, state.definition, fresh, keys)
+        names = [(piece.path, piece.mask_id) for piece in slices]
+        if fresh := {
+            name: each for name, each in zip(names, slices, strict=True) if name not in self._numbers
+        }:
+            selections, first = (
+                candidates(store, state.definition, [*fresh.values()], keys),
+                len(self._numbers),
+            )
             stored = lazy_frame(
                 "", {**polars_schema(schema), **PLACE}, lambda *_: _searched(selections, schema, keys)
             )
-            found = stored.join(keys.lazy(), on=columns(keys.columns), how="semi", nulls_equal=True).collect()
-            parts = found.partition_by(SLICE, as_dict=True)
-            for index, piece in enumerate(fresh):
-                self._seen[piece.path, piece.mask_id] = parts.get((index,), found.clear())
-        hits = [piece for piece in slices if self._seen[piece.path, piece.mask_id].height]
-        labelled = (
-            self._seen[piece.path, piece.mask_id].with_columns(pl.lit(index, pl.UInt32).alias(SLICE))
-            for index, piece in enumerate(hits)
+            found = stored.join(keys.lazy(), on=columns(keys.columns), how="semi", nulls_equal=True)
+            self._found.append(found.with_columns(pl.col(SLICE) + first).collect())
+            self._numbers |= {name: number for number, name in enumerate(fresh, first)}
+        rows = collect(self._found, schema, **PLACE)
+        matched = set(rows[SLICE].unique())
+        hits = {
+            at: each
+            for name, each in zip(names, slices, strict=True)
+            if (at := self._numbers[name]) in matched
+        }
+        renumbered = pl.col(SLICE).replace_strict(
+            [*hits], range(len(hits)), default=None, return_dtype=pl.UInt32
         )
-        return hits, collect(labelled, schema, **PLACE)
+        return [*hits.values()], rows.with_columns(renumbered).drop_nulls(SLICE).sort(
+            SLICE, maintain_order=True
+        )

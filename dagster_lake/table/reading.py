@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, groupby
 from threading import Lock
 
 import numpy as np
@@ -106,7 +106,12 @@ def read_blocks(
         meter.add(0)
 
     def read_all(some: Sequence[tuple[Selection, Block, BitMap]]) -> list[pl.DataFrame]:
-        return list(map(read, some))
+        is_whole = all(not each.labels and len(positions) == block.rows for each, block, positions in some)
+        if not is_whole or with_positions or not schema.names or len(some) == 1:
+            return list(map(read, some))
+        # Each frame has a fixed cost, here and in all that follows.
+        alike = groupby((block.read() for _, block, _ in some), lambda table: table.schema)
+        return [pl.DataFrame(pa.concat_tables(tables).combine_chunks()) for _, tables in alike]
 
     def errands() -> Iterator[list[tuple[Selection, Block, BitMap]]]:
         """Handing a small local block to a thread costs more than reading it."""

@@ -1,0 +1,107 @@
+"""What only large tables and frames set off, with the thresholds lowered."""
+
+import numpy as np
+import polars as pl
+import pytest
+
+from dagster_lake import InputError
+from dagster_lake.table import key_index, removal, rows, scanning, sorting
+from tests.checks import assert_others_agree, data_files_read, files_of, tuples
+
+EVENTS = {"sequence_by": "seq", "delete_when": "v = 'D'"}
+
+
+def keyed(numbers, v="a", seq=0):
+    """Each file's keys span the whole range, so statistics skip none."""
+    ids = [f"{number * 7919 % 10_007:05}" for number in numbers]
+    return pl.DataFrame({"id": ids, "v": v, "seq": seq}).cast({"seq": pl.Int64})
+
+
+def segments(table):
+    return [path for path in files_of(table) if path.suffix == ".keys"]
+
+
+@pytest.fixture
+def indexed(make_table, monkeypatch):
+    monkeypatch.setattr(key_index, "FEWEST_ROWS", 1)
+    table = make_table(keyed(range(200)), primary_key="id", key_index=True)
+    for start in (200, 400):
+        table.append(keyed(range(start, start + 200)))
+    return table
+
+
+def test_with_a_key_index_only_the_rows_that_may_match_are_read(indexed):
+    state = indexed._access.head()
+    keys = keyed([5, 450, 9_000]).select("id")
+    found = key_index.candidates(indexed._access.store, state.definition, list(state.slices()), keys)
+    assert sum(len(each.positions) for each in found) == 2
+    if indexed.format != "hudi":  # It reads a group's keys to place new rows.
+        with data_files_read() as opened:
+            assert indexed.merge(keyed([5], "b")).rows_updated == 1
+        assert len(opened) == 1
+
+
+@pytest.mark.parametrize("mishap", ["none", "missing", "cut", "stale", "compacted", "restored"])
+def test_a_key_index_is_only_a_hint(indexed, mishap, monkeypatch):
+    assert segments(indexed)
+    version, count = indexed.version, 600
+    if mishap == "missing":
+        for path in segments(indexed):
+            path.unlink()
+    elif mishap == "cut":
+        for path in segments(indexed):
+            path.write_bytes(path.read_bytes()[:-9])
+    elif mishap == "stale":
+        monkeypatch.setattr("dagster_lake.table.commit_loop.update_key_index", lambda *_: None)
+        indexed.merge(keyed(range(550, count := 700), "c"))
+    elif mishap != "none":
+        indexed.merge(keyed(range(0, 600, 2), "D"), **EVENTS)
+        indexed.compact()
+        indexed.restore(version) if mishap == "restored" else indexed.merge(keyed(range(600)))
+    result = indexed.merge(keyed(range(0, 800, 10), "b"))
+    assert (result.rows_updated, result.rows_inserted) == (count // 10, 80 - count // 10)
+    stored = indexed.scan().collect()
+    assert stored["id"].n_unique() == stored.height == count + result.rows_inserted
+
+
+def test_a_source_larger_than_memory_is_merged_as_a_small_one_is(make_table, row_updates, monkeypatch):
+    random = np.random.default_rng(0)
+    small, large = (
+        make_table(keyed(range(500), seq=5), primary_key="id", row_updates=row_updates) for _ in range(2)
+    )
+    source = keyed(
+        random.integers(0, 900, 2000), random.choice(list("bcD"), 2000), random.integers(0, 9, 2000)
+    )
+    expected = small.merge(source, **EVENTS)
+    monkeypatch.setattr(sorting, "MEMORY_BYTES", 4_000)
+    with pytest.raises(InputError, match="key"):
+        large.merge(source.to_arrow().to_reader(100))
+    result = large.merge(source.to_arrow().to_reader(100), **EVENTS)
+    assert (result.rows_updated, result.rows_deleted) == (expected.rows_updated, expected.rows_deleted)
+    for table in (small, large):
+        table.merge(keyed(range(900), "late", 4), **EVENTS)
+    assert tuples(large.scan()) == tuples(small.scan())
+    assert_others_agree(large)
+
+
+def test_a_large_frame_is_written_in_parts(make_table, monkeypatch):
+    monkeypatch.setattr(rows, "_PART_BYTES", 2_000)
+    table = make_table(keyed(range(1000)))
+    assert tuples(table.scan()) == tuples(keyed(range(1000)).lazy())
+    assert table.history()[0].rows_inserted == 1000
+
+
+@pytest.mark.parametrize(
+    "where", [pl.lit(True), pl.col("id") >= 250, pl.col("part") == 1, pl.col("new").is_null()], ids=str
+)
+def test_both_readers_give_the_same_rows(make_table, monkeypatch, where):
+    monkeypatch.setattr(removal, "SMALL_FILE_ROWS", 0)
+    frame = pl.DataFrame({"id": range(600)}).with_columns(
+        part=pl.col("id") % 3, v=pl.col("id").cast(pl.Int32)
+    )
+    table = make_table(frame, primary_key="id", partition_by="part")
+    table.delete("id % 7 = 0")
+    table.merge(frame.slice(550).with_columns(new=pl.lit("x")), schema_mode="merge")
+    expected = tuples(table.scan().collect().lazy().filter(where))
+    monkeypatch.setattr(scanning, "FEWEST_ROWS", 0)
+    assert tuples(table.scan().filter(where)) == expected != []
