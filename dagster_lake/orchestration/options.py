@@ -111,6 +111,8 @@ class TableOptions(_Options):
             check_format(options.format)
         if options.mode in ("merge", "scd2") and not options.primary_key:
             raise InputError(f'mode="{options.mode}" needs a key. Give `primary_key`.')
+        if options.key_index and not options.primary_key:
+            raise InputError("`key_index` needs a key. Give `primary_key`.")
         if options.mode == "scd2" and (not options.sequence_by or options.partition_expr):
             raise InputError('mode="scd2" needs `sequence_by`, and takes no Dagster partitions.')
         for name in sorted(options.model_fields_set):

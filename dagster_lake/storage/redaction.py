@@ -7,7 +7,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-_SECRET_NAME = re.compile(r"secret|password|token|credential|key|connection_string", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    r"secret|password|token|credential|key|connection_string|authorization", re.IGNORECASE
+)
 _CLOUD_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE|FSSPEC|PYICEBERG)_")
 _SIGNATURE = re.compile(r"(?i)\b(sig|signature|token|accountkey)=[^&;\s'\"]+")
 _SHORTEST = 5
@@ -17,10 +19,12 @@ _SHORTEST = 5
 def redacted(error: BaseException, settings: Mapping[str, Any]) -> tuple[str, BaseException | None]:
     """The error in words, and the error itself unless chaining it would print a secret."""
     environment = {name: value for name, value in os.environ.items() if _CLOUD_VARIABLE.match(name)}
-    secrets = {each for each in _secrets({**environment, **settings}) if len(each) >= _SHORTEST}
+    given = _secrets({**environment, **settings})
+    spellings = (form for each in given for form in (each.strip(), repr(each)[1:-1], quote(each, safe="")))
+    secrets = {each for each in spellings if len(each) >= _SHORTEST}
 
     def hidden(text: str) -> str:
-        for secret in sorted({*secrets, *(quote(each, safe="") for each in secrets)}, key=len, reverse=True):
+        for secret in sorted(secrets, key=len, reverse=True):
             text = text.replace(secret, "***")
         return _SIGNATURE.sub(r"\1=***", text)
 

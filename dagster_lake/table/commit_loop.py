@@ -36,6 +36,7 @@ from dagster_lake.table.access import Access
 from dagster_lake.table.conforming import check_stored_rows
 from dagster_lake.table.declaration import Declaration, check_definition
 from dagster_lake.table.file_options import has_key_index, tuned
+from dagster_lake.table.holds import floor_of
 from dagster_lake.table.key_index import update_key_index
 from dagster_lake.table.provenance import commit_of_write, drift_from, drift_of, rows_as_of, worse
 from dagster_lake.table.scope import Scope, for_each, record_name
@@ -294,6 +295,7 @@ def _publish(access: Access, attempt: Attempt, edit: Edit, note: Note) -> int | 
             failure = error
         try:
             later = _commits_after(access, attempt.base)
+            may_be_expired = failure is not None and _is_expired(access, attempt.base)
         except StorageError as error:
             failure = error
             continue
@@ -301,6 +303,8 @@ def _publish(access: Access, attempt: Attempt, edit: Edit, note: Note) -> int | 
             if each.note and each.note.id == note.id:
                 access.format.mend()
                 return each.version
+        if may_be_expired:
+            break
         # After a failure, only another commit proves that the request still on its way cannot land.
         if later or (has_lost and failure is None):
             return None
@@ -314,6 +318,11 @@ def _commits_after(access: Access, base: TableState | None) -> list[Commit]:
     head = access.format.latest()
     commits = access.format.commits(head) if head else ()
     return list(takewhile(lambda each: base is None or each.order > base.order, commits))
+
+
+def _is_expired(access: Access, base: TableState | None) -> bool:
+    """Then history may have forgotten the commit that came next."""
+    return bool(base and (floor := floor_of(access, base.table_id)) and floor.order > base.order)
 
 
 def _has_moved(access: Access, base: TableState | None) -> bool:

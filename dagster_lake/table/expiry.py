@@ -23,6 +23,7 @@ from dagster_lake.table.holds import (
     publish_floor,
     withdraw_floor,
 )
+from dagster_lake.table.key_index import outdated_segments
 from dagster_lake.table.provenance import drift_of
 from dagster_lake.table.state_files import STATE_FOLDER, state_paths
 
@@ -103,6 +104,7 @@ def _expire(access: Access, plan: ExpiryPlan, dry_run: bool, force: bool) -> Exp
     doomed = [
         *access.format.expire(floor, force=force, dry_run=dry_run),
         *access.store.purge(_superseded_state(access, floor, access.head(), plan.cutoff), dry_run=dry_run),
+        *access.store.purge(outdated_segments(access.store, head), dry_run=dry_run),
     ]
     if not dry_run:
         drop_marks_below(access, floor)

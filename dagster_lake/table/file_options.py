@@ -44,6 +44,8 @@ class FileOptions:
                 properties.pop(key, None)
         if self.target_size is not None:
             properties[_TARGET_SIZE] = str(checked_size("target_size", self.target_size))
+        if not isinstance(self.key_index, bool | None):
+            raise InputError("`key_index` indexes the primary key, and takes no columns. Give True or False.")
         if self.key_index and not table.primary_key:
             raise InputError("`key_index` needs a key. Give `primary_key`.")
         if self.key_index is not None and self.key_index != has_key_index(table):

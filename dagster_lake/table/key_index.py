@@ -73,6 +73,7 @@ def update_key_index(store: Store, state: TableState, workers: Workers) -> None:
             slices[path].row_count() for path in slices.keys() - {p for each in kept for p in each.rows}
         )
 
+    names = store.names(_FOLDER)
     segments = sorted(_segments(store, table), key=live_rows, reverse=True)
     kept = [each for each in segments if 2 * live_rows(each) > sum(each.rows.values())]
     if due_rows() >= FEWEST_ROWS:
@@ -84,10 +85,22 @@ def update_key_index(store: Store, state: TableState, workers: Workers) -> None:
                 batches, room = [*batches, []], _SEGMENT_ROWS - piece.row_count()
             batches[-1].append(piece)
         workers.map(partial(_write, store, _prefix(table), project(table.schema, table.primary_key)), batches)
-    others = (
-        f"{_FOLDER}/{name}" for name in store.names(_FOLDER) if not name.startswith((".", _prefix(table)))
-    )
-    store.delete([*(each.path for each in segments if each not in kept), *others])
+    store.delete(_all_but(kept, names))
+
+
+def outdated_segments(store: Store, state: TableState) -> list[str]:
+    """Those that know of a file that has left the table, and so may hold the hash of an erased key."""
+    if not (names := store.names(_FOLDER)):
+        return []
+    live = {piece.path for piece in state.slices()}
+    segments = _segments(store, state.definition) if has_key_index(state.definition) else []
+    return _all_but([each for each in segments if live.issuperset(each.rows)], names)
+
+
+def _all_but(kept: Sequence[Segment], names: Sequence[str]) -> list[str]:
+    """Damaged ones too, and those of another key or hash."""
+    paths = {f"{_FOLDER}/{name}" for name in names if not name.startswith(".")}
+    return sorted(paths - {each.path for each in kept})
 
 
 def _write(store: Store, prefix: str, key: pa.Schema, slices: Sequence[Slice]) -> None:

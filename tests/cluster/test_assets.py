@@ -52,9 +52,8 @@ def test_spark_and_polars_assets_mix_and_agree(pipeline):
         assert bad[0] == bad[1] != []
         if refresh == "full":
             source.append(events(150))
-    version = pipeline.lake.table("orders").version
-    assert pipeline.run(orders)["orders"]["refresh"] == "unchanged"
-    assert pipeline.lake.table("orders").version == version
+    idle = pipeline.run(orders)["orders"]
+    assert (idle["refresh"], idle["data_version"]) == ("unchanged", told["orders"]["data_version"])
 
 
 def test_a_broken_rule_commits_nothing_and_the_next_run_applies_the_rows_once(pipeline):

@@ -83,8 +83,7 @@ def test_snapshots_and_changes_are_those_of_polars(make_table, session, row_upda
 
 
 def test_every_type_goes_through_spark_unchanged(make_table, session, format):
-    frame = EVERY_TYPE.drop(["int8"] if format == "hudi" else [])
-    table = make_table(frame)
+    table = make_table(EVERY_TYPE.rename({} if format == "hudi" else {"string": "a.b"}))
     before = table.scan().collect()
     table.append(table.snapshot().to_spark(session))
     assert_rows(table.scan(), pl.concat([before, before]))

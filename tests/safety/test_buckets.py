@@ -22,6 +22,7 @@ from dagster_lake import (
     lake_asset,
     open_table,
 )
+from dagster_lake.storage.redaction import redacted
 from dagster_lake.storage.store import Store
 from tests import services
 from tests.checks import assert_others_agree, files_of, tuples
@@ -170,3 +171,10 @@ def test_a_scan_fetches_only_the_ranges_that_it_needs(buckets, format):
     fetched = [size for _, path, size in requests if path.endswith(".parquet")]
     assert len(fetched) <= 6
     assert sum(fetched) < 0.4 * table.snapshot().files()["size"].sum()
+
+
+@pytest.mark.parametrize("name", ["token", "header.Authorization"])
+def test_a_secret_with_a_line_end_is_hidden(name):
+    words, cause = redacted(ValueError(repr("Bearer abc123\n")), {name: "abc123\n"})
+    assert "abc123" not in words
+    assert cause is None

@@ -1,4 +1,5 @@
 import multiprocessing
+import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from unittest.mock import patch
@@ -178,3 +179,30 @@ def test_two_attempts_at_one_write_commit_once(make_table, others):
         attempt(table, WriteIdentity("another", datetime.now(UTC)))
     assert attempt(table) == first
     assert table.scan().collect().height == 2 + others
+
+
+@pytest.mark.parametrize("format", ["delta", "iceberg"])  # Hudi's lock keeps the others out meanwhile.
+@pytest.mark.parametrize("has_landed", [False, True])
+def test_a_commit_that_stalls_past_an_expiry_neither_forks_the_table_nor_lands_twice(make_table, has_landed):
+    table, real, stalled = make_table(row(0, 0)), Store.put_if_absent, []
+
+    def put_if_absent(store, path, content):
+        if stalled or not path.endswith(".json") or path.startswith("_lake"):
+            return real(store, path, content)
+        stalled.append(path)
+        if has_landed:
+            real(store, path, content)
+        for id in (2, 3, 4):
+            open_table(table.uri).append(row(id, 0))
+            time.sleep(0.01 if "://" not in table.uri else 1)  # Files' times decide what an expiry takes.
+        open_table(table.uri).append(row(5, 0))
+        open_table(table.uri).expire(timedelta(0), force=True)
+        if has_landed:
+            raise StorageError("the reply was lost.")
+        return real(store, path, content)
+
+    with patch.object(Store, "put_if_absent", put_if_absent), pytest.raises(CommitUnknownError):
+        table.append(row(1, 0))
+    expected = [(id, 0) for id in range(6) if id != 1 or has_landed]
+    assert tuples(table.scan()) == tuples(open_table(table.uri).scan()) == expected
+    assert_others_agree(table)

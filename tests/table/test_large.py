@@ -1,5 +1,7 @@
 """What only large tables and frames set off, with the thresholds lowered."""
 
+from datetime import timedelta
+
 import numpy as np
 import polars as pl
 import pytest
@@ -105,3 +107,18 @@ def test_both_readers_give_the_same_rows(make_table, monkeypatch, where):
     expected = tuples(table.scan().collect().lazy().filter(where))
     monkeypatch.setattr(scanning, "FEWEST_ROWS", 0)
     assert tuples(table.scan().filter(where)) == expected != []
+
+
+@pytest.mark.parametrize("change", ["erased", "switched off"])
+def test_expiry_drops_a_key_index_that_is_outdated(indexed, change):
+    before = segments(indexed)
+    if change == "erased":
+        indexed.delete("id = '00000'")
+        indexed.compact(purge=True, target_size=100)
+    else:
+        indexed.set_layout(key_index=False)
+    indexed.expire(timedelta(0), force=True)
+    assert not set(before) <= set(segments(indexed))
+    assert change == "erased" or not segments(indexed)
+    with pytest.raises(InputError, match="True or False"):
+        indexed.set_layout(key_index="id")

@@ -21,6 +21,7 @@ from dagster_lake.formats.delta.slices import action_of
 from dagster_lake.formats.delta.state import DeltaState
 from dagster_lake.formats.delta.statistics_writer import loosened, spell_new_statistics
 from dagster_lake.model.commit import Edit, NewFile, Note, Operation
+from dagster_lake.model.errors import StorageError
 
 _ROW_TRACKING = "delta.rowTracking"
 
@@ -58,13 +59,21 @@ def publish(log: Log, base: DeltaState | None, layout: DeltaLayout, edit: Edit, 
     info |= {NOTE_KEY: note.model_dump(exclude_none=True), COUNT_KEY: len(actions) + 1}
     content = serialize_actions([("commitInfo", info), *actions])
     # A client that retries can collide with its own first attempt.
-    if (
-        log.store.put_if_absent(commit_path(version), content)
-        or log.store.read_if_any(commit_path(version)) == content
-    ):
+    path = commit_path(version)
+    stored = content if log.store.put_if_absent(path, content) else log.store.read_if_any(path)
+    if stored in (content, None):
+        _check_not_overtaken(log, version)
+    if stored == content:
         return version
-    log.store.delete(path for vector in vectors[:1] if (path := vector_path(vector)))
+    log.store.delete(filter(None, map(vector_path, vectors[:1])))
     return None
+
+
+def _check_not_overtaken(log: Log, version: int) -> None:
+    """A put that stalls can land on a name that was taken and expired meanwhile. The base went before it."""
+    if version and not log.store.exists(commit_path(version - 1)) and log.listing().oldest > version:
+        log.store.delete([commit_path(version)])
+        raise StorageError(f"version {version} was expired while it was being written.")
 
 
 def _header(

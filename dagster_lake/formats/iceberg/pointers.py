@@ -13,7 +13,7 @@ from pydantic_core import to_json
 from dagster_lake.formats.iceberg.manifests import Files
 from dagster_lake.formats.iceberg.metadata import Metadata
 from dagster_lake.formats.iceberg.schemas import Json
-from dagster_lake.model.errors import InputError, MissingFileError, UnsupportedError
+from dagster_lake.model.errors import InputError, MissingFileError, StorageError, UnsupportedError
 from dagster_lake.storage.best_effort import best_effort
 from dagster_lake.storage.store import Store
 
@@ -103,11 +103,20 @@ class FolderPointer(Pointer):
         content = gzip.compress(content) if is_zipped else content
         if old is None:
             self.store.put_if_absent(f"metadata/{_HINT}", b"1")  # First, so that it is never without one.
-        if not self.store.put_if_absent(path, content) and self.store.read_if_any(path) != content:
+        stored = content if self.store.put_if_absent(path, content) else self.store.read_if_any(path)
+        if old and stored in (content, None):
+            self._check_not_overtaken(old.path, path)
+        if stored != content:
             return False
         with best_effort(_STALE_HINT):
             self._point_at(path)
         return True
+
+    def _check_not_overtaken(self, old: str, new: str) -> None:
+        """A put that stalls can land on a name that was taken and expired meanwhile, and fork the table."""
+        if not self.store.exists(old) and (self._hinted() or 0) > _number(new):
+            self.store.delete([new])
+            raise StorageError(f"{new} was expired while it was being written.")
 
     def mend(self) -> None:
         with best_effort(_STALE_HINT):

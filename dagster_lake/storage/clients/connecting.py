@@ -38,6 +38,8 @@ def connect(uri: str, options: Mapping[str, Any], filesystem: Any) -> Client:
     }
     # Another writer's commit must never hide behind a cached listing.
     fs = filesystem or kind(**given | {"use_listings_cache": False})
+    fs.dircache.use_listings_cache = False  # A catalog's file system is made without that option.
+    fs.dircache.clear()
     return S3Client(fs) if _EXTRAS.get(protocol) == "s3" else Client(fs)
 
 

@@ -65,13 +65,13 @@ class SparkRows(Rows):
         schema, blank = self.schema, self.gate and self.gate.for_worker()
 
         def task(batches: Batches) -> Batches:
-            rows, gate = (
-                in_lumps(typed((pa.Table.from_batches([each]) for each in batches), schema)),
-                blank and blank.for_worker(),
-            )
+            named = (pa.Table.from_batches([each]).rename_columns(schema.names) for each in batches)
+            rows, gate = in_lumps(typed(named, schema)), blank and blank.for_worker()
             yield as_result((work(gate.judged(rows, schema) if gate else rows), gate))
 
-        results = self.workers.results(self.workers.run(self.frame, task, RESULTS))
+        # `mapInArrow` takes a dot in a name for a nested field.
+        numbered = self.frame.toDF(*(f"c{number}" for number in range(len(schema))))
+        results = self.workers.results(self.workers.run(numbered, task, RESULTS))
         yield from (result for result, _ in results)  # First, so that their files can be deleted.
         if self.gate:
             self.gate.add_up(gate for _, gate in results)
