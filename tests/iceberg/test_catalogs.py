@@ -138,6 +138,25 @@ def test_a_catalogs_table_evolves_races_and_expires(lake):
     assert_rows(table.scan(version="first"), rows([1], "a"))
 
 
+def test_two_expiries_at_once_both_succeed(tmp_path):
+    catalog = {"type": "sql", "uri": f"sqlite:///{tmp_path}/catalog.db", "warehouse": f"file://{tmp_path}"}
+    table = create_table("ns.table", rows([1], "a").schema, catalog=catalog)
+    for id in range(3):
+        table.append(rows([id], "a"))
+    real, others = SqlCatalog.commit_table, [open_table("ns.table", catalog=catalog)]
+
+    def commit_table(*arguments):
+        while others:
+            others.pop().expire(timedelta(0), force=True)
+        return real(*arguments)
+
+    with patch.object(SqlCatalog, "commit_table", commit_table):
+        table.expire(timedelta(0), force=True)
+    assert not others
+    assert len(table.history()) == 1
+    assert tuples(table.scan(), "id") == [(0,), (1,), (2,)]
+
+
 def test_a_catalogs_table_is_read_but_never_written_by_folder(lake):
     location, endpoint = lake.root and f"{lake.root}/ns/table", lake.catalog.get("s3.endpoint")
     table = create_table("ns.table", rows([1], "a").schema, catalog=lake.catalog, location=location)

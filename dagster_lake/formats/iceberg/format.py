@@ -24,6 +24,7 @@ from dagster_lake.model.errors import (
     GapError,
     InputError,
     MissingFileError,
+    StorageError,
     TableNotFoundError,
     UnsupportedError,
     VersionNotFoundError,
@@ -252,8 +253,13 @@ class IcebergFormat(LocatedFormat):
             metadata = self._metadata()
             self._check_writable(metadata)
             iceberg_layout(metadata, is_changed=False)
-            if (new := change(metadata)) == metadata.json or self._pointer.swap(metadata, new):
-                return
+            try:
+                if (new := change(metadata)) == metadata.json or self._pointer.swap(metadata, new):
+                    return
+            except StorageError:
+                # A catalog fails, and reports no conflict, if a snapshot to remove has just been removed.
+                if self._metadata().path == metadata.path:
+                    raise
         raise ConflictError(
             f"other writers won {_SWAP_TRIES} times in a row. Nothing was changed: try again."
         )
