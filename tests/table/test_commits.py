@@ -28,12 +28,13 @@ def row(id, v):
 
 def test_put_if_absent_has_one_winner(folder):
     store = Store(str(folder))
+    rounds = 3 if store.lanes else 50  # SeaweedFS makes each loser wait about a second.
     with ThreadPoolExecutor(8) as pool:
-        for name in map(str, range(50)):
+        for name in map(str, range(rounds)):
             won = list(pool.map(store.put_if_absent, [name] * 8, [bytes([n]) * 10_000 for n in range(8)]))
             assert won.count(True) == 1
             assert store.read(name) == bytes([won.index(True)]) * 10_000
-    assert len(store.list("")) == 50
+    assert len(store.list("")) == rounds
 
 
 def test_two_merges_of_one_new_key_leave_one_row(make_table, row_updates):
