@@ -162,5 +162,6 @@ def keys(rows):
 
 
 def test_any_history_agrees_with_the_model(folder, format, row_updates):
-    limits = settings(max_examples=10 if IS_COMPLETE_RUN else 3, stateful_step_count=14)
+    is_thorough = IS_COMPLETE_RUN and "://" not in str(folder)  # A bucket takes several times as long.
+    limits = settings(max_examples=10 if is_thorough else 3, stateful_step_count=14)
     run_state_machine_as_test(lambda: Machine(folder, format, row_updates), settings=limits)
