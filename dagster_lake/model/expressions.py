@@ -80,6 +80,7 @@ def can_be_listed(values: pl.Series) -> bool:
 
 def among(key: pl.Expr, values: pl.Series) -> pl.Expr:
     """True at least where `key` is one of the values, in a form by which scans can skip."""
+    values = values.rename("")  # A series takes its own name for a pattern, if it looks like one.
     present = values.drop_nulls().unique().sort()
     if present.is_empty():
         return key.is_null()

@@ -37,6 +37,13 @@ def test_gold_follows_an_outside_table_and_then_rests(tmp_path):
         eventually(have_ticked)
         return instance.get_runs()
 
+    def runs_at_rest():
+        """A change that is seen while a run is under way is owed one more run."""
+        runs = instance.get_runs()
+        assert all(run.is_success for run in runs)
+        assert len(after_idle_ticks()) == len(runs)
+        return len(runs)
+
     def gold_is(total):
         assert all(
             tuples(open_table(tmp_path / format / "gold").scan()) == [("a", total)] for format in FORMATS
@@ -52,6 +59,6 @@ def test_gold_follows_an_outside_table_and_then_rests(tmp_path):
             for table in tables:
                 table.append(ROW)
             eventually(lambda total=total: gold_is(total))
-        runs = len(instance.get_runs())
+        runs = eventually(runs_at_rest)
         assert all(table.compact().committed for table in tables)
         assert len(after_idle_ticks()) == runs
