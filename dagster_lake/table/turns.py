@@ -21,11 +21,10 @@ class Turn:
         return self._store.exists(_TURN)
 
     def take(self, seconds: float, deadline: float) -> None:
-        """Wait for it. Others pass over a holder once its `seconds` are up by their own clocks."""
-        if self._mark:
-            return
+        """Wait for it, or renew it. Others pass over a holder once its `seconds` are up by their clocks."""
         length = int(min(max(seconds, _SHORTEST_SECONDS), _LONGEST_SECONDS))
-        self._mark = mark = f"{length} {secrets.token_hex(8)}".encode()
+        mark = f"{length} {secrets.token_hex(8)}".encode()
+        earlier, self._mark = self._mark, mark
         seen, since = None, 0.0
         with best_effort(_CONSEQUENCE):
             while (now := time.monotonic()) < deadline and (held := self._store.read_if_any(_TURN)) != mark:
@@ -33,6 +32,9 @@ class Turn:
                 if held is None:
                     if self._store.put_if_absent(_TURN, mark):
                         return
+                elif held == earlier:
+                    self._store.put(_TURN, mark)
+                    return
                 elif now - since > _length(held):
                     self._store.delete([_TURN])
                 else:

@@ -19,6 +19,7 @@ from dagster_lake.storage.store import Store
 from dagster_lake.table.commit_loop import Terms, WriteIdentity, commit
 from dagster_lake.table.inserts import Append
 from dagster_lake.table.rows import Rows
+from dagster_lake.table.turns import Turn
 from tests.checks import assert_others_agree, before_publish, data_files, files_of, tuples
 
 
@@ -207,3 +208,16 @@ def test_a_commit_that_stalls_past_an_expiry_neither_forks_the_table_nor_lands_t
     expected = [(id, 0) for id in range(6) if id != 1 or has_landed]
     assert tuples(table.scan()) == tuples(open_table(table.uri).scan()) == expected
     assert_others_agree(table)
+
+
+def test_a_writer_that_loses_again_renews_its_turn_or_takes_it_back(tmp_path):
+    store, deadline = Store(str(tmp_path)), time.monotonic() + 60
+    turn = Turn(store)
+    turn.take(3, deadline)
+    turn.take(50, deadline)
+    assert store.read("_lake/turn").startswith(b"50 ")
+    store.delete(["_lake/turn"])  # As one does who has waited long enough.
+    turn.take(3, deadline)
+    assert turn.is_in_demand()
+    turn.release()
+    assert not turn.is_in_demand()
