@@ -32,7 +32,8 @@ def indexed(make_table, monkeypatch):
     return table
 
 
-def test_with_a_key_index_only_the_rows_that_may_match_are_read(indexed):
+def test_with_a_key_index_only_the_rows_that_may_match_are_read(indexed, monkeypatch):
+    monkeypatch.setattr(key_index, "FEWEST_ROWS", 100)  # Or the merge's own file is read, to be indexed.
     state = indexed._access.head()
     keys = keyed([5, 450, 9_000]).select("id")
     found = key_index.candidates(indexed._access.store, state.definition, list(state.slices()), keys)
