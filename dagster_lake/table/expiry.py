@@ -100,10 +100,11 @@ def _expire(access: Access, plan: ExpiryPlan, dry_run: bool, force: bool) -> Exp
             places += access.format.outlasting(access.format.state(oldest), force=False)
         return ExpiryResult(oldest, 0, [], plan.held_by, places)
     places += access.format.outlasting(floor, force=force)
+    spent = _state_of(access, plan.expired)
     # Both read the table again, after the holds: a restore that has finished holds nothing.
     doomed = [
         *access.format.expire(floor, force=force, dry_run=dry_run),
-        *access.store.purge(_superseded_state(access, floor, access.head(), plan.cutoff), dry_run=dry_run),
+        *access.store.purge(_superseded_state(access, floor, spent, plan.cutoff), dry_run=dry_run),
         *access.store.purge(outdated_segments(access.store, head), dry_run=dry_run),
     ]
     if not dry_run:
@@ -166,16 +167,23 @@ def _floor(access: Access, head: TableState, wanted: Sequence[Commit]) -> tuple[
         return None, held_by  # Another engine has already dropped the history up to there.
 
 
-def _superseded_state(access: Access, floor: TableState, head: TableState, cutoff: datetime) -> list[str]:
+def _state_of(access: Access, commits: Sequence[Commit]) -> set[str]:
+    """The state files of a run of versions, newest first."""
+    paths = {path for each in commits for path in state_paths(each.records)}
+    with suppress(VersionNotFoundError):
+        paths |= state_paths(access.format.state(commits[-1].version).records) if commits else set()
+    return paths
+
+
+def _superseded_state(access: Access, floor: TableState, spent: set[str], cutoff: datetime) -> list[str]:
+    """The `spent` files go whatever their time, which a bucket tells by its own clock and in seconds."""
     named = [access.format.state(version) for version in access.format.named_versions().values()]
     needed = {path for state in [floor, *named] for path in state_paths(state.records)}
-    for each in access.format.commits(head):
+    for each in access.format.commits(access.head()):
         needed |= state_paths(each.records)
         if each.order <= floor.order:
             # A writer whose file is older than this commit has lost to it, and will write another.
             cutoff = min(cutoff, each.timestamp)
             break
-    old = (
-        f"{STATE_FOLDER}/{entry.name}" for entry in access.store.list(STATE_FOLDER) if entry.modified < cutoff
-    )
-    return [path for path in old if path not in needed]
+    times = {f"{STATE_FOLDER}/{entry.name}": entry.modified for entry in access.store.list(STATE_FOLDER)}
+    return [path for path in times if path not in needed and (path in spent or times[path] < cutoff)]

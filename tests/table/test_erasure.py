@@ -2,7 +2,9 @@
 
 import base64
 import io
+import os
 import re
+import time
 import zlib
 from contextlib import suppress
 from datetime import datetime, timedelta
@@ -105,6 +107,20 @@ def test_a_history_table_forgets_the_events_of_an_erased_key(make_table):
     for day in (1, 2):  # The second changes nothing, so only our state remembers it.
         table.merge_history(people(7, 8).with_columns(at=datetime(2024, 1, day)), "id", sequence_by="at")
     table.delete("id = 7")
+    erase(table)
+    assert files_with_secret(table) == []
+
+
+@pytest.mark.on_disk
+def test_erasure_does_not_rest_on_the_storages_clock(make_table):
+    table = make_table(people(1).with_columns(valid_from="at", valid_to=pl.lit(None, pl.Datetime)).clear())
+    for day in (1, 2):
+        table.merge_history(people(7, 8).with_columns(at=datetime(2024, 1, day)), "id", sequence_by="at")
+    table.expire(**NOW)
+    table.delete("id = 7")
+    for path in files_of(table):
+        if "_delta_log" not in path.parts:  # Those files' times are the commits' own.
+            os.utime(path, (time.time() + 60,) * 2)
     erase(table)
     assert files_with_secret(table) == []
 
