@@ -140,6 +140,10 @@ class Store:
         self.check_exclusive()
         return self._put_if_absent(path, data)
 
+    def claim(self, path: str, data: bytes) -> bytes | None:
+        """Put a file unless it exists, and give what it then holds: the winner's bytes, or None if gone."""
+        return data if self.put_if_absent(path, data) else self.read_if_any(path)
+
     def check_exclusive(self) -> None:
         """Some stores take a conditional write for a plain one, and racing commits would be lost there."""
         bucket = self._client.fs, self._root.partition("/")[0]

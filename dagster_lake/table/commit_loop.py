@@ -10,7 +10,6 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from itertools import count, takewhile
@@ -73,7 +72,7 @@ class Attempt:
     workers: Workers = THREADS
     paths: list[str] = field(default_factory=list)
 
-    def staged(
+    def stage_each(
         self, read: Callable[[Item], Iterable[pl.DataFrame]], items: Sequence[Item], *, feed: bool = False
     ) -> list[NewFile]:
         """The workers read each item's rows, and write them."""
@@ -81,8 +80,9 @@ class Attempt:
         self.paths += [file.path for file in files]
         return files
 
-    def stage(self, frames: Iterable[pl.DataFrame], *, feed: bool = False) -> list[NewFile]:
-        files = stage(self.store, self.layout, frames, feed=feed)
+    def stage(self, frames: Iterable[pl.DataFrame]) -> list[NewFile]:
+        """In this process."""
+        files = stage(self.store, self.layout, frames)
         self.paths += [file.path for file in files]
         return files
 
@@ -146,8 +146,7 @@ class Terms:
 
 def commit(access: Access, write: Write, terms: Terms | None = None) -> WriteResult:
     terms, commit_id = terms or Terms(), uuid.uuid4().hex
-    deadline = time.monotonic() + _CONFLICT_PATIENCE_SECONDS
-    base, attempt, edit, keep = access.format.latest(), None, None, set[str]()
+    base = access.format.latest()
     if base is None and access.format.catalog_name:
         # A catalog says where a table's files go, and gives the credentials, only once the table exists.
         layout = _layout(access, None, write, terms)
@@ -155,10 +154,16 @@ def commit(access: Access, write: Write, terms: Terms | None = None) -> WriteRes
         if created is not None and write.only_creates:
             return WriteResult(created, committed=True)
         base = access.head()
-    turn = Turn(access.store)
-    reach = ExitStack()
+    with write.workers.writing_to(access.store):
+        return _try_until_it_lands(access, base, write, terms, commit_id)
+
+
+def _try_until_it_lands(
+    access: Access, base: TableState | None, write: Write, terms: Terms, commit_id: str
+) -> WriteResult:
+    deadline = time.monotonic() + _CONFLICT_PATIENCE_SECONDS
+    turn, attempt, keep = Turn(access.store), None, set[str]()
     try:
-        reach.enter_context(write.workers.writing_to(access.store))
         if base and turn.is_in_demand():
             turn.take(0, deadline)
             base = access.format.latest()
@@ -201,7 +206,6 @@ def commit(access: Access, write: Write, terms: Terms | None = None) -> WriteRes
         )
     finally:
         turn.release()
-        reach.close()
         if attempt:
             discard(
                 attempt.store, (path for path in [*attempt.paths, *write.lasting_files()] if path not in keep)

@@ -33,7 +33,7 @@ def remove_rows(attempt: Attempt, edit: Edit, doomed: Places) -> None:
             if len(dead) < rows:
                 survivors.append(Selection(piece, dead.flip(0, rows)))
     schema = with_lineage(attempt.layout)
-    edit.added += attempt.staged(
+    edit.added += attempt.stage_each(
         lambda share: read_selections(share, schema), shares_of(attempt.workers, survivors)
     )
 
@@ -47,7 +47,7 @@ def feed_stored_rows(attempt: Attempt, edit: Edit, kind: str, places: Places) ->
     """Write change files, if the table wants them."""
     if attempt.layout.wants_feed:
         schema, shares = attempt.layout.definition.schema, shares_of(attempt.workers, selections_of(places))
-        edit.feed += attempt.staged(
+        edit.feed += attempt.stage_each(
             lambda share: as_changes(kind, read_selections(share, schema)), shares, feed=True
         )
 
@@ -56,7 +56,7 @@ def feed_new_rows(attempt: Attempt, edit: Edit, kind: str, files: Sequence[NewFi
     if attempt.layout.wants_feed:
         store, schema = attempt.store, attempt.layout.definition.schema
         shares = attempt.workers.shares(files, lambda file: file.size)
-        edit.feed += attempt.staged(
+        edit.feed += attempt.stage_each(
             lambda share: as_changes(kind, read_back(store, share, schema)), shares, feed=True
         )
 

@@ -58,9 +58,7 @@ def publish(log: Log, base: DeltaState | None, layout: DeltaLayout, edit: Edit, 
     ]
     info |= {NOTE_KEY: note.model_dump(exclude_none=True), COUNT_KEY: len(actions) + 1}
     content = serialize_actions([("commitInfo", info), *actions])
-    # A client that retries can collide with its own first attempt.
-    path = commit_path(version)
-    stored = content if log.store.put_if_absent(path, content) else log.store.read_if_any(path)
+    stored = log.store.claim(commit_path(version), content)
     if stored in (content, None):
         _check_not_overtaken(log, version)
     if stored == content:

@@ -102,7 +102,7 @@ def complete_write(history: History, timeline: Timeline, pending: Pending, conte
     )
     text = claim.model_dump_json().encode()
     pending.may_complete = True
-    is_claimed = store.put_if_absent(path, text) or store.read_if_any(path) == text
+    is_claimed = store.claim(path, text) == text
     now = history.timeline()
     if is_claimed and _can_complete(claim, timeline.version, now):
         _complete(now, claim)

@@ -103,7 +103,7 @@ class FolderPointer(Pointer):
         content = gzip.compress(content) if is_zipped else content
         if old is None:
             self.store.put_if_absent(f"metadata/{_HINT}", b"1")  # First, so that it is never without one.
-        stored = content if self.store.put_if_absent(path, content) else self.store.read_if_any(path)
+        stored = self.store.claim(path, content)
         if old and stored in (content, None):
             self._check_not_overtaken(old.path, path)
         if stored != content:
