@@ -31,6 +31,7 @@ from dagster_lake.model.format import Layout, TableState
 from dagster_lake.model.workers import Item, Workers
 from dagster_lake.storage.parallel import THREADS
 from dagster_lake.storage.store import Store
+from dagster_lake.storage.turns import PATIENCE_SECONDS, Turn
 from dagster_lake.table.access import Access
 from dagster_lake.table.conforming import check_stored_rows
 from dagster_lake.table.declaration import Declaration, check_definition
@@ -41,12 +42,10 @@ from dagster_lake.table.provenance import commit_of_write, drift_from, drift_of,
 from dagster_lake.table.scope import Scope, for_each, record_name
 from dagster_lake.table.staging import discard, stage, stage_each
 from dagster_lake.table.state_files import digest, state_path, write_state
-from dagster_lake.table.turns import Turn
 
 ROWS = "rows"
 """A partition's record that changes whenever a write to it changes rows."""
 
-_CONFLICT_PATIENCE_SECONDS = 600
 _PUBLISH_TRIES, _PUBLISH_PAUSE_SECONDS = 3, 0.2
 _TWIN_CLOCK_SKEW = timedelta(seconds=10)
 
@@ -161,7 +160,7 @@ def commit(access: Access, write: Write, terms: Terms | None = None) -> WriteRes
 def _try_until_it_lands(
     access: Access, base: TableState | None, write: Write, terms: Terms, commit_id: str
 ) -> WriteResult:
-    deadline = time.monotonic() + _CONFLICT_PATIENCE_SECONDS
+    deadline = time.monotonic() + PATIENCE_SECONDS
     turn, attempt, keep = Turn(access.store), None, set[str]()
     try:
         if base and turn.is_in_demand():

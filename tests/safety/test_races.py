@@ -55,7 +55,7 @@ def read(where, finished):
     while not finished.exists():
         snapshot = table.snapshot()
         seen.append((snapshot._state.order, tuples(snapshot.scan())))
-        time.sleep(0.5 if IS_STRESS else 0.1)
+        time.sleep(2 if IS_STRESS else 0.1)
     return seen
 
 

@@ -16,10 +16,10 @@ from dagster_lake import (
     open_table,
 )
 from dagster_lake.storage.store import Store
+from dagster_lake.storage.turns import Turn
 from dagster_lake.table.commit_loop import Terms, WriteIdentity, commit
 from dagster_lake.table.inserts import Append
 from dagster_lake.table.rows import Rows
-from dagster_lake.table.turns import Turn
 from tests.checks import assert_others_agree, before_publish, data_files, files_of, tuples
 
 
@@ -221,3 +221,20 @@ def test_a_writer_that_loses_again_renews_its_turn_or_takes_it_back(tmp_path):
     assert turn.is_in_demand()
     turn.release()
     assert not turn.is_in_demand()
+
+
+@pytest.mark.parametrize("format", ["iceberg"])  # Only its expiry swaps the metadata.
+def test_an_expiry_is_not_starved_by_writers_who_let_others_have_their_turn(make_table, format):
+    table = make_table(row(0, 0))
+    table.append(row(1, 0))
+    rival, real = open_table(table.uri), Store.claim
+
+    def claim(store, path, content):
+        if store is table._access.store and not Turn(store).is_in_demand():
+            rival.append(row(2, 0))
+        return real(store, path, content)
+
+    with patch.object(Store, "claim", claim):
+        assert table.expire(timedelta(0), force=True).versions_expired
+    assert not Turn(table._access.store).is_in_demand()
+    assert_others_agree(table)

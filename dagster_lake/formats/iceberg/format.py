@@ -1,9 +1,10 @@
 """Apache Iceberg behind the format interface."""
 
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import Any, Self
 
 from dagster_lake.formats.iceberg.cleanup import unreachable_files, unreached_files, without_expired
@@ -32,8 +33,7 @@ from dagster_lake.model.errors import (
 from dagster_lake.model.format import NO_VERSION, Layout, Retention, TableState
 from dagster_lake.model.workers import Workers
 from dagster_lake.storage.store import Store
-
-_SWAP_TRIES = 20
+from dagster_lake.storage.turns import PATIENCE_SECONDS, Turn
 
 
 class IcebergFormat(LocatedFormat):
@@ -183,17 +183,17 @@ class IcebergFormat(LocatedFormat):
 
     def retention(self, state: TableState) -> Retention:
         properties = iceberg_state(state).metadata.properties
-        age, count = (
+        age, fewest = (
             properties.get(f"history.expire.{name}", "0")
             for name in ("max-snapshot-age-ms", "min-snapshots-to-keep")
         )
-        if not age.isdigit() or not count.isdigit():
+        if not age.isdigit() or not fewest.isdigit():
             raise InputError("its `history.expire` properties are not whole numbers. Correct them.")
         if properties.get("gc.enabled", "true").lower() != "true":
             raise UnsupportedError(
                 "it has gc.enabled=false, as its files may be another table's. Do not expire it."
             )
-        return Retention(timedelta(milliseconds=int(age)), int(count))
+        return Retention(timedelta(milliseconds=int(age)), int(fewest))
 
     def expire(self, floor: TableState, *, force: bool, dry_run: bool) -> Sequence[str]:
         snapshot, doomed = iceberg_state(floor).snapshot, list[list[str]]()
@@ -249,20 +249,31 @@ class IcebergFormat(LocatedFormat):
 
     def _swap(self, change: Callable[[Metadata], Json]) -> None:
         """For a change that makes no version, and is harmless to make twice."""
-        for _ in range(_SWAP_TRIES):
-            metadata = self._metadata()
-            self._check_writable(metadata)
-            iceberg_layout(metadata, is_changed=False)
-            try:
-                if (new := change(metadata)) == metadata.json or self._pointer.swap(metadata, new):
+        deadline, turn = time.monotonic() + PATIENCE_SECONDS, Turn(self.store)
+        try:
+            for tries in count():
+                started = time.monotonic()
+                if self._swap_once(change):
                     return
-            except StorageError:
-                # A catalog fails, and reports no conflict, if a snapshot to remove has just been removed.
-                if self._metadata().path == metadata.path:
-                    raise
-        raise ConflictError(
-            f"other writers won {_SWAP_TRIES} times in a row. Nothing was changed: try again."
-        )
+                if started > deadline:
+                    raise ConflictError(
+                        f"other writers won {tries + 1} times in a row. Nothing was changed: try again."
+                    )
+                turn.take(3 * (time.monotonic() - started), deadline)
+        finally:
+            turn.release()
+
+    def _swap_once(self, change: Callable[[Metadata], Json]) -> bool:
+        metadata = self._metadata()
+        self._check_writable(metadata)
+        iceberg_layout(metadata, is_changed=False)
+        try:
+            return (new := change(metadata)) == metadata.json or self._pointer.swap(metadata, new)
+        except StorageError:
+            # A catalog fails, and reports no conflict, if a snapshot to remove has just been removed.
+            if self._metadata().path == metadata.path:
+                raise
+            return False
 
     def _check_writable(self, metadata: Metadata) -> None:
         self._pointer.check_writable(metadata)

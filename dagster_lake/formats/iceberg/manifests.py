@@ -85,7 +85,7 @@ class Manifests:
 
     def __init__(self, files: Files) -> None:
         self.files = files
-        self._list = lru_cache(maxsize=16)(self._read_list)
+        self._list = lru_cache(maxsize=256)(self._read_list)
         self._entries: dict[tuple[str, int | None], list[Entry]] = {}
 
     def __reduce__(self) -> tuple[type, tuple[Files]]:

@@ -7,6 +7,9 @@ import time
 from dagster_lake.storage.best_effort import best_effort
 from dagster_lake.storage.store import Store
 
+PATIENCE_SECONDS = 600
+"""How long a writer goes on trying."""
+
 _TURN = "_lake/turn"
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 3, 120
 _CONSEQUENCE = "Writers could not take turns."
