@@ -170,7 +170,8 @@ def lazy_frame(uri: str, schema: Mapping[str, pl.DataType], produce: Producer) -
                 if limit is not None:
                     frame = frame.head(limit)
                     limit -= frame.height
-                yield (frame if predicate is None else frame.filter(predicate)).select(columns(names))
+                frame = frame if predicate is None else frame.filter(predicate)
+                yield frame.select(columns(names)) if names else pl.DataFrame(height=frame.height)
                 if limit == 0:
                     return
 

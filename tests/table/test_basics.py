@@ -254,3 +254,16 @@ def test_any_fsspec_file_system_will_do(format, tmp_path):
 def test_the_table_layer_does_not_load_dagster():
     script = "import sys; from dagster_lake import open_table; print('dagster' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"
+
+
+def test_rows_count_although_no_column_of_theirs_is_read(make_table, row_updates):
+    table = make_table(pl.DataFrame({"id": range(5)}), row_updates=row_updates)
+    table.delete("id = 0")
+    one = pl.LazyFrame({"name": ["x"]})
+    for rows, count in (
+        (table.scan(), 4),
+        (table.scan().filter(pl.col("id") > 2), 2),
+        (table.changes().upserts, 4),
+    ):
+        assert one.join(rows, how="cross").select("name").collect().height == count
+        assert rows.join(rows, how="cross").select(pl.len()).collect().item() == count**2
