@@ -12,6 +12,7 @@ from dagster_lake import (
     DamagedTableError,
     SchemaError,
     StorageError,
+    TableExistsError,
     create_table,
     open_table,
 )
@@ -238,3 +239,39 @@ def test_an_expiry_is_not_starved_by_writers_who_let_others_have_their_turn(make
         assert table.expire(timedelta(0), force=True).versions_expired
     assert not Turn(table._access.store).is_in_demand()
     assert_others_agree(table)
+
+
+@pytest.mark.parametrize("format", ["delta", "iceberg"])
+def test_a_creation_that_stalls_past_an_expiry_replaces_no_table(folder, format):
+    uri, real, rivals = f"{folder}/table", Store.claim, []
+
+    def claim(store, path, content):
+        with patch.object(Store, "claim", real):
+            if not rivals:
+                rivals.append(create_table(uri, row(0, 0).schema, format))
+                for id in range(4):
+                    rivals[0].append(row(id, 0))
+                rivals[0].expire(timedelta(0), force=True)
+        return real(store, path, content)
+
+    with patch.object(Store, "claim", claim), pytest.raises(TableExistsError):
+        create_table(uri, row(0, 0).schema, format)
+    assert tuples(open_table(uri).scan()) == [(id, 0) for id in range(4)]
+    assert_others_agree(open_table(uri))
+
+
+@pytest.mark.parametrize("format", ["iceberg"])
+def test_a_hint_that_stalls_past_an_expiry_is_mended(make_table, format):
+    table, real, pending = make_table(row(0, 0)), Store.put, [2, 3, 4]
+
+    def put(store, path, content):
+        if store is table._access.store and path.endswith("version-hint.text") and pending:
+            while pending:
+                open_table(table.uri).append(row(pending.pop(), 0))
+            open_table(table.uri).expire(timedelta(0), force=True)
+        real(store, path, content)
+
+    with patch.object(Store, "put", put):
+        table.append(row(1, 0))
+    assert open_table(table.uri).scan().collect().height == 5
+    assert_others_agree(open_table(table.uri))

@@ -60,16 +60,20 @@ def publish(log: Log, base: DeltaState | None, layout: DeltaLayout, edit: Edit, 
     content = serialize_actions([("commitInfo", info), *actions])
     stored = log.store.claim(commit_path(version), content)
     if stored in (content, None):
-        _check_not_overtaken(log, version)
+        _check_not_overtaken(log, version, layout.metadata.action["id"])
     if stored == content:
         return version
     log.store.delete(filter(None, map(vector_path, vectors[:1])))
     return None
 
 
-def _check_not_overtaken(log: Log, version: int) -> None:
+def _check_not_overtaken(log: Log, version: int, table_id: str) -> None:
     """A put that stalls can land on a name that was taken and expired meanwhile. The base went before it."""
-    if version and not log.store.exists(commit_path(version - 1)) and log.listing().oldest > version:
+    if version:
+        is_overtaken = not log.store.exists(commit_path(version - 1)) and log.listing().oldest > version
+    else:
+        is_overtaken = (head := log.latest()) is not None and head.table_id != table_id
+    if is_overtaken:
         log.store.delete([commit_path(version)])
         raise StorageError(f"version {version} was expired while it was being written.")
 

@@ -104,17 +104,19 @@ class FolderPointer(Pointer):
         if old is None:
             self.store.put_if_absent(f"metadata/{_HINT}", b"1")  # First, so that it is never without one.
         stored = self.store.claim(path, content)
-        if old and stored in (content, None):
-            self._check_not_overtaken(old.path, path)
+        if stored in (content, None):
+            self._check_not_overtaken(old, path, new.get("table-uuid"))
         if stored != content:
             return False
         with best_effort(_STALE_HINT):
             self._point_at(path)
         return True
 
-    def _check_not_overtaken(self, old: str, new: str) -> None:
+    def _check_not_overtaken(self, old: Metadata | None, new: str, table_id: str | None) -> None:
         """A put that stalls can land on a name that was taken and expired meanwhile, and fork the table."""
-        if not self.store.exists(old) and (self._hinted() or 0) > _number(new):
+        if (old and self.store.exists(old.path)) or (self._hinted() or 0) <= _number(new):
+            return
+        if old or self._read(self._newest_listed()).json.get("table-uuid") != table_id:
             self.store.delete([new])
             raise StorageError(f"{new} was expired while it was being written.")
 
@@ -135,6 +137,11 @@ class FolderPointer(Pointer):
         while path != written:
             self.store.put(f"metadata/{_HINT}", str(_number(path)).encode())
             written, path = path, self._last_successor(path)
+            if path == written and not self.store.exists(path):  # It expired while our put stalled.
+                path = self._newest_listed()
+
+    def _newest_listed(self) -> str:
+        return f"metadata/{_highest(self.store.names('metadata'), _NUMBERED)[0]}"
 
     def _hinted(self) -> int | None:
         text = (self.store.read_if_any(f"metadata/{_HINT}") or b"").strip()
