@@ -1,9 +1,11 @@
-"""Write one Parquet data file and measure its columns."""
+"""Write Parquet data files and measure their columns."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
+from itertools import accumulate
 from typing import Protocol
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -30,6 +32,7 @@ ROW_GROUP_ROWS = 128 * 1024
 
 _SAMPLE_ROWS = 8192
 _BLOOM_ERROR = 0.01
+_FILE = "_lake_file"
 
 
 class Sink(Protocol):
@@ -42,39 +45,33 @@ class Sink(Protocol):
     def close(self) -> None: ...
 
 
-class ParquetFileWriter:
-    def __init__(self, upload: Sink, schema: pa.Schema, tuning: FileTuning, sample: pl.DataFrame) -> None:
-        """`sample` is some of the rows to come, from which encodings are chosen."""
+class _Encoding:
+    def __init__(self, schema: pa.Schema, tuning: FileTuning, sample: pl.DataFrame, rows: int) -> None:
+        """`sample` is some of the rows to come, and `rows` about how many a row group will have."""
         self._schema = schema
         self._stored = pa.schema([_as_stored(field) for field in schema])
-        self._measures = _measures(schema, tuning.measured)
-        self._partials: list[pl.DataFrame] = []
-        self._rows = 0
-        self._upload = upload
+        self.measures = _measures(schema, tuning.measured)
         packed = [stored_name(field) for field in schema if field.name in tuning.packed]
-        self._writer = pq.ParquetWriter(
-            self._upload,
-            self._stored,
-            compression=tuning.compression,
-            use_dictionary=[name for name in _repetitive_leaves(schema, sample) if name not in packed],
-            column_encoding=dict.fromkeys(packed, "DELTA_BINARY_PACKED"),
-            data_page_version="1.0",  # Not every engine reads version 2.
-            store_schema=False,
-            store_decimal_as_integer=not tuning.decimals_as_bytes,
-            write_page_checksum=True,
-            bloom_filter_options={
-                ".".join(stored_path(schema, path)): {"ndv": max(1, sample.height), "fpp": _BLOOM_ERROR}
+        self._options = {
+            "compression": tuning.compression,
+            "use_dictionary": [name for name in _repetitive_leaves(schema, sample) if name not in packed],
+            "column_encoding": dict.fromkeys(packed, "DELTA_BINARY_PACKED"),
+            "data_page_version": "1.0",  # Not every engine reads version 2.
+            "store_schema": False,
+            "store_decimal_as_integer": not tuning.decimals_as_bytes,
+            "write_page_checksum": True,
+            "bloom_filter_options": {
+                ".".join(stored_path(schema, path)): {"ndv": max(1, rows), "fpp": _BLOOM_ERROR}
                 for path, field in struct_leaves(schema)
                 if path in tuning.bloom_filtered and not types.is_boolean(field.type)
             }
             or None,
-        )
+        }
 
-    @property
-    def size(self) -> int:
-        return self._upload.size
+    def writer(self, sink: Sink | pa.NativeFile) -> pq.ParquetWriter:
+        return pq.ParquetWriter(sink, self._stored, **self._options)
 
-    def write(self, frame: pl.DataFrame) -> None:
+    def stored(self, frame: pl.DataFrame) -> pa.Table:
         values = frame.to_arrow()
         stored = [
             pa.chunked_array(
@@ -85,8 +82,47 @@ class ParquetFileWriter:
             )
             for field, target in zip(self._schema, self._stored, strict=True)
         ]
-        self._writer.write_table(pa.Table.from_arrays(stored, schema=self._stored), ROW_GROUP_ROWS)
-        self._partials.append(frame.select(pl.len(), **self._measures))
+        return pa.Table.from_arrays(stored, schema=self._stored)
+
+
+class SmallFiles:
+    """Many files of few rows, converted and measured at once, since that costs more than writing one."""
+
+    def __init__(
+        self, schema: pa.Schema, tuning: FileTuning, rows: pl.DataFrame, sizes: Sequence[int]
+    ) -> None:
+        """`rows` are those of all files in order, and `sizes` how many each has."""
+        self._encoding = _Encoding(schema, tuning, rows, max(sizes))
+        self._rows, self._starts = self._encoding.stored(rows), [0, *accumulate(sizes)]
+        numbered = rows.with_columns(pl.Series(_FILE, np.repeat(np.arange(len(sizes)), sizes)))
+        measured = numbered.group_by(_FILE, maintain_order=True).agg(pl.len(), **self._encoding.measures)
+        self._statistics = measured.drop(_FILE)
+
+    def write(self, number: int, upload: Sink, partition: Mapping[str, pa.Scalar]) -> NewFile:
+        start, end = self._starts[number : number + 2]
+        with closing(upload):
+            with self._encoding.writer(content := pa.BufferOutputStream()) as writer:
+                writer.write_table(self._rows.slice(start, end - start))
+            upload.write(content.getvalue().to_pybytes())
+        return NewFile(upload.path, upload.size, end - start, partition, self._statistics.slice(number, 1))
+
+
+class ParquetFileWriter:
+    def __init__(self, upload: Sink, schema: pa.Schema, tuning: FileTuning, sample: pl.DataFrame) -> None:
+        """`sample` is some of the rows to come, from which encodings are chosen."""
+        self._encoding = _Encoding(schema, tuning, sample, sample.height)
+        self._partials: list[pl.DataFrame] = []
+        self._rows = 0
+        self._upload = upload
+        self._writer = self._encoding.writer(upload)
+
+    @property
+    def size(self) -> int:
+        return self._upload.size
+
+    def write(self, frame: pl.DataFrame) -> None:
+        self._writer.write_table(self._encoding.stored(frame), ROW_GROUP_ROWS)
+        self._partials.append(frame.select(pl.len(), **self._encoding.measures))
         self._rows += frame.height
 
     def finish(self, partition: Mapping[str, pa.Scalar]) -> NewFile:

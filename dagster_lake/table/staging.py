@@ -14,13 +14,14 @@ from dagster_lake.model.schema import CHANGE_TYPE
 from dagster_lake.model.workers import Item, Workers
 from dagster_lake.storage.best_effort import LEFT_BEHIND, best_effort
 from dagster_lake.storage.parallel import ordered_map
-from dagster_lake.storage.parquet_writer import ROW_GROUP_ROWS, ParquetFileWriter
-from dagster_lake.storage.store import Store
+from dagster_lake.storage.parquet_writer import ROW_GROUP_ROWS, ParquetFileWriter, SmallFiles
+from dagster_lake.storage.store import Store, Upload
 
 _ROW_GROUP_BYTES = 64 * 2**20
 _BUFFER_BYTES = 256 * 2**20
 _OPEN_FILES = 64
 _FEWEST_GROUP_ROWS = 100
+_SMALL_FILE_BYTES, _DISK_LANES = 2**18, 6
 
 
 @dataclass
@@ -97,16 +98,29 @@ class _Staging:
             self._limit_open_files(partition)
 
     def finish(self) -> list[NewFile]:
-        def finish_partition(partition: _Partition) -> list[NewFile]:
+        def finish_partition(partition: _Partition) -> None:
             self._flush(partition)
             self._close(partition)
-            return partition.files
 
-        return [
-            file
-            for files in ordered_map(finish_partition, self._partitions.values(), self._store.lanes)
-            for file in files
-        ]
+        most = min(_SMALL_FILE_BYTES, self._layout.tuning.target_size // 2)
+        small = [each for each in self._partitions.values() if not each.writer and 0 < each.bytes < most]
+        if len(small) > 1 and not self._layout.sort_keys:
+            self._write_small(small)
+        due = (each for each in self._partitions.values() if each.waiting or each.writer)
+        list(ordered_map(finish_partition, due, self._store.lanes))
+        return [file for partition in self._partitions.values() for file in partition.files]
+
+    def _write_small(self, partitions: Sequence[_Partition]) -> None:
+        rows = pl.concat([part for each in partitions for part in each.waiting], how="diagonal", rechunk=True)
+        files = SmallFiles(self._schema(rows), self._layout.tuning, rows, [each.rows for each in partitions])
+
+        def write(number: int) -> None:
+            partition = partitions[number]
+            partition.files.append(files.write(number, self._create(partition), partition.values))
+            partition.waiting = []
+
+        # Even on a disk they mostly wait, to be made durable.
+        list(ordered_map(write, range(len(partitions)), max(_DISK_LANES, self._store.lanes)))
 
     def abandon(self) -> None:
         for partition in self._partitions.values():
@@ -163,12 +177,15 @@ class _Staging:
                 self._close(partition)
 
     def _open(self, partition: _Partition, rows: pl.DataFrame) -> ParquetFileWriter:
-        layout = self._layout
-        path = layout.new_path(partition.values, self._new_name(), feed=self._feed)
-        extra = [pa.field(CHANGE_TYPE, pa.string())] if self._feed else layout.lineage
-        schema = pa.schema([*layout.file_schema, *(each for each in extra if each.name in rows.columns)])
-        self._paths.append(path)
-        return ParquetFileWriter(self._store.create(path), schema, layout.tuning, rows)
+        return ParquetFileWriter(self._create(partition), self._schema(rows), self._layout.tuning, rows)
+
+    def _create(self, partition: _Partition) -> Upload:
+        self._paths.append(path := self._layout.new_path(partition.values, self._new_name(), feed=self._feed))
+        return self._store.create(path)
+
+    def _schema(self, rows: pl.DataFrame) -> pa.Schema:
+        extra = [pa.field(CHANGE_TYPE, pa.string())] if self._feed else self._layout.lineage
+        return pa.schema([*self._layout.file_schema, *(each for each in extra if each.name in rows.columns)])
 
     def _close(self, partition: _Partition) -> None:
         if partition.writer is not None:
