@@ -14,7 +14,8 @@ from hypothesis import HealthCheck, settings
 from upath import UPath
 
 from dagster_lake import create_table
-from dagster_lake.table import removal, scanning
+from dagster_lake.storage import plain_reader
+from dagster_lake.table import removal
 from tests import services
 from tests.checks import IS_COMPLETE_RUN
 from tests.orchestration.harness import Pipeline
@@ -39,7 +40,8 @@ def format(request):
 @pytest.fixture(params=["merge_on_read", "copy_on_write"])
 def row_updates(request, monkeypatch):
     """Both ways to change a row. Tiny tables get masks and Polars' reader here, as large ones do."""
-    monkeypatch.setattr(scanning, "FEWEST_ROWS", 0)
+    monkeypatch.setattr(plain_reader, "FEWEST_ROWS", 0)
+    monkeypatch.setattr(plain_reader, "_SPARSE", 2)
     monkeypatch.setattr(removal, "SMALL_FILE_ROWS", 0)
     return request.param
 

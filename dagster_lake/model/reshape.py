@@ -18,10 +18,12 @@ from dagster_lake.model.schema import (
     annotation,
     stored_name,
 )
-from dagster_lake.model.types import children, shape, storable, type_name, widens, with_children
+from dagster_lake.model.types import children, is_list, shape, storable, type_name, widens, with_children
 
 Matcher = Callable[[pa.Field, Sequence[pa.Field]], int | None]
 """Finds, among the fields at hand, the one that holds the wanted field's values."""
+
+_LARGE = {pa.string().id: pa.large_string(), pa.binary().id: pa.large_binary()}
 
 
 def by_name(wanted: pa.Field, present: Sequence[pa.Field]) -> int | None:
@@ -63,12 +65,10 @@ def absent_values(field: pa.Field, rows: int) -> pa.Array:
 
 def roomy(kind: pa.DataType) -> pa.DataType:
     """The type that `reshape_column` gives for `kind`: nullable, bare, and not limited to 2 GB an array."""
+    if shape(kind) == "leaf":
+        return _LARGE.get(kind.id, kind)
     inner = [pa.field(field.name, roomy(field.type)) for field in children(kind)]
-    if shape(kind) == "list":
-        return pa.large_list(inner[0].type)
-    if shape(kind) != "leaf":
-        return with_children(kind, inner)
-    return {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}.get(kind, kind)
+    return pa.large_list(inner[0].type) if is_list(kind) else with_children(kind, inner)
 
 
 def relabel(values: pa.Array, kind: pa.DataType) -> pa.Array:

@@ -11,6 +11,12 @@ from dagster_lake.model.errors import UnsupportedError, unsupported
 # How many decimal digits each integer type needs, as the formats count them.
 _DIGITS = {pa.int8(): 10, pa.int16(): 10, pa.int32(): 10, pa.int64(): 20}
 
+_SHAPES = {
+    pa.struct([]).id: "struct",
+    pa.map_(pa.int8(), pa.int8()).id: "map",
+    **{kind.id: "list" for kind in (pa.list_(pa.int8()), pa.large_list(pa.int8()), pa.list_(pa.int8(), 1))},
+}
+
 _STORED_AS = {
     pa.uint8(): pa.int16(),
     pa.uint16(): pa.int32(),
@@ -26,7 +32,7 @@ _STORED_AS = {
 
 
 def is_list(kind: pa.DataType) -> bool:
-    return types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+    return shape(kind) == "list"
 
 
 def children(kind: pa.DataType) -> list[pa.Field]:
@@ -47,11 +53,7 @@ def with_children(kind: pa.DataType, fields: list[pa.Field]) -> pa.DataType:
 
 
 def shape(kind: pa.DataType) -> str:
-    if types.is_struct(kind):
-        return "struct"
-    if types.is_map(kind):
-        return "map"
-    return "list" if is_list(kind) else "leaf"
+    return _SHAPES.get(kind.id, "leaf")
 
 
 def storable(kind: pa.DataType) -> pa.DataType:

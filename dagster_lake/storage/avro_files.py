@@ -1,8 +1,10 @@
 """Split an Avro file into its header and its blocks, within the limits. Raises ValueError and the like."""
 
+import gc
 import io
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +30,8 @@ class AvroFile:
     def decoded(self, adapt: Callable[[Any], Any] = lambda schema: schema) -> list[Any]:
         check_avro_schema(schema := json.loads(self.header["avro.schema"]))
         parsed, content = fastavro.parse_schema(adapt(schema)), io.BytesIO(self.records)
-        return [fastavro.schemaless_reader(content, parsed) for _ in range(self.count)]
+        with _uncollected():
+            return [fastavro.schemaless_reader(content, parsed) for _ in range(self.count)]
 
 
 def split_avro(content: bytes) -> AvroFile:
@@ -49,6 +52,18 @@ def split_avro(content: bytes) -> AvroFile:
     if count > len(records) or len(sync) < _SYNC_BYTES:
         raise ValueError("it has fewer bytes than it promises")
     return AvroFile(header, count, bytes(records))
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """Records form no cycles, and looking for some among millions of new objects doubles the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _unpacked(block: bytes, codec: str) -> bytes:

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 import pyarrow as pa
 
 from dagster_lake.model.errors import DamagedTableError, SchemaError
-from dagster_lake.model.reshape import absent_values, by_stored_field, reshape_column
+from dagster_lake.model.reshape import absent_values, by_stored_field, reshape_column, roomy
 from dagster_lake.model.schema import identity
+from dagster_lake.model.types import shape
 
 
 class FileColumns:
@@ -24,6 +25,7 @@ class FileColumns:
         }
         self.wanted = sorted(set(self.sources.values()))
         """The file's columns to read, by number."""
+        self._targets = {field.name: roomy(field.type) for field in schema if shape(field.type) == "leaf"}
 
     def filler(self, field: pa.Field) -> pa.Scalar:
         """The value of a column that is not read from the file."""
@@ -37,6 +39,9 @@ class FileColumns:
         for field in self._schema:
             if field.name in self.sources:
                 source = held[self.wanted.index(self.sources[field.name])]
+                if source.type == self._targets.get(field.name):
+                    values[field.name] = source
+                    continue
                 try:
                     values[field.name] = reshape_column(source, field, by_stored_field)
                 except SchemaError as error:

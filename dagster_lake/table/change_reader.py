@@ -14,6 +14,7 @@ from dagster_lake.table.changes import KIND, LABELS, TIME, VERSION
 from dagster_lake.table.movement import Moved, Movement
 from dagster_lake.table.multisets import join_on, paired, without
 from dagster_lake.table.reading import RowMeter, Selection, collect, lazy_frame, read_selections
+from dagster_lake.table.scanning import selected_rows
 
 STEP = "_lake_step"
 
@@ -63,7 +64,8 @@ class ChangeReader:
     def read(
         self, selections: Iterable[Selection], names: Sequence[str], *extra: pa.Field
     ) -> Iterator[pl.DataFrame]:
-        frames = read_selections(selections, pa.schema([*self.fields_for(names), *extra]), meter=self.meter)
+        read = read_selections if extra else selected_rows  # Only a slice's blocks know its rows' lineage.
+        frames = read(selections, pa.schema([*self.fields_for(names), *extra]), meter=self.meter)
         return frames if self.where is None else (frame.filter(self.where) for frame in frames)
 
     def fields_for(self, names: Sequence[str]) -> pa.Schema:

@@ -13,9 +13,10 @@ from dagster_lake.model.schema import column, columns, polars_schema, project
 from dagster_lake.model.slice import Slice
 from dagster_lake.model.workers import Workers
 from dagster_lake.storage.bitmaps import as_bitmap
+from dagster_lake.storage.plain_reader import POSITION
 from dagster_lake.storage.store import Store
 from dagster_lake.table.key_index import candidates
-from dagster_lake.table.reading import POSITION, Selection, collect, lazy_frame, read_selections, shares_of
+from dagster_lake.table.reading import Selection, collect, lazy_frame, read_selections, shares_of
 from dagster_lake.table.scanning import SLICE, live_rows
 
 PLACE = {SLICE: pl.UInt32(), POSITION: pl.UInt32()}

@@ -17,8 +17,7 @@ from dagster_lake.model.schema import columns, polars_schema
 from dagster_lake.model.slice import Block, Slice
 from dagster_lake.model.workers import Workers
 from dagster_lake.storage.parallel import ordered_map
-
-POSITION = "_lake_position"
+from dagster_lake.storage.plain_reader import POSITION
 
 _ERRAND_ROWS, _ERRAND_BLOCKS = 50_000, 50
 
@@ -69,7 +68,7 @@ def read_selections(
 
     selections = [each for each in selections if each.positions is None or each.positions]
     lanes = selections[0].slice.lanes if selections else 0
-    planned = ordered_map(plan, selections, lanes) if lanes else map(plan, selections)
+    planned = ordered_map(plan, selections, lanes)
     yield from read_blocks(planned, schema, with_positions=with_positions, meter=meter, lanes=lanes // 2)
 
 
@@ -123,7 +122,7 @@ def read_blocks(
                 some, rows = [], 0
         yield from [some] if some else []
 
-    for frame in chain.from_iterable(ordered_map(read_all, errands(), lanes)):
+    for frame in chain.from_iterable(ordered_map(read_all, errands(), lanes or None)):
         if meter:
             meter.add(frame.height)
         yield frame
@@ -171,7 +170,9 @@ def lazy_frame(uri: str, schema: Mapping[str, pl.DataType], produce: Producer) -
                     frame = frame.head(limit)
                     limit -= frame.height
                 frame = frame if predicate is None else frame.filter(predicate)
-                yield frame.select(columns(names)) if names else pl.DataFrame(height=frame.height)
+                if frame.columns != names:
+                    frame = frame.select(columns(names)) if names else pl.DataFrame(height=frame.height)
+                yield frame
                 if limit == 0:
                     return
 

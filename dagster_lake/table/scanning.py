@@ -1,29 +1,23 @@
-"""Read the live rows of many slices. Polars' own reader takes the files that need no conversion.
+"""Read the live rows of many slices. Polars' own reader takes the files that need no conversion."""
 
-It is about twice as fast as Arrow's, skips row groups, and checks no page's checksum. So rewrites avoid it.
-"""
-
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
-from polars.exceptions import PanicException, PolarsError
+from pyroaring import BitMap
 
-from dagster_lake.model.errors import DamagedTableError, MissingFileError
-from dagster_lake.model.expressions import is_plain_test
-from dagster_lake.model.schema import polars_schema
 from dagster_lake.model.slice import PlainFile, Slice
-from dagster_lake.storage.parallel import ordered_map
-from dagster_lake.table.reading import POSITION, RowMeter, Selection, read_blocks, read_selections
+from dagster_lake.storage import plain_reader
+from dagster_lake.storage.plain_reader import POSITION, batches, few_rows, scan_plain
+from dagster_lake.table.reading import RowMeter, Selection, in_lumps, read_blocks, read_selections
 
 SLICE = "_lake_slice"
 """A row's slice, as an index into a list that comes with the rows."""
-FEWEST_ROWS = 100_000
-"""For fewer, starting Polars' reader takes longer than it saves."""
 
 _RUN_ROWS, _RUN_FILES = 32_000_000, 500
+_LUMP_BYTES = 2**20
 
 _Planned = tuple[int, Slice, PlainFile | None]
 
@@ -36,8 +30,8 @@ def live_rows(
     placed: bool = False,
     meter: RowMeter | None = None,
 ) -> Iterator[pl.DataFrame]:
-    """In order. Rows that fail `hint` may be left out. With `placed`, each has its SLICE and POSITION."""
-    is_large = sum(piece.rows or piece.size for piece in slices) >= FEWEST_ROWS
+    """In order. Rows that fail `hint`, a plain test, may be left out. `placed` adds SLICE and POSITION."""
+    is_large = sum(piece.rows or piece.size for piece in slices) >= plain_reader.FEWEST_ROWS
 
     def plan(number: int) -> _Planned:
         piece = slices[number]
@@ -47,9 +41,7 @@ def live_rows(
 
     if meter:
         meter.add(0)
-    if hint is not None and not (is_large and is_plain_test(hint, polars_schema(schema))):
-        hint = None
-    planned = (ordered_map if is_large else map)(plan, range(len(slices)))
+    planned = map(plan, range(len(slices)))
     for _, group in groupby(
         planned, lambda each: each[2] and (each[2].stored_names, repr(each[2].constants))
     ):
@@ -84,8 +76,8 @@ def _scanned(
     run: Sequence[_Planned], schema: pa.Schema, hint: pl.Expr | None, placed: bool, meter: RowMeter | None
 ) -> Iterator[pl.DataFrame]:
     files = [file for _, _, file in run if file]
-    starts, kinds, first = np.cumsum([0, *(file.rows for file in files)]), polars_schema(schema), files[0]
-    masks = ordered_map(lambda each: np.frombuffer(each[1].dead_positions().to_array(), np.uint32), run)
+    starts = np.cumsum([0, *(file.rows for file in files)])
+    masks = (np.frombuffer(piece.dead_positions().to_array(), np.uint32) for _, piece, _ in run)
     dead = np.concatenate(
         [start + own[own < file.rows] for start, file, own in zip(starts, files, masks, strict=False)]
     )
@@ -93,22 +85,11 @@ def _scanned(
     is_live[dead] = False
     is_numbered = placed or (hint is not None and bool(len(dead)))
 
-    rows = pl.scan_parquet(
-        [file.path for file in files],
-        schema={stored: kinds[name] for name, stored in first.stored_names.items()},
-        extra_columns="ignore",
-        glob=False,
-        hive_partitioning=False,
-        row_index_name=POSITION if is_numbered else None,
-    )
-    constants = {
-        name: pl.lit(pl.Series(pa.repeat(value, 1))).first() for name, value in first.constants.items()
-    }
-    wanted = (constants.get(name, pl.col(first.stored_names.get(name, name))).alias(name) for name in kinds)
-    rows, done = rows.select(*wanted, *[POSITION] * is_numbered), 0
+    rows, done = scan_plain(files, schema, numbered=is_numbered), 0
     if meter and hint is not None:
         meter.add(int(starts[-1]) - len(dead))
-    for frame in _batches(rows if hint is None else rows.filter(hint), first.path):
+    frames = batches(rows if hint is None else rows.filter(hint), files[0].path)
+    for frame in in_lumps(frames, _LUMP_BYTES) if placed else frames:
         if len(dead):
             at = frame[POSITION].to_numpy() if is_numbered else slice(done, done := done + frame.height)
             frame = frame.filter(pl.Series(is_live[at]))
@@ -124,14 +105,22 @@ def _scanned(
         yield frame if placed or not is_numbered else frame.drop(POSITION)
 
 
-def _batches(rows: pl.LazyFrame, path: str) -> Iterator[pl.DataFrame]:
-    try:
-        yield from rows.collect_batches()
-    except FileNotFoundError as error:
-        raise MissingFileError(
-            f"a file was expired or deleted while it was read ({error}). Read a newer version."
-        ) from error
-    except (PolarsError, PanicException, OSError) as error:
-        raise DamagedTableError(
-            f"{path}, or a file read with it, cannot be read as Parquet ({error}). Restore it from a backup."
-        ) from error
+def selected_rows(
+    selections: Iterable[Selection], schema: pa.Schema, *, meter: RowMeter | None
+) -> Iterator[pl.DataFrame]:
+    """As `read_selections`, but faster for a few rows of large files."""
+
+    def fetched(each: Selection) -> tuple[Selection, pl.DataFrame | None]:
+        return each, few_rows(each.slice, schema, each.positions or BitMap())
+
+    if meter:
+        meter.add(0)
+    for is_read, group in groupby(map(fetched, selections), lambda pair: pair[1] is not None):
+        if not is_read:
+            yield from read_selections((each for each, _ in group), schema, meter=meter)
+            continue
+        for each, frame in group:
+            assert frame is not None
+            if meter:
+                meter.add(frame.height)
+            yield frame.with_columns(**each.labels) if each.labels else frame

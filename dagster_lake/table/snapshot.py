@@ -10,6 +10,7 @@ import polars as pl
 import pyarrow as pa
 
 from dagster_lake.model.errors import InputError, VersionNotFoundError, concerning
+from dagster_lake.model.expressions import is_plain_test
 from dagster_lake.model.format import NO_VERSION, TableState
 from dagster_lake.model.pruning import matching_slices
 from dagster_lake.model.reshape import relabel
@@ -75,9 +76,10 @@ def scan_slices(
     uri: str, schema: pa.Schema, matching: Callable[[pl.Expr | None], Sequence[Slice]], meter: RowMeter | None
 ) -> pl.LazyFrame:
     def produce(names: list[str], predicate: pl.Expr | None) -> Iterator[pl.DataFrame]:
-        return live_rows(matching(predicate), project(schema, names), predicate, meter=meter)
+        hint = predicate if predicate is not None and is_plain_test(predicate, kinds) else None
+        return live_rows(matching(predicate), project(schema, names), hint, meter=meter)
 
-    return lazy_frame(uri, polars_schema(schema), produce)
+    return lazy_frame(uri, kinds := polars_schema(schema), produce)
 
 
 def exact_batches(rows: pl.LazyFrame, schema: pa.Schema) -> pa.RecordBatchReader:

@@ -107,7 +107,7 @@ class _Staging:
         if len(small) > 1 and not self._layout.sort_keys:
             self._write_small(small)
         due = (each for each in self._partitions.values() if each.waiting or each.writer)
-        list(ordered_map(finish_partition, due, self._store.lanes))
+        list(ordered_map(finish_partition, due, self._store.lanes or None))
         return [file for partition in self._partitions.values() for file in partition.files]
 
     def _write_small(self, partitions: Sequence[_Partition]) -> None:

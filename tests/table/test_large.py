@@ -7,7 +7,8 @@ import polars as pl
 import pytest
 
 from dagster_lake import InputError
-from dagster_lake.table import key_index, removal, rows, scanning, sorting
+from dagster_lake.storage import plain_reader
+from dagster_lake.table import key_index, removal, rows, sorting
 from tests.checks import assert_others_agree, data_files_read, files_of, tuples
 
 EVENTS = {"sequence_by": "seq", "delete_when": "v = 'D'"}
@@ -106,7 +107,7 @@ def test_both_readers_give_the_same_rows(make_table, monkeypatch, where):
     table.delete("id % 7 = 0")
     table.merge(frame.slice(550).with_columns(new=pl.lit("x")), schema_mode="merge")
     expected = tuples(table.scan().collect().lazy().filter(where))
-    monkeypatch.setattr(scanning, "FEWEST_ROWS", 0)
+    monkeypatch.setattr(plain_reader, "FEWEST_ROWS", 0)
     assert tuples(table.scan().filter(where)) == expected != []
 
 

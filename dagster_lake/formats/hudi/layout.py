@@ -78,6 +78,10 @@ def hudi_layout(base: HudiState | None, name: str, wanted: Definition, *, keeps_
     carried = {"_lake_key" if config.names(KEY_FIELDS) else ROW_ID: RECORD_KEY}
     carried |= {"_lake_commit": COMMIT_TIME, "_lake_number": SEQUENCE_NUMBER}
     size = byte_size(options.text("hoodie.parquet.max.file.size")) or TARGET_FILE_SIZE
+    # Every merge reads the key, and here twice.
+    packed = [
+        each.name for each in schema if each.name in definition.primary_key and pa.types.is_integer(each.type)
+    ]
     return HudiLayout(
         config=config,
         avro=avro,
@@ -91,7 +95,7 @@ def hudi_layout(base: HudiState | None, name: str, wanted: Definition, *, keeps_
         partition_values={each: column(each) for each in definition.partition_by},
         sort_keys=[SortKey(column(each), False, False) for each in definition.sort_by],
         # Hudi's writers read files through Avro, whose decimals are bytes.
-        tuning=FileTuning(codec, measured, packed=(), decimals_as_bytes=True, target_size=size),
+        tuning=FileTuning(codec, measured, packed, decimals_as_bytes=True, target_size=size),
         rules=lambda: RowRules(checks, {}),
         lineage=[
             pa.field(each, pa.string(), metadata={STORED_NAME: stored}) for each, stored in carried.items()

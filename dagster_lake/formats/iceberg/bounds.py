@@ -37,7 +37,7 @@ class _Part:
 
     spec_id: int
     partition: Callable[[int, PartitionField, pa.DataType], _Range]
-    column: Callable[[pa.Field], _Range]
+    column: Callable[[int, pa.DataType], _Range]
 
 
 def file_bounds(
@@ -51,7 +51,7 @@ def manifest_bounds(
     metadata: Metadata, schema: pa.Schema, manifests: Sequence[Json], paths: Sequence[FieldPath]
 ) -> Bounds:
     parts = [
-        _Part(each.get("partition_spec_id", -1), partial(_of_summary, each), lambda _: _Range())
+        _Part(each.get("partition_spec_id", -1), partial(_of_summary, each), lambda *_: _Range())
         for each in manifests
     ]
     return _bounds(metadata, schema, parts, paths, are_files=False)
@@ -66,20 +66,19 @@ def _bounds(
         field = fields_along(schema, path)[-1]
         if types.is_null(kind := field.type):
             continue
+        number = field_id(field)
         sourced = {
             spec_id: [
                 (at, each)
                 for at, each in enumerate(spec)
-                if each.source_id == field_id(field)
-                and each.transform.name != "void"
-                and each.transform.accepts(kind)
+                if each.source_id == number and each.transform.name != "void" and each.transform.accepts(kind)
             ]
             for spec_id, spec in metadata.specs.items()
         }
         ranges, constants = list[_Range](), list[Raw]()
         buckets: dict[PartitionField, list[_Range]] = {}
         for index, part in enumerate(parts):
-            known = part.column(field)
+            known = part.column(number, kind)
             for at, each in sourced.get(part.spec_id, ()):
                 held = part.partition(at, each, each.transform.result_type(kind))
                 known.narrow(*each.transform.source_range(held.low, held.high, kind))
@@ -141,12 +140,10 @@ def _of_summary(manifest: Json, at: int, _: PartitionField, kind: pa.DataType) -
     return _Range(low, high, summary["contains_null"], True, summary.get("contains_nan") is not False)
 
 
-def _of_metrics(entry: Entry, field: pa.Field) -> _Range:
+def _of_metrics(entry: Entry, number: int, kind: pa.DataType) -> _Range:
     low, high, nulls, nans = (
-        entry.metric(name, field_id(field))
+        entry.metric(name, number)
         for name in ("lower_bounds", "upper_bounds", "null_value_counts", "nan_value_counts")
     )
     is_all_null = nulls is not None and nulls == entry.file["record_count"]
-    return _Range(
-        decode_bound(low, field.type), decode_bound(high, field.type), nulls != 0, not is_all_null, nans != 0
-    )
+    return _Range(decode_bound(low, kind), decode_bound(high, kind), nulls != 0, not is_all_null, nans != 0)
