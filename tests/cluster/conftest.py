@@ -20,7 +20,8 @@ ENGINE = os.environ.get("LAKE_TEST_SPARK")
 
 _SHORT = {
     "cluster": r"assets_mix.*\[delta|killed.*\[iceberg|compact\[hudi-packing|another_folder",
-    "sail": r"writes_end.*\[hudi-merge_on_read|snapshots_and_changes.*\[iceberg-copy|every_type.*\[delta",
+    "sail": r"copy_of_it.copy_on_write-False|"
+    r"writes_end.*\[hudi-merge_on_read|snapshots_and_changes.*\[iceberg-copy|every_type.*\[delta",
 }
 
 
@@ -66,7 +67,12 @@ def pipeline(pipeline, folder, format, remote):
 @pytest.fixture
 def spread(session):
     """A Polars frame as a Spark frame of two partitions."""
-    return lambda frame: session.createDataFrame(frame.to_arrow()).repartition(2)
+
+    def spread(frame):
+        rows = session.createDataFrame((frame if frame.height else frame.clear(1)).to_arrow())
+        return (rows if frame.height else rows.limit(0)).repartition(2)
+
+    return spread
 
 
 @pytest.fixture(autouse=True)

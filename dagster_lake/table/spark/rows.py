@@ -15,7 +15,7 @@ from pyspark.sql.pandas.types import to_arrow_schema
 
 from dagster_lake.model.format import DRAFTS, TableState
 from dagster_lake.model.pruning import matching_slices
-from dagster_lake.model.schema import column, columns, project
+from dagster_lake.model.schema import COMMIT_TIMESTAMP, column, columns, project
 from dagster_lake.model.slice import Slice
 from dagster_lake.model.workers import Result
 from dagster_lake.storage.store import Store
@@ -171,6 +171,8 @@ def _gather(
     stored = collect((rows for tag, rows in parcels if tag == _STORED), plan.searched, **PLACE)
     gate = blank and blank.for_worker()
     source = collect(gate.judged(frames, schema) if gate else frames, schema)
+    if COMMIT_TIMESTAMP in source.columns:  # A merge takes a feed's order from its rows', which Spark loses.
+        source = source.sort(COMMIT_TIMESTAMP, maintain_order=True)
     changes = plan.changes(
         source, gate.withheld if gate else (), lambda keys: (slices, join_on(stored, keys, plan.key, "semi"))
     )
