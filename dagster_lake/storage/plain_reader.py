@@ -54,7 +54,7 @@ def batches(rows: pl.LazyFrame, path: str) -> Iterator[pl.DataFrame]:
 
 
 def few_rows(piece: Slice, schema: pa.Schema, positions: BitMap) -> pl.DataFrame | None:
-    """Decodes only the rows at these positions. None unless they are few, of a large and plain file."""
+    """Only the rows at these, with their POSITION. None unless they are few, of a large and plain file."""
     if not positions or (piece.rows or 0) < max(FEWEST_ROWS, _SPARSE * len(positions)):
         return None
     file = piece.plain_file(schema)
@@ -66,5 +66,5 @@ def few_rows(piece: Slice, schema: pa.Schema, positions: BitMap) -> pl.DataFrame
         return None
     at, position = pl.Series(np.frombuffer(positions.to_array(), np.uint32)), pl.col(POSITION)
     rows = scan_plain([file], schema, numbered=True)
-    rows = rows.filter(position.is_between(at[0], at[-1]), position.is_in(at.implode())).drop(POSITION)
+    rows = rows.filter(position.is_between(at[0], at[-1]), position.is_in(at.implode()))
     return pl.concat(batches(rows, file.path), rechunk=True)

@@ -16,8 +16,8 @@ from dagster_lake.storage.bitmaps import as_bitmap
 from dagster_lake.storage.plain_reader import POSITION
 from dagster_lake.storage.store import Store
 from dagster_lake.table.key_index import candidates
-from dagster_lake.table.reading import Selection, collect, lazy_frame, read_selections, shares_of
-from dagster_lake.table.scanning import SLICE, live_rows
+from dagster_lake.table.reading import Selection, collect, in_lumps, lazy_frame, read_selections, shares_of
+from dagster_lake.table.scanning import SLICE, live_rows, selected_rows
 
 PLACE = {SLICE: pl.UInt32(), POSITION: pl.UInt32()}
 
@@ -46,11 +46,14 @@ def rows_where(state: TableState, schema: pa.Schema, predicate: pl.Expr, workers
 
 
 def read_placed(selections: Sequence[Selection], schema: pa.Schema) -> Iterator[pl.DataFrame]:
-    labelled = (
+    return read_selections(_numbered(selections), schema, with_positions=True)
+
+
+def _numbered(selections: Sequence[Selection]) -> Iterator[Selection]:
+    return (
         Selection(each.slice, each.positions, {SLICE: pl.lit(index, pl.UInt32)})
         for index, each in enumerate(selections)
     )
-    return read_selections(labelled, schema, with_positions=True)
 
 
 def read_placed_at(found: pl.DataFrame, slices: Sequence[Slice], schema: pa.Schema) -> Iterator[pl.DataFrame]:
@@ -71,7 +74,7 @@ def _searched(
     selections: Sequence[Selection], schema: pa.Schema, keys: pl.DataFrame
 ) -> Iterator[pl.DataFrame]:
     if any(each.positions is not None for each in selections):
-        return read_placed(selections, schema)
+        return in_lumps(selected_rows(_numbered(selections), schema, with_positions=True))
     # The column with the most values rules out the most rows.
     best = max(keys, key=lambda values: values.n_unique() if can_be_listed(values) else -1)
     hint = among(column(best.name), best) if can_be_listed(best) else None

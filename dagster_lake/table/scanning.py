@@ -10,6 +10,7 @@ from pyroaring import BitMap
 
 from dagster_lake.model.slice import PlainFile, Slice
 from dagster_lake.storage import plain_reader
+from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.plain_reader import POSITION, batches, few_rows, scan_plain
 from dagster_lake.table.reading import RowMeter, Selection, in_lumps, read_blocks, read_selections
 
@@ -106,7 +107,11 @@ def _scanned(
 
 
 def selected_rows(
-    selections: Iterable[Selection], schema: pa.Schema, *, meter: RowMeter | None
+    selections: Iterable[Selection],
+    schema: pa.Schema,
+    *,
+    with_positions: bool = False,
+    meter: RowMeter | None = None,
 ) -> Iterator[pl.DataFrame]:
     """As `read_selections`, but faster for a few rows of large files."""
 
@@ -115,12 +120,15 @@ def selected_rows(
 
     if meter:
         meter.add(0)
-    for is_read, group in groupby(map(fetched, selections), lambda pair: pair[1] is not None):
+    for is_read, group in groupby(ordered_map(fetched, selections), lambda pair: pair[1] is not None):
         if not is_read:
-            yield from read_selections((each for each, _ in group), schema, meter=meter)
+            yield from read_selections(
+                (each for each, _ in group), schema, with_positions=with_positions, meter=meter
+            )
             continue
         for each, frame in group:
             assert frame is not None
             if meter:
                 meter.add(frame.height)
+            frame = frame if with_positions else frame.drop(POSITION)
             yield frame.with_columns(**each.labels) if each.labels else frame

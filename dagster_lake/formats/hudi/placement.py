@@ -25,7 +25,7 @@ from dagster_lake.model.slice import Slice
 from dagster_lake.model.workers import Workers
 from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.parquet_reader import parquet_blocks
-from dagster_lake.storage.plain_reader import few_rows
+from dagster_lake.storage.plain_reader import POSITION, few_rows
 from dagster_lake.storage.store import Store
 
 _KEY, _GROUP = pl.col(RECORD_KEY), "_lake_group"
@@ -237,7 +237,7 @@ class Placement:
     def _read(self, piece: HudiSlice, names: Sequence[str], positions: BitMap) -> pl.DataFrame:
         schema = project(self._writer.schema, names)
         if (few := few_rows(piece, schema, positions)) is not None:
-            return few
+            return few.drop(POSITION)
         parts = rows_at(piece.blocks(schema), positions) if positions else ()
         return pl.concat([self._empty.select(schema.names), *map(pl.DataFrame, parts)])
 
