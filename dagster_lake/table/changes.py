@@ -39,6 +39,11 @@ class Feed(ABC):
     def of_kind(self, *kinds: str) -> pl.LazyFrame:
         return self.labelled().filter(pl.col(KIND).is_in(kinds)).drop(*LABELS)
 
+    def difference(self) -> tuple[pl.DataFrame, pl.DataFrame]:
+        """The rows that went and those that came, in any order."""
+        went, came = self.of_kind("delete", "update_preimage"), self.of_kind("insert", "update_postimage")
+        return went.collect(), came.collect()
+
     def is_empty(self) -> bool:
         return not has_rows(self.labelled())
 

@@ -23,7 +23,7 @@ from dagster_lake.table.changes import KIND, TIME, VERSION, Feed, labels
 from dagster_lake.table.division import Division, View
 from dagster_lake.table.holds import floor_of
 from dagster_lake.table.movement import Movement, fold
-from dagster_lake.table.multisets import join_on, without
+from dagster_lake.table.multisets import cancelled, join_on, without
 from dagster_lake.table.reading import RowMeter, Selection
 from dagster_lake.table.snapshot import scan_slices, scan_state
 
@@ -257,6 +257,14 @@ class _NetFeed(Feed):
         if not self._movement.died and "insert" not in kinds:
             return self.deletes()
         return super().of_kind(*kinds)
+
+    def difference(self) -> tuple[pl.DataFrame, pl.DataFrame]:
+        reader, movement = self._reader, self._movement
+        if not reader.names:
+            return super().difference()
+        return cancelled(
+            *(reader.gather(side, reader.names).drop(STEP) for side in (movement.died, movement.born))
+        )
 
     def is_empty(self) -> bool:
         born, died = (

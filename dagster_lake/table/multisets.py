@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
+import numpy as np
 import polars as pl
 
 from dagster_lake.model.schema import columns
@@ -23,6 +24,21 @@ def without(rows: pl.DataFrame, others: pl.DataFrame, compared: Sequence[str]) -
     return join_on(_numbered(rows, compared), _numbered(others, compared), [*compared, _COPY], "anti").drop(
         _COPY
     )
+
+
+def cancelled(one: pl.DataFrame, other: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Each without the rows that both have. Several times faster than `without`, as it keeps no order."""
+    if one.is_empty() or other.is_empty():
+        return one, other
+    weight = pl.col(_COPY)
+    signed = (rows.lazy().with_columns(pl.lit(sign).alias(_COPY)) for rows, sign in ((one, 1), (other, -1)))
+    net = pl.concat(signed).group_by(columns(one.columns)).agg(weight.sum()).filter(weight != 0).collect()
+
+    def side(sign: int) -> pl.DataFrame:
+        rows = net.filter(weight * sign > 0)
+        return rows.drop(_COPY)[np.repeat(np.arange(rows.height), rows[_COPY].abs().to_numpy())]
+
+    return side(1), side(-1)
 
 
 def paired(

@@ -9,7 +9,7 @@ import polars as pl
 
 from dagster_lake.model.errors import GapError
 from dagster_lake.model.schema import columns
-from dagster_lake.table.multisets import join_on, without
+from dagster_lake.table.multisets import cancelled, join_on, without
 from dagster_lake.views.aggregation import Grouping
 from dagster_lake.views.lookup import key_values, with_keys
 from dagster_lake.views.recording import Step, replay
@@ -24,8 +24,7 @@ class Delta(NamedTuple):
         return self.old.is_empty() and self.new.is_empty()
 
     def net(self) -> "Delta":
-        names = self.old.columns
-        return Delta(without(self.old, self.new, names), without(self.new, self.old, names))
+        return Delta(*cancelled(self.old, self.new.select(columns(self.old.columns))))
 
 
 @dataclass

@@ -20,8 +20,7 @@ def widened(schema: pl.Schema, used: Sequence[str], rows: pl.LazyFrame) -> pl.La
 
 
 def input_changes(schema: pl.Schema, used: Sequence[str], feed: Feed) -> Delta:
-    kinds = ("delete", "update_preimage"), ("insert", "update_postimage")
-    return Delta(*(widened(schema, used, feed.of_kind(*each)).collect() for each in kinds))
+    return Delta(*(widened(schema, used, side.lazy()).collect() for side in feed.difference()))
 
 
 def view_changes(root: Operator, run: Evaluation, stored: pl.LazyFrame) -> Delta:

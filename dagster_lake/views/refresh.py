@@ -34,8 +34,8 @@ from dagster_lake.views.recording import Query, query_of, recorded
 
 _TOO_MANY = "So many rows changed that computing it all was cheaper."
 _ALWAYS_CHEAP_ROWS = 100_000
-_LOOKUP_SHARE = 0.3
-"""Beyond this share of changed rows, joins and keyed steps look up nearly every row anyway."""
+_SHARE, _LOOKUP_SHARE = 0.15, 0.02
+"""Beyond this share of changed rows a full refresh is faster. Joins and keyed steps read nearly all sooner."""
 
 
 @dataclass(frozen=True)
@@ -210,7 +210,7 @@ class ViewRefresh:
             isinstance(each, Join | Recompute) and not each.is_from_state for each in self._plan.walk()
         )
         total = (self._sources[name].state.row_count() for name in self._used)
-        return rows > _ALWAYS_CHEAP_ROWS and rows > sum(total) * (_LOOKUP_SHARE if looks_up else 1)
+        return rows > _ALWAYS_CHEAP_ROWS and rows > sum(total) * (_LOOKUP_SHARE if looks_up else _SHARE)
 
     def _advance(self, pending: Mapping[str, CommitRange], decision: Decision) -> Outcome | None:
         """None if the changes turn out to be too many."""
