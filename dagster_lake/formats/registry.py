@@ -8,6 +8,7 @@ from dagster_lake.formats.delta.format import DeltaFormat
 from dagster_lake.formats.hudi.format import HudiFormat
 from dagster_lake.formats.iceberg.format import IcebergFormat
 from dagster_lake.formats.located import LocatedFormat
+from dagster_lake.formats.parquet.format import FolderFormat
 from dagster_lake.model.errors import InputError, concerning
 from dagster_lake.model.schema import listed
 from dagster_lake.storage.store import Location, Store
@@ -45,6 +46,10 @@ def format_at(uri: Location, storage_options: Mapping[str, Any] | None, new_form
             return found
     store.check_bucket()
     return _FORMATS[new_format](store)
+
+
+def plain_folder(store: Store) -> LocatedFormat:
+    return FolderFormat(store, METADATA_FOLDERS.keys())
 
 
 def format_in(

@@ -96,6 +96,8 @@ class NewFile:
     partition: Mapping[str, pa.Scalar]
     statistics: pl.DataFrame
     """One row, with `statistic(...)` columns."""
+    dead: BitMap = field(default_factory=BitMap)
+    """Only a file that is taken over from another table has dead rows from the start."""
 
 
 @dataclass

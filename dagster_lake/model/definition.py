@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
+MIRROR_OF = "lake.mirrorOf"
+"""The property of a table whose data files are another's."""
+
 
 @dataclass(frozen=True, eq=False)
 class Definition:

@@ -26,6 +26,20 @@ DRAFTS = "_lake/drafts"
 """Where rows wait for a format that places them."""
 
 
+class ListedFile(NamedTuple):
+    depth: int
+    kind: str
+    path: str
+    size: int | None = None
+    rows: int | None = None
+    dead_rows: int | None = None
+
+
+def files_of(piece: Slice, depth: int) -> Iterator[ListedFile]:
+    yield ListedFile(depth, "data", piece.path, piece.size, piece.row_count(), piece.dead_rows)
+    yield from (ListedFile(depth + 1, kind, path) for kind, path in piece.companions())
+
+
 class TableState(ABC):
     """A table at one version. Immutable."""
 
@@ -62,6 +76,11 @@ class TableState(ABC):
     def narrowed(self, paths: Sequence[FieldPath], may_match: Callable[[Bounds], pl.Series]) -> "TableState":
         """Without the groups of slices that `may_match` rules out by their joint bounds."""
         return self
+
+    def file_tree(self) -> Iterator[ListedFile]:
+        """The files that make up the version, each after the one that leads to it."""
+        for piece in self.slices():
+            yield from files_of(piece, 0)
 
     @abstractmethod
     def slice_index(self) -> pl.DataFrame:
@@ -140,6 +159,10 @@ class Layout(ABC):
     lineage: Sequence[pa.Field]
     """Hidden fields to keep when rows are rewritten. An updated row keeps only ROW_ID."""
 
+    def reads_as(self, stored: pa.DataType, wanted: pa.DataType) -> bool:
+        """Whether the format's readers take a file's column of one type for a table's of another."""
+        return stored == wanted or pa.types.is_null(stored)
+
     @abstractmethod
     def new_path(self, partition: Mapping[str, pa.Scalar], name: UUID, *, feed: bool) -> str:
         """Relative to the table's folder. A compaction's files must keep `name` in theirs."""
@@ -192,6 +215,17 @@ class TableFormat(ABC):
 
         None means that another commit came first. A StorageError means that the outcome is unknown.
         """
+
+    def adopted(
+        self, base: TableState | None, foreign: Definition, hidden: Sequence[str], *, keeps_files: bool
+    ) -> Definition:
+        """The definition to want, in order to list files that were written under another format's.
+
+        `hidden` are the columns that those files hold and the table has not.
+        """
+        raise UnsupportedError(
+            f"a {self.name} table cannot list files that it did not write. Choose delta or iceberg."
+        )
 
     def tidy(self, version: int, layout: Layout) -> None:
         """Do the optional work that follows a commit, such as a checkpoint."""

@@ -74,6 +74,14 @@ class Slice(ABC):
         return None
 
     @abstractmethod
+    def file_constants(self) -> Mapping[str, pa.Scalar]:
+        """By field identity, the values that metadata gives. Refuses unless the rest is one Parquet file."""
+
+    def companions(self) -> list[tuple[str, str]]:
+        """The kind and path of each file that masks or overrides its rows."""
+        return []
+
+    @abstractmethod
     def dead_positions(self) -> BitMap: ...
 
     def row_count(self) -> int:

@@ -26,3 +26,17 @@ class Bounds:
 
 def statistic(measure: Measure, path: FieldPath) -> str:
     return f"{measure} {json.dumps(path)}"
+
+
+def constant_bounds(values: pl.Series) -> list[pl.Series]:
+    """For a column that has one value in each file."""
+    number = values.fill_nan(None) if values.dtype.is_float() else values
+    found: dict[Measure, pl.Series] = {
+        "value": values,
+        "min": number,
+        "max": number,
+        "may_be_null": values.is_null(),
+        "may_be_present": values.is_not_null(),
+        "may_be_nan": values.is_not_null() & number.is_null(),
+    }
+    return [each.alias(statistic(measure, (values.name,))) for measure, each in found.items()]

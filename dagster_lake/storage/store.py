@@ -76,6 +76,11 @@ class Store:
     def url(self) -> str:
         return self.uri if "://" in self.uri else f"file://{self.uri}"
 
+    def url_of(self, path: str) -> str:
+        if not _is_absolute(path):
+            return f"{self.url}/{path}"
+        return f"file://{self._resolve(path)}" if self._client.is_local else path
+
     @property
     def lanes(self) -> int:
         return self._client.lanes
@@ -197,10 +202,15 @@ class Store:
     def inside(self, path: str) -> str | None:
         """The path relative to the folder, or None if it leads out of it."""
         if _is_absolute(path):
-            if not self._is_reachable(path) or not self._resolve(path).startswith(f"{self._root}/"):
+            if not self.reaches(path) or not self._resolve(path).startswith(f"{self._root}/"):
                 return None
             path = self._resolve(path).removeprefix(f"{self._root}/")
         return None if ".." in path.split("/") else path
+
+    def reaches(self, path: str) -> bool:
+        known = self._client.fs.protocol
+        scheme = "file" if path.startswith("/") else path.partition(":")[0].lower()
+        return scheme in ([known] if isinstance(known, str) else known)
 
     def _put_if_absent(self, path: str, data: bytes) -> bool:
         with self._attempt("write", path), suppress(FileExistsError):
@@ -225,18 +235,13 @@ class Store:
     def _resolve(self, path: str) -> str:
         if not _is_absolute(path):
             return f"{self._root}/{path}"
-        if not self._is_reachable(path):
+        if not self.reaches(path):
             raise StorageError(
                 f"its file {path} is on another file system. "
                 "Copy the file into the table with its own engine.",
                 self.uri,
             )
         return self._client.fs._strip_protocol(path)
-
-    def _is_reachable(self, path: str) -> bool:
-        known = self._client.fs.protocol
-        scheme = "file" if path.startswith("/") else path.partition(":")[0].lower()
-        return scheme in ([known] if isinstance(known, str) else known)
 
     @contextmanager
     def _attempt(self, action: str, path: str) -> Iterator[None]:

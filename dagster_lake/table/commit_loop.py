@@ -17,7 +17,7 @@ from itertools import count, takewhile
 import polars as pl
 
 from dagster_lake.model.commit import Commit, Edit, NewFile, Note, Operation
-from dagster_lake.model.definition import Definition
+from dagster_lake.model.definition import MIRROR_OF, Definition
 from dagster_lake.model.errors import (
     CommitUnknownError,
     ConflictError,
@@ -26,6 +26,7 @@ from dagster_lake.model.errors import (
     LakeError,
     MissingFileError,
     StorageError,
+    UnsupportedError,
 )
 from dagster_lake.model.format import Layout, TableState
 from dagster_lake.model.workers import Item, Workers
@@ -97,6 +98,12 @@ class Write(ABC):
     only_creates = False
     has_lost_its_source = False
     """True after a failure partway through a stream, which cannot be read again."""
+    adopts_files = False
+    """Whether the files that it adds are another table's. Only such a write may change a mirror."""
+
+    def prepare(self, base: TableState | None) -> None:
+        """Called first in each attempt."""
+        return
 
     def definition(self, existing: Definition) -> Definition:
         """What the table should become."""
@@ -234,7 +241,21 @@ def present_layout(access: Access, state: TableState) -> Layout:
     return tuned(access.format.layout(state, state.definition, keeps_files=True))
 
 
+def writable_layout(access: Access, state: TableState) -> Layout:
+    """For a dry run, which refuses what the write would."""
+    _check_not_a_mirror(state)
+    return present_layout(access, state)
+
+
+def _check_not_a_mirror(state: TableState) -> None:
+    if source := state.definition.properties.get(MIRROR_OF):
+        raise UnsupportedError(f"it is a mirror, and read-only. Change its source, {source}.")
+
+
 def _layout(access: Access, base: TableState | None, write: Write, terms: Terms) -> Layout:
+    if base and not write.adopts_files:
+        _check_not_a_mirror(base)
+    write.prepare(base)
     if base is None:
         wanted = write.first_definition(terms.declaration) if terms.declaration else None
         if wanted is None:

@@ -160,7 +160,7 @@ class Cursors:
             consumed = [*consumed, *source.condition.meta.root_names()]
         with concerning(source.access.name):
             since = self._position(source)
-            until = self._reached[source.name] = since if _is_behind(source, since) else source.state
+            until = self._reached[source.name] = since if is_behind(source, since) else source.state
             commits = CommitRange(source.access, since.version, until)
             fields = [each for each in until.definition.schema if consumed is None or each.name in consumed]
             consumed_schema = source.state.earlier_schema(self.stored.get(source.schema_name, -1))
@@ -179,7 +179,7 @@ class Cursors:
         for source in self._sources:
             for version in {each.get(source.cursor_name) for each in self._found} - {source.state.version}:
                 with suppress(VersionNotFoundError), concerning(source.access.name):
-                    if version is not None and _is_behind(source, source.access.format.state(version)):
+                    if version is not None and is_behind(source, source.access.format.state(version)):
                         return True
         return False
 
@@ -290,7 +290,7 @@ class CursorsMovedError(ConflictError):
         self.covers_ours = covers_ours
 
 
-def _is_behind(source: Source, consumed: TableState) -> bool:
+def is_behind(source: Source, consumed: TableState) -> bool:
     if consumed.order <= source.state.order:
         return False
     later = takewhile(

@@ -6,10 +6,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from dagster_lake.formats.registry import CATALOG_FORMAT, DEFAULT_FORMAT
-from dagster_lake.model.errors import InputError, concerning
-from dagster_lake.storage.store import Location
+from dagster_lake.formats.registry import CATALOG_FORMAT, DEFAULT_FORMAT, plain_folder
+from dagster_lake.model.errors import InputError, TableExistsError, concerning
+from dagster_lake.storage.store import Location, Store
 from dagster_lake.table.access import Access
+from dagster_lake.table.adoption import Conversion
 from dagster_lake.table.commit_loop import Terms, commit
 from dagster_lake.table.declaration import Declaration, RowUpdates, names_of
 from dagster_lake.table.file_options import FileOptions
@@ -26,13 +27,49 @@ def open_table(
 ) -> Table:
     """Open the table in a folder, or at an Iceberg metadata file, whichever engine wrote it.
 
+    A folder of plain Parquet files, with or without `column=value` folders, opens as a read-only table.
+
     Args:
         storage_options: Passed to fsspec.
         catalog: The settings of a PyIceberg catalog. `uri` is then the table's name, as in "sales.orders".
     """
+    folder_uri, _, name = os.fspath(uri).rpartition("/")
+    if (
+        catalog is None
+        and name.endswith(".parquet")
+        and Store(folder_uri or ".", storage_options).exists(name)
+    ):
+        raise InputError("it is one Parquet file. Give its folder.", os.fspath(uri))
     access = _access(uri, storage_options, catalog, None)
     with concerning(access.name):
-        access.head()
+        if access.format.latest() is None:
+            if catalog is not None or not (folder := plain_folder(access.store)).exists():
+                raise access.missing()
+            access = Access(folder)
+    return Table(access)
+
+
+def convert_table(
+    uri: Location,
+    format: str = DEFAULT_FORMAT,
+    primary_key: str | Sequence[str] | None = None,
+    *,
+    table_properties: Mapping[str, str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Table:
+    """Make a folder of plain Parquet files a "delta" or "iceberg" table, where it is and with no copy.
+
+    From then on the table owns the files: its upkeep replaces and deletes them.
+    """
+    access = Access.at(uri, storage_options, format)
+    with concerning(access.name):
+        if access.format.latest() is not None:
+            raise TableExistsError(f"it is a table already, in the format {access.format.name}. Open it.")
+        folder, key = Access(plain_folder(access.store)), names_of(primary_key)
+        declaration = Declaration(
+            key, row_updates="merge_on_read" if key else None, properties=table_properties or {}
+        )
+        commit(access, Conversion(access, folder, folder.head()), Terms(declaration))
     return Table(access)
 
 

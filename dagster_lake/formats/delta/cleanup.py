@@ -1,5 +1,6 @@
 """Find the files that only expired versions need, and trim the log."""
 
+import posixpath
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
@@ -37,11 +38,15 @@ def expired_files(log: Log, floor: DeltaState, head: DeltaState) -> list[str]:
         if version > floor.version:  # The floor's own change files hold rows of the version before it.
             needed += actions.get("cdc", ())
 
-    # By name alone, since the log can spell one file's path in several ways.
-    names = {path.rpartition("/")[2] for path in _paths(needed)}
-    spent = {path for path in _paths(mentioned) if path.rpartition("/")[2] not in names}
+    # A converted folder has one name in many partitions. Yet a path that seems to lead elsewhere may not.
+    places = {path: log.store.inside(path) for path in _paths(needed)}
+    kept = {posixpath.normpath(own) for own in places.values() if own}
+    names = {posixpath.basename(path) for path, own in places.items() if not own}
     # A clone names files in its source's folder. Those are not ours to delete.
-    return sorted({own for own in map(log.store.inside, spent) if own and not own.startswith((LOG, "_lake"))})
+    spent = {posixpath.normpath(own) for own in map(log.store.inside, _paths(mentioned)) if own} - kept
+    return sorted(
+        own for own in spent if posixpath.basename(own) not in names and not own.startswith((LOG, "_lake"))
+    )
 
 
 def unnamed_files(log: Log, paths: Sequence[str]) -> list[str]:

@@ -65,7 +65,8 @@ def evolve_metadata(base: DeltaState | None, wanted: Definition, *, keeps_files:
         _check_mapping_fits(wanted.schema, draft)
     _check_new_fields(wanted.schema)
     if draft.mapping != "none":
-        ids = count(draft.number(keys.MAX_COLUMN_ID, 0, least=0) + 1)
+        adopted = (int(annotation(field, FIELD_ID) or 0) for _, field in walk(fields))
+        ids = count(max(draft.number(keys.MAX_COLUMN_ID, 0, least=0), *adopted) + 1)
         fields = [_mapped(field, ids) for field in fields]
         configuration[keys.MAX_COLUMN_ID] = str(next(ids) - 1)
 

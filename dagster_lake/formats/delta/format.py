@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 
 from dagster_lake.formats.delta import cleanup
+from dagster_lake.formats.delta.adoption import adopted
 from dagster_lake.formats.delta.changed_files import changed_files
 from dagster_lake.formats.delta.checkpoints import FILE_RETENTION, write_checkpoint
 from dagster_lake.formats.delta.layout import CHECKPOINT_INTERVAL, DeltaLayout, delta_layout
@@ -82,6 +83,11 @@ class DeltaFormat(LocatedFormat):
     ) -> int | None:
         assert isinstance(layout, DeltaLayout)
         return publish(self._log, delta_state(base) if base else None, layout, edit, note)
+
+    def adopted(
+        self, base: TableState | None, foreign: Definition, hidden: Sequence[str], *, keeps_files: bool
+    ) -> Definition:
+        return adopted(base.definition if base else None, foreign)
 
     def tidy(self, version: int, layout: Layout) -> None:
         assert isinstance(layout, DeltaLayout)

@@ -34,7 +34,7 @@ from dagster_lake.model.schema import (
     walk,
 )
 from dagster_lake.model.sizes import byte_size
-from dagster_lake.model.types import children
+from dagster_lake.model.types import children, widens
 
 CHECKPOINT_INTERVAL = "delta.checkpointInterval"
 
@@ -44,6 +44,11 @@ _CODECS = {"uncompressed": "none", "none": "none", "snappy": "snappy", "gzip": "
 @dataclass(frozen=True, kw_only=True)
 class DeltaLayout(Layout):
     metadata: Metadata
+
+    def reads_as(self, stored: pa.DataType, wanted: pa.DataType) -> bool:
+        return super().reads_as(stored, wanted) or (
+            self.metadata.is_on("typeWidening") and widens(stored, wanted)
+        )
 
     def new_path(self, partition: Mapping[str, pa.Scalar], name: UUID, *, feed: bool) -> str:
         if not self.file_schema.names or any(map(_is_hollow, walk(self.file_schema))):

@@ -1,6 +1,7 @@
 """Turn an edit into the next commit file."""
 
 import json
+import re
 import time
 from collections.abc import Sequence
 from datetime import timedelta
@@ -36,15 +37,22 @@ def publish(log: Log, base: DeltaState | None, layout: DeltaLayout, edit: Edit, 
 
     version, now = base.version + 1 if base else 0, int(time.time() * 1000)
     info, header = _header(log, listing, base, layout, edit, now)
-    adds = _new_files(edit.added, layout, now) + [dict(action_of(piece)) for piece in edit.revived]
-    vectors = write_vectors(log.store, [mask for _, mask in edit.masked])
-    for (piece, _), vector in zip(edit.masked, vectors, strict=True):
-        stats = loosened(action_of(piece)["stats"], piece.row_count())
-        adds.append({**action_of(piece), "deletionVector": vector, "stats": stats})
     kept = [*edit.revived, *(piece for piece, _ in edit.masked)]
+    adds = _new_files(edit.added, layout, now) + [dict(action_of(piece)) for piece in kept]
     counts = [file.rows for file in edit.added] + [piece.row_count() for piece in kept]
+    masks = {at: file.dead for at, file in enumerate(edit.added) if file.dead}
+    masks |= enumerate((mask for _, mask in edit.masked), len(adds) - len(edit.masked))
+    vectors = write_vectors(log.store, [mask for mask in masks.values() if mask])
+    unused = iter(vectors)
+    for at, mask in masks.items():
+        adds[at]["deletionVector"] = next(unused) if mask else None
+        adds[at]["stats"] = loosened(adds[at]["stats"], counts[at])
     domains = _assign_row_ids(adds, counts, base, layout, version)
     removes = [action_of(piece) for piece in [*edit.removed, *(piece for piece, _ in edit.masked)]]
+
+    # A mirror may list a file anew. A commit cannot both add and remove one, and the new action replaces it.
+    anew = {action["path"] for action in adds if not action.get("deletionVector")}
+    removes = [action for action in removes if action["deletionVector"] or action["path"] not in anew]
 
     changed = {"dataChange": edit.changes_rows}
     removal = {**changed, "deletionTimestamp": now, "extendedFileMetadata": True}
@@ -116,9 +124,15 @@ def _header(
 def _located(files: Sequence[NewFile], layout: DeltaLayout) -> list[Action]:
     partitions = spell_partitions([file.partition for file in files], layout.definition)
     return [
-        {"path": quote(file.path, safe="/="), "partitionValues": values, "size": file.size}
+        {"path": _as_uri(file.path), "partitionValues": values, "size": file.size}
         for file, values in zip(files, partitions, strict=True)
     ]
+
+
+def _as_uri(path: str) -> str:
+    path = path.removeprefix("file://")  # DuckDB takes a URL for a relative path.
+    origin = found[0] if (found := re.match(r"\w+://[^/]*", path)) else ""
+    return origin + quote(path.removeprefix(origin), safe="/=")
 
 
 def _feed_files(files: Sequence[NewFile], layout: DeltaLayout) -> list[Action]:

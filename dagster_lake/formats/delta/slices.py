@@ -9,7 +9,7 @@ import pyarrow as pa
 from pyroaring import BitMap
 
 from dagster_lake.formats.delta.actions import Action
-from dagster_lake.formats.delta.deletion_vectors import read_vector
+from dagster_lake.formats.delta.deletion_vectors import read_vector, vector_path
 from dagster_lake.formats.delta.partitions import parse_partitions
 from dagster_lake.formats.delta.statistics_reader import ROW_COUNT
 from dagster_lake.model.definition import Definition
@@ -42,6 +42,13 @@ class DeltaSlice(Slice):
 
     def plain_file(self, schema: pa.Schema) -> PlainFile | None:
         return plain_parquet(self.store, self.path, schema, self.constants)
+
+    def file_constants(self) -> Mapping[str, pa.Scalar]:
+        return self.constants
+
+    def companions(self) -> list[tuple[str, str]]:
+        vector = self.action["deletionVector"]
+        return [("deletion vector", vector_path(vector) or "(in the log)")] if vector else []
 
     def dead_positions(self) -> BitMap:
         return self._dead

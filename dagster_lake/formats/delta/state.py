@@ -17,7 +17,7 @@ from dagster_lake.formats.delta.statistics_reader import ROW_COUNT, read_bounds
 from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import FieldPath
 from dagster_lake.model.slice import Slice
-from dagster_lake.model.statistics import Bounds, statistic
+from dagster_lake.model.statistics import Bounds, constant_bounds
 from dagster_lake.storage.store import Store
 
 
@@ -103,16 +103,7 @@ class DeltaState(TableState):
             else []
         )
         for value in parse_partitions(self.files, self.definition) if len(measured) < len(paths) else ():
-            path = (value.name,)
-            number = value.fill_nan(None) if value.dtype.is_float() else value
-            found += [
-                value.alias(statistic("value", path)),
-                number.alias(statistic("min", path)),
-                number.alias(statistic("max", path)),
-                value.is_null().alias(statistic("may_be_null", path)),
-                value.is_not_null().alias(statistic("may_be_present", path)),
-                (value.is_not_null() & number.is_null()).alias(statistic("may_be_nan", path)),
-            ]
+            found += constant_bounds(value)
         return Bounds(pl.DataFrame(found))
 
     def slices(self, chosen: pl.Series | None = None) -> list[Slice]:

@@ -16,7 +16,7 @@ from dagster_lake.model.schema import FieldPath, fields_along, polars_schema
 from dagster_lake.model.statistics import Bounds, statistic
 from dagster_lake.model.types import storable
 from dagster_lake.storage.parallel import ordered_map
-from dagster_lake.storage.parquet_reader import open_parquet
+from dagster_lake.storage.parquet_footer import read_footer
 from dagster_lake.storage.store import Store
 
 _LONGEST_TEXT = 64
@@ -40,30 +40,12 @@ def measures_of(statistics: pl.DataFrame, schema: pa.Schema, paths: Sequence[Fie
 
 
 def footer_measures(store: Store, path: str) -> Measures:
-    """Only of types whose bounds every Parquet writer gets right, and in the unit that the column has."""
-    with open_parquet(store, path) as file:
-        footer, stored = file.metadata, file.schema_arrow
-    measures = {}
-    for index in range(footer.num_columns):
-        name = footer.schema.column(index).path
-        parts = [footer.row_group(group).column(index).statistics for group in range(footer.num_row_groups)]
-        if (
-            name in stored.names
-            and parts
-            and all(each and each.has_min_max and each.has_null_count for each in parts)
-        ):
-            kind = stored.field(name).type
-            is_text = types.is_string(kind) or types.is_large_string(kind)
-            if is_text or types.is_signed_integer(kind) or types.is_date32(kind):
-                ends = [(each.min, each.max) if is_text else (each.min_raw, each.max_raw) for each in parts]
-                spelled = _spelled(min(low for low, _ in ends), max(high for _, high in ends))
-                measures[_name((name,), kind)] = (
-                    *spelled,
-                    any(each.null_count for each in parts),
-                    True,
-                    False,
-                )
-    return measures
+    """Not of times, whose unit some of Hudi's releases label wrongly."""
+    return {
+        _name((name,), each.kind): (*_spelled(each.low, each.high), each.nulls > 0, True, False)
+        for name, each in read_footer(store, path).extents.items()
+        if not types.is_timestamp(each.kind)
+    }
 
 
 def group_bounds(

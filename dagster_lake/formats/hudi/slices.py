@@ -9,7 +9,7 @@ import polars as pl
 import pyarrow as pa
 from pyroaring import BitMap
 
-from dagster_lake.formats.hudi.config import Config, damaged
+from dagster_lake.formats.hudi.config import TYPE, Config, damaged
 from dagster_lake.formats.hudi.groups import FileGroup, LogFile, unpack_positions
 from dagster_lake.formats.hudi.log_blocks import (
     BlockType,
@@ -20,9 +20,9 @@ from dagster_lake.formats.hudi.log_blocks import (
     split_blocks,
 )
 from dagster_lake.formats.hudi.log_merge import Merged, Part, merge_logs
-from dagster_lake.formats.hudi.partitions import dropped_values
+from dagster_lake.formats.hudi.partitions import dropped_values, partition_values
 from dagster_lake.formats.hudi.schemas import parse_schema
-from dagster_lake.model.errors import unsupported
+from dagster_lake.model.errors import UnsupportedError, unsupported
 from dagster_lake.model.reshape import by_stored_field
 from dagster_lake.model.slice import Block, PlainFile, Slice
 from dagster_lake.storage.bitmaps import as_bitmap
@@ -85,6 +85,20 @@ class HudiSlice(Slice):
         if file is None or not self.has_logs:
             return file
         return replace(file, rest=[block for block in self.blocks(schema) if block.offset >= file.rows])
+
+    def file_constants(self) -> Mapping[str, pa.Scalar]:
+        if self.has_logs or self.config.text(TYPE) == "MERGE_ON_READ":
+            raise UnsupportedError(
+                "it is a Hudi merge-on-read table, whose log files no other format can list. "
+                'Copy its rows, or mirror a table with row_updates="copy_on_write".'
+            )
+        values = partition_values(self.config, self.schema, [self.group.partition])
+        # Another engine files empty text with the nulls.
+        is_exact = self.group.is_ours or self._constants
+        return {name: each[0] for name, each in values.items() if is_exact or each[0].is_valid}
+
+    def companions(self) -> list[tuple[str, str]]:
+        return [("log", path) for path in self.group.paths[1:]]
 
     def without_logs(self) -> "HudiSlice":
         return HudiSlice.of(self.store, self.config, self.schema, self.group.without_logs())

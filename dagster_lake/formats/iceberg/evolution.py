@@ -17,7 +17,7 @@ from dagster_lake.formats.iceberg.metadata import (
     Metadata,
     fields_by_id,
 )
-from dagster_lake.formats.iceberg.schemas import Json, field_id, serialize_fields, with_new_ids
+from dagster_lake.formats.iceberg.schemas import Json, field_id, promotes, serialize_fields, with_new_ids
 from dagster_lake.formats.iceberg.transforms import Transform
 from dagster_lake.model.definition import Definition
 from dagster_lake.model.errors import InputError, SchemaError, UnsupportedError
@@ -52,7 +52,8 @@ def evolve_metadata(
         return base
     if wanted.constraints:
         raise UnsupportedError("Iceberg has no CHECK constraints. Check the rows before writing them.")
-    ids = count(base.json["last-column-id"] + 1)
+    adopted = (field_id(field) for _, field in walk(wanted.schema))
+    ids = count(max(base.json["last-column-id"], *adopted) + 1)
     fields = [_kept(field, had) for field in wanted.schema]
     if had and not keeps_files:
         fields = map_fields(fields, partial(_never_narrower, base))
@@ -99,7 +100,8 @@ def _kept(field: pa.Field, had: Definition | None) -> pa.Field:
 
 def _never_narrower(base: Metadata, field: pa.Field) -> pa.Field:
     """A restore cannot take a promotion back."""
-    if not field_id(field) or shape(field.type) != "leaf":
+    schemas = (base.schema(each.get("schema-id", 0)) for each in reversed(base.json["schemas"]))
+    if shape(field.type) != "leaf" or not any(field_id(field) in fields_by_id(each) for each in schemas):
         return field
     return field.with_type(base.find_field(field_id(field))[2].type)
 
@@ -118,11 +120,7 @@ def _check_promotions(before: pa.Schema, after: pa.Schema) -> None:
     earlier = fields_by_id(before)
     for number, (path, field) in fields_by_id(after).items():
         old, new = earlier.get(number, (path, field))[1].type, field.type
-        is_wider = (old, new) in {(pa.int32(), pa.int64()), (pa.float32(), pa.float64())} or types.is_null(
-            old
-        )
-        keeps_scale = types.is_decimal(old) and types.is_decimal(new) and old.scale == new.scale
-        if shape(new) == "leaf" and old != new and not is_wider and not keeps_scale:
+        if shape(new) == "leaf" and not promotes(old, new):
             raise UnsupportedError(
                 f"Iceberg cannot widen {'.'.join(path)!r} from {type_name(old)} to {type_name(new)}. "
                 'Overwrite the table with schema_mode="overwrite" to convert it.'

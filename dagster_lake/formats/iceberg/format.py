@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 from itertools import count, pairwise
 from typing import Any, Self
 
+from dagster_lake.formats.iceberg.adoption import adopted
 from dagster_lake.formats.iceberg.cleanup import unreachable_files, unreached_files, without_expired
 from dagster_lake.formats.iceberg.evolution import blank_metadata, evolve_metadata
 from dagster_lake.formats.iceberg.layout import IcebergLayout, iceberg_layout
@@ -19,7 +20,7 @@ from dagster_lake.formats.iceberg.snapshots import commit_of, is_first, moment
 from dagster_lake.formats.iceberg.state import IcebergState, iceberg_state
 from dagster_lake.formats.located import LocatedFormat
 from dagster_lake.model.commit import Commit, CommitFiles, Edit, Note, Operation
-from dagster_lake.model.definition import Definition
+from dagster_lake.model.definition import MIRROR_OF, Definition
 from dagster_lake.model.errors import (
     ConflictError,
     GapError,
@@ -178,6 +179,13 @@ class IcebergFormat(LocatedFormat):
             self.store.delete(written)
         return None
 
+    def adopted(
+        self, base: TableState | None, foreign: Definition, hidden: Sequence[str], *, keeps_files: bool
+    ) -> Definition:
+        return adopted(
+            iceberg_state(base).metadata if base else None, foreign, hidden, keeps_files=keeps_files
+        )
+
     def mend(self) -> None:
         self._pointer.mend()
 
@@ -189,7 +197,8 @@ class IcebergFormat(LocatedFormat):
         )
         if not age.isdigit() or not fewest.isdigit():
             raise InputError("its `history.expire` properties are not whole numbers. Correct them.")
-        if properties.get("gc.enabled", "true").lower() != "true":
+        # A mirror has it for other engines. We delete nothing outside its folder.
+        if properties.get("gc.enabled", "true").lower() != "true" and MIRROR_OF not in properties:
             raise UnsupportedError(
                 "it has gc.enabled=false, as its files may be another table's. Do not expire it."
             )

@@ -11,7 +11,7 @@ from pyarrow import types
 
 from dagster_lake.formats.iceberg.metadata import Metadata, fields_by_id
 from dagster_lake.formats.iceberg.metrics import metrics_mode
-from dagster_lake.formats.iceberg.schemas import filed_type, identified, native
+from dagster_lake.formats.iceberg.schemas import filed_type, identified, native, promotes
 from dagster_lake.formats.iceberg.transforms import Transform
 from dagster_lake.formats.iceberg.values import parse_json_value
 from dagster_lake.model.errors import UnsupportedError, unsupported
@@ -32,6 +32,9 @@ _LINEAGE = [
 @dataclass(frozen=True, kw_only=True)
 class IcebergLayout(Layout):
     metadata: Metadata
+
+    def reads_as(self, stored: pa.DataType, wanted: pa.DataType) -> bool:
+        return promotes(stored, wanted)
 
     def new_path(self, partition: Mapping[str, pa.Scalar], name: UUID, *, feed: bool) -> str:
         """Folders are only for people to browse, so they keep to characters that no reader unescapes."""

@@ -30,7 +30,7 @@ class Files:
         return rest[len(root) :].lstrip("/") if rest.startswith(f"{root}/") else path
 
     def recorded(self, path: str) -> str:
-        return f"{self.location.rstrip('/')}/{path}"
+        return path if "://" in path else f"{self.location.rstrip('/')}/{path}"
 
     @property
     def is_moved(self) -> bool:

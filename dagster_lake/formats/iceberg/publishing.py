@@ -37,7 +37,12 @@ def with_snapshot(
         **({"parent-snapshot-id": base.version} if base.snapshot else {}),
     }
     number, sequence = snapshot["snapshot-id"], snapshot["sequence-number"]
-    masks = [(iceberg_slice(piece).entry, dead) for piece, dead in edit.masked]
+    added = [
+        Entry(file, spec_id, number, sequence, sequence, partition)
+        for file, spec_id, partition in _data_files(files, edit.added, layout)
+    ]
+    masks = [(entry, file.dead) for entry, file in zip(added, edit.added, strict=True) if file.dead]
+    masks += [(iceberg_slice(piece).entry, dead) for piece, dead in edit.masked if dead]
     if metadata.format_version >= 3:
         delete_files = write_vectors(files, masks) if masks else []
     else:
@@ -45,15 +50,9 @@ def with_snapshot(
         delete_files = list(
             ordered_map(lambda mask: write_position_deletes(files, *mask, compression), masks)
         )
-    added = [
-        Entry(file, spec_id, number, sequence, sequence, partition)
-        for file, spec_id, partition in [
-            *_data_files(files, edit.added, layout),
-            *(
-                (file, data.spec_id, data.partition)
-                for file, (data, _) in zip(delete_files, masks, strict=True)
-            ),
-        ]
+    added += [
+        Entry(file, data.spec_id, number, sequence, sequence, data.partition)
+        for file, (data, _) in zip(delete_files, masks, strict=True)
     ]
     removed = [iceberg_slice(piece).entry for piece in edit.removed] + _needless_deletes(base, edit)
     writer = ManifestWriter(base.reader, metadata, snapshot)

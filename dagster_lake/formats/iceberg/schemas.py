@@ -16,6 +16,7 @@ from dagster_lake.model.types import (
     is_list,
     no_such_type,
     parse_primitive,
+    widens,
     with_children,
 )
 
@@ -93,6 +94,14 @@ def with_new_ids(fields: list[pa.Field], ids: Iterator[int]) -> list[pa.Field]:
         field.with_type(with_children(field.type, with_new_ids(children(field.type), ids)))
         for field in fields
     ]
+
+
+def promotes(old: pa.DataType, new: pa.DataType) -> bool:
+    """Whether files that hold a column as `old` can be read as `new`."""
+    is_number = types.is_integer(old) and types.is_integer(new)
+    keeps_scale = types.is_decimal(old) and types.is_decimal(new) and old.scale == new.scale
+    is_alike = is_number or keeps_scale or types.is_floating(old) or types.is_null(old)
+    return old == new or (is_alike and widens(old, new))
 
 
 def native(field: pa.Field) -> Json:

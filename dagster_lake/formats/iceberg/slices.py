@@ -13,6 +13,7 @@ from dagster_lake.formats.iceberg.manifest_schemas import EQUALITY_DELETES
 from dagster_lake.formats.iceberg.manifests import Entry, Files
 from dagster_lake.formats.iceberg.metadata import Metadata
 from dagster_lake.formats.iceberg.values import from_raw
+from dagster_lake.model.errors import UnsupportedError
 from dagster_lake.model.schema import STORED_NAME, FieldPath, annotated, identity, leaf
 from dagster_lake.model.slice import Block, PlainFile, Slice
 from dagster_lake.storage.lineage import with_lineage_defaults
@@ -52,6 +53,21 @@ class IcebergSlice(Slice):
     def plain_file(self, schema: pa.Schema) -> PlainFile | None:
         is_parquet = self.entry.file["file_format"].lower() == "parquet"
         return plain_parquet(self.files.store, self.path, schema, self._constants()) if is_parquet else None
+
+    def file_constants(self) -> Mapping[str, pa.Scalar]:
+        if (kind := self.entry.file["file_format"].lower()) != "parquet":
+            raise UnsupportedError(
+                f"only Parquet files can be shared, and {self.path} is {kind}. Compact it."
+            )
+        return self._constants()
+
+    def companions(self) -> list[tuple[str, str]]:
+        def kind(delete: Entry) -> str:
+            if delete.content == EQUALITY_DELETES:
+                return "equality deletes"
+            return "deletion vector" if delete.is_vector else "position deletes"
+
+        return [(kind(each), self.files.local(each.path)) for each in self.deletes]
 
     def _constants(self) -> dict[str, pa.Scalar]:
         return {

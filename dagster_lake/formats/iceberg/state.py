@@ -1,6 +1,7 @@
 """The table at one snapshot."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from functools import cached_property
 from itertools import compress
@@ -17,7 +18,7 @@ from dagster_lake.formats.iceberg.schemas import Json
 from dagster_lake.formats.iceberg.slices import IcebergSlice, SliceContext, iceberg_slice
 from dagster_lake.formats.iceberg.snapshots import order_of, records_at
 from dagster_lake.model.commit import Records
-from dagster_lake.model.format import NO_VERSION, TableState
+from dagster_lake.model.format import NO_VERSION, ListedFile, TableState, files_of
 from dagster_lake.model.schema import FieldPath
 from dagster_lake.model.slice import Slice
 from dagster_lake.model.statistics import Bounds
@@ -84,6 +85,19 @@ class IcebergState(TableState):
         return pl.DataFrame(
             rows, {"path": pl.String, "size": pl.Int64, "rows": pl.Int64, "dead_rows": pl.Int64}, orient="row"
         )
+
+    def file_tree(self) -> Iterator[ListedFile]:
+        local, listed = self.reader.files.local, defaultdict[str, list[Slice]](list)
+        for piece in self.slices():
+            listed[iceberg_slice(piece).entry.manifest].append(piece)
+        yield ListedFile(0, "metadata", local(self.metadata.path))
+        if self.snapshot and "manifest-list" in self.snapshot:
+            yield ListedFile(1, "manifest list", local(self.snapshot["manifest-list"]))
+        for each in self.manifests:
+            kind = "delete manifest" if each.get("content") else "manifest"
+            yield ListedFile(2, kind, local(each["manifest_path"]), each.get("manifest_length"))
+            for piece in listed[each["manifest_path"]]:
+                yield from files_of(piece, 3)
 
     def narrowed(self, paths: Sequence[FieldPath], may_match: Callable[[Bounds], pl.Series]) -> TableState:
         keep = may_match(manifest_bounds(self.metadata, self.definition.schema, self.manifests, paths))
