@@ -28,14 +28,16 @@ if TYPE_CHECKING:
     )
     from dagster_lake.orchestration.decorators import lake_asset, lake_view
     from dagster_lake.orchestration.explaining import explain_view
+    from dagster_lake.orchestration.ingest import build_ingest_asset
     from dagster_lake.orchestration.io_manager import LakeIOManager
     from dagster_lake.orchestration.maintenance import build_maintenance_defs
+    from dagster_lake.orchestration.mirror import build_mirror_asset
     from dagster_lake.orchestration.resource import LakeResource
     from dagster_lake.orchestration.sensor import build_lake_sensor
     from dagster_lake.orchestration.sources import lake_source
     from dagster_lake.table.changes import Changes
     from dagster_lake.table.expectations import Expect
-    from dagster_lake.table.opening import create_table, open_table
+    from dagster_lake.table.opening import convert_table, create_table, open_table
     from dagster_lake.table.snapshot import Snapshot
     from dagster_lake.table.table import Table
     from dagster_lake.views.recording import union
@@ -62,14 +64,16 @@ _MODULES = {
     "orchestration.components": ["LakeComponent", "LakeMaintenanceComponent", "LakeSourcesComponent"],
     "orchestration.decorators": ["lake_asset", "lake_view"],
     "orchestration.explaining": ["explain_view"],
+    "orchestration.ingest": ["build_ingest_asset"],
     "orchestration.io_manager": ["LakeIOManager"],
     "orchestration.maintenance": ["build_maintenance_defs"],
+    "orchestration.mirror": ["build_mirror_asset"],
     "orchestration.resource": ["LakeResource"],
     "orchestration.sensor": ["build_lake_sensor"],
     "orchestration.sources": ["lake_source"],
     "table.changes": ["Changes"],
     "table.expectations": ["Expect"],
-    "table.opening": ["create_table", "open_table"],
+    "table.opening": ["convert_table", "create_table", "open_table"],
     "table.snapshot": ["Snapshot"],
     "table.table": ["Table"],
     "views.recording": ["union"],
@@ -99,8 +103,11 @@ __all__ = [
     "TableNotFoundError",
     "UnsupportedError",
     "VersionNotFoundError",
+    "build_ingest_asset",
     "build_lake_sensor",
     "build_maintenance_defs",
+    "build_mirror_asset",
+    "convert_table",
     "create_table",
     "explain_view",
     "lake_asset",

@@ -8,32 +8,30 @@ from dagster_lake import (
     Expect,
     LakeIOManager,
     LakeResource,
-    TableNotFoundError,
+    build_ingest_asset,
     build_lake_sensor,
     build_maintenance_defs,
     lake_asset,
     lake_source,
     lake_view,
 )
-from example_project.shop import fetch_events
 
 FORMAT = os.environ.get("LAKE_FORMAT", "delta")  # or "iceberg", "hudi"
 
 ROOT = os.environ.get("LAKE_ROOT", "lake")
+LANDING = f"{ROOT}/landing"
 
-
-class Batch(dg.Config):
-    events: int = 10_000
-
-
-@lake_asset(mode="append", format=FORMAT, group_name="bronze", kinds={"bronze"})
-def order_events(config: Batch, lake: LakeResource) -> pl.DataFrame:
-    """Every event, as it came."""
-    try:
-        last_seen = lake.table("order_events").scan().select(pl.max("event_id")).collect().item()
-    except TableNotFoundError:
-        last_seen = None
-    return fetch_events(after=last_seen or 0, limit=config.events)
+order_events = build_ingest_asset(
+    "order_events",
+    LANDING,
+    schema_overrides={"amount": pl.Decimal(12, 2)},
+    time_zone="UTC",
+    on_bad_file="set_aside",
+    format=FORMAT,
+    description="Every event, as it came. `python -m example_project.shop` lands another file.",
+    group_name="bronze",
+    kinds={"bronze"},
+)
 
 
 @lake_asset(

@@ -6,6 +6,7 @@ from rich.table import Table
 
 from example_project.definitions import daily_refunds, defs, lake, refunds, revenue, tables
 from example_project.finance import book_refund
+from example_project.shop import export_events
 
 BATCHES = [1_000_000, 10_000, 10_000, 10_000, 0]
 QUIET = {"loggers": {"console": {"config": {"log_level": "ERROR"}}}}
@@ -18,9 +19,10 @@ def main() -> None:
         report.add_column(heading, justify="right")
 
     for tick, events in enumerate(BATCHES, start=1):
-        config = {"ops": {"order_events": {"config": {"events": events}}}, **QUIET}
+        if events:
+            export_events(events)
         with console.status(f"Tick {tick}: {events:,} new events"):
-            run = dg.materialize(tables, resources=defs.resources, run_config=config, instance=instance)
+            run = dg.materialize(tables, resources=defs.resources, run_config=QUIET, instance=instance)
         sizes: dict[str, int] = {}
         for step in run.get_step_success_events():
             [materialization] = run.asset_materializations_for_node(str(step.step_key))

@@ -1,9 +1,13 @@
-"""Stands in for a shop's event API."""
+"""Stands in for a shop that exports its events. `python -m example_project.shop` lands the next file."""
 
+import re
 from datetime import UTC, datetime
 
+import fsspec
 import numpy as np
 import polars as pl
+
+from example_project.definitions import LANDING
 
 OPENED = datetime(2025, 1, 1, tzinfo=UTC)
 REGIONS = ["africa", "americas", "asia", "europe", "oceania"]
@@ -28,3 +32,17 @@ def fetch_events(after: int, limit: int) -> pl.DataFrame:
         pl.col("amount").cast(pl.Decimal(12, 2)),
         updated_at=pl.lit(OPENED) + pl.duration(seconds="updated_at"),
     )
+
+
+def export_events(count: int) -> None:
+    """A large export is Parquet, and a small one CSV. Its name has its last event's number."""
+    files, folder = fsspec.url_to_fs(LANDING, use_listings_cache=False)
+    files.makedirs(folder, exist_ok=True)
+    last = max(map(int, re.findall(r"/events-(\d+)\.", " ".join(files.find(folder)))), default=0)
+    events, is_large = fetch_events(last, count), count > 100_000
+    with files.open(f"{folder}/events-{last + count}.{'parquet' if is_large else 'csv'}", "wb") as file:
+        (events.write_parquet if is_large else events.write_csv)(file)
+
+
+if __name__ == "__main__":
+    export_events(10_000)

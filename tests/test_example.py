@@ -45,6 +45,7 @@ def test_the_demo_on_s3_and_then_a_tick_in_separate_processes(environment, forma
     ]
     assert [line[1] for line in report if line[0] == "revenue"] == ["full", *["incremental"] * 3, "unchanged"]
 
+    run(environment, sys.executable, "-m", "example_project.shop")
     module = "example_project.definitions"
     run(environment, BIN / "dagster", "asset", "materialize", "-m", module, "--select", "*revenue")
     with dg.DagsterInstance.from_config(environment["DAGSTER_HOME"]) as instance:

@@ -108,6 +108,7 @@ def _define(
     function: Function, arguments: Mapping[str, Any], marks: Mapping[str, str]
 ) -> dg.AssetsDefinition:
     name = arguments.get("name") or getattr(function, "__name__", "")
+    name = arguments["key"].to_user_string() if isinstance(arguments.get("key"), dg.AssetKey) else name
     with concerning(name):
         peers.check_keys(arguments, peers.TABLE_KEYS)
         check_names(arguments, [*OPTION_NAMES, *_ASSET_ARGUMENTS, "expect"], "option")

@@ -13,7 +13,7 @@ from dagster_lake.model.errors import InputError, MissingFileError, TableNotFoun
 from dagster_lake.model.stored import StoredRecord
 from dagster_lake.orchestration import peers
 from dagster_lake.orchestration.options import TableOptions, plain_values
-from dagster_lake.storage.store import Store
+from dagster_lake.storage.store import Location, Store
 from dagster_lake.table.access import Access
 from dagster_lake.table.state_files import digest
 
@@ -94,6 +94,12 @@ def update_signpost(lake: Lake, table: AssetTable) -> None:
             store.delete([path])
 
 
+def lake_store(lake: Lake, place: Location, storage_options: Mapping[str, str] | None = None) -> Store:
+    """By default with the lake's credentials."""
+    options = lake.storage_options if storage_options is None else storage_options
+    return Store(_resolved(place) if isinstance(place, str) else place, _all_resolved(options))
+
+
 def spark_remote(lake: Lake) -> str | None:
     return lake.spark_remote and _resolved(lake.spark_remote)
 
@@ -101,7 +107,7 @@ def spark_remote(lake: Lake) -> str | None:
 def lake_name(lake: Lake) -> str:
     """Tells apart the lakes that share a source."""
     if lake.root is not None:
-        return Store(_resolved(lake.root), _all_resolved(lake.storage_options)).uri
+        return lake_store(lake, lake.root).uri
     catalog = _all_resolved(lake.catalog or {})
     return f"the catalog {digest(repr([catalog.get(key) for key in ('name', 'uri', 'warehouse')])):x}"
 
@@ -139,8 +145,7 @@ def _access(lake: Lake, path: list[str], options: TableOptions) -> Access:
 def _signpost_place(lake: Lake, key: dg.AssetKey) -> tuple[Store, str] | None:
     if lake.root is None:
         return None
-    store = Store(_resolved(lake.root), _all_resolved(lake.storage_options))
-    return store, f"_lake/locations/{quote(key.to_user_string(), safe='')}.json"
+    return lake_store(lake, lake.root), f"_lake/locations/{quote(key.to_user_string(), safe='')}.json"
 
 
 def _all_resolved(settings: Mapping[str, str]) -> dict[str, str]:

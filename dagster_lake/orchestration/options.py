@@ -54,6 +54,20 @@ def check_names(given: Iterable[str], known: Collection[str], what: str) -> None
             raise InputError(f"there is no {what} {name!r}.{suggestion(name, known)}")
 
 
+def invalid_option(error: ValidationError) -> InputError:
+    first = error.errors()[0]
+    choices = re.findall(r"'(\w+)'", first.get("ctx", {}).get("expected", ""))
+    return InputError(
+        f"the option {first['loc'][0]} is {first['input']!r}. "
+        f"{first['msg']}.{suggestion(first['input'], choices)}"
+    )
+
+
+def refuse_options(arguments: Mapping[str, Any], names: Iterable[str], asset: str) -> None:
+    if given := arguments.keys() & set(names):
+        raise InputError(f"{asset} takes no `{min(given)}`. Leave it out.")
+
+
 class _Options(BaseModel):
     model_config = ConfigDict(frozen=True, arbitrary_types_allowed=True)
 
@@ -62,12 +76,7 @@ class _Options(BaseModel):
         try:
             return cls.model_validate(plain_values(metadata))
         except ValidationError as error:
-            first = error.errors()[0]
-            choices = re.findall(r"'(\w+)'", first.get("ctx", {}).get("expected", ""))
-            raise InputError(
-                f"the option {first['loc'][0]} is {first['input']!r}. "
-                f"{first['msg']}.{suggestion(first['input'], choices)}"
-            ) from None
+            raise invalid_option(error) from None
 
 
 class TableOptions(_Options):

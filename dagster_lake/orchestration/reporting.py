@@ -21,6 +21,7 @@ from dagster_lake.table.refresh import Outcome
 from dagster_lake.table.scope import Scope, for_each
 from dagster_lake.table.snapshot import scan_state
 from dagster_lake.table.state_files import digest
+from dagster_lake.table.texts import texts
 
 VERSION, REFRESH, REASON, PREVIEW = "lake/version", "lake/refresh", "lake/refresh_reason", "lake/preview"
 
@@ -102,23 +103,13 @@ def preview(state: TableState, rows: int, scope: Scope | None) -> dg.MetadataVal
 def markdown(names: Sequence[str], frames: Iterable[pl.DataFrame]) -> dg.MetadataValue[Any]:
     lines: list[Sequence[str]] = [list(map(_cell, names)), ["---"] * len(names)]
     for frame in frames:
-        lines += zip(*(map(_cell, _texts(values)) for values in frame), strict=True)
+        lines += zip(*(map(_cell, texts(values)) for values in frame), strict=True)
     return dg.MetadataValue.md("\n".join(f"| {' | '.join(cells)} |" for cells in lines))
 
 
 def count(number: int) -> int | float:
     """The UI drops integers above 32 bits."""
     return number if number < 2**31 else float(number)
-
-
-def _texts(values: pl.Series) -> list[str | None]:
-    """Spelled by Polars, since Python's own types cannot hold every date."""
-    if values.dtype == pl.Binary:
-        return values.bin.encode("hex").to_list()
-    if values.dtype.is_nested():
-        with pl.Config(fmt_str_lengths=_PREVIEW_CHARACTERS):
-            return [str(values.slice(at, 1)).splitlines()[-2].strip() for at in range(len(values))]
-    return values.cast(pl.String).to_list()
 
 
 def _cell(text: str | None) -> str:

@@ -33,6 +33,13 @@ from dagster_lake.views.refresh import ViewPolicy, ViewRefresh
 
 
 @dataclass(frozen=True)
+class OwnRefresh:
+    """Returned in place of rows by the assets that we build, which know what they have done before."""
+
+    run: Callable[[Terms, Gate], Outcome | None]
+
+
+@dataclass(frozen=True)
 class Target(AssetTable):
     """The table that a step writes."""
 
@@ -69,7 +76,7 @@ class Target(AssetTable):
         """None if nothing was written and there is no table."""
         options, inputs, tags = self.options, step.inputs, RunTags.of(step.context.run.tags)
         follows_changes = self.key in inputs.followers
-        is_repeatable = follows_changes or options.mode == "overwrite"
+        is_repeatable = follows_changes or options.mode == "overwrite" or isinstance(result, OwnRefresh)
         identity, is_retry = write_identity(step, self.key, self.scope, is_repeatable=is_repeatable)
         if is_retry and (earlier := earlier_outcome(self.access, identity, is_repeatable=is_repeatable)):
             return earlier
@@ -88,6 +95,8 @@ class Target(AssetTable):
         terms = Terms(declaration, identity=identity, scope=self.scope)
         if quarantine:
             terms = replace(terms, late_records=lambda attempt: quarantine.records(attempt, gate.quarantined))
+        if isinstance(result, OwnRefresh):
+            return result.run(terms, gate)
         if options.view:
             view = self.view_refresh(
                 list(inputs.sources.values()), result, terms, gate, force_full=tags.full_refresh
@@ -168,6 +177,14 @@ class Target(AssetTable):
                     "To ignore them, give the input "
                     'AssetIn(metadata={"changes": "appends"}).'
                 )
+
+
+def own_target(step: Step) -> tuple[Lake, Target]:
+    """Of an asset that we build."""
+    [spec] = step.outputs()
+    if (lake := getattr(step.io_manager_of(spec.key), "lake", None)) is None:
+        raise InputError("it must be stored by LakeIOManager. Give it that.", spec.key.to_user_string())
+    return lake, target_of(lake, step, spec)
 
 
 def target_of(lake: Lake, step: Step, spec: dg.AssetSpec) -> Target:

@@ -98,7 +98,7 @@ def table_schema(schema: Any) -> pa.Schema:
     """A Polars or Arrow schema as a table would store it."""
     if not isinstance(schema, pa.Schema):
         try:
-            empty = pl.DataFrame(schema=pl.Schema(schema))
+            empty = pl.DataFrame(schema=dict(schema))
         except (TypeError, ValueError) as error:
             raise InputError(f"the schema is neither a Polars nor an Arrow schema ({error}).") from error
         schema = empty.with_columns(_exportable(empty.schema)).to_arrow().schema

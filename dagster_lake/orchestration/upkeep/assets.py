@@ -5,6 +5,7 @@ from typing import Any
 
 import dagster as dg
 
+from dagster_lake.model.definition import MIRROR_OF
 from dagster_lake.model.errors import UnsupportedError, concerning
 from dagster_lake.orchestration.progress import reporting_progress
 from dagster_lake.orchestration.reporting import VERSION, count
@@ -32,6 +33,8 @@ def upkeep_assets(kept: KeptTable, group: str) -> list[dg.AssetsDefinition]:
 
 
 def _compact(table: Table, kept: KeptTable, context: dg.AssetExecutionContext) -> dict[str, Any]:
+    if MIRROR_OF in table.properties:
+        return {"lake/skipped": "A mirror follows the compactions of its source."}
     before = table.snapshot().files()["size"].to_list()
     result = compact(table._access, kept.policy.compaction, kept.workers(context.resources))
     counts = ("files_removed", "files_added", "bytes_removed", "bytes_added", "masks_folded", "files_left")

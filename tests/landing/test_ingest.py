@@ -1,0 +1,166 @@
+"""Each landed file is loaded exactly once."""
+
+import os
+from datetime import timedelta
+from unittest.mock import patch
+
+import dagster as dg
+import polars as pl
+import pytest
+
+from dagster_lake import Changes, ConflictError, Expect, InputError, build_ingest_asset, lake_asset
+from dagster_lake.landing.ingestion import Ingestion
+from tests.checks import assert_others_agree, files_of, slow, untouched
+from tests.orchestration.harness import QUIET
+
+
+@pytest.fixture
+def landing(tmp_path):
+    (folder := tmp_path / "landing [new]").mkdir()
+    return folder
+
+
+def drop(folder, name, *ids):
+    (path := folder / name).parent.mkdir(exist_ok=True)
+    path.write_text("id,name\n" + "".join(f"{each},n{each}\n" for each in ids))
+    return path
+
+
+def test_new_and_late_files_are_loaded_once_and_flow_downstream(pipeline, landing):
+    bronze = build_ingest_asset("bronze", landing)
+
+    @lake_asset(mode="merge", primary_key="id")
+    def silver(bronze: Changes):
+        return bronze.upserts
+
+    assert pipeline.run(bronze)["bronze"]["refresh"] == "unchanged"
+    drop(landing, "header.csv")  # It cannot tell the columns' types.
+    assert pipeline.run(bronze)["bronze"]["files_loaded"] == 0
+    drop(landing, "b.csv", 1, 2)
+    drop(landing, ".c.csv", 9)
+    assert pipeline.run(bronze, silver)["bronze"]["files_loaded"] == 2
+    os.utime(drop(landing, "2001/a.csv", 3), (1, 1))
+    late = pipeline.run(bronze, silver)
+    assert (late["bronze"]["rows_inserted"], late["silver"]["rows_read"]) == (1, 1)
+
+    table = pipeline.lake.table("bronze")
+    table.compact()
+    table.expire(timedelta(0), force=True)
+    with untouched(table):
+        idle = pipeline.run(bronze, full_refresh="true")["bronze"]
+    assert (idle["refresh"], idle["data_version"]) == ("unchanged", late["bronze"]["data_version"])
+    assert pipeline.rows("silver", "id", "source_file") == [(1, "b.csv"), (2, "b.csv"), (3, "2001/a.csv")]
+    assert_others_agree(table)
+
+
+def test_a_changed_file_is_reported_and_one_that_was_sent_again_is_not(pipeline, landing):
+    bronze = build_ingest_asset("bronze", landing)
+    for name in ("a.csv", "b.csv"):
+        drop(landing, name, 1)
+    pipeline.run(bronze)
+    os.utime(drop(landing, "a.csv", 2), (5, 5))
+    os.utime(drop(landing, "b.csv", 1), (5, 5))
+    for _ in range(2):
+        shown = pipeline.run(bronze)["bronze"]
+        assert (shown["files_changed"], shown["refresh"]) == (1, "unchanged")
+        assert shown["file_problems"].startswith("'a.csv' has changed")
+    assert pipeline.rows("bronze", "id") == [(1,), (1,)]
+    drop(landing, "a.csv", 1)
+    assert pipeline.run(bronze)["bronze"]["files_changed"] == 0
+
+
+def test_a_bad_file_fails_the_run_or_is_set_aside_until_it_is_mended(pipeline, landing):
+    drop(landing, "a.csv", 1)
+    drop(landing, "b.csv", 2, "3,4")
+    (landing / "c.xlsx").touch()
+    with pytest.raises(InputError, match=r"bronze: 'b.csv', line 3: .*Nothing was loaded"):
+        pipeline.run(build_ingest_asset("bronze", landing))
+    assert pipeline.rows("bronze") is None
+
+    bronze = build_ingest_asset("bronze", landing, on_bad_file="set_aside")
+    result = dg.materialize([bronze], QUIET, resources=pipeline.resources)
+    [check] = result.get_asset_check_evaluations()
+    assert not check.passed
+    assert [line[:15] for line in check.metadata["lake/file_problems"].value.splitlines()] == [
+        "'b.csv', line 3",
+        "'c.xlsx' is not",
+    ]
+    assert pipeline.rows("bronze", "id") == [(1,)]
+    drop(landing, "b.csv", 2, 3)
+    assert pipeline.run(bronze)["bronze"]["files_set_aside"] == 0
+    assert pipeline.rows("bronze", "id") == [(1,), (2,), (3,)]
+
+
+def test_the_files_go_with_their_rows_through_a_restore_and_a_lost_record(pipeline, landing):
+    bronze = build_ingest_asset("bronze", landing)
+    drop(landing, "a.csv", 1)
+    first = pipeline.run(bronze)["bronze"]["version"]
+    drop(landing, "b.csv", 2)
+    pipeline.run(bronze)
+    (table := pipeline.lake.table("bronze")).restore(first)
+    assert pipeline.run(bronze)["bronze"]["files_loaded"] == 1
+    for path in files_of(table):
+        if path.suffix == ".state":
+            path.unlink()
+    drop(landing, "c.csv", 3)
+    pipeline.run(bronze)
+    table.delete("id = 1")
+    pipeline.run(bronze)
+    assert pipeline.rows("bronze", "id") == [(2,), (3,)]
+
+
+@pytest.mark.parametrize("is_ours_ahead", [False, True])
+def test_two_runs_at_once_load_a_file_once(pipeline, landing, is_ours_ahead):
+    bronze, real = build_ingest_asset("bronze", landing), Ingestion.commit
+    drop(landing, "a.csv", 1)
+    second = drop(landing, "b.csv", 2)
+
+    def overtaken(*arguments):
+        with patch.object(Ingestion, "commit", real):
+            pipeline.run(build_ingest_asset("bronze", landing, pattern="A.*" if is_ours_ahead else "*"))
+        return real(*arguments)
+
+    with patch.object(Ingestion, "commit", overtaken):
+        if is_ours_ahead:
+            with pytest.raises(ConflictError, match="Run it again"):
+                pipeline.run(bronze)
+        else:
+            assert pipeline.run(bronze)["bronze"]["refresh"] == "unchanged"
+    pipeline.run(bronze)
+    assert pipeline.rows("bronze", "id", "source_file") == [(1, "a.csv"), (2, second.name)]
+
+
+def test_it_takes_the_options_of_a_lake_asset(pipeline, landing):
+    drop(landing, "a.csv", 1, -2)
+    rule = Expect("positive", "id > 0", on_violation="quarantine")
+    options = {"schema_overrides": {"id": pl.Int32}, "file_column": "file", "partition_by": "name"}
+    bronze = build_ingest_asset("raw/bronze", landing, expect=[rule], schema_mode="merge", **options)
+    pipeline.run(bronze)
+    (landing / "b.jsonl").write_text('{"id": 3, "name": "c", "extra": true}\n')
+    pipeline.run(bronze)
+    assert pipeline.rows("raw/bronze", "id", "file", "extra") == [(1, "a.csv", None), (3, "b.jsonl", True)]
+    assert pipeline.rows("raw/bronze_quarantine", "id") == [(-2,)]
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"mode": "merge"}, {"on_bad_file": "skip"}, {"encoding": "x"}, {"time_zone": "x"}, {"dayfirst": 1}],
+)
+def test_a_wrong_option_is_refused_when_definitions_load(option):
+    with pytest.raises(InputError, match=f"bronze: .*{min(option)}"):
+        build_ingest_asset("bronze", "landing", **option)
+
+
+def test_a_table_does_not_load_its_own_files(pipeline, tmp_path):
+    with pytest.raises(InputError, match="its own files"):
+        pipeline.run(build_ingest_asset("bronze", tmp_path))
+
+
+@slow
+@pytest.mark.parametrize("format", ["delta"])
+def test_files_come_from_a_bucket(pipeline, place, format):
+    bronze = build_ingest_asset("bronze", str(folder := place("s3")))
+    for id in (2, 1):
+        (folder / f"day {id}" / "a.csv").write_text(f"id\n{id}\n")
+        assert pipeline.run(bronze)["bronze"]["files_loaded"] == 1
+    assert pipeline.rows("bronze") == [(1, "day 1/a.csv"), (2, "day 2/a.csv")]

@@ -1,0 +1,298 @@
+"""A file as people save it gives the rows of a clean one, or an error that says what to do."""
+
+import gzip
+import io
+import re
+from datetime import UTC, date, datetime, time
+from decimal import Decimal
+
+import polars as pl
+import pytest
+
+from dagster_lake import InputError
+from dagster_lake.landing.batch import Batch
+from dagster_lake.landing.settings import ReadSettings
+from dagster_lake.storage.store import Store
+from dagster_lake.table.rows import table_schema
+
+CLEAN = """order_id,zip,name,amount,day,paid
+9007199254740993,01234,Zoë Müller,1234.5,2025-01-31,true
+2,90210,"Hopper, Grace; €",19.99,2025-02-03,false
+3,00501,Ada,,2025-03-02,
+"""
+ROWS = pl.DataFrame(
+    {
+        "order_id": [9007199254740993, 2, 3],
+        "zip": ["01234", "90210", "00501"],
+        "name": ["Zoë Müller", "Hopper, Grace; €", "Ada"],
+        "amount": [1234.5, 19.99, None],
+        "day": [date(2025, 1, 31), date(2025, 2, 3), date(2025, 3, 2)],
+        "paid": [True, False, None],
+    }
+)
+HEADER, BODY = CLEAN.split("\n", 1)
+
+
+def dated(spelling):
+    return re.sub(r"2025-\d\d-\d\d", lambda found: date.fromisoformat(found[0]).strftime(spelling), CLEAN)
+
+
+def parquet(rows):
+    rows.write_parquet(content := io.BytesIO())
+    return content.getvalue()
+
+
+GERMAN = ROWS.write_csv(separator=";", decimal_comma=True, date_format="%d.%m.%Y")
+SAVED = {
+    "clean.csv": CLEAN,
+    "mark.csv": CLEAN.encode("utf-8-sig"),
+    "utf16.csv": CLEAN.encode("utf-16"),
+    "utf16 big end, no mark.csv": CLEAN.encode("utf-16-be"),
+    "excel unicode.txt": ROWS.write_csv(separator="\t", line_terminator="\r\n").encode("utf-16"),
+    "windows.CSV": CLEAN.replace("\n", "\r\n").encode("cp1252"),
+    "old mac.csv": CLEAN.replace("\n", "\r"),
+    "no last line end.csv": CLEAN.strip(),
+    "packed.csv.gz": gzip.compress(CLEAN.encode()),
+    "tabs.tsv": ROWS.write_csv(separator="\t"),
+    "bars.csv": ROWS.write_csv(separator="|"),
+    "german.csv": GERMAN.replace("1234,5", "1.234,5").encode("cp1252"),
+    "french.csv": "sep=;\n" + GERMAN.replace("1234,5", "1\u00a0234,5"),
+    "thousands.csv": CLEAN.replace("1234.5", '"1,234.50"'),
+    "all quoted.csv": ROWS.write_csv(quote_style="always"),
+    "spaced.csv": CLEAN.replace(",", ", ").replace(",  G", ", G"),
+    "headings.csv": f" Order ID ,ZIP,Name,AMOUNT,Day ,Paid?\n{BODY}",
+    "order.csv": ROWS.select(reversed(ROWS.columns)).write_csv(),
+    "empty rows.csv": "\n" + CLEAN.replace("true\n", "true\n\n  \n,,,,,\n") + ",,,,,\n,,\n\n",
+    "last separator.csv": CLEAN.replace("\n", ",\n"),
+    "last separator in rows.csv": f"{HEADER}\n" + BODY.replace("\n", ",\n"),
+    "title.csv": f"Orders, first quarter\nExported,2025-04-01\n\n{CLEAN}",
+    "padded title.csv": f"Orders;;;;;\n;;;;;\n{GERMAN}",
+    "missing.csv": CLEAN.replace("Ada,,", "Ada,N/A,").replace("true", "TRUE"),
+    "day first.csv": dated("%d/%m/%Y"),
+    "month first.csv": dated("%-m/%-d/%Y"),
+    "year first.csv": dated("%Y/%m/%d"),
+    "month name.csv": dated("%d %b %Y"),
+    "month name first.csv": dated('"%B %-d, %Y"'),
+    "lines.jsonl": ROWS.write_ndjson(),
+    "lines.ndjson.gz": gzip.compress(ROWS.write_ndjson().replace("\n", "\r\n\r\n").encode("utf-8-sig")),
+    "typed.parquet": parquet(ROWS.rename(str.upper)),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(files, table=None, may_grow=False, **settings):
+        """The rows, or what is wrong with the files."""
+        batch = Batch(ReadSettings(**settings), table and table_schema(table), may_grow=may_grow)
+        for name, content in (files if isinstance(files, dict) else {"a.csv": files}).items():
+            size = (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+            batch.add(Store(tmp_path), name, size)
+        rows = batch.rows()
+        if batch.bad:
+            return " ".join(error.about(path) for path, error in batch.bad.items())
+        return pl.concat([pl.DataFrame(rows.schema.empty_table()), *rows.batches]).drop("source_file")
+
+    return read
+
+
+@pytest.mark.parametrize("table", [None, ROWS.schema], ids=["new", "existing"])
+@pytest.mark.parametrize("name", SAVED)
+def test_a_file_as_people_save_it_gives_the_clean_rows(read, name, table):
+    rows = read({name: SAVED[name]}, table)
+    assert not isinstance(rows, str), rows
+    assert sorted(rows.columns) == sorted(ROWS.columns)
+    assert rows.select(ROWS.columns).schema == ROWS.schema
+    assert rows.select(ROWS.columns).equals(ROWS)
+
+
+def test_files_of_every_kind_make_one_batch(read):
+    assert read(SAVED).equals(pl.concat([ROWS] * len(SAVED)))
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        ["007", "8"],
+        ["12345678901234567890123", "1"],
+        ["9007199254740993", "0.5"],
+        ["0.123456789012345678901"],
+        ["+4917612345", "+4930123"],
+        ["555 123 456"],
+        ["192.168.100.200"],
+        ["1.2.10", "3.4.11"],
+        ["12E3", "45E1"],
+        ["NA", "NA"],
+        ["2025-02-30"],
+        ["2025-01-01 10:00:00.123456789"],
+        ["2025-01-01T10:00:00Z", "2025-01-01T10:00:00"],
+    ],
+)
+def test_what_a_type_would_change_stays_text(read, values):
+    assert read("code,n\n" + "".join(f"{each},1\n" for each in values))["code"].to_list() == values
+
+
+def test_a_zero_that_leads_in_one_file_makes_the_column_text_in_all(read):
+    assert read({"a.csv": "zip\n90210\n", "b.csv": "zip\n01234\n"})["zip"].to_list() == ["90210", "01234"]
+
+
+def test_a_value_far_down_counts(read):
+    assert read("zip\n" + "90210\n" * 500 + "01234\n")["zip"][-1] == "01234"
+    assert read("day\n" + "01/02/2025\n" * 500 + "13/02/2025\n")["day"][0] == date(2025, 2, 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "setting", "values"),
+    [
+        ("01/02/2025", "day_first", {True: date(2025, 2, 1), False: date(2025, 1, 2)}),
+        ("31/01/25", "day_first", {True: date(2025, 1, 31)}),
+        ("1.234", "decimal", {".": 1.234, ",": 1234}),
+        ("1,234", "decimal", {",": 1.234, ".": 1234}),
+    ],
+)
+def test_an_ambiguity_names_the_file_the_column_and_the_setting(read, text, setting, values):
+    content = f"id;value\n1;\n2;{text}\n"
+    assert re.match(f"'a.csv', line 3: column 'value' has '{text}'.*`{setting}`", read(content))
+    for way, value in values.items():
+        assert read(content, **{setting: way})["value"][1] == value
+
+
+def test_a_files_other_columns_decide_and_other_files_do_not(read):
+    assert read("a;b\n1.234;2,5\n").row(0) == (1234, 2.5)
+    assert read("a,b\n1.234,x\n").row(0) == (1.234, "x")
+    assert read("a,b\n01/02/2025,01/13/2025\n")["a"][0] == date(2025, 1, 2)
+    assert "'b.csv', line 2" in read({"a.csv": "a\n13/02/2025\n", "b.csv": "a\n01/02/2025\n"})
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "value"),
+    [
+        (pl.Int32, "12.0", 12),
+        (pl.Decimal(38, 2), "123456789012345678901234.50", Decimal("123456789012345678901234.5")),
+        (pl.Decimal(9, 2), "1.5e1", Decimal(15)),
+        (pl.Boolean, "Yes", True),
+        (pl.Date, "2025-01-31 00:00:00", date(2025, 1, 31)),
+        (pl.Datetime, "1/31/2025 12:05 AM", datetime(2025, 1, 31, 0, 5)),
+        (pl.Datetime, "2025-01-31T13:05:06.250000000", datetime(2025, 1, 31, 13, 5, 6, 250000)),
+        (pl.Datetime("us", "UTC"), "2025-01-31 13:00-0530", datetime(2025, 1, 31, 18, 30, tzinfo=UTC)),
+        (pl.Time, "1:30 pm", time(13, 30)),
+        (pl.String, "NULL", "NULL"),
+    ],
+)
+def test_a_declared_type_takes_its_spellings(read, kind, text, value):
+    assert read(f"id,v\n1,{text}\n", schema_overrides={"v": kind})["v"].to_list() == [value]
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [
+        (pl.Int64, "007"),
+        (pl.Int64, "1.5"),
+        (pl.Int64, "1.500"),
+        (pl.Decimal(9, 2), "1.234"),
+        (pl.Int64, "1.23457E+15"),
+        (pl.Int8, "300"),
+        (pl.Float64, "9007199254740993"),
+        (pl.Float64, "#DIV/0!"),
+        (pl.Float64, "12 kg"),
+        (pl.Decimal(9, 2), "0.125"),
+        (pl.Decimal(4, 2), "100.5"),
+        (pl.Date, "45688"),
+        (pl.Date, "2025-01-31 09:00"),
+        (pl.Datetime, "2025-01-31T09:00Z"),
+        (pl.Datetime, "2025-01-31 25:00"),
+        (pl.Datetime("us", "UTC"), "2025-01-31 09:00"),
+    ],
+)
+def test_a_value_that_its_column_would_change_is_an_error_on_its_line(read, kind, text):
+    content = f'note,v\n"two\nlines",\n\n,,\n \nx,{text}\n'
+    assert f"'a.csv', line 7: column 'v' has '{text}'" in read(content, {"note": pl.String, "v": kind})
+
+
+def test_a_time_zone_places_times_that_name_none(read):
+    assert read("at\n2025-07-01 12:00\n", time_zone="Europe/Paris")["at"][0] == datetime(
+        2025, 7, 1, 10, tzinfo=UTC
+    )
+    twice = read("at\n2025-10-26 02:30\n", {"at": pl.Datetime("us", "UTC")}, time_zone="Europe/Paris")
+    assert "not one certain instant" in twice
+    assert "line 2" in read("at\n2025-10-26 02:30\n", time_zone="Europe/Paris")
+
+
+def test_most_files_say_which_columns_a_new_table_has(read):
+    files = {
+        "a.txt": "hello\nread me\n",
+        "b.csv": "Price ($)\n1\n",
+        "c.csv": "price $\n2\n",
+        "d.csv": "Price €\n3\n",
+    }
+    assert re.findall(r"'(\w+\.\w+)'", read(files)) == ["a.txt", "d.csv"]
+    with pytest.raises(InputError, match="names 'zip', and the columns are 'zip_code'"):
+        read("Zip Code\n1\n", schema_overrides={"zip": pl.String})
+
+
+def test_a_single_column_keeps_its_commas(read):
+    assert (
+        read("Betrag\n1,50\n", header_line=1).item()
+        == read("Betrag\n1,50\n", {"betrag": pl.Float64}).item()
+        == 1.5
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "told"),
+    [
+        ("a.csv", "a,b\nx,1\ny,2\nz,3,4\n", "line 4: the row has 3 cells"),
+        ("a.csv", "a,b,c\nx,1,2\ny,2,3\nz,3", "line 4: the row has 2 cells"),
+        ("a.csv", 'a,b\n1,"open\n2,x\n', "line 2: a quote is not closed"),
+        ("a.csv", 'a,b\n1,"open\n2,"again\n3,x\n', "line 2: a quote is not closed"),
+        ("a.csv", "1,x\n2,y\n", "line 1: it is unclear.*`header_line`"),
+        ("a.csv", "Name\nSmith, John\nDoe, Jane\n", "line 2: it is unclear"),
+        ("a.csv", "Report,Sales\nDate,2025-05-31\n\nid,amt\n1,2\n", "line 1: it is unclear"),
+        ("a.csv", "Customers\n\nemail\na@example.com\n", "line 1: it is unclear"),
+        ("a.csv", "id,Net amt\n1,2\nid,Net amt\n3,4\n", "line 3: the header comes again"),
+        ("a.csv", "name,amt\na,1\nTotal,1\n", "line 3: the last row"),
+        ("a.csv", "amount\n1.234\n", "`decimal`"),
+        ("a.jsonl", '{"v": {"a": 1}}\n{"v": "x"}\n', "kind"),
+        ("a.jsonl", '{"id": 1, "v": {}}\n', "'v' is an empty object"),
+        ("a.jsonl", '{"v": {"a": 1, "A": 2}}\n', "one name"),
+        ("a.csv", "a,A \nx,y\n", "line 1: 'a' and 'A' are one name"),
+        ("a.csv", "a,b,c\nx,y,1\nTotal,,1\n", "line 3: the last row, 'Total'"),
+        ("a.csv", "source_file\nx\n", "`file_column`"),
+        ("a.csv", "", "it is empty"),
+        ("a.csv", "name\nЖилищ\n".encode("cp1251"), "`encoding`"),
+        ("a.csv", "name\nZoë Müller\n".encode() + b"\xe9\n", "line 3: .*`encoding`"),
+        ("a.csv.gz", gzip.compress(CLEAN.encode())[:-9], "cut short"),
+        ("a.parquet", parquet(ROWS)[:-9], "cannot be read as Parquet"),
+        ("a.jsonl", '{"a": 1}\n\n{"a": 2\n', "line 3: it is not JSON"),
+        ("a.jsonl", '{"a": 01}\n', "line 1: it is not JSON"),
+        ("a.json", '[{"a": 1}]\n', "line 1: it is not an object"),
+        ("a.jsonl", '{"a": [0.5]}\n{"a": [9007199254740993]}\n', "line 2: .*too long"),
+    ],
+)
+def test_a_bad_file_is_told_with_its_cause_and_line(read, name, content, told):
+    assert re.search(f"'{name}'.*{told}", read({name: content}))
+
+
+def test_settings_decide_what_cannot_be_found_out(read):
+    assert read("name\nЖилищ\n".encode("cp1251"), encoding="cp1251").item() == "Жилищ"
+    assert read("a,b\n2024:2025\n1:2\n", header_line=2, delimiter=":").to_dicts() == [{"2024": 1, "2025": 2}]
+
+
+def test_json_keeps_long_numbers_and_strings_and_joins_objects(read):
+    files = {
+        "a.jsonl": '{"id": 123456789012345678901234, "zip": "90210", "item": {"price": 10}, "tags": []}\n',
+        "b.jsonl": '{"ID": 1, "zip": "", "item": {"price": 9.5, "unit": "kg"}, "tags": ["a"], "n": 1}\n',
+    }
+    assert read(files).rows() == [
+        ("123456789012345678901234", "90210", {"price": 10.0, "unit": None}, [], None),
+        ("1", "", {"price": 9.5, "unit": "kg"}, ["a"], 1),
+    ]
+
+
+def test_columns_must_be_the_tables_unless_it_may_grow(read):
+    table = {"a": pl.Int64, "b": pl.Struct({"x": pl.Float64})}
+    assert re.search("adds 'c' and lacks 'b'.*schema_mode", read("a,c\n1,x\n", table))
+    assert read("a,c\n1,x\n", table, may_grow=True).rows() == [(1, None, "x")]
+    grown = {"a.jsonl": '{"b": {"x": 1, "y": true}}\n'}
+    assert "'b.y'" in read(grown, table)
+    assert read(grown, table, may_grow=True).rows() == [(None, {"x": 1.0, "y": True})]
+    assert "'a' is int64" in read({"a.parquet": parquet(pl.DataFrame({"a": [0.5]}))}, {"a": pl.Int64})
