@@ -92,7 +92,7 @@ class CompactionPlan:
     def _is_packed(self, piece: Slice) -> bool:
         if not self._is_stale(piece):
             return self._is_small([piece])
-        return not piece.has_logs or not SMALL_SHARE <= _live_size(piece) / self.target_size <= 2
+        return not piece.has_logs or not SMALL_SHARE <= live_size(piece) / self.target_size <= 2
 
     def _misplaced(self, pieces: list[Slice], order: RowOrder) -> set[Slice]:
         is_asked = bool(self._rule.zorder_by or self._rule.sort_by)
@@ -161,7 +161,7 @@ def size_of(slices: Iterable[Slice]) -> int:
     return sum(piece.size for piece in slices)
 
 
-def _live_size(piece: Slice) -> float:
+def live_size(piece: Slice) -> float:
     return piece.size * (1 - piece.dead_rows / max(1, piece.row_count()))
 
 

@@ -6,9 +6,11 @@ from dagster_lake.model.commit import Edit, Operation
 from dagster_lake.model.definition import Definition
 from dagster_lake.model.errors import MissingFileError
 from dagster_lake.model.format import TableState
+from dagster_lake.model.slice import Slice
 from dagster_lake.storage.parallel import ordered_map
+from dagster_lake.storage.store import Store
 from dagster_lake.table.access import Access
-from dagster_lake.table.commit_loop import Attempt, Write, WriteResult, commit
+from dagster_lake.table.commit_loop import Attempt, Write, WriteResult, commit, writable_layout
 from dagster_lake.table.holds import holding
 from dagster_lake.table.locating import selections_of
 from dagster_lake.table.movement import moved_rows
@@ -20,6 +22,13 @@ from dagster_lake.table.removal import remove_rows, with_lineage
 def restore(access: Access, wanted: TableState) -> WriteResult:
     with holding(access, "restore", wanted):
         return commit(access, _Restore(access, wanted))
+
+
+def restoration(access: Access, wanted: TableState) -> WriteResult:
+    """What a restore would do."""
+    writable_layout(access, head := access.head())
+    born, died = moved_rows(*_differing(access.store, head, wanted))
+    return WriteResult(head.version, False, sum(map(len, born.values())), 0, sum(map(len, died.values())))
 
 
 class _Restore(Write):
@@ -37,19 +46,7 @@ class _Restore(Write):
 
     def edit(self, attempt: Attempt) -> Edit:
         assert attempt.base is not None
-        now = {(piece.path, piece.mask_id): piece for piece in attempt.base.slices()}
-        then = {(piece.path, piece.mask_id): piece for piece in self._wanted.slices()}
-        revived = [piece for key, piece in then.items() if key not in now]
-        removed = [piece for key, piece in now.items() if key not in then]
-        paths = [piece.path for piece in revived]
-        for path, exists in zip(
-            paths, ordered_map(attempt.store.exists, paths, attempt.store.lanes), strict=True
-        ):
-            if not exists:
-                raise MissingFileError(
-                    f"version {self._wanted.version} needs {path}, which was vacuumed. "
-                    "Restore a newer version."
-                )
+        revived, removed = _differing(attempt.store, attempt.base, self._wanted)
         born, died = moved_rows(revived, removed)
         edit = Edit(
             Operation.RESTORE,
@@ -64,3 +61,18 @@ class _Restore(Write):
             edit.added = attempt.stage(read_selections(selections_of(born), with_lineage(attempt.layout)))
             remove_rows(attempt, edit, died)
         return edit
+
+
+def _differing(store: Store, base: TableState, wanted: TableState) -> tuple[list[Slice], list[Slice]]:
+    """The slices that return, and those that go."""
+    now = {(piece.path, piece.mask_id): piece for piece in base.slices()}
+    then = {(piece.path, piece.mask_id): piece for piece in wanted.slices()}
+    revived = [piece for key, piece in then.items() if key not in now]
+    removed = [piece for key, piece in now.items() if key not in then]
+    paths = [piece.path for piece in revived]
+    for path, exists in zip(paths, ordered_map(store.exists, paths, store.lanes), strict=True):
+        if not exists:
+            raise MissingFileError(
+                f"version {wanted.version} needs {path}, which was vacuumed. Restore a newer version."
+            )
+    return revived, removed

@@ -1,0 +1,1 @@
+"""The `dagster-lake` command."""

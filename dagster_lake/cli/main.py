@@ -1,0 +1,225 @@
+"""The commands and their options."""
+
+import re
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from datetime import timedelta
+from functools import wraps
+from typing import Any
+
+import click
+import polars as pl
+
+from dagster_lake.cli import queries, reports
+from dagster_lake.cli.output import OUTPUTS, printable, progress, show, show_record
+from dagster_lake.formats.registry import DEFAULT_FORMAT
+from dagster_lake.model.errors import LakeError, concerning
+from dagster_lake.model.schema import COMMIT_VERSION
+from dagster_lake.model.sizes import byte_size
+from dagster_lake.table.commit_loop import writable_layout
+from dagster_lake.table.compaction_plan import CompactionPlan, CompactionRule, live_size
+from dagster_lake.table.opening import convert_table, open_table
+from dagster_lake.table.restore import restoration
+from dagster_lake.table.snapshot import resolve_state
+from dagster_lake.table.table import Table
+
+_Command = Callable[..., None]
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+
+@dataclass(frozen=True)
+class _Session:
+    output: str
+    storage_options: dict[str, str]
+    catalog: dict[str, str]
+
+    def open(self, place: str) -> Table:
+        is_name = self.catalog and "/" not in place
+        return open_table(place, self.storage_options, catalog=self.catalog if is_name else None)
+
+    def tell(self, result: Any, **more: object) -> None:
+        record = asdict(result) | more
+        versions = {name: str(record[name]) for name in ("version", "oldest_version") if name in record}
+        show_record(record | versions, self.output)
+
+
+def _pairs(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+    if not all("=" in each for each in given):
+        raise click.BadParameter("write each as KEY=VALUE.")  # It may be a secret, so it is not repeated.
+    return {key: value for key, _, value in (each.partition("=") for each in given)}
+
+
+def _duration(text: str) -> timedelta:
+    if not (found := re.fullmatch(r"(\d{1,5})([smhdw])", text)):
+        raise ValueError("write it like 7d, 12h or 30m.")
+    return timedelta(**{_UNITS[found[2]]: int(found[1])})
+
+
+def _size(text: str) -> int | None:
+    try:
+        return byte_size(text)
+    except LakeError:
+        raise ValueError("write it like 128mb or 2gb.") from None
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="dagster-lake")
+def main() -> None:
+    """Query and look after Delta, Iceberg and Hudi tables, in folders or buckets."""
+
+
+def _command(function: _Command) -> click.Command:
+    """Adds the options that all commands have, and turns an error into a message and exit code 1."""
+
+    @click.option("-o", "--output", type=click.Choice(OUTPUTS), default="table", help="How to print.")
+    @click.option("--storage-option", multiple=True, callback=_pairs, metavar="KEY=VALUE", help="For fsspec.")
+    @click.option("--catalog", multiple=True, callback=_pairs, metavar="KEY=VALUE", help="For PyIceberg.")
+    @wraps(function)
+    def run(output: str, storage_option: dict[str, str], catalog: dict[str, str], **options: Any) -> None:
+        session = _Session(output, storage_option, catalog)
+        try:
+            with concerning(place := options.pop("table", "")):
+                function(session, *([session.open(place)] if place else []), **options)
+        except LakeError as error:
+            told = str(error).replace("force=True", "--force").replace("`convert_table`", "`convert`")
+            raise click.ClickException(printable(told)) from None
+
+    return main.command()(run)
+
+
+def _not_empty(text: str) -> str:
+    if not text:
+        raise ValueError("it is empty.")
+    return text
+
+
+_table = click.argument("table", type=_not_empty)
+_version = click.option("--version", help="A version, tag or branch. By default the newest.")
+_timestamp = click.option("--timestamp", help="A time, in UTC unless it has a zone.")
+_dry_run = click.option("--dry-run", is_flag=True, help="Say what would be done, and change nothing.")
+
+
+@_command
+@click.argument("query")
+def sql(session: _Session, query: str) -> None:
+    """Run a SELECT on tables that are named by their place.
+
+    \b
+    dagster-lake sql "SELECT region, sum(amount) FROM 'lake/sales' VERSION AS OF 3 GROUP BY region"
+    """
+    show(queries.query(query, session.open), session.output)
+
+
+@_command
+@_table
+@_version
+@_timestamp
+def describe(session: _Session, table: Table, version: str | None, timestamp: str | None) -> None:
+    """Show a table's columns, size and settings."""
+    show_record(reports.description(table, resolve_state(table._access, version, timestamp)), session.output)
+
+
+@_command
+@_table
+@click.option("--limit", type=click.IntRange(1), help="Only so many commits.")
+def history(session: _Session, table: Table, limit: int | None) -> None:
+    """List the commits and their files, newest first."""
+    show(reports.history(table, limit), session.output)
+
+
+@_command
+@_table
+@_version
+@_timestamp
+def files(session: _Session, table: Table, version: str | None, timestamp: str | None) -> None:
+    """List the files of a version, each under the one that leads to it."""
+    state = resolve_state(table._access, version, timestamp)
+    show(reports.files(state, indents=session.output == "table"), session.output)
+
+
+@_command
+@_table
+@click.option("--since", help="The version after which to start. By default the table's beginning.")
+@click.option("--until", help="The last version. By default the newest.")
+@click.option("--all", "each", is_flag=True, help="Each commit's changes, and not their net effect.")
+def changes(session: _Session, table: Table, since: str | None, until: str | None, each: bool) -> None:
+    """Show the rows that changed between two versions."""
+    show(table.changes(since, until, net=not each).frame.cast({COMMIT_VERSION: pl.String}), session.output)
+
+
+@_command
+@_table
+@click.option("--release", metavar="HOLDER", help="First release this holder's hold.")
+def holds(session: _Session, table: Table, release: str | None) -> None:
+    """List who keeps which version from expiry."""
+    if release is not None:
+        table.release_hold(release)
+    show(reports.holds(table), session.output)
+
+
+@_command
+@_table
+@click.option("--target-size", type=_size, metavar="SIZE", help="Of the new files, as in 128mb.")
+@click.option("--where", help="Take only files that may hold rows that meet this SQL condition.")
+@click.option("--zorder-by", multiple=True, metavar="COLUMN", help="Arrange rows by these columns.")
+@click.option("--sort-by", multiple=True, metavar="COLUMN", help="Sort rows by these columns.")
+@click.option("--purge", is_flag=True, help="Rewrite every file that has a dead row.")
+@click.option("--minor", is_flag=True, help="Only fold delete files and logs.")
+@click.option("--max-bytes", type=_size, metavar="SIZE", help="Rewrite no more than this.")
+@_dry_run
+def compact(session: _Session, table: Table, dry_run: bool, **options: Any) -> None:
+    """Pack small files, and those with many dead rows."""
+    head = table._access.head()
+    plan = CompactionPlan(head, writable_layout(table._access, head), CompactionRule(**options))
+    taken = [piece for group in plan.groups for piece in group.slices]
+    if dry_run:
+        sizes = {"files_to_rewrite": len(taken), "bytes_to_rewrite": sum(piece.size for piece in taken)}
+        left = {"masks_to_fold": len(plan.remasked), "files_left": plan.files_due - len(taken)}
+        show_record({"dry_run": True, **sizes, **left}, session.output)
+        return
+    with progress("Compacting", int(sum(map(live_size, taken))), lambda: table._access.store.bytes_written):
+        result = table.compact(**options)
+    session.tell(result)
+
+
+@_command
+@_table
+@click.option(
+    "--older-than", type=_duration, default="7d", show_default=True, metavar="AGE", help="As in 12h."
+)
+@click.option("--keep-last", type=click.IntRange(1), default=1, help="Keep at least so many versions.")
+@click.option("--force", is_flag=True, help="Waive the minimum age and the table's retention, never a hold.")
+@_dry_run
+def expire(session: _Session, table: Table, **options: Any) -> None:
+    """Delete old versions, and the files that only they need."""
+    with progress("Expiring"):
+        result = table.expire(**options)
+    session.tell(result, dry_run=options["dry_run"])
+
+
+@_command
+@_table
+@_version
+@_timestamp
+@_dry_run
+def restore(
+    session: _Session, table: Table, version: str | None, timestamp: str | None, dry_run: bool
+) -> None:
+    """Commit an earlier version's rows, schema and cursors anew."""
+    if version is None and timestamp is None:
+        raise click.UsageError("Give --version or --timestamp.")
+    wanted = resolve_state(table._access, version, timestamp)
+    with progress("Restoring"):
+        result = restoration(table._access, wanted) if dry_run else table.restore(wanted.version)
+    session.tell(result, dry_run=dry_run)
+
+
+@_command
+@click.argument("folder")
+@click.option("--format", default=DEFAULT_FORMAT, show_default=True, help="delta or iceberg.")
+@click.option("--primary-key", multiple=True, metavar="COLUMN", help="The columns that identify a row.")
+def convert(session: _Session, folder: str, format: str, primary_key: tuple[str, ...]) -> None:
+    """Make a folder of Parquet files a table, with no copy."""
+    with progress("Converting"):
+        table = convert_table(folder, format, primary_key or None, storage_options=session.storage_options)
+    show_record(reports.description(table, table._access.head()), session.output)

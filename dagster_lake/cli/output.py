@@ -1,0 +1,115 @@
+"""Print rows as a table, CSV or JSON, and show the progress of long work."""
+
+import json
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import click
+import polars as pl
+from rich.console import Console
+from rich.progress import Progress, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from dagster_lake.model.schema import column
+from dagster_lake.storage.parallel import repeating
+from dagster_lake.table.texts import texts
+
+OUTPUTS = ("table", "csv", "json")
+
+_MOST_TABLE_ROWS = 1_000
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+
+
+def show(rows: pl.DataFrame | pl.LazyFrame, output: str) -> None:
+    rows = rows.lazy()
+    if output == "table":
+        _show_table(rows.head(_MOST_TABLE_ROWS + 1).collect())
+        return
+    schema, stream = rows.collect_schema(), sys.stdout.buffer
+    rows = rows.with_columns(_writable(column(name), kind).alias(name) for name, kind in schema.items())
+    if output == "csv":
+        rows = rows.with_columns(_as_json(name) for name, kind in schema.items() if kind.is_nested())
+    batches = filter(len, rows.collect_batches())
+    first = next(batches, rows.clear().collect())  # Before any output, since a query may fail.
+    if output == "csv":
+        stream.write(first.write_csv().encode())
+        stream.writelines(each.write_csv(include_header=False).encode() for each in batches)
+    else:
+        stream.write(first.write_json().removesuffix("]").encode())
+        stream.writelines(f",{each.write_json()[1:-1]}".encode() for each in batches)
+        stream.write(b"]\n")
+    stream.flush()
+
+
+def show_record(record: dict[str, object], output: str) -> None:
+    if output == "json":
+        click.echo(json.dumps(record, default=str))
+    elif output == "csv":
+        values = {k: json.dumps(v) if isinstance(v, list | dict) else v for k, v in record.items()}
+        show(pl.DataFrame([values]), output)
+    else:
+        table = Table(box=None, show_header=False, pad_edge=False)
+        table.add_column(style="bold")
+        table.add_column(overflow="fold")
+        for name, value in record.items():
+            table.add_row(name.replace("_", " "), _cell(value))
+        _console().print(table)
+
+
+def printable(text: str) -> str:
+    """A table's text must not steer the terminal."""
+    return _CONTROLS.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+@contextmanager
+def progress(work: str, total: int | None = None, done: Callable[[], int] = int) -> Iterator[None]:
+    """On a terminal only, and on stderr, so that a pipe gets the result alone."""
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns()[:3], TimeElapsedColumn())
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(work, total=total)
+        with repeating(lambda: bar.update(task, completed=min(done(), (total or 0) * 0.99)), 0.1):
+            yield
+
+
+def _show_table(rows: pl.DataFrame) -> None:
+    table, shown = Table(box=None, pad_edge=False), rows.head(_MOST_TABLE_ROWS)
+    for name, kind in rows.schema.items():
+        table.add_column(_cell(name), justify="right" if kind.is_numeric() else "left", overflow="fold")
+    cells = (each.to_list() if each.dtype == pl.List(pl.String) else texts(each) for each in shown)
+    for row in zip(*cells, strict=True):
+        table.add_row(*map(_cell, row))
+    _console().print(table)
+    if rows.height > _MOST_TABLE_ROWS:
+        click.echo(f"Only the first {_MOST_TABLE_ROWS:,} rows are shown. Use --output csv for all.", err=True)
+
+
+def _console() -> Console:
+    return Console(width=None if sys.stdout.isatty() else 10_000)
+
+
+def _cell(value: object) -> Text:
+    if isinstance(value, dict):
+        value = [f"{name}: {each}" for name, each in value.items()]
+    lines = value if isinstance(value, list) else [] if value is None else [value]
+    return Text("\n".join(printable(str(each)) for each in lines))
+
+
+def _writable(value: pl.Expr, kind: pl.DataType) -> pl.Expr:
+    """Neither CSV nor JSON has bytes."""
+    if kind == pl.Binary:
+        return value.bin.encode("hex")
+    if isinstance(kind, pl.List):
+        return value.list.eval(_writable(pl.element(), kind.inner))  # type: ignore[arg-type]
+    if isinstance(kind, pl.Struct):
+        fields = (_writable(pl.field(name), inner).alias(name) for name, inner in kind.to_schema().items())  # type: ignore[arg-type]
+        return value.struct.with_fields(*fields)
+    return value.dt.to_string() if kind == pl.Duration else value
+
+
+def _as_json(name: str) -> pl.Expr:
+    text = pl.struct(v=column(name)).struct.json_encode().str.slice(len('{"v":')).str.strip_suffix("}")
+    return pl.when(column(name).is_not_null()).then(text).alias(name)
