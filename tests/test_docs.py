@@ -1,20 +1,126 @@
-"""The examples that start with their imports run as they stand."""
+"""The manual's examples run, its links lead somewhere, and its reference is whole."""
 
+import inspect
+import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import dagster as dg
+import polars as pl
 import pytest
 
+import dagster_lake
+from dagster_lake import LakeError, Table, create_table
+from dagster_lake.cli.main import main
+from dagster_lake.orchestration.options import OPTION_NAMES, InputOptions
+from dagster_lake.orchestration.upkeep.policy import Policy
+from tests.checks import IS_COMPLETE_RUN
+
 PROJECT = Path(__file__).parent.parent
+PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(PROJECT.glob("docs/*.md")))]
+PRINTED = {
+    "README.md": "EU",
+    "docs/tables.md": "update_postimage",
+    "docs/partitions.md": "(2, 2)",
+    "docs/ingest.md": "1299.50",
+    "docs/mirrors.md": "lake/orders/part-",
+}
+"""By the pages whose first example is a whole program."""
 
 
-@pytest.mark.parametrize(
-    ("page", "printed"),
-    [("README.md", "EU"), ("docs/tables.md", "update_postimage"), ("docs/partitions.md", "(2, 2)")],
-)
-def test_the_example_runs(page, printed, tmp_path):
-    example = re.search(r"```python\n(.*?)```", (PROJECT / page).read_text(), re.DOTALL)[1]
-    (tmp_path / "example.py").write_text(example)
-    assert printed in subprocess.check_output([sys.executable, "example.py"], cwd=tmp_path, text=True)
+def blocks(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", (PROJECT / page).read_text(), re.DOTALL)
+
+
+def run(code, name="__main__", **names):
+    exec(compile(code, "example", "exec"), scope := {"__name__": name, **names})
+    return scope
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("page", PRINTED)
+def test_a_whole_example_runs(page, capsys):
+    run(blocks(page)[0])
+    assert PRINTED[page] in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)[page in PRINTED :]])
+def test_the_other_examples_load_beside_the_readmes(page):
+    if page == "docs/spark.md" and not IS_COMPLETE_RUN:
+        pytest.skip("its example needs Spark, and runs in .ci/run")
+    known = {name: getattr(dagster_lake, name) for name in dagster_lake.__all__}
+    scope = known | run(blocks("README.md")[0], "definitions")
+    scope["daily_totals"] = dg.AssetSpec("daily_totals")
+    if page == "docs/iceberg.md":
+        catalog = {"type": "sql", "uri": "sqlite:///catalog.db", "warehouse": Path.cwd().as_uri()}
+        create_table("shop.orders", {"id": pl.Int64}, catalog=catalog)
+    for code in blocks(page)[page in PRINTED :]:
+        before, scope = scope, run(code, **scope)
+        assert any(before.get(name) is not value for name, value in scope.items())
+
+
+def test_the_commands_run_after_the_readmes_example():
+    run(blocks("README.md")[0])
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    printed = subprocess.check_output(
+        ["sh", "-ec", blocks("docs/cli.md", "sh")[0]], env=os.environ | {"PATH": path}
+    )
+    assert b'"region":"EU"' in printed
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_to_pages_and_headings(page):
+    for target, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", (PROJECT / page).read_text()):
+        path = (PROJECT / page).parent / (target or Path(page).name)
+        assert path.exists(), target
+        titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if heading else [""]
+        assert heading in {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in titles}, target
+
+
+def options_of(thing):
+    if hasattr(thing, "model_fields"):
+        return set(thing.model_fields)
+    if isinstance(thing, type) and thing is not dagster_lake.Expect:
+        return {
+            name
+            for name in vars(thing)
+            if name[0] != "_" and not (thing is Table and callable(vars(thing)[name]))
+        }
+    parameters = inspect.signature(thing).parameters.values()
+    return {each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.POSITIONAL_ONLY)} - {
+        "self"
+    }
+
+
+def test_the_reference_has_every_option():
+    rows = [
+        line.split("|")[1:3]
+        for line in (PROJECT / "docs/reference.md").read_text().splitlines()
+        if "| [" in line
+    ]
+    listed = {
+        name: set(re.findall(r"`(\w+)`", row[1])) for row in rows for name in re.findall(r"`(\w+)`", row[0])
+    }
+    things = {name: getattr(dagster_lake, name) for name in dagster_lake.__all__}
+    things |= {name: each for name, each in vars(Table).items() if name[0] != "_" and callable(each)}
+    wanted = {
+        name: options_of(each)
+        for name, each in things.items()
+        if not (isinstance(each, type) and issubclass(each, LakeError))
+    }
+    wanted |= {"lake_asset": OPTION_NAMES, "AssetIn": options_of(InputOptions)}
+    wanted["build_maintenance_defs"] |= options_of(Policy)
+    assert {name: lack for name in wanted if (lack := wanted[name] - listed[name])} == {}
+
+    page = (PROJECT / "docs/cli.md").read_text()
+    for name, command in main.commands.items():
+        assert f"| `{name} " in page
+        assert [
+            flag for each in command.params for flag in each.opts if flag[0] == "-" and f"`{flag}" not in page
+        ] == []
