@@ -73,9 +73,9 @@ class Slice(ABC):
         """For a faster reader than `blocks`, if that would give the same."""
         return None
 
-    @abstractmethod
     def file_constants(self) -> Mapping[str, pa.Scalar]:
         """By field identity, the values that metadata gives. Refuses unless the rest is one Parquet file."""
+        return {}
 
     def companions(self) -> list[tuple[str, str]]:
         """The kind and path of each file that masks or overrides its rows."""
