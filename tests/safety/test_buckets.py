@@ -39,8 +39,9 @@ def new_uri():
 
 
 @pytest.mark.parametrize("format", ["delta"])  # `make stress` runs the whole table suite there.
-def test_a_table_lives_its_life_on_azure(place, format):
-    table = create_table(f"{place('az')}/table", ROWS.schema, format, "id", "part")
+@pytest.mark.parametrize("store", STORES[1:])
+def test_a_table_lives_its_life_beyond_s3(place, format, store):
+    table = create_table(f"{place(store)}/table", ROWS.schema, format, "id", "part")
     since = table.append(ROWS).version
     table.merge(ROWS[:3].with_columns(v=1), sequence_by="v", delete_when="id = 0")
     assert tuples(open_table(table.uri).changes(since).upserts.filter(v=1), "id") == [(1,), (2,)]
@@ -178,3 +179,12 @@ def test_a_secret_with_a_line_end_is_hidden(name):
     words, cause = redacted(ValueError(repr("Bearer abc123\n")), {name: "abc123\n"})
     assert "abc123" not in words
     assert cause is None
+
+
+@pytest.mark.parametrize("store", STORES)
+def test_a_file_replaced_within_a_second_is_another_file(place, store):
+    folder, entries = Store(str(place(store))), set()
+    for content in (b"1", b"2", b"3"):
+        folder.put("log/file", content)
+        entries.update(folder.list("log"))
+    assert len(entries) == 3

@@ -26,7 +26,7 @@ _RECENT_VERSIONS = 30
 class Log:
     def __init__(self, store: Store) -> None:
         self.store = store
-        # Keyed by size and time as well as name, so that a table made anew is not taken for the old one.
+        # Keyed by the whole entry and not the name, so that a table made anew is not taken for the old one.
         self._read = lru_cache(maxsize=32)(self._read_uncached)
         self._checkpoint = lru_cache(maxsize=1)(
             lambda parts: read_checkpoint(store, [each.name for each in parts])

@@ -15,6 +15,8 @@ class Entry:
     name: str
     size: int
     modified: datetime
+    tag: str | None = None
+    """Tells apart a bucket's files of one name and size, whose times are in whole seconds."""
 
 
 class Client:
@@ -93,4 +95,4 @@ def _entry(info: Mapping[str, Any]) -> Entry:
     modified = next(info[key] for key in ("mtime", "last_modified", "created") if info.get(key))
     if not isinstance(modified, datetime):
         modified = datetime.fromtimestamp(modified, UTC)
-    return Entry(info["name"].rpartition("/")[2], info["size"], modified)
+    return Entry(info["name"].rpartition("/")[2], info["size"], modified, info.get("etag"))

@@ -22,7 +22,7 @@ class S3Client(Client):
         found = self.fs.call_s3(
             "head_object", self.fs.s3_additional_kwargs, Bucket=bucket, Key=key, **self.fs.req_kw
         )
-        return Entry(key.rpartition("/")[2], found["ContentLength"], found["LastModified"])
+        return Entry(key.rpartition("/")[2], found["ContentLength"], found["LastModified"], found.get("ETag"))
 
     def listing(self, folder: str, after: str, before: str | None) -> tuple[list[Entry], list[str]]:
         bucket, _, prefix = f"{folder}/".partition("/")
@@ -34,7 +34,7 @@ class S3Client(Client):
             )
             folders += [each["Prefix"][len(prefix) : -1] for each in page.get("CommonPrefixes", ())]
             files += [
-                Entry(each["Key"][len(prefix) :], each["Size"], each["LastModified"])
+                Entry(each["Key"][len(prefix) :], each["Size"], each["LastModified"], each.get("ETag"))
                 for each in page.get("Contents", ())
             ]
             if not page.get("IsTruncated") or (before is not None and files and files[-1].name >= before):
