@@ -17,8 +17,8 @@ test: $(VENV)/.test
 
 # These need Java, and on the PATH the programs that .ci/run installs.
 test-spark: $(VENV)/.ci sail
-	LAKE_TESTS_ALL=1 LAKE_TEST_SPARK=cluster $(BIN)/pytest tests/cluster $(PYTEST_ARGS)
-	LAKE_TESTS_ALL=1 LAKE_TEST_SPARK=sail PYTHONPATH=$(VENV)/sail $(BIN)/pytest tests/cluster $(PYTEST_ARGS)
+	LAKE_TESTS_ALL=1 LAKE_TEST_SPARK=cluster $(BIN)/pytest tests/cluster $(SPARK_ARGS)
+	LAKE_TESTS_ALL=1 LAKE_TEST_SPARK=sail PYTHONPATH=$(VENV)/sail $(BIN)/pytest tests/cluster $(SPARK_ARGS)
 
 # The long forms, with the table suite on each store. It needs fake-gcs-server too.
 stress: $(VENV)/.ci
