@@ -89,13 +89,13 @@ def planning(folder):
 
 
 def requests(_):
-    """Ticks with the same files, before and after 1,100 more commits to each table."""
+    """Ticks with the same files, before and after so many commits that a listing of them has two pages."""
     from tests import services
     from tests.safety.proxy import proxy
 
     rows = next(parts(1_000, 1_000))
     with services.bucket("s3") as direct, proxy(direct) as (options, seen):
-        for format in ("delta", "iceberg", "hudi"):
+        for format, commits in (("delta", 1_100), ("iceberg", 1_100), ("hudi", 350)):
             lake = LakeResource(root=f"s3://tables/{format}", format=format, storage_options=options)
 
             def tick(rows, lake=lake):
@@ -116,10 +116,10 @@ def requests(_):
 
             count("at first")
             table = open_table(f"{lake.root}/silver", direct)
-            for number in range(1_100):
+            for number in range(commits):
                 table.set_properties({"number": str(number)})
             tick(rows)
-            count("1,100 commits later")
+            count(f"{commits:,} commits later")
 
 
 def imports(_):
