@@ -98,9 +98,11 @@ def requests(_):
         for format, commits in (("delta", 1_100), ("iceberg", 1_100), ("hudi", 350)):
             lake = LakeResource(root=f"s3://tables/{format}", format=format, storage_options=options)
 
-            def tick(rows, lake=lake):
+            instance = dg.DagsterInstance.ephemeral()  # It has the last preview, which an idle run repeats.
+
+            def tick(rows, lake=lake, instance=instance):
                 seen.clear()
-                dg.materialize(medallion(rows), QUIET, resources={"io_manager": LakeIOManager(lake=lake)})
+                dg.materialize(medallion(rows), QUIET, instance, {"io_manager": LakeIOManager(lake=lake)})
                 return len(seen), sum(
                     method == "GET" and path.endswith(".parquet") and "checkpoint" not in path
                     for method, path, _ in seen
