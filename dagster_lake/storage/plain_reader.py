@@ -57,12 +57,8 @@ def few_rows(piece: Slice, schema: pa.Schema, positions: BitMap) -> pl.DataFrame
     """Only the rows at these, with their POSITION. None unless they are few, of a large and plain file."""
     if not positions or (piece.rows or 0) < max(FEWEST_ROWS, _SPARSE * len(positions)):
         return None
-    file = piece.plain_file(schema)
-    if (
-        file is None
-        or positions.max() >= file.rows
-        or piece.rows != file.rows + sum(b.rows for b in file.rest)
-    ):
+    file = None if piece.has_logs else piece.plain_file(schema)  # Logged rows need no look at the file.
+    if file is None or file.rows != piece.rows or positions.max() >= file.rows:
         return None
     at, position = pl.Series(np.frombuffer(positions.to_array(), np.uint32)), pl.col(POSITION)
     rows = scan_plain([file], schema, numbered=True)
