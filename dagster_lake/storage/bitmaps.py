@@ -4,6 +4,8 @@ import struct
 import zlib
 from array import array
 
+import numpy as np
+import numpy.typing as npt
 import polars as pl
 from pyroaring import BitMap
 
@@ -20,6 +22,10 @@ def as_bitmap(positions: pl.Series) -> BitMap:
     values = array("I")
     values.frombytes(positions.cast(pl.UInt32).to_numpy().tobytes())
     return BitMap(values)
+
+
+def as_numbers(positions: BitMap) -> npt.NDArray[np.uint32]:
+    return np.frombuffer(positions.to_array(), np.uint32)
 
 
 def framed_bitmap(positions: BitMap) -> bytes:

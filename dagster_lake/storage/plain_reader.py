@@ -14,12 +14,15 @@ from pyroaring import BitMap
 from dagster_lake.model.errors import DamagedTableError, MissingFileError
 from dagster_lake.model.schema import polars_schema
 from dagster_lake.model.slice import PlainFile, Slice
+from dagster_lake.storage.bitmaps import as_numbers
 
 POSITION = "_lake_position"
 FEWEST_ROWS = 100_000
 """For fewer, starting Polars' reader takes longer than it saves."""
 
 _SPARSE = 20
+_GAP_ROWS = 50_000
+"""Decoding so many in vain takes about as long as starting the reader again."""
 
 
 def scan_plain(files: Sequence[PlainFile], schema: pa.Schema, *, numbered: bool) -> pl.LazyFrame:
@@ -60,7 +63,12 @@ def few_rows(piece: Slice, schema: pa.Schema, positions: BitMap) -> pl.DataFrame
     file = None if piece.has_logs else piece.plain_file(schema)  # Logged rows need no look at the file.
     if file is None or file.rows != piece.rows or positions.max() >= file.rows:
         return None
-    at, position = pl.Series(np.frombuffer(positions.to_array(), np.uint32)), pl.col(POSITION)
-    rows = scan_plain([file], schema, numbered=True)
-    rows = rows.filter(position.is_between(at[0], at[-1]), position.is_in(at.implode()))
-    return pl.concat(batches(rows, file.path), rechunk=True)
+    rows, at, parts = scan_plain([file], schema, numbered=False), as_numbers(positions), []
+    # A slice decodes only its own pages, and picking from them is faster than any filter on the row's number.
+    for run in np.split(at, np.flatnonzero(np.diff(at) > _GAP_ROWS) + 1):
+        start = int(run[0])
+        for frame in batches(rows.slice(start, int(run[-1]) + 1 - start), file.path):
+            first, last = run.searchsorted([start, start + frame.height])
+            parts.append(frame[run[first:last] - start])
+            start += frame.height
+    return pl.concat(parts, rechunk=True).hstack([pl.Series(POSITION, at)])

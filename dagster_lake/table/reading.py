@@ -16,6 +16,7 @@ from dagster_lake.model.errors import DamagedTableError, concerning
 from dagster_lake.model.schema import columns, polars_schema
 from dagster_lake.model.slice import Block, Slice
 from dagster_lake.model.workers import Workers
+from dagster_lake.storage.bitmaps import as_numbers
 from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.plain_reader import POSITION
 
@@ -180,4 +181,4 @@ def lazy_frame(uri: str, schema: Mapping[str, pl.DataType], produce: Producer) -
 
 
 def _as_indices(positions: BitMap, block: Block) -> npt.NDArray[np.uint32]:
-    return np.frombuffer(positions.to_array(), dtype=np.uint32) - np.uint32(block.offset)
+    return as_numbers(positions) - np.uint32(block.offset)

@@ -10,6 +10,7 @@ from pyroaring import BitMap
 
 from dagster_lake.model.slice import PlainFile, Slice
 from dagster_lake.storage import plain_reader
+from dagster_lake.storage.bitmaps import as_numbers
 from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.plain_reader import POSITION, batches, few_rows, scan_plain
 from dagster_lake.table.reading import RowMeter, Selection, in_lumps, read_blocks, read_selections
@@ -78,7 +79,7 @@ def _scanned(
 ) -> Iterator[pl.DataFrame]:
     files = [file for _, _, file in run if file]
     starts = np.cumsum([0, *(file.rows for file in files)])
-    masks = (np.frombuffer(piece.dead_positions().to_array(), np.uint32) for _, piece, _ in run)
+    masks = (as_numbers(piece.dead_positions()) for _, piece, _ in run)
     dead = np.concatenate(
         [start + own[own < file.rows] for start, file, own in zip(starts, files, masks, strict=False)]
     )

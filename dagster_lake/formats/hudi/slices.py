@@ -25,7 +25,7 @@ from dagster_lake.formats.hudi.schemas import parse_schema
 from dagster_lake.model.errors import UnsupportedError, unsupported
 from dagster_lake.model.reshape import by_stored_field
 from dagster_lake.model.slice import Block, PlainFile, Slice
-from dagster_lake.storage.bitmaps import as_bitmap
+from dagster_lake.storage.bitmaps import as_bitmap, as_numbers
 from dagster_lake.storage.file_columns import FileColumns
 from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.parquet_reader import open_parquet, parquet_blocks, plain_parquet
@@ -238,11 +238,7 @@ def rows_at(blocks: Sequence[Block], positions: BitMap) -> Iterator[pa.Table]:
         if not (own := positions & BitMap(range(block.offset, block.offset + block.rows))):
             return None
         rows = block.read()
-        return (
-            rows
-            if len(own) == block.rows
-            else rows.take(np.frombuffer(own.to_array(), np.uint32) - block.offset)
-        )
+        return rows if len(own) == block.rows else rows.take(as_numbers(own) - block.offset)
 
     return (rows for rows in ordered_map(read, blocks) if rows is not None)
 

@@ -5,7 +5,6 @@ import struct
 import uuid
 from collections.abc import Sequence
 
-import numpy as np
 import polars as pl
 from pyroaring import BitMap
 
@@ -14,7 +13,7 @@ from dagster_lake.formats.iceberg.manifest_schemas import POSITION_DELETES
 from dagster_lake.formats.iceberg.manifests import Entry, Files
 from dagster_lake.formats.iceberg.schemas import Json, field_id
 from dagster_lake.model.format import FileTuning
-from dagster_lake.storage.bitmaps import framed_bitmap
+from dagster_lake.storage.bitmaps import as_numbers, framed_bitmap
 from dagster_lake.storage.parquet_writer import ParquetFileWriter
 
 _MAGIC = b"PFA1"
@@ -23,7 +22,7 @@ _ROW_POSITION = 2147483645
 
 def write_position_deletes(files: Files, data: Entry, dead: BitMap, compression: str) -> Json:
     path = f"data/{uuid.uuid4()}-deletes.parquet"
-    positions = pl.Series(np.frombuffer(dead.to_array(), np.uint32), dtype=pl.Int64)
+    positions = pl.Series(as_numbers(dead), dtype=pl.Int64)
     rows = pl.select(file_path=pl.lit(data.path), pos=positions)
     writer = ParquetFileWriter(
         files.store.create(path), POSITION_SCHEMA, FileTuning(compression, (), ()), rows
