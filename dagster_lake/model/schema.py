@@ -1,6 +1,7 @@
 """A table's schema is an Arrow schema whose fields carry, as metadata, how files store them."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 
 import polars as pl
 import pyarrow as pa
@@ -29,6 +30,20 @@ ROW_ID, ROW_VERSION = "_lake_row_id", "_lake_row_version"
 """In tables that track rows: a row's lasting id, and the version that last changed it."""
 
 FieldPath = tuple[str, ...]
+
+
+class SchemaKey:
+    """For a cache. Unlike the schema itself, it is quick to hash and tells fields' annotations apart."""
+
+    def __init__(self, schema: pa.Schema) -> None:
+        self.schema = schema.remove_metadata()
+        self._content = self.schema.serialize().to_pybytes()
+
+    def __hash__(self) -> int:
+        return hash(self._content)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, SchemaKey) and self._content == other._content
 
 
 def annotation(field: pa.Field, key: bytes) -> str | None:
@@ -96,7 +111,12 @@ def plain(schema: pa.Schema) -> pa.Schema:
 
 
 def polars_schema(schema: pa.Schema) -> pl.Schema:
-    return pl.Schema(plain(schema))
+    return pl.Schema(_polars_types(SchemaKey(schema)), check_dtypes=False)
+
+
+@lru_cache(maxsize=256)
+def _polars_types(key: SchemaKey) -> dict[str, pl.DataType]:
+    return dict(pl.Schema(plain(key.schema)))
 
 
 def project(schema: pa.Schema, names: Iterable[str]) -> pa.Schema:

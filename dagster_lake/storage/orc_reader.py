@@ -17,7 +17,7 @@ from dagster_lake.storage.store import Store
 def orc_blocks(store: Store, path: str, schema: pa.Schema, constants: Mapping[str, pa.Scalar]) -> list[Block]:
     """One block, since Arrow does not tell how many rows each stripe has."""
     with _opened(store, path) as file:
-        stored, rows = map_fields(file.schema, _with_id), file.nrows
+        stored, rows = pa.schema(map_fields(file.schema, _with_id)), file.nrows
     columns = FileColumns(path, stored, schema, constants)
 
     def read() -> pa.Table:

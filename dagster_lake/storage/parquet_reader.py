@@ -1,8 +1,9 @@
 """Read a Parquet file under a table's schema, whichever schema it was written with."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import pyarrow as pa
@@ -17,6 +18,8 @@ from dagster_lake.storage.file_columns import FileColumns
 from dagster_lake.storage.ranges import Range
 from dagster_lake.storage.store import Store
 
+_TINY_BYTES, _TINY_ROWS = 2**20, 8192
+
 
 def parquet_blocks(
     store: Store,
@@ -27,33 +30,33 @@ def parquet_blocks(
     size: int | None = None,
     content: bytes | None = None,
 ) -> list[Block]:
-    """One block a row group. `content` is Parquet that is embedded in the file."""
+    """One block a row group, or one for a tiny file. `content` is Parquet that is embedded in the file."""
     open_file = store.reader(path, size).open if content is None else lambda _: pa.BufferReader(content)
     with _as_parquet(open_file(()), store, path, None) as file:
-        footer, stored = file.metadata, list(file.schema_arrow)
+        footer, stored = file.metadata, file.schema_arrow
     columns = FileColumns(path, stored, schema, constants)
-    # By number, since a name with a dot in it would be taken for a nested field.
-    owners = [index for index, field in enumerate(stored) for _ in range(_leaf_count(field.type))]
-    leaves = [leaf for leaf, owner in enumerate(owners) if owner in columns.wanted]
+    leaves = columns.leaves
 
-    def ranges(group: int) -> Iterator[Range]:
-        for chunk in map(footer.row_group(group).column, leaves):
-            start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
-            yield start, start + chunk.total_compressed_size
+    def ranges(groups: Sequence[int]) -> Iterator[Range]:
+        for group in map(footer.row_group, groups):
+            for chunk in map(group.column, leaves):
+                start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
+                yield start, start + chunk.total_compressed_size
 
-    def read(group: int, rows: int) -> pa.Table:
+    def read(groups: Sequence[int], rows: int) -> pa.Table:
         if not leaves:
             return columns.assemble([], rows)
-        with _as_parquet(open_file(ranges(group)), store, path, footer) as file:
-            held = file.reader.read_row_group(group, column_indices=leaves, use_threads=False)
+        with _as_parquet(open_file(ranges(groups)), store, path, footer) as file:
+            held = file.reader.read_row_groups(groups, column_indices=leaves, use_threads=False)
         return columns.assemble(held.columns, rows)
 
-    blocks, offset = [], 0
-    for group in range(footer.num_row_groups):
-        rows = footer.row_group(group).num_rows
-        blocks.append(Block(offset, rows, partial(read, group, rows)))
-        offset += rows
-    return blocks
+    sizes = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
+    if sizes and size and size <= _TINY_BYTES and (rows := sum(sizes)) <= _TINY_ROWS:
+        return [Block(0, rows, partial(read, range(len(sizes)), rows))]
+    return [
+        Block(offset, rows, partial(read, [group], rows))
+        for group, (rows, offset) in enumerate(zip(sizes, accumulate(sizes, initial=0), strict=False))
+    ]
 
 
 def plain_parquet(
@@ -62,7 +65,7 @@ def plain_parquet(
     if (place := store.local_path(path)) is None or any(children(field.type) for field in schema):
         return None
     with open_parquet(store, path) as file:
-        stored, rows, leaves = list(file.schema_arrow), file.metadata.num_rows, file.schema
+        stored, rows, leaves = file.schema_arrow, file.metadata.num_rows, file.schema
         has_int96 = any(pa.types.is_timestamp(field.type) for field in schema) and any(
             leaves.column(at).physical_type == "INT96" for at in range(len(leaves))
         )
@@ -105,9 +108,3 @@ def _as_parquet(
                 f"{path} cannot be read as Parquet ({error}). If it is damaged, restore it from a backup.",
                 store.uri,
             ) from error
-
-
-def _leaf_count(kind: pa.DataType) -> int:
-    if isinstance(kind, pa.BaseExtensionType):
-        kind = kind.storage_type
-    return sum(_leaf_count(field.type) for field in children(kind)) or 1

@@ -15,6 +15,8 @@ from dagster_lake.model.errors import DamagedTableError
 Action = dict[str, Any]
 Actions = Mapping[str, list[Action]]
 """Actions by their kind."""
+LogicalFile = tuple[str, str | None]
+"""A decoded path, and its deletion vector's id."""
 
 NOTE_KEY = "dagsterLake"
 COUNT_KEY = "dagsterLakeActions"
@@ -60,6 +62,8 @@ ACTION_TYPES = {
     "checkpointMetadata": _struct(version=_LONG, tags=_MAP),
     "sidecar": _struct(path=_TEXT, sizeInBytes=_LONG, modificationTime=_LONG, tags=_MAP),
 }
+_PART = pl.col("deletionVector").struct
+_MASK_ID = _PART["storageType"] + _PART["pathOrInlineDv"] + pl.format("@{}", _PART["offset"]).fill_null("")
 _REQUIRED = {
     "add": {"path", "size"},
     "remove": {"path"},
@@ -106,6 +110,17 @@ def damaged_log(path: str, cause: object) -> DamagedTableError:
     )
 
 
+def logical_file(action: Action) -> LogicalFile:
+    """The `file` and `mask_id` that `file_frame` gives it."""
+    try:
+        if not (vector := action.get("deletionVector")):
+            return unquote(action["path"]), None
+        offset = "" if vector.get("offset") is None else f"@{vector['offset']:d}"
+        return unquote(action["path"]), vector["storageType"] + vector["pathOrInlineDv"] + offset
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise damaged_log(f"that names {action['path']!r}", repr(error)) from error
+
+
 def file_frame(kind: str, actions: list[Action] | pa.ChunkedArray) -> pl.DataFrame:
     """`add` or `remove` actions as columns, with the decoded `file` and the vector's `mask_id`."""
     return _file_frame(kind, actions) if len(actions) else _no_files(kind).clone()
@@ -123,14 +138,11 @@ def _file_frame(kind: str, actions: list[Action] | pa.ChunkedArray) -> pl.DataFr
         except (pa.ArrowException, OverflowError, TypeError) as error:
             raise damaged_log(f"with an action '{kind}'", error) from error
     frame = pl.DataFrame(pa.Table.from_struct_array(actions))
-    escaped = frame["path"].filter(frame["path"].str.contains("%", literal=True)).unique()
-    vector = pl.col("deletionVector").struct
-    return frame.with_columns(
-        file=pl.col("path").replace({path: unquote(path) for path in escaped}),
-        mask_id=vector["storageType"]
-        + vector["pathOrInlineDv"]
-        + pl.format("@{}", vector["offset"]).fill_null(""),
-    )
+    frame = frame.with_columns(file="path", mask_id=_MASK_ID)
+    if not (is_escaped := frame["path"].str.contains("%", literal=True)).any():
+        return frame
+    escaped = frame["path"].filter(is_escaped).unique()
+    return frame.with_columns(pl.col("file").replace({path: unquote(path) for path in escaped}))
 
 
 def as_action(kind: str, row: Mapping[str, Any]) -> Action:

@@ -1,9 +1,8 @@
 """The slices that each commit of a range added and removed."""
 
 from dataclasses import replace
-from urllib.parse import unquote
 
-from dagster_lake.formats.delta.actions import Action, file_frame
+from dagster_lake.formats.delta.actions import Action, file_frame, logical_file
 from dagster_lake.formats.delta.log import Log
 from dagster_lake.formats.delta.metadata import Metadata
 from dagster_lake.formats.delta.protocol import Protocol
@@ -31,7 +30,7 @@ def changed_files(log: Log, since: int, until: DeltaState) -> list[CommitFiles]:
     live: dict[str, Slice] = {}
     if before:
         paths = [
-            unquote(action["path"])
+            logical_file(action)[0]
             for actions in commits.values()
             for action in (*actions.get("add", ()), *actions.get("remove", ()))
         ]
@@ -44,9 +43,8 @@ def changed_files(log: Log, since: int, until: DeltaState) -> list[CommitFiles]:
     result = []
     for version, actions in commits.items():
         removed = []
-        removes = actions.get("remove", [])
-        named = file_frame("remove", removes).select("file", "mask_id").rows() if removes else []
-        for action, (path, mask_id) in zip(removes, named, strict=True):
+        for action in actions.get("remove", ()):
+            path, mask_id = logical_file(action)
             if path in live and live[path].mask_id == mask_id:
                 gone = live.pop(path)
             elif knows_all:

@@ -3,9 +3,10 @@
 import io
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import timedelta
+from functools import cache, partial
 from urllib.parse import unquote
 
 import polars as pl
@@ -13,12 +14,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from dagster_lake.formats.delta.actions import ACTION_TYPES, Actions, damaged_log, file_frame, parse_actions
+from dagster_lake.formats.delta.actions import (
+    ACTION_TYPES,
+    Action,
+    Actions,
+    damaged_log,
+    file_frame,
+    parse_actions,
+)
 from dagster_lake.formats.delta.listing import LOG
 from dagster_lake.formats.delta.metadata import Metadata
 from dagster_lake.formats.delta.partitions import parse_partitions
 from dagster_lake.formats.delta.protocol import Protocol
-from dagster_lake.formats.delta.state import DeltaState, Replay
+from dagster_lake.formats.delta.replay import Replay
+from dagster_lake.formats.delta.state import DeltaState
 from dagster_lake.formats.delta.statistics_reader import parse_statistics
 from dagster_lake.formats.delta.statistics_writer import spell_parsed_statistics
 from dagster_lake.model.errors import SchemaError
@@ -43,10 +52,12 @@ def read_checkpoint(store: Store, names: Sequence[str]) -> Replay:
     if replay.metadata is None or replay.protocol is None:
         raise damaged_log(f"{LOG}/{names[0]}", "it has no metadata or protocol")
     metadata = Metadata(replay.metadata, Protocol(replay.protocol))
+    removals = [part.removes() for part in parts]
     return replace(
         replay,
         adds=pl.concat([replay.adds, *(part.adds(metadata) for part in parts)]),
-        removes=pl.concat([replay.removes, *(part.files("remove") for part in parts)]),
+        earlier_removes=cache(lambda: pl.concat([replay.removes, *(read() for read in removals)])),
+        waiting=(),
     )
 
 
@@ -114,30 +125,39 @@ class _Part:
             self.actions = {
                 kind: actions
                 for kind in ACTION_TYPES
-                if kind not in _FILE_KINDS and (actions := self._of(kind).to_pylist(maps_as_pydicts="lossy"))
+                if kind not in _FILE_KINDS and (actions := self._few(kind))
             }
         self.sidecars = [unquote(each["path"]).rpartition("/")[2] for each in self.actions.get("sidecar", ())]
 
-    def files(self, kind: str) -> pl.DataFrame:
-        return file_frame(kind, self._of(kind))
+    def removes(self) -> Callable[[], pl.DataFrame]:
+        """For later, without keeping the rest of the file in memory."""
+        return partial(_files, self._path, "remove", self._present("remove"))
 
     def adds(self, metadata: Metadata) -> pl.DataFrame:
-        adds = self.files("add")
-        if adds["stats"].has_nulls() and "stats_parsed" in (held := self._present("add")).type.names:
+        adds = _files(self._path, "add", held := self._present("add"))
+        if adds["stats"].has_nulls() and "stats_parsed" in held.type.names:
             parsed = pl.Series(pc.struct_field(held, "stats_parsed"))
             spelled = spell_parsed_statistics(parsed, metadata.definition.schema)
             return adds.with_columns(pl.col("stats").fill_null(spelled))
         return adds
 
-    def _of(self, kind: str) -> pa.ChunkedArray:
-        if not len(present := self._present(kind)):
-            return present
+    def _few(self, kind: str) -> list[Action]:
         try:
-            return reshape_column(present, pa.field(kind, ACTION_TYPES[kind]), by_name)
-        except SchemaError as error:
-            raise damaged_log(self._path, error.message) from error
+            actions = pa.array(self._present(kind).to_pylist(), ACTION_TYPES[kind])
+        except (pa.ArrowException, OverflowError, TypeError, ValueError) as error:
+            raise damaged_log(self._path, error) from error
+        return actions.to_pylist(maps_as_pydicts="lossy")
 
     def _present(self, kind: str) -> pa.ChunkedArray:
         if kind not in self._table.column_names:
             return pa.chunked_array([], pa.null())
         return self._table[kind].drop_null()
+
+
+def _files(path: str, kind: str, present: pa.ChunkedArray) -> pl.DataFrame:
+    if not len(present):
+        return file_frame(kind, [])
+    try:
+        return file_frame(kind, reshape_column(present, pa.field(kind, ACTION_TYPES[kind]), by_name))
+    except SchemaError as error:
+        raise damaged_log(path, error.message) from error

@@ -11,7 +11,8 @@ from dagster_lake.formats.delta.checkpoints import read_checkpoint
 from dagster_lake.formats.delta.listing import LOG, Listing, commit_path
 from dagster_lake.formats.delta.operations import operation_of
 from dagster_lake.formats.delta.records import read_records
-from dagster_lake.formats.delta.state import DeltaState, Replay
+from dagster_lake.formats.delta.replay import Replay
+from dagster_lake.formats.delta.state import DeltaState
 from dagster_lake.model.commit import Commit, Note
 from dagster_lake.model.errors import MissingFileError
 from dagster_lake.storage.parallel import ordered_map

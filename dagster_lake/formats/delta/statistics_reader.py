@@ -23,6 +23,10 @@ from dagster_lake.model.schema import (
     stored_path,
 )
 from dagster_lake.model.statistics import statistic
+from dagster_lake.storage.parallel import ordered_map
+
+_DECODED_AT_ONCE = 2000
+"""The parser uses one core, and some twenty times the text's size in memory."""
 
 # Writers put the count first, where it is found without parsing the rest.
 _LEADING_COUNT = pl.col("stats").str.extract(r'^\{"numRecords":(\d+)')
@@ -98,11 +102,16 @@ def _decode(stats: pl.Series, fields: Iterable[pa.Field]) -> pl.DataFrame:
 
     sections = dict.fromkeys(STATISTICS_SECTIONS, texts(fields))
     kind = pl.Struct({"numRecords": pl.Int64, "tightBounds": pl.Boolean, **sections})
-    try:
-        return stats.str.json_decode(kind).struct.unnest()
-    except pl.exceptions.PolarsError:
-        # Statistics are optional: ones that do not parse count as absent, and cost speed alone.
-        return pl.Series([None] * len(stats), dtype=kind).struct.unnest()
+
+    def decoded(start: int) -> pl.Series:
+        some = stats.slice(start, _DECODED_AT_ONCE)
+        try:
+            return some.str.json_decode(kind)
+        except pl.exceptions.PolarsError:
+            # Statistics are optional: ones that do not parse count as absent, and cost speed alone.
+            return pl.Series(stats.name, [None] * len(some), dtype=kind)
+
+    return pl.concat(ordered_map(decoded, range(0, max(1, len(stats)), _DECODED_AT_ONCE))).struct.unnest()
 
 
 def _polars_type(field: pa.Field) -> pl.DataType:

@@ -202,7 +202,7 @@ class HudiSlice(Slice):
             return [replace(part, offset=offset + part.offset) for part in parts]
         if block.type != BlockType.AVRO:
             raise unsupported(f"log blocks of type {block.type}", "read")
-        stored, rows = list(_schema_of(block)), avro_count(block)
+        stored, rows = _schema_of(block), avro_count(block)
         columns = FileColumns(block.path, stored, schema, self._constants)
 
         def read() -> pa.Table:

@@ -12,6 +12,7 @@ from dagster_lake.formats.iceberg.manifest_schemas import EQUALITY_DELETES
 from dagster_lake.formats.iceberg.manifests import Entry, Files
 from dagster_lake.formats.iceberg.schemas import identified
 from dagster_lake.model.errors import unsupported
+from dagster_lake.model.schema import SchemaKey
 from dagster_lake.model.slice import Block
 from dagster_lake.storage.bitmaps import as_bitmap, read_framed_bitmap
 from dagster_lake.storage.orc_reader import orc_blocks
@@ -69,7 +70,7 @@ def deleted_positions(files: Files, delete: Entry, data: Entry) -> BitMap:
             delete.file[key] for key in ("content_offset", "content_size_in_bytes", "record_count")
         )
         return read_framed_bitmap(files.store, files.local(delete.path), offset, size, rows)
-    rows = delete_rows(files, delete, (POSITION_SCHEMA.serialize().to_pybytes()))
+    rows = delete_rows(files, delete, SchemaKey(POSITION_SCHEMA))
     return as_bitmap(
         rows.filter(pl.col("file_path") == data.path, pl.col("pos") < data.file["record_count"])["pos"]
     )
@@ -84,8 +85,8 @@ def equal_positions(blocks: Sequence[Block], keys: pl.DataFrame, compared: list[
 
 
 @lru_cache(maxsize=16)
-def delete_rows(files: Files, delete: Entry, serialized_schema: bytes) -> pl.DataFrame:
+def delete_rows(files: Files, delete: Entry, key: SchemaKey) -> pl.DataFrame:
     """Cached, since one delete file can apply to many data files."""
-    schema = pa.ipc.read_schema(pa.py_buffer(serialized_schema))
+    schema = key.schema
     blocks = file_blocks(files, delete, schema, {})
     return pl.concat([pl.DataFrame(schema.empty_table()), *(pl.DataFrame(block.read()) for block in blocks)])

@@ -14,7 +14,7 @@ from dagster_lake.formats.iceberg.manifests import Entry, Files
 from dagster_lake.formats.iceberg.metadata import Metadata
 from dagster_lake.formats.iceberg.values import from_raw
 from dagster_lake.model.errors import UnsupportedError
-from dagster_lake.model.schema import STORED_NAME, FieldPath, annotated, identity, leaf
+from dagster_lake.model.schema import STORED_NAME, FieldPath, SchemaKey, annotated, identity, leaf
 from dagster_lake.model.slice import Block, PlainFile, Slice
 from dagster_lake.storage.lineage import with_lineage_defaults
 from dagster_lake.storage.parquet_reader import plain_parquet
@@ -96,9 +96,7 @@ class IcebergSlice(Slice):
         for ids, deletes in by_columns.items():
             found = [self.context.compared[number] for number in ids]
             schema = pa.schema(root for root, _ in found)
-            keys = pl.concat(
-                delete_rows(self.files, each, schema.serialize().to_pybytes()) for each in deletes
-            )
+            keys = pl.concat(delete_rows(self.files, each, SchemaKey(schema)) for each in deletes)
             compared = [leaf((root.name, *path)).alias(root.name) for root, path in found]
             dead |= equal_positions(self.blocks(schema), keys, compared)
         return dead
