@@ -15,8 +15,8 @@ from dagster_lake.storage.limits import MOST_UNPACKED_BYTES, check_avro_schema, 
 
 MAGIC = b"Obj\x01"
 
-_SYNC_BYTES = 16
-_HEADER = fastavro.parse_schema({"type": "map", "values": "bytes"})
+SYNC_BYTES = 16
+HEADER = fastavro.parse_schema({"type": "map", "values": "bytes"})
 _STREAMS = {"deflate": "deflate", "zstandard": "zstd", "bzip2": "bz2"}
 
 
@@ -27,10 +27,13 @@ class AvroFile:
     records: bytes
     """One after another, unpacked."""
 
-    def decoded(self, adapt: Callable[[Any], Any] = lambda schema: schema) -> list[Any]:
+    def schema(self) -> Any:
         check_avro_schema(schema := json.loads(self.header["avro.schema"]))
-        parsed, content = fastavro.parse_schema(adapt(schema)), io.BytesIO(self.records)
-        with _uncollected():
+        return schema
+
+    def decoded(self, adapt: Callable[[Any], Any] = lambda schema: schema) -> list[Any]:
+        parsed, content = fastavro.parse_schema(adapt(self.schema())), io.BytesIO(self.records)
+        with uncollected():
             return [fastavro.schemaless_reader(content, parsed) for _ in range(self.count)]
 
 
@@ -38,24 +41,24 @@ def split_avro(content: bytes) -> AvroFile:
     file = io.BytesIO(content)
     if file.read(len(MAGIC)) != MAGIC:
         raise ValueError("it is not Avro")
-    given: Any = fastavro.schemaless_reader(file, _HEADER)
-    header, sync = {key: value.decode() for key, value in given.items()}, file.read(_SYNC_BYTES)
+    given: Any = fastavro.schemaless_reader(file, HEADER)
+    header, sync = {key: value.decode() for key, value in given.items()}, file.read(SYNC_BYTES)
     count, records = 0, bytearray()
     while file.tell() < len(content):
         rows, size = (fastavro.schemaless_reader(file, "long") for _ in range(2))
         assert isinstance(rows, int)
         assert isinstance(size, int)
         records += _unpacked(file.read(size), header.get("avro.codec", "null"))
-        if rows < 0 or file.read(_SYNC_BYTES) != sync or len(records) > MOST_UNPACKED_BYTES:
+        if rows < 0 or file.read(SYNC_BYTES) != sync or len(records) > MOST_UNPACKED_BYTES:
             raise ValueError("a block is cut short, or too large")
         count += rows
-    if count > len(records) or len(sync) < _SYNC_BYTES:
+    if count > len(records) or len(sync) < SYNC_BYTES:
         raise ValueError("it has fewer bytes than it promises")
     return AvroFile(header, count, bytes(records))
 
 
 @contextmanager
-def _uncollected() -> Iterator[None]:
+def uncollected() -> Iterator[None]:
     """Records form no cycles, and looking for some among millions of new objects doubles the time."""
     was_on = gc.isenabled()
     gc.disable()

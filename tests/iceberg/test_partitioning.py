@@ -1,12 +1,18 @@
+import io
+import pickle
 from datetime import UTC, date, datetime
 from decimal import Decimal
 from unittest.mock import patch
 
+import fastavro
 import polars as pl
 import pyarrow.parquet as pq
 import pytest
 
-from dagster_lake import InputError, open_table
+from dagster_lake import InputError, create_table, open_table
+from dagster_lake.model.pruning import matching_slices
+from dagster_lake.storage import avro_columns
+from dagster_lake.storage.avro_files import split_avro
 from dagster_lake.storage.store import Store
 from tests.checks import assert_others_agree, assert_rows, data_files_read, pyiceberg_table, tuples, untouched
 
@@ -114,3 +120,48 @@ def test_the_last_string_of_a_prefix_is_not_pruned(make_table):
     rows = pl.DataFrame({"text": ["a" + "\U0010ffff" * 3], "n": 1})
     table = make_table(rows, partition_by="truncate(1, text)", table_properties=NO_METRICS)
     assert_rows(table.scan().filter(text=rows["text"][0]), rows)
+
+
+def test_a_large_manifest_is_read_as_columns_and_loses_nothing(tmp_path, monkeypatch):
+    number = pl.col("n")
+    rows = pl.DataFrame({"n": range(210)}).with_columns(
+        price=(number % 7).cast(pl.Decimal(9, 2)),
+        ratio=pl.when(number % 5 > 0).then(number / 4).when(number % 2 == 0).then(float("nan")),
+        text=pl.when(number % 3 > 0).then(pl.format("é{}", number)),
+    )
+    table = create_table(tmp_path, rows.schema, "iceberg", partition_by=["n", "price", "text"])
+    table.append(rows)
+
+    def described():
+        entries = open_table(tmp_path)._access.head().data
+        return entries, {each.path: (each.with_metrics(), each.partition, each.sequence) for each in entries}
+
+    entries, by_columns = described()
+    assert all(each.metrics_at for each in entries)
+    sent = pickle.dumps(entries[7])
+    assert len(sent) < 2000
+    assert pickle.loads(sent).file == by_columns[entries[7].path][0]
+    with monkeypatch.context() as patch:
+        patch.setattr(avro_columns, "FEWEST_RECORDS", 1000)
+        assert described()[1] == by_columns
+
+    open_table(tmp_path).delete("n = 0")  # This writes the other entries anew.
+    wanted = pl.col("ratio").is_between(50, 50.5)
+    assert len(matching_slices(open_table(tmp_path)._access.head(), wanted & (number > 190))) < 10
+    assert sorted(open_table(tmp_path).scan().filter(wanted).collect()["n"]) == [201, 202]
+    theirs = pyiceberg_table(table).scan("ratio >= 50 and ratio <= 50.5 and ratio is not nan")
+    assert sorted(task.file.partition[0] for task in theirs.plan_files()) == [201, 202]
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        (["long", "null"], 3),
+        ({"type": "map", "values": "long"}, {"a": 1}),
+        (["null", {"type": "record", "name": "inner", "fields": [{"name": "a", "type": "long"}]}], None),
+    ],
+)
+def test_avro_that_polars_may_misread_is_decoded_record_by_record(kind, value):
+    schema = {"type": "record", "name": "outer", "fields": [{"name": "v", "type": kind}]}
+    fastavro.writer(content := io.BytesIO(), schema, [{"v": value}] * 300)
+    assert avro_columns.avro_columns(split_avro(content.getvalue()), lambda same: same) is None

@@ -1,23 +1,43 @@
 """Avro files of metadata, with raw values and with fields named by their ids."""
 
 import io
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import fastavro
 
+from dagster_lake.formats.iceberg.entry_columns import EntryColumns
 from dagster_lake.formats.iceberg.metadata import damaged
 from dagster_lake.formats.iceberg.schemas import Json
+from dagster_lake.storage.avro_columns import avro_columns
 from dagster_lake.storage.avro_files import split_avro
 
 _PARTITION = 102
 
 
-def read_avro(content: bytes, path: str, names: Mapping[int, str]) -> tuple[list[Any], dict[str, str]]:
-    """The records and the header. `names` gives our name for each field id, and a partition's is `p<id>`."""
+def read_records(content: bytes, path: str, names: Mapping[int, str]) -> list[Any]:
+    """`names` gives our name for each field id."""
+    with _parsing(path):
+        return split_avro(content).decoded(partial(_bare, names=names))
+
+
+def read_entries(
+    content: bytes, path: str, names: Mapping[int, str]
+) -> tuple[list[Any], EntryColumns | None, dict[str, str]]:
+    """The records, their metrics if those are kept apart, and the header. A partition field is `p<id>`."""
+    with _parsing(path):
+        file, adapt = split_avro(content), partial(_bare, names=names)
+        if (entries := avro_columns(file, adapt)) is None:
+            return file.decoded(adapt), None, file.header
+        return (columns := EntryColumns(entries)).records(), columns, file.header
+
+
+@contextmanager
+def _parsing(path: str) -> Iterator[None]:
     try:
-        file = split_avro(content)
-        return file.decoded(lambda schema: _bare(schema, names)), file.header
+        yield
     except Exception as error:  # A parser of damaged bytes fails in any number of ways.
         raise damaged(path, repr(error)) from error
 

@@ -14,6 +14,7 @@ from dagster_lake.formats.iceberg.schemas import Json, field_id
 from dagster_lake.formats.iceberg.values import Raw, decode_bound, from_raw
 from dagster_lake.model.schema import FieldPath, fields_along
 from dagster_lake.model.statistics import Bounds, statistic
+from dagster_lake.storage.avro_files import uncollected
 
 
 @dataclass
@@ -43,8 +44,11 @@ class _Part:
 def file_bounds(
     metadata: Metadata, schema: pa.Schema, entries: Sequence[Entry], paths: Sequence[FieldPath]
 ) -> Bounds:
-    parts = [_Part(each.spec_id, partial(_of_value, each), partial(_of_metrics, each)) for each in entries]
-    return _bounds(metadata, schema, parts, paths, are_files=True)
+    with uncollected():
+        parts = [
+            _Part(each.spec_id, partial(_of_value, each), partial(_of_metrics, each)) for each in entries
+        ]
+        return _bounds(metadata, schema, parts, paths, are_files=True)
 
 
 def manifest_bounds(

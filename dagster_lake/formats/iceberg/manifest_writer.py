@@ -103,7 +103,7 @@ class ManifestWriter:
                 "sequence_number": None if status == ADDED else entry.sequence,
                 "file_sequence_number": None if status == ADDED else entry.file_sequence,
                 "data_file": {
-                    **entry.file,
+                    **entry.with_metrics(),
                     **(_NO_BOUNDS if status == DELETED and not entry.only_for else {}),
                     "content": entry.content,
                     "partition": {

@@ -6,11 +6,13 @@ from functools import cached_property, lru_cache
 
 from pyarrow import types
 
-from dagster_lake.formats.iceberg.avro import read_avro
+from dagster_lake.formats.iceberg.avro import read_entries, read_records
+from dagster_lake.formats.iceberg.entry_columns import EntryColumns
 from dagster_lake.formats.iceberg.manifest_schemas import DATA, DELETED, ENTRY_NAMES, LIST_NAMES
 from dagster_lake.formats.iceberg.metadata import Metadata, damaged
 from dagster_lake.formats.iceberg.schemas import Json
 from dagster_lake.formats.iceberg.values import Raw
+from dagster_lake.storage.avro_files import uncollected
 from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.store import Store
 
@@ -48,6 +50,12 @@ class Entry:
     file_sequence: int | None
     partition: dict[int, Raw]
     manifest: str = ""
+    metrics_at: tuple[EntryColumns, int] | None = None
+    """Where its metrics are, unless `file` has them."""
+
+    def __getstate__(self) -> Json:
+        """A worker is not sent the whole manifest."""
+        return vars(self) | {"file": self.with_metrics(), "metrics_at": None}
 
     @property
     def path(self) -> str:
@@ -76,7 +84,12 @@ class Entry:
         low, high = (self.metric(side, _FILE_PATH) for side in ("lower_bounds", "upper_bounds"))
         return self.file.get("referenced_data_file") or (low.decode() if low and low == high else None)
 
+    def with_metrics(self) -> Json:
+        return self.file | self.metrics_at[0].metrics(self.metrics_at[1]) if self.metrics_at else self.file
+
     def metric(self, name: str, field_id: int) -> Raw:
+        if self.metrics_at:
+            return self.metrics_at[0].metric(self.metrics_at[1], name, field_id)
         return next((pair["value"] for pair in self.file.get(name) or () if pair["key"] == field_id), None)
 
 
@@ -108,18 +121,19 @@ class Manifests:
         read = ordered_map(
             lambda manifest: self._read_entries(manifest, metadata), missing.values(), self.files.store.lanes
         )
-        self._entries = known = known | dict(zip(missing, read, strict=True))
+        with uncollected():
+            self._entries = known = known | dict(zip(missing, read, strict=True))
         return [known[key] for key in keys]
 
     def _read_list(self, path: str) -> list[Json]:
         path = self.files.local(path)
-        return read_avro(self.files.store.read(path), path, LIST_NAMES)[0]
+        return read_records(self.files.store.read(path), path, LIST_NAMES)
 
     def _read_entries(self, manifest: Json, metadata: Metadata) -> list[Entry]:
         path = self.files.local(manifest["manifest_path"])
-        records, header = read_avro(self.files.store.read(path), path, ENTRY_NAMES)
+        records, columns, header = read_entries(self.files.store.read(path), path, ENTRY_NAMES)
         counts = [manifest.get(f"{status}_files_count") for status in ("added", "existing")]
-        live = [each for each in records if each["status"] != DELETED]
+        live = [(row, each) for row, each in enumerate(records) if each["status"] != DELETED]
         if None not in counts and len(live) < sum(filter(None, counts)):
             raise damaged(path, f"it ends after {len(live)} files")
         spec_id = manifest.get("partition_spec_id", int(header.get("partition-spec-id", 0)))
@@ -135,7 +149,7 @@ class Manifests:
             manifest.get("first_row_id"),
             [],
         )
-        for each in live:
+        for row, each in live:
             file, own_sequence = each["data_file"], each.get("sequence_number")
             if next_row_id is not None and file.get("first_row_id") is None:
                 file["first_row_id"] = next_row_id
@@ -162,6 +176,7 @@ class Manifests:
                     inherited if file_sequence is None and own_sequence is None else file_sequence,
                     partition,
                     manifest["manifest_path"],
+                    (columns, row) if columns else None,
                 )
             )
         return entries
