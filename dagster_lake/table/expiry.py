@@ -58,7 +58,8 @@ class ExpiryPlan:
         self.cutoff = datetime.now(UTC) - age
         self.commits = retained_commits(access, head)
         # A version is old once it was superseded before the cutoff, however long ago it was written.
-        is_old = (each.timestamp <= self.cutoff for each in self.commits)
+        # With no age at all, so is one whose successor's time runs ahead of our clock.
+        is_old = (not age or each.timestamp <= self.cutoff for each in self.commits)
         current_then = next((at for at, old in enumerate(is_old) if old), len(self.commits))
         self.unexpired = max(current_then + 1, count)
         option, is_given = (

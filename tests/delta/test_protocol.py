@@ -242,6 +242,14 @@ def test_the_tables_own_retention_outranks_a_shorter_age(make_table):
     assert len(table.expire(force=True).files_deleted) == 1
 
 
+def test_an_expiry_with_no_age_passes_commit_times_that_run_ahead(make_table):
+    table = make_table(ROWS)
+    table.overwrite(ROWS)
+    soon = (datetime.now() + timedelta(minutes=1)).timestamp()
+    os.utime(commit_file(table, table.version), (soon, soon))
+    assert len(table.expire(timedelta(0), force=True).files_deleted) == 1
+
+
 def test_statistics_are_spelled_as_the_protocol_says(make_table):
     rows = pl.DataFrame(
         {"local": [datetime(2024, 1, 1, 0, 0, 0, 1500)], "day": date(1, 1, 1), "x": float("nan")}
