@@ -111,6 +111,8 @@ class Edit:
     """Slices that stay, each with all of its dead positions, old and new."""
     rewritten: list[tuple[Slice, BitMap]] = field(default_factory=list)
     """Slices that a format which places rows is to write anew, without these positions."""
+    seen: Mapping[str, pl.DataFrame] = field(default_factory=dict)
+    """By path, what was read of rows that die, with their positions. It can save reading them again."""
     repacked: list[tuple[list[Slice], list[NewFile]]] = field(default_factory=list)
     """For a compaction: which of the added files hold the rows of which removed slices."""
     reorders: bool = False

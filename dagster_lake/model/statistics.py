@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Literal
 
 import polars as pl
@@ -24,6 +25,7 @@ class Bounds:
     """For a field that is partitioned by its hash: given values, which rows of `frame` may hold one."""
 
 
+@lru_cache(maxsize=4096)
 def statistic(measure: Measure, path: FieldPath) -> str:
     return f"{measure} {json.dumps(path)}"
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
+from functools import lru_cache
 from itertools import accumulate
 from typing import Protocol
 
@@ -18,7 +19,9 @@ from dagster_lake.model.reshape import by_name, relabel, reshape_column
 from dagster_lake.model.schema import (
     FIELD_ID,
     FieldPath,
+    SchemaKey,
     annotation,
+    columns,
     leaf,
     stored_name,
     stored_path,
@@ -49,8 +52,8 @@ class _Encoding:
     def __init__(self, schema: pa.Schema, tuning: FileTuning, sample: pl.DataFrame, rows: int) -> None:
         """`sample` is some of the rows to come, and `rows` about how many a row group will have."""
         self._schema = schema
-        self._stored = pa.schema([_as_stored(field) for field in schema])
-        self.measures = _measures(schema, tuning.measured)
+        self._stored, self.measures = _prepared(SchemaKey(schema), tuple(tuning.measured))
+        self._plain_types = None if any(map(children, schema.types)) else self._stored.types
         packed = [stored_name(field) for field in schema if field.name in tuning.packed]
         self._options = {
             "compression": tuning.compression,
@@ -73,6 +76,8 @@ class _Encoding:
 
     def stored(self, frame: pl.DataFrame) -> pa.Table:
         values = frame.to_arrow()
+        if values.column_names == self._schema.names and values.schema.types == self._plain_types:
+            return pa.Table.from_arrays(values.columns, schema=self._stored)
         stored = [
             pa.chunked_array(
                 [
@@ -142,6 +147,12 @@ class ParquetFileWriter:
         self._writer.close()
 
 
+@lru_cache(maxsize=32)
+def _prepared(key: SchemaKey, measured: Sequence[FieldPath]) -> tuple[pa.Schema, Mapping[str, pl.Expr]]:
+    """Kept, since it takes as long as writing a small file."""
+    return pa.schema([_as_stored(field) for field in key.schema]), _measures(key.schema, measured)
+
+
 def _measures(schema: pa.Schema, measured: Sequence[FieldPath]) -> dict[str, pl.Expr]:
     expressions: dict[str, pl.Expr] = {}
     for path, field in struct_leaves(schema):
@@ -160,9 +171,10 @@ def _measures(schema: pa.Schema, measured: Sequence[FieldPath]) -> dict[str, pl.
 def _repetitive_leaves(schema: pa.Schema, sample: pl.DataFrame) -> Iterator[str]:
     """A dictionary of values that hardly repeat slows both writing and reading."""
     sample = sample.head(_SAMPLE_ROWS)
+    plain = [name for name, kind in sample.schema.items() if not kind.is_nested()]
+    distinct = sample.select(each.n_unique() for each in columns(plain)).row(0, named=True) if plain else {}
     for field in schema:
-        values = sample.get_column(field.name)
-        if values.dtype.is_nested() or values.n_unique() < 0.9 * len(values):
+        if field.name not in distinct or distinct[field.name] < 0.9 * sample.height:
             yield from _leaf_names(stored_name(field), field.type)
 
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 
@@ -96,7 +96,8 @@ class _LocalSource(KeyedSource):
             return plan.changes(source, self._rows.withheld(), find)
 
         if self._held is not None:
-            return [plan.written([changes(self._held, self._finder)], is_whole=True)]
+            whole = changes(self._held, self._finder)
+            return [replace(plan.written([whole], is_whole=True), seen=whole.seen)]
         ordered = sorting.sorted_frames(
             self._spool, [SortKey(column(name), False, False) for name in plan.key]
         )

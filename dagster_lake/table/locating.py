@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 from pyroaring import BitMap
@@ -62,8 +63,14 @@ def read_placed_at(found: pl.DataFrame, slices: Sequence[Slice], schema: pa.Sche
 
 
 def places_of(found: pl.DataFrame, slices: Sequence[Slice]) -> Places:
-    parts = found.select(*PLACE).sort(SLICE).partition_by(SLICE)
-    return {slices[part[SLICE][0]]: as_bitmap(part[POSITION]) for part in parts}
+    ordered = found.select(*PLACE).sort(SLICE)
+    runs = zip(*np.unique(ordered[SLICE].to_numpy(), return_index=True, return_counts=True), strict=True)
+    positions = ordered[POSITION]
+    return {slices[number]: as_bitmap(positions.slice(start, count)) for number, start, count in runs}
+
+
+def by_path(found: pl.DataFrame, slices: Sequence[Slice]) -> dict[str, pl.DataFrame]:
+    return {slices[part[SLICE][0]].path: part for part in found.sort(*PLACE).partition_by(SLICE)}
 
 
 def selections_of(places: Places) -> list[Selection]:

@@ -27,6 +27,7 @@ from dagster_lake.table.conforming import check_rows, completed, typed
 from dagster_lake.table.keyed_write import Find, KeyedPlan, KeyedWrite
 from dagster_lake.table.locating import (
     Places,
+    by_path,
     places_of,
     rows_where,
     selections_of,
@@ -175,8 +176,9 @@ class _MergePlan(KeyedPlan):
             is_first = pl.struct(columns(key)).is_first_distinct()
             deleted, replaced = pl.concat([deleted, replaced.remove(is_first)]), replaced.filter(is_first)
         kept = places_of(named, slices) if rule.delete_missing else {}
+        seen = by_path(pl.concat([deleted, replaced]), slices) if self.layout.places_rows else {}
         return RowChanges(
-            inserts, updates, places_of(deleted, slices), places_of(replaced, slices), kept, news
+            inserts, updates, places_of(deleted, slices), places_of(replaced, slices), kept, news, seen=seen
         )
 
     def state_after(self, news: pl.DataFrame) -> tuple[str, pl.DataFrame]:

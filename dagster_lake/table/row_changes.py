@@ -1,6 +1,6 @@
 """What a write does to some keys, as rows and then as files. Any worker can go from one to the other."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Self
@@ -37,6 +37,8 @@ class RowChanges:
     """For the write's state."""
     swaps: int = 0
     """How many of the inserts and deletes share a key, and so count as updates."""
+    seen: Mapping[str, pl.DataFrame] = field(default_factory=dict)
+    """As in an `Edit`."""
 
     @classmethod
     def swapping(
@@ -61,6 +63,7 @@ class WrittenChanges:
     swaps: int = 0
     states: list[int] = field(default_factory=list)
     """The files that hold the `news`."""
+    seen: Mapping[str, pl.DataFrame] = field(default_factory=dict)
 
     @property
     def paths(self) -> list[str]:
@@ -115,6 +118,7 @@ def as_edit(attempt: Attempt, parts: Sequence[WrittenChanges], cleared: Places |
         inserted=sum(part.inserts for part in parts) - swaps,
         updated=sum(part.updates for part in parts) + swaps,
         deleted=sum(map(len, deleted.values())) - swaps,
+        seen={path: rows for part in parts for path, rows in part.seen.items()},
     )
     remove_rows(
         attempt, edit, {slices[path]: each for path, each in joined_positions([deleted, replaced]).items()}

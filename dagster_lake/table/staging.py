@@ -129,6 +129,9 @@ class _Staging:
         discard(self._store, self._paths)
 
     def _split(self, frame: pl.DataFrame) -> Iterator[tuple[_Partition, pl.DataFrame]]:
+        if not self._layout.partition_values:
+            yield self._partitions.setdefault((), _Partition({})), frame
+            return
         named = {
             f"_lake_partition_{i}": value for i, value in enumerate(self._layout.partition_values.values())
         }
@@ -137,14 +140,15 @@ class _Staging:
         signs = {
             f"{name}_text": pl.col(name).cast(pl.String) for name in named if frame.schema[name].is_float()
         }
-        parts = frame.with_columns(**signs).partition_by([*named, *signs]) if named else [frame]
-        firsts = pl.concat(part.head(1) for part in parts).select(list(named)).to_arrow()
+        frame, keys = frame.with_columns(**signs), [*named, *signs]
+        firsts = frame.select(keys).unique(maintain_order=True).select(list(named)).to_arrow()
+        parts = frame.partition_by(keys, maintain_order=True, include_key=False)
         for index, part in enumerate(parts):
             values = dict(
                 zip(self._layout.partition_values, (each[index] for each in firsts.columns), strict=True)
             )
             key = tuple(map(repr, values.values()))
-            yield self._partitions.setdefault(key, _Partition(values)), part.drop(*named, *signs)
+            yield self._partitions.setdefault(key, _Partition(values)), part
 
     def _flush(self, partition: _Partition) -> None:
         if not partition.waiting:

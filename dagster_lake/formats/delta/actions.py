@@ -62,6 +62,7 @@ ACTION_TYPES = {
     "checkpointMetadata": _struct(version=_LONG, tags=_MAP),
     "sidecar": _struct(path=_TEXT, sizeInBytes=_LONG, modificationTime=_LONG, tags=_MAP),
 }
+_FIELD_NAMES = {kind: fields.names for kind, fields in ACTION_TYPES.items()}
 _PART = pl.col("deletionVector").struct
 _MASK_ID = _PART["storageType"] + _PART["pathOrInlineDv"] + pl.format("@{}", _PART["offset"]).fill_null("")
 _REQUIRED = {
@@ -147,7 +148,7 @@ def _file_frame(kind: str, actions: list[Action] | pa.ChunkedArray) -> pl.DataFr
 
 def as_action(kind: str, row: Mapping[str, Any]) -> Action:
     """The fields of `row` that belong in an action of this kind."""
-    action = {name: row[name] for name in ACTION_TYPES[kind].names if row.get(name) is not None}
+    action = {name: row[name] for name in _FIELD_NAMES[kind] if row.get(name) is not None}
     if vector := action.get("deletionVector"):
         action["deletionVector"] = {key: value for key, value in vector.items() if value is not None}
     return action

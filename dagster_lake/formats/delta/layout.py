@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from uuid import UUID
 
 import pyarrow as pa
@@ -50,8 +50,12 @@ class DeltaLayout(Layout):
             self.metadata.is_on("typeWidening") and widens(stored, wanted)
         )
 
+    @cached_property
+    def _is_fileable(self) -> bool:
+        return bool(self.file_schema.names) and not any(map(_is_hollow, walk(self.file_schema)))
+
     def new_path(self, partition: Mapping[str, pa.Scalar], name: UUID, *, feed: bool) -> str:
-        if not self.file_schema.names or any(map(_is_hollow, walk(self.file_schema))):
+        if not self._is_fileable:
             raise UnsupportedError(
                 "it has void columns that Parquet cannot leave out. Give them a type first."
             )

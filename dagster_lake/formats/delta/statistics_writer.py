@@ -65,6 +65,9 @@ def spell_parsed_statistics(parsed: pl.Series, schema: pa.Schema) -> pl.Series:
 
 def loosened(stats: str | None, rows: int) -> str:
     """`stats` for a file that has a deletion vector."""
+    start, (rest, _, tight) = f'{{"numRecords":{rows},', (stats or "").rpartition(',"tightBounds":')
+    if rest.startswith(start) and tight in ("true}", "false}"):  # As we and Spark spell them.
+        return f'{rest},"tightBounds":false}}'
     known = json.loads(stats or "{}", parse_float=_Verbatim)
     return _dump({**known, "numRecords": rows, "tightBounds": False})
 

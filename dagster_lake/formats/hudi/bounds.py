@@ -85,7 +85,7 @@ def group_bounds(
             )
         else:
             found = _joined(files, path, fields_along(schema, path)[-1])
-        frame = frame.with_columns(each.alias(statistic(name, path)) for name, each in found.items())  # type: ignore[arg-type]
+        frame = frame.with_columns(each.alias(statistic(name, path)) for name, each in found.items())
     return Bounds(frame)
 
 

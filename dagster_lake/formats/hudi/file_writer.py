@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, count
 
 import numpy as np
@@ -84,10 +85,7 @@ class FileWriter:
     def log_file(self, piece: HudiSlice, rows: pl.DataFrame, deleted: pl.Series, dead: BitMap) -> Written:
         group = piece.group
         facts = FileFacts({}, (), True)
-        header = {
-            Header.INSTANT: self._time,
-            Header.SCHEMA: avro_schema(self.schema, self._layout.config.text(NAME)),
-        }
+        header = {Header.INSTANT: self._time, Header.SCHEMA: self._avro}
         name = f".{group.file_id}_{self._time}.log.1_{self._token}"
         path = in_partition(group.partition, name)
         content = b""
@@ -115,6 +113,10 @@ class FileWriter:
             slice_rows=piece.row_count() + rows.height,
         )
         return Written(stat, told)
+
+    @cached_property
+    def _avro(self) -> str:
+        return avro_schema(self.schema, self._layout.config.text(NAME))
 
     def _write(self, sink: Sink, partition: str, name: str, frames: Iterable[pl.DataFrame]) -> FileFacts:
         tuning, number = self._layout.tuning, next(self._numbers)

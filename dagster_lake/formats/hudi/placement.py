@@ -23,6 +23,7 @@ from dagster_lake.model.errors import UnsupportedError
 from dagster_lake.model.schema import polars_schema, project
 from dagster_lake.model.slice import Slice
 from dagster_lake.model.workers import Workers
+from dagster_lake.storage.bitmaps import as_bitmap
 from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.parquet_reader import parquet_blocks
 from dagster_lake.storage.plain_reader import POSITION, few_rows
@@ -40,6 +41,8 @@ class Change:
     slice: HudiSlice
     dead: BitMap
     may_log: bool
+    seen: pl.DataFrame | None = None
+    """Some columns of rows that die now, if the edit has read them."""
     killed: pl.DataFrame = field(default_factory=pl.DataFrame)
     """The keys and ordering values of the rows that die now."""
     returning: pl.Series = field(default_factory=lambda: pl.Series(RECORD_KEY, [], pl.String))
@@ -201,7 +204,9 @@ class Placement:
         is_known = piece.group.is_ours and bool(base and base.facts and base.facts.has_unique_keys)
         names = [*self._layout.config.names(KEY_FIELDS), *self._ordering]
         names += [] if is_known and key is not None else [RECORD_KEY]
-        rows = self._read(piece, names, positions)
+        rows = change.seen
+        if rows is None or not set(names) <= set(rows.columns) or as_bitmap(rows[POSITION]) != positions:
+            rows = self._read(piece, names, positions)
         if key is not None:
             spelled = rows.select(key).to_series().alias(RECORD_KEY)
             if not is_known and (odd := rows.filter(_KEY.ne_missing(spelled))).height:

@@ -134,7 +134,7 @@ class Publication:
             ]
         replaced = {group.key for group in action.replaced}
         changes = [
-            Change(hudi_slice(piece), dead, may_log)
+            Change(hudi_slice(piece), dead, may_log, edit.seen.get(piece.path))
             for may_log, pairs in ((True, edit.masked), (False, edit.rewritten))
             for piece, dead in pairs
             if hudi_slice(piece).group.key not in replaced
