@@ -29,10 +29,12 @@ def _combines_row_by_row(expression: pl.Expr) -> bool:
 
 def is_constant(expression: pl.Expr) -> bool:
     """Whether it is made of literals alone."""
+    if expression.meta.root_names():
+        return False
     node = parse_node(expression)
     if "Literal" in node:
         return True
-    parts = [] if expression.meta.root_names() or "Selector" in node else expression.meta.pop()
+    parts = [] if "Selector" in node else expression.meta.pop()
     return bool(parts) and all(map(is_constant, parts))
 
 

@@ -1,6 +1,7 @@
 """Commit one of a step's assets, and describe its materialization."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import dagster as dg
@@ -50,6 +51,8 @@ def _store(
     lake: Lake, step: Step, spec: dg.AssetSpec, result: Frame, preview_rows: int, gate: Gate
 ) -> Stored:
     target, name = target_of(lake, step, spec), spec.key.to_user_string()
+    if (follower := step.inputs.followers.get(spec.key)) and follower.access.name == target.access.name:
+        target = replace(target, access=follower.access)  # It has read the table's metadata already.
     with concerning(target.access.name):
         update_signpost(lake, target)
         quarantines = any(each.on_violation == "quarantine" for each in gate.expectations)

@@ -37,6 +37,7 @@ class Inputs:
     origins: Mapping[str, set[tuple[str, str]]] = field(default_factory=dict)
     """For a view: by column, the inputs and their columns that it comes from."""
     stored: dict[dg.AssetKey, "Stored"] = field(default_factory=dict)
+    runs: list[tuple[dg.DagsterRun, datetime]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,8 @@ class Step:
 
     def runs(self) -> list[tuple[dg.DagsterRun, datetime]]:
         """This run, then the one that it re-executes, and so on, each with its time of creation."""
+        if self.inputs.runs:
+            return self.inputs.runs
         runs, instance = [], self.context.instance
         run_id: str | None = self.context.run_id
         while run_id and (record := instance.get_run_record_by_id(run_id)):
@@ -137,6 +140,7 @@ class Step:
                 )
             )
             run_id = record.dagster_run.parent_run_id
+        self.inputs.runs = runs
         return runs
 
     def set_data_version(self, key: dg.AssetKey, version: str) -> None:

@@ -7,6 +7,7 @@ from array import array
 import numpy as np
 import numpy.typing as npt
 import polars as pl
+import pyarrow as pa
 from pyroaring import BitMap
 
 from dagster_lake.model.errors import DamagedTableError
@@ -26,6 +27,13 @@ def as_bitmap(positions: pl.Series) -> BitMap:
 
 def as_numbers(positions: BitMap) -> npt.NDArray[np.uint32]:
     return np.frombuffer(positions.to_array(), np.uint32)
+
+
+def all_but(positions: npt.NDArray[np.int64], rows: int) -> pl.Series:
+    """A mask that is made as bits, since a byte for each row takes longer to allocate than to use."""
+    bits = np.full(-(-rows // 8), 0xFF, np.uint8)
+    np.bitwise_and.at(bits, positions >> 3, ~(1 << (positions & 7)).astype(np.uint8))
+    return pl.Series(pa.Array.from_buffers(pa.bool_(), rows, [None, pa.py_buffer(bits)]))
 
 
 def framed_bitmap(positions: BitMap) -> bytes:

@@ -1,7 +1,7 @@
 """Read the live rows of many slices. Polars' own reader takes the files that need no conversion."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from itertools import chain, groupby, islice
 
 import numpy as np
 import polars as pl
@@ -10,7 +10,7 @@ from pyroaring import BitMap
 
 from dagster_lake.model.slice import PlainFile, Slice
 from dagster_lake.storage import plain_reader
-from dagster_lake.storage.bitmaps import as_numbers
+from dagster_lake.storage.bitmaps import all_but, as_numbers
 from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.plain_reader import POSITION, batches, few_rows, scan_plain
 from dagster_lake.table.reading import RowMeter, Selection, in_lumps, read_blocks, read_selections
@@ -83,18 +83,20 @@ def _scanned(
     dead = np.concatenate(
         [start + own[own < file.rows] for start, file, own in zip(starts, files, masks, strict=False)]
     )
-    is_live = np.ones(starts[-1] if len(dead) else 0, np.bool_)
-    is_live[dead] = False
+    is_live = all_but(dead, int(starts[-1]) if len(dead) else 0)
     is_numbered = placed or (hint is not None and bool(len(dead)))
 
     rows, done = scan_plain(files, schema, numbered=is_numbered), 0
     if meter and hint is not None:
         meter.add(int(starts[-1]) - len(dead))
     frames = batches(rows if hint is None else rows.filter(hint), files[0].path)
-    for frame in in_lumps(frames, _LUMP_BYTES) if placed else frames:
+    if placed or hint is not None:
+        # The first goes at once, for a query that wants no more.
+        frames = chain(islice(frames := filter(len, frames), not placed), in_lumps(frames, _LUMP_BYTES))
+    for frame in frames:
         if len(dead):
-            at = frame[POSITION].to_numpy() if is_numbered else slice(done, done := done + frame.height)
-            frame = frame.filter(pl.Series(is_live[at]))
+            at = frame[POSITION] if is_numbered else slice(done, done := done + frame.height)
+            frame = frame.filter(is_live[at])
         if meter and hint is None:
             meter.add(frame.height)
         if placed:
