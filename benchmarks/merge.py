@@ -27,7 +27,7 @@ def ours_counted(clock, uri, batch):
     return result.rows_updated, result.rows_inserted
 
 
-def deltalake(clock, uri, batch):
+def deltalake_merge(clock, uri, batch):
     from deltalake import DeltaTable
 
     rows = pl.read_parquet(batch)
@@ -35,8 +35,17 @@ def deltalake(clock, uri, batch):
         merge = DeltaTable(uri).merge(
             rows, "t.id = s.id", source_alias="s", target_alias="t", streamed_exec=False
         )
-        merge.when_matched_update_all().when_not_matched_insert_all().execute()
+        return merge.when_matched_update_all().when_not_matched_insert_all().execute()
+
+
+def deltalake(clock, uri, batch):
+    deltalake_merge(clock, uri, batch)
     return uri
+
+
+def deltalake_counted(clock, uri, batch):
+    counts = deltalake_merge(clock, uri, batch)
+    return counts["num_target_rows_updated"], counts["num_target_rows_inserted"]
 
 
 def pyiceberg(clock, uri, batch):
@@ -85,7 +94,11 @@ def merge_contest(name, contenders, **options):
     def before(label):
         reset(contenders[label].arguments[0])
 
-    quick = [label for label, each in contenders.items() if each.function not in (deltalake, pyiceberg)]
+    quick = [
+        label
+        for label, each in contenders.items()
+        if each.function not in (deltalake, deltalake_counted, pyiceberg)
+    ]
     contest(name, contenders, before=before, warm_up=quick, **options)
 
 
@@ -180,6 +193,7 @@ def shapes(folder):
             saved(folder, f"shape-{number}", form(batch_for(10**6))),
         ]
         contenders[label] = Contender(ours_counted, arguments)
+    contenders["the same, deltalake"] = Contender(deltalake_counted, arguments)
     merge_contest("Merge, shapes", contenders, rounds=1)
 
 

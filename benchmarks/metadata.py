@@ -1,11 +1,13 @@
 """What long histories and many files cost, and what an import does."""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
 import uuid
 from dataclasses import replace
+from datetime import timedelta
 
 import dagster as dg
 import polars as pl
@@ -89,7 +91,7 @@ def planning(folder):
 
 
 def requests(_):
-    """Ticks with the same files, before and after so many commits that a listing of them has two pages."""
+    """Ticks on a short history and on one whose listing has two pages. Ten span a checkpoint interval."""
     from tests import services
     from tests.safety.proxy import proxy
 
@@ -109,26 +111,35 @@ def requests(_):
                 )
 
             def count(label, format=format):
-                busy = statistics.median(tick(rows)[0] for _ in range(5))
+                busy = statistics.mean(tick(rows)[0] for _ in range(10))
                 idle, data_files = tick(rows.clear())
                 print(
                     f"Requests, {format:8} {label:20} {busy:4.0f}; idle {idle}, {data_files} for data",
                     flush=True,
                 )
 
-            count("at first")
+            for _ in range(10):
+                tick(rows)
+            count("after 10 ticks")
             table = open_table(f"{lake.root}/silver", direct)
             for number in range(commits):
                 table.set_properties({"number": str(number)})
             tick(rows)
             count(f"{commits:,} commits later")
+            table.expire(timedelta(0), force=True)
+            count("after an expiry")
 
 
-def imports(_):
+def imports(folder):
+    """With compiled modules at hand, as after an installation."""
+    environment = os.environ | {
+        "PYTHONDONTWRITEBYTECODE": "",
+        "PYTHONPYCACHEPREFIX": str(folder / "bytecode"),
+    }
     for statement in ("import dagster_lake", "from dagster_lake import LakeIOManager, lake_asset"):
         code = f"import dagster, polars, time; t = time.time(); {statement}; print(time.time() - t)"
         seconds = statistics.median(
-            float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5)
+            float(subprocess.check_output([sys.executable, "-c", code], env=environment)) for _ in range(5)
         )
         print(f"{statement}: {seconds:.3f} s beyond Dagster and Polars")
 

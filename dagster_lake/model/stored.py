@@ -10,7 +10,7 @@ FORMAT_VERSION = 1
 
 
 class _Versioned(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, defer_build=True)
 
     format_version: int = FORMAT_VERSION
 

@@ -18,7 +18,7 @@ from dagster_lake.storage.file_columns import FileColumns
 from dagster_lake.storage.ranges import Range
 from dagster_lake.storage.store import Store
 
-_TINY_BYTES, _TINY_ROWS = 2**20, 8192
+TINY_BYTES, TINY_ROWS = 2**20, 8192
 
 
 def parquet_blocks(
@@ -51,7 +51,7 @@ def parquet_blocks(
         return columns.assemble(held.columns, rows)
 
     sizes = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
-    if sizes and size and size <= _TINY_BYTES and (rows := sum(sizes)) <= _TINY_ROWS:
+    if sizes and size and size <= TINY_BYTES and (rows := sum(sizes)) <= TINY_ROWS:
         return [Block(0, rows, partial(read, range(len(sizes)), rows))]
     return [
         Block(offset, rows, partial(read, [group], rows))

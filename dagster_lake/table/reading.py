@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, groupby
 from threading import Lock
 
@@ -18,9 +19,10 @@ from dagster_lake.model.slice import Block, Slice
 from dagster_lake.model.workers import Workers
 from dagster_lake.storage.bitmaps import as_numbers
 from dagster_lake.storage.parallel import ordered_map
+from dagster_lake.storage.parquet_reader import TINY_BYTES, TINY_ROWS
 from dagster_lake.storage.plain_reader import POSITION
 
-_ERRAND_ROWS, _ERRAND_BLOCKS = 50_000, 50
+_ERRAND_ROWS, _ERRAND_BLOCKS = 100_000, 150
 
 
 @dataclass(frozen=True)
@@ -58,19 +60,31 @@ def read_selections(
 ) -> Iterator[pl.DataFrame]:
     """In the order of the selections, and of positions in each."""
 
+    def whole(piece: Slice) -> pa.Table:
+        return pa.concat_tables(block.read() for block in _counted_blocks(piece, schema))
+
     def plan(selection: Selection) -> tuple[Selection, Sequence[Block]]:
-        blocks = selection.slice.blocks(schema)
-        if selection.slice.rows not in (None, rows := sum(block.rows for block in blocks)):
-            raise DamagedTableError(
-                f"{selection.slice.path} has {rows} rows, and the table's metadata says "
-                f"{selection.slice.rows}. Restore the file from a backup."
-            )
-        return selection, blocks
+        piece = selection.slice
+        is_tiny = piece.size <= TINY_BYTES and (piece.rows or 0) <= TINY_ROWS
+        if is_tiny and piece.rows and selection.positions is None and schema.names and not piece.lanes:
+            # Opening it is much of the work, so that too is left to the thread that reads it.
+            return selection, [Block(0, piece.rows, partial(whole, piece))]
+        return selection, _counted_blocks(piece, schema)
 
     selections = [each for each in selections if each.positions is None or each.positions]
     lanes = selections[0].slice.lanes if selections else 0
     planned = ordered_map(plan, selections, lanes)
     yield from read_blocks(planned, schema, with_positions=with_positions, meter=meter, lanes=lanes // 2)
+
+
+def _counted_blocks(piece: Slice, schema: pa.Schema) -> list[Block]:
+    blocks = piece.blocks(schema)
+    if piece.rows not in (None, rows := sum(block.rows for block in blocks)):
+        raise DamagedTableError(
+            f"{piece.path} has {rows} rows, and the table's metadata says {piece.rows}. "
+            "Restore the file from a backup."
+        )
+    return blocks
 
 
 def read_blocks(
