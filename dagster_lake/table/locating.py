@@ -30,13 +30,11 @@ def rows_where(state: TableState, schema: pa.Schema, predicate: pl.Expr, workers
     read = schema if has_node(predicate, "Selector") else project(schema, predicate.meta.root_names())
 
     def search(share: Sequence[Selection]) -> dict[str, BitMap]:
-        places: dict[str, BitMap] = {}
+        places, pieces = dict[str, BitMap](), [each.slice for each in share]
         for frame in read_placed(share, read):
             found = frame.filter(frame.drop(*PLACE).with_columns(_lake_match=predicate)["_lake_match"])
-            if found.height:
-                places.setdefault(share[found[SLICE][0]].slice.path, BitMap()).update(
-                    as_bitmap(found[POSITION])
-                )
+            for piece, positions in places_of(found, pieces).items():
+                places.setdefault(piece.path, BitMap()).update(positions)
         return places
 
     if not predicate.meta.root_names() and predicate.meta.eq(pl.lit(True)):

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import chain, groupby
+from functools import cache, partial
+from itertools import groupby
 from threading import Lock
+from typing import NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 import polars as pl
 import pyarrow as pa
 from polars.io.plugins import register_io_source
@@ -31,7 +31,13 @@ class Selection:
     positions: BitMap | None = None
     """None for the slice's live rows."""
     labels: Mapping[str, pl.Expr] = field(default_factory=dict)
-    """Constant columns to add."""
+    """Constant columns to add. Selections that are read together have the same names."""
+
+
+class _Task(NamedTuple):
+    block: Block
+    positions: BitMap
+    labels: Mapping[str, pl.Expr]
 
 
 class RowMeter:
@@ -58,7 +64,7 @@ def read_selections(
     with_positions: bool = False,
     meter: RowMeter | None = None,
 ) -> Iterator[pl.DataFrame]:
-    """In the order of the selections, and of positions in each."""
+    """In the order of the selections, and of positions in each. A frame may span several."""
 
     def whole(piece: Slice) -> pa.Table:
         return pa.concat_tables(block.read() for block in _counted_blocks(piece, schema))
@@ -95,52 +101,55 @@ def read_blocks(
     meter: RowMeter | None,
     lanes: int = 0,
 ) -> Iterator[pl.DataFrame]:
-    def tasks() -> Iterator[tuple[Selection, Block, BitMap]]:
+    def tasks() -> Iterator[_Task]:
         for selection, blocks in planned:
             dead = selection.slice.dead_positions() if selection.positions is None else BitMap()
             for block in blocks:
                 span = BitMap(range(block.offset, block.offset + block.rows))
                 if positions := span - dead if selection.positions is None else span & selection.positions:
-                    yield selection, block, positions
+                    yield _Task(block, positions, selection.labels)
 
-    def read(task: tuple[Selection, Block, BitMap]) -> pl.DataFrame:
-        selection, block, positions = task
-        frame = pl.DataFrame(block.read()) if schema.names else pl.DataFrame(height=block.rows)
-        if with_positions:
-            frame = frame.with_row_index(POSITION, block.offset)
-        if len(positions) * 2 < block.rows:
-            frame = frame[_as_indices(positions, block)] if frame.width else frame.head(len(positions))
-        elif len(positions) < block.rows:
-            keep = np.ones(block.rows, dtype=np.bool_)
-            keep[_as_indices(positions.flip(block.offset, block.offset + block.rows), block)] = False
-            frame = frame.filter(pl.Series(keep))
-        return frame.with_columns(**selection.labels) if selection.labels else frame
-
-    if meter:
-        meter.add(0)
-
-    def read_all(some: Sequence[tuple[Selection, Block, BitMap]]) -> list[pl.DataFrame]:
-        is_whole = all(not each.labels and len(positions) == block.rows for each, block, positions in some)
-        if not is_whole or with_positions or not schema.names or len(some) == 1:
-            return list(map(read, some))
-        # Each frame has a fixed cost, here and in all that follows.
-        alike = groupby((block.read() for _, block, _ in some), lambda table: table.schema)
-        return [pl.DataFrame(pa.concat_tables(tables).combine_chunks()) for _, tables in alike]
-
-    def errands() -> Iterator[list[tuple[Selection, Block, BitMap]]]:
+    def errands() -> Iterator[list[_Task]]:
         """Handing a small local block to a thread costs more than reading it."""
         some, rows = [], 0
         for task in tasks():
             some.append(task)
-            if lanes or (rows := rows + task[1].rows) >= _ERRAND_ROWS or len(some) >= _ERRAND_BLOCKS:
+            if lanes or (rows := rows + task.block.rows) >= _ERRAND_ROWS or len(some) >= _ERRAND_BLOCKS:
                 yield some
                 some, rows = [], 0
         yield from [some] if some else []
 
-    for frame in chain.from_iterable(ordered_map(read_all, errands(), lanes or None)):
+    if meter:
+        meter.add(0)
+    for frame in ordered_map(partial(_read, schema, with_positions), errands(), lanes or None):
         if meter:
             meter.add(frame.height)
         yield frame
+
+
+def _read(schema: pa.Schema, with_positions: bool, tasks: Sequence[_Task]) -> pl.DataFrame:
+    """As one frame, since each has a fixed cost, here and in all that follows."""
+    starts = np.cumsum([0, *(task.block.rows for task in tasks)])
+    counts = [len(task.positions) for task in tasks]
+    positions = cache(lambda: np.concatenate([as_numbers(task.positions) for task in tasks]))
+    frame = pl.DataFrame(height=sum(counts))
+    if schema.names:
+        alike = groupby((task.block.read() for task in tasks), lambda table: table.schema)
+        frame = pl.concat(pl.DataFrame(pa.concat_tables(tables).combine_chunks()) for _, tables in alike)
+    if frame.height > sum(counts):
+        at = positions() + np.repeat(starts[:-1] - [task.block.offset for task in tasks], counts)
+        if len(at) * 2 < frame.height:
+            frame = frame[at]
+        else:
+            keep = np.zeros(frame.height, np.bool_)
+            keep[at] = True
+            frame = frame.filter(pl.Series(keep))
+    if with_positions:
+        frame = frame.select(pl.Series(POSITION, positions()), pl.all())
+    for name in tasks[0].labels:
+        values = pl.select(pl.concat(task.labels[name] for task in tasks)).to_series()
+        frame = frame.with_columns(values.gather(np.repeat(np.arange(len(tasks)), counts)).alias(name))
+    return frame
 
 
 def shares_of(workers: Workers, selections: Sequence[Selection]) -> list[Sequence[Selection]]:
@@ -192,7 +201,3 @@ def lazy_frame(uri: str, schema: Mapping[str, pl.DataType], produce: Producer) -
                     return
 
     return register_io_source(source, schema=dict(schema), is_pure=True, explain_name="lake")
-
-
-def _as_indices(positions: BitMap, block: Block) -> npt.NDArray[np.uint32]:
-    return as_numbers(positions) - np.uint32(block.offset)

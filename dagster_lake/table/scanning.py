@@ -37,7 +37,9 @@ def live_rows(
 
     def plan(number: int) -> _Planned:
         piece = slices[number]
-        file = piece.plain_file(schema) if is_large else None
+        # Arrow reads a small file in less time than it takes to find out whether Polars can.
+        is_small = (piece.rows or piece.size) < plain_reader.FEWEST_ROWS // 10
+        file = piece.plain_file(schema) if is_large and not is_small else None
         fits = file and piece.rows in (None, file.rows + sum(block.rows for block in file.rest))
         return number, piece, file if fits else None
 

@@ -111,6 +111,17 @@ def test_both_readers_give_the_same_rows(make_table, monkeypatch, where):
     assert tuples(table.scan().filter(where)) == expected != []
 
 
+def test_a_few_rows_are_fetched_from_distant_parts_of_a_file(make_table, monkeypatch):
+    monkeypatch.setattr(removal, "SMALL_FILE_ROWS", 0)
+    monkeypatch.setattr(plain_reader, "FEWEST_ROWS", 0)
+    monkeypatch.setattr(plain_reader, "_GAP_ROWS", 50)
+    frame = pl.DataFrame({"id": range(1000)}).with_columns(v=pl.col("id").cast(pl.String))
+    table = make_table(frame, primary_key="id")
+    version, gone = table.version, [0, 3, 50, 400, 401, 999]
+    table.delete(pl.col("id").is_in(gone))
+    assert sorted(table.changes(version).deletes.collect().rows()) == [(key, str(key)) for key in gone]
+
+
 @pytest.mark.parametrize("change", ["erased", "switched off"])
 def test_expiry_drops_a_key_index_that_is_outdated(indexed, change):
     before = segments(indexed)
