@@ -22,7 +22,7 @@ from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.parquet_reader import TINY_BYTES, TINY_ROWS
 from dagster_lake.storage.plain_reader import POSITION
 
-_ERRAND_ROWS, _ERRAND_BLOCKS = 100_000, 150
+_ERRAND_ROWS, _ERRAND_BLOCKS, _ERRAND_BYTES = 100_000, 150, 8 * 2**20
 
 
 @dataclass(frozen=True)
@@ -114,14 +114,16 @@ def read_blocks(
         some, rows = [], 0
         for task in tasks():
             some.append(task)
-            if lanes or (rows := rows + task.block.rows) >= _ERRAND_ROWS or len(some) >= _ERRAND_BLOCKS:
+            if lanes or (rows := rows + task.block.rows) >= most_rows or len(some) >= _ERRAND_BLOCKS:
                 yield some
                 some, rows = [], 0
         yield from [some] if some else []
 
+    most_rows = 0  # Until a frame has shown how wide the rows are: a file's size does not tell.
     if meter:
         meter.add(0)
     for frame in ordered_map(partial(_read, schema, with_positions), errands(), lanes or None):
+        most_rows = min(_ERRAND_ROWS, _ERRAND_BYTES * frame.height // (int(frame.estimated_size()) + 1))
         if meter:
             meter.add(frame.height)
         yield frame

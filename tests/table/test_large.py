@@ -8,7 +8,7 @@ import pytest
 
 from dagster_lake import InputError
 from dagster_lake.storage import plain_reader
-from dagster_lake.table import key_index, removal, rows, sorting
+from dagster_lake.table import key_index, reading, removal, rows, sorting
 from tests.checks import assert_others_agree, data_files_read, files_of, tuples
 
 EVENTS = {"sequence_by": "seq", "delete_when": "v = 'D'"}
@@ -109,6 +109,16 @@ def test_both_readers_give_the_same_rows(make_table, monkeypatch, where):
     expected = tuples(table.scan().collect().lazy().filter(where))
     monkeypatch.setattr(plain_reader, "FEWEST_ROWS", 0)
     assert tuples(table.scan().filter(where)) == expected != []
+
+
+def test_small_files_of_wide_rows_are_not_all_read_at_once(make_table, monkeypatch):
+    monkeypatch.setattr(reading, "_ERRAND_BYTES", 50_000)
+    frame = pl.DataFrame({"id": range(40)}).with_columns(part="id", text=pl.lit("x" * 10_000))
+    state = make_table(frame, partition_by="part")._access.head()
+    read = reading.read_selections(map(reading.Selection, state.slices()), state.definition.schema)
+    heights = [frame.height for frame in read]
+    assert sum(heights) == 40
+    assert max(heights) <= 5
 
 
 def test_a_few_rows_are_fetched_from_distant_parts_of_a_file(make_table, monkeypatch):
