@@ -242,6 +242,13 @@ def test_slices_can_be_sent_to_another_process(make_table, row_updates):
     assert [ids[position].as_py() for position in piece.live_positions()] == [1, 3, 4]
 
 
+def test_a_scan_can_be_pickled_as_dagsters_default_io_manager_does(make_table):
+    table = make_table(ROWS)
+    for _ in range(11):  # Past a checkpoint.
+        table.overwrite(ROWS)
+    assert_rows(pickle.loads(pickle.dumps(open_table(table.uri).scan())), ROWS)
+
+
 def test_any_fsspec_file_system_will_do(format, tmp_path):
     table = create_table(f"memory://{tmp_path}/table", ROWS.schema, format=format, primary_key="id")
     for _ in range(11):

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import timedelta
-from functools import cache, partial
+from functools import partial
 from urllib.parse import unquote
 
 import polars as pl
@@ -52,13 +52,16 @@ def read_checkpoint(store: Store, names: Sequence[str]) -> Replay:
     if replay.metadata is None or replay.protocol is None:
         raise damaged_log(f"{LOG}/{names[0]}", "it has no metadata or protocol")
     metadata = Metadata(replay.metadata, Protocol(replay.protocol))
-    removals = [part.removes() for part in parts]
     return replace(
         replay,
         adds=pl.concat([replay.adds, *(part.adds(metadata) for part in parts)]),
-        earlier_removes=cache(lambda: pl.concat([replay.removes, *(read() for read in removals)])),
+        earlier_removes=partial(_read_together, [replay.removes.clone, *(part.removes() for part in parts)]),
         waiting=(),
     )
+
+
+def _read_together(readers: Sequence[Callable[[], pl.DataFrame]]) -> pl.DataFrame:
+    return pl.concat(read() for read in readers)
 
 
 def sidecars_of(store: Store, name: str) -> list[str]:

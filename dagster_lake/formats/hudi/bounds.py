@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
 import polars as pl
@@ -19,7 +20,7 @@ from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.parquet_footer import read_footer
 from dagster_lake.storage.store import Store
 
-_LONGEST_TEXT = 64
+_LONGEST_TEXT, _KEPT_FOOTERS = 64, 10_000
 _PARTS = {"min": pl.String, "max": pl.String, "null": pl.Boolean, "present": pl.Boolean, "nan": pl.Boolean}
 
 
@@ -39,13 +40,23 @@ def measures_of(statistics: pl.DataFrame, schema: pa.Schema, paths: Sequence[Fie
     return measures
 
 
-def footer_measures(store: Store, path: str) -> Measures:
-    """Not of times, whose unit some of Hudi's releases label wrongly."""
-    return {
-        _name((name,), each.kind): (*_spelled(each.low, each.high), each.nulls > 0, True, False)
-        for name, each in read_footer(store, path).extents.items()
-        if not types.is_timestamp(each.kind)
-    }
+class Footers:
+    """They never change, so each is read once."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.measures = lru_cache(_KEPT_FOOTERS)(self._read)
+
+    def __reduce__(self) -> tuple[type, tuple[Store]]:
+        return Footers, (self._store,)
+
+    def _read(self, path: str) -> Measures:
+        """Not of times, whose unit some of Hudi's releases label wrongly."""
+        return {
+            _name((name,), each.kind): (*_spelled(each.low, each.high), each.nulls > 0, True, False)
+            for name, each in read_footer(self._store, path).extents.items()
+            if not types.is_timestamp(each.kind)
+        }
 
 
 def group_bounds(

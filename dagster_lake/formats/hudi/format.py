@@ -3,11 +3,10 @@
 import uuid
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
-from functools import lru_cache, partial
 from itertools import dropwhile, takewhile
 
 from dagster_lake.formats.hudi import checkpoints, cleaning, rollback
-from dagster_lake.formats.hudi.bounds import footer_measures
+from dagster_lake.formats.hudi.bounds import Footers
 from dagster_lake.formats.hudi.config import CONFIG, META, read_config, replace_file
 from dagster_lake.formats.hudi.evolution import fitted_config
 from dagster_lake.formats.hudi.groups import FileName, parse_name
@@ -26,8 +25,6 @@ from dagster_lake.model.format import NO_VERSION, Layout, Retention, TableState
 from dagster_lake.model.workers import Workers
 from dagster_lake.storage.store import Store
 
-_KEPT_FOOTERS = 10_000
-
 
 class HudiFormat(LocatedFormat):
     name = "hudi"
@@ -36,7 +33,7 @@ class HudiFormat(LocatedFormat):
 
     def __init__(self, store: Store) -> None:
         self._history = History(store)
-        self._footer = lru_cache(_KEPT_FOOTERS)(partial(footer_measures, store))
+        self._footers = Footers(store)
         self._beaten: str | None = None
         """The commit that last wrote its files in vain."""
 
@@ -52,11 +49,13 @@ class HudiFormat(LocatedFormat):
         if timeline is None:
             return None
         head = timeline.head
-        return HudiState(timeline, self._history.replayed(timeline, head) if head else Replay(), self._footer)
+        return HudiState(
+            timeline, self._history.replayed(timeline, head) if head else Replay(), self._footers
+        )
 
     def state(self, version: int) -> TableState:
         timeline = self._history.timeline()
-        return HudiState(timeline, self._history.retained(timeline, version), self._footer)
+        return HudiState(timeline, self._history.retained(timeline, version), self._footers)
 
     def version_at(self, timestamp: datetime) -> int:
         timeline = self._history.timeline()

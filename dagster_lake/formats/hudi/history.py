@@ -26,6 +26,9 @@ class History:
         self._metadata = lru_cache(_KEPT_COMMITS)(self._read)
         self._states: dict[tuple[str, Instant], Replay] = {}
 
+    def __reduce__(self) -> tuple[type, tuple[Store]]:
+        return History, (self.store,)
+
     def timeline_if_any(self) -> Timeline | None:
         config = read_config(self.store)
         return Timeline(self.store, config, self._metadata) if config else None

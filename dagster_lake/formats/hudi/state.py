@@ -1,6 +1,6 @@
 """The table at one instant."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
@@ -8,10 +8,9 @@ from itertools import compress
 
 import polars as pl
 
-from dagster_lake.formats.hudi.bounds import group_bounds
+from dagster_lake.formats.hudi.bounds import Footers, group_bounds
 from dagster_lake.formats.hudi.config import KEY_FIELDS, PARTITION_FIELDS, Config
 from dagster_lake.formats.hudi.definitions import check_names_are_stable, definition_of
-from dagster_lake.formats.hudi.facts import Measures
 from dagster_lake.formats.hudi.groups import FileGroup
 from dagster_lake.formats.hudi.replay import Replay
 from dagster_lake.formats.hudi.schemas import with_meta_fields
@@ -25,7 +24,7 @@ from dagster_lake.storage.parallel import ordered_map
 
 
 class HudiState(TableState):
-    def __init__(self, timeline: Timeline, replay: Replay, footer: Callable[[str], Measures]) -> None:
+    def __init__(self, timeline: Timeline, replay: Replay, footers: Footers) -> None:
         self.store = timeline.store
         self.config = timeline.config
         self.replay = replay
@@ -34,7 +33,7 @@ class HudiState(TableState):
         self.definition = definition_of(self.config, replay.schema, replay.settings)
         self.outlives_expiry = str(self.version) in timeline.savepoints
         self.groups = [group for group in replay.groups.values() if group.rows != 0]
-        self._footer = footer
+        self._footers = footers
         if replay.evolves_on_read:
             check_names_are_stable(self.store)
 
@@ -63,7 +62,9 @@ class HudiState(TableState):
         return pl.DataFrame(list(spread(describe, self.slices())), kinds, orient="row")
 
     def bounds(self, paths: Sequence[FieldPath]) -> Bounds:
-        return group_bounds(self._own_config, self.definition.schema, self.groups, paths, self._footer)
+        return group_bounds(
+            self._own_config, self.definition.schema, self.groups, paths, self._footers.measures
+        )
 
     def slices(self, chosen: pl.Series | None = None) -> list[Slice]:
         return self.slices_of(self.groups if chosen is None else compress(self.groups, chosen))
