@@ -1,13 +1,17 @@
 """What only large tables and frames set off, with the thresholds lowered."""
 
+import errno
+import os
+import threading
 from datetime import timedelta
 
 import numpy as np
 import polars as pl
 import pytest
 
-from dagster_lake import InputError
+from dagster_lake import InputError, StorageError, create_table
 from dagster_lake.storage import plain_reader
+from dagster_lake.storage.clients import local
 from dagster_lake.table import key_index, reading, removal, rows, sorting
 from tests.checks import assert_others_agree, data_files_read, files_of, tuples
 
@@ -86,6 +90,21 @@ def test_a_source_larger_than_memory_is_merged_as_a_small_one_is(make_table, row
         table.merge(keyed(range(900), "late", 4), **EVENTS)
     assert tuples(large.scan()) == tuples(small.scan())
     assert_others_agree(large)
+
+
+def test_a_sync_that_fails_while_a_file_is_written_fails_the_write(format, tmp_path, monkeypatch):
+    table = create_table(tmp_path / "table", keyed([1]).schema, format)
+    monkeypatch.setattr(local, "_SYNC_BYTES", 2_000)
+
+    def sync(file, real=os.fsync):
+        if threading.current_thread() is not threading.main_thread():
+            raise OSError(errno.EIO, "the disk failed")
+        real(file)
+
+    monkeypatch.setattr(os, "fsync", sync)
+    with pytest.raises(StorageError, match="the disk failed"):
+        table.append(keyed(range(5_000)))
+    assert table.scan().collect().is_empty()
 
 
 def test_a_large_frame_is_written_in_parts(make_table, monkeypatch):

@@ -1,8 +1,10 @@
 """A local disk, where fsspec's writes are neither atomic nor durable."""
 
+import io
 import os
 import uuid
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -11,6 +13,37 @@ from dagster_lake.storage.clients.generic import Client, Entry, is_between
 
 DRAFT = r"\..+\.[0-9a-f]{32}\.tmp"
 """The name of what a killed `put` leaves."""
+
+
+_SYNC_BYTES = 16 * 2**20
+
+
+class _DurableFile(io.BufferedWriter):
+    """Syncs on a thread while more is encoded, so that the last sync has little left to wait for."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(io.FileIO(path, "wb"))
+        self._unsynced = 0
+        self._syncing: Future[None] | None = None
+
+    def write(self, data: Any) -> int:
+        self._unsynced += (count := super().write(data))
+        if self._unsynced >= _SYNC_BYTES and (self._syncing is None or self._syncing.done()):
+            self._await_sync()
+            pool = ThreadPoolExecutor(1)
+            self._unsynced, self._syncing = 0, pool.submit(os.fsync, self.fileno())
+            pool.shutdown(wait=False)
+        return count
+
+    def sync(self) -> None:
+        self._await_sync()
+        self.flush()
+        os.fsync(self.fileno())
+
+    def _await_sync(self) -> None:
+        """The system reports a failed write to one sync only, so none may go unheard."""
+        if self._syncing:
+            self._syncing.result()
 
 
 class LocalClient(Client):
@@ -47,15 +80,14 @@ class LocalClient(Client):
     def create(self, path: str) -> Any:
         for _ in range(3):  # An expiry may drop the folder while it is empty.
             with suppress(FileNotFoundError):
-                return open(path, "wb")
+                return _DurableFile(path)
             with suppress(FileNotFoundError):
                 _make_folder(os.path.dirname(path))
-        return open(path, "wb")
+        return _DurableFile(path)
 
     def finish(self, file: Any, path: str) -> None:
         with file:
-            file.flush()
-            os.fsync(file.fileno())
+            file.sync()
         _sync_folder(path)
 
     def put(self, path: str, data: bytes) -> None:
@@ -88,8 +120,7 @@ class LocalClient(Client):
         try:
             with self.create(draft) as file:
                 file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
+                file.sync()
             publish(draft, path)
         finally:
             with suppress(FileNotFoundError):
