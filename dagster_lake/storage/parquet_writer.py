@@ -36,6 +36,7 @@ ROW_GROUP_ROWS = 128 * 1024
 _SAMPLE_ROWS = 8192
 _BLOOM_ERROR = 0.01
 _FILE = "_lake_file"
+_VIEWS = {pa.large_string(): pa.string_view(), pa.large_binary(): pa.binary_view()}
 
 
 class Sink(Protocol):
@@ -53,7 +54,6 @@ class _Encoding:
         """`sample` is some of the rows to come, and `rows` about how many a row group will have."""
         self._schema = schema
         self._stored, self.measures = _prepared(SchemaKey(schema), tuple(tuning.measured))
-        self._plain_types = None if any(map(children, schema.types)) else self._stored.types
         packed = [stored_name(field) for field in schema if field.name in tuning.packed]
         self._options = {
             "compression": tuning.compression,
@@ -75,16 +75,11 @@ class _Encoding:
         return pq.ParquetWriter(sink, self._stored, **self._options)
 
     def stored(self, frame: pl.DataFrame) -> pa.Table:
-        values = frame.to_arrow()
-        if values.column_names == self._schema.names and values.schema.types == self._plain_types:
-            return pa.Table.from_arrays(values.columns, schema=self._stored)
+        values = frame.to_arrow(compat_level=pl.CompatLevel.newest())  # So text is not copied.
         stored = [
-            pa.chunked_array(
-                [
-                    relabel(chunk, target.type)
-                    for chunk in reshape_column(values[field.name], field, by_name).chunks
-                ]
-            )
+            held
+            if (held := values[field.name]).type == target.type and not children(field.type)
+            else _converted(frame.get_column(field.name), field, target.type)
             for field, target in zip(self._schema, self._stored, strict=True)
         ]
         return pa.Table.from_arrays(stored, schema=self._stored)
@@ -150,7 +145,13 @@ class ParquetFileWriter:
 @lru_cache(maxsize=32)
 def _prepared(key: SchemaKey, measured: Sequence[FieldPath]) -> tuple[pa.Schema, Mapping[str, pl.Expr]]:
     """Kept, since it takes as long as writing a small file."""
-    return pa.schema([_as_stored(field) for field in key.schema]), _measures(key.schema, measured)
+    stored = [field.with_type(_VIEWS.get(field.type, field.type)) for field in map(_as_stored, key.schema)]
+    return pa.schema(stored), _measures(key.schema, measured)
+
+
+def _converted(values: pl.Series, field: pa.Field, kind: pa.DataType) -> pa.ChunkedArray:
+    reshaped = reshape_column(values.to_frame().to_arrow().column(0), field, by_name)
+    return pa.chunked_array([relabel(chunk, kind) for chunk in reshaped.chunks])
 
 
 def _measures(schema: pa.Schema, measured: Sequence[FieldPath]) -> dict[str, pl.Expr]:
