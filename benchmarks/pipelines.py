@@ -120,7 +120,7 @@ def tpch(folder):
         "0.1% oldest": lambda key: key <= 15_000,  # As the benchmark's own refresh functions do.
         "0.1% scattered": lambda key: key.hash() % 2_000 == 0,
         # Just under the shares at which a view with joins, and one without, gives up on the changes.
-        "0.9% scattered": lambda key: key.hash() % 220 == 0,
+        "0.45% scattered": lambda key: key.hash() % 440 == 0,
         "14% scattered": lambda key: key.hash() % 14 == 0,
     }
     for share, is_changed in changes.items():

@@ -34,7 +34,7 @@ from dagster_lake.views.recording import Query, query_of, recorded
 
 _TOO_MANY = "So many rows changed that computing it all was cheaper."
 _ALWAYS_CHEAP_ROWS = 100_000
-_SHARE, _LOOKUP_SHARE = 0.15, 0.01
+_SHARE, _LOOKUP_SHARE = 0.15, 0.005
 """Beyond this share of changed rows a full refresh is faster. Joins and keyed steps get there sooner."""
 
 
