@@ -146,8 +146,8 @@ def _read(schema: pa.Schema, with_positions: bool, tasks: Sequence[_Task]) -> pl
             keep = np.zeros(frame.height, np.bool_)
             keep[at] = True
             frame = frame.filter(pl.Series(keep))
-    if with_positions:
-        frame = frame.select(pl.Series(POSITION, positions()), pl.all())
+    if with_positions:  # Where Polars' own reader puts it, since the frames of both are joined.
+        frame = frame.with_columns(pl.Series(POSITION, positions()))
     for name in tasks[0].labels:
         values = pl.select(pl.concat(task.labels[name] for task in tasks)).to_series()
         frame = frame.with_columns(values.gather(np.repeat(np.arange(len(tasks)), counts)).alias(name))

@@ -8,11 +8,12 @@ from datetime import timedelta
 import numpy as np
 import polars as pl
 import pytest
+from pyroaring import BitMap
 
 from dagster_lake import InputError, StorageError, create_table
 from dagster_lake.storage import plain_reader
 from dagster_lake.storage.clients import local
-from dagster_lake.table import key_index, reading, removal, rows, sorting
+from dagster_lake.table import key_index, reading, removal, rows, scanning, sorting
 from tests.checks import assert_others_agree, data_files_read, files_of, tuples
 
 EVENTS = {"sequence_by": "seq", "delete_when": "v = 'D'"}
@@ -128,6 +129,37 @@ def test_both_readers_give_the_same_rows(make_table, monkeypatch, where):
     expected = tuples(table.scan().collect().lazy().filter(where))
     monkeypatch.setattr(plain_reader, "FEWEST_ROWS", 0)
     assert tuples(table.scan().filter(where)) == expected != []
+
+
+@pytest.fixture
+def uneven(make_table, monkeypatch):
+    """A large file between small ones, so that both readers take part."""
+    monkeypatch.setattr(key_index, "FEWEST_ROWS", 1)
+    monkeypatch.setattr(removal, "SMALL_FILE_ROWS", 0)
+    monkeypatch.setattr(plain_reader, "FEWEST_ROWS", 500)
+    table = make_table(keyed(range(10)), primary_key="id", key_index=True)
+    table.append(keyed(range(10, 1010)))
+    table.append(keyed(range(1010, 1020)))
+    return table
+
+
+def test_a_key_index_finds_keys_in_large_and_small_files_at_once(uneven):
+    for value in "bc":
+        assert uneven.merge(keyed([1, 500, 1015], value)).rows_updated == 3
+    expected = pl.concat([keyed(set(range(1020)) - {1, 500, 1015}), keyed([1, 500, 1015], "c")])
+    assert tuples(uneven.scan()) == tuples(expected.lazy())
+
+
+def test_both_readers_give_places_in_the_same_columns(uneven):
+    state = uneven._access.head()
+    slices, schema = list(state.slices()), state.definition.schema
+    label = {scanning.SLICE: pl.lit(0, pl.UInt32)}
+    firsts = [reading.Selection(piece, BitMap([0]), label) for piece in slices]
+    frames = [
+        *scanning.live_rows(slices, schema, None, placed=True),
+        *scanning.selected_rows(firsts, schema, with_positions=True),
+    ]
+    assert pl.concat(frames).height == 1020 + len(slices)
 
 
 def test_small_files_of_wide_rows_are_not_all_read_at_once(make_table, monkeypatch):
