@@ -126,7 +126,7 @@ def _unless_spoilt() -> Iterator[None]:
     except MissingFileError:
         pass  # Another writer has just replaced it.
     except DamagedTableError as error:
-        logging.getLogger(__name__).warning("The merge does without part of its index. %s", error)
+        logging.getLogger(__name__).warning("The merge does without part of its index, since %s", error)
 
 
 def _hashes(keys: pl.DataFrame) -> Numbers:
