@@ -1,4 +1,5 @@
 from datetime import timedelta
+from itertools import count, takewhile
 from pathlib import Path
 from unittest.mock import patch
 
@@ -224,21 +225,29 @@ def test_orphans_go_and_all_else_stays(make_table, format, tmp_path):
 
 def test_any_request_that_fails_stops_the_removal_of_orphans(make_table):
     table, _ = overwritten(make_table, 2)
-    real, calls = Store._attempt, []
+    real = Store._attempt
 
-    def attempt(store, action, path):
-        calls.append(path)
-        if len(calls) == failing:
-            raise StorageError("down")
-        return real(store, action, path)
+    def is_stopped_by(failing):
+        """False if it made fewer requests. Their number varies, since a server may drop empty folders."""
+        numbers = count(1)
 
-    failing = 0
-    with untouched(table), patch.object(Store, "_attempt", attempt):
-        open_table(table.uri).remove_orphans(**NOW)
-        for failing in range(1, len(calls) + 1):  # noqa: B007
-            calls.clear()
-            with pytest.raises(StorageError, match="down"):
+        def attempt(store, action, path):
+            if next(numbers) == failing:
+                raise StorageError("down")
+            return real(store, action, path)
+
+        with patch.object(Store, "_attempt", attempt):
+            try:
                 open_table(table.uri).remove_orphans(**NOW)
+            except StorageError as error:
+                if "down" not in str(error):
+                    raise
+                return True
+        assert next(numbers) <= failing, "The failure was swallowed."
+        return False
+
+    with untouched(table):
+        assert len(list(takewhile(is_stopped_by, count(1)))) > 5
 
 
 def test_a_state_file_under_its_former_name_is_read_and_kept(make_table):
