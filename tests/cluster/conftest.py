@@ -8,7 +8,7 @@ import uuid
 import pytest
 
 from dagster_lake import LakeIOManager, LakeResource
-from dagster_lake.table.spark import cluster, rows
+from dagster_lake.table.spark import cluster
 from tests.checks import IS_COMPLETE_RUN
 from tests.cluster import engines
 
@@ -76,7 +76,7 @@ def spread(session):
 
 
 @pytest.fixture(autouse=True)
-def _small_tasks(monkeypatch):
+def _small_tasks(remote, monkeypatch):
     """Tiny tables get several tasks and buckets, as large ones do."""
     monkeypatch.setattr(cluster, "TASK_BYTES", 10_000)
-    monkeypatch.setattr(rows, "BUCKET_BYTES", 8_000)
+    monkeypatch.setattr("dagster_lake.table.spark.rows.BUCKET_BYTES", 8_000)  # It imports pyspark.
