@@ -3,8 +3,25 @@ FORMAT ?= delta
 VENV := .venv
 BIN := $(VENV)/bin
 DEMO_ENV := DAGSTER_HOME="$(CURDIR)/.demo/dagster" LAKE_ROOT="$(CURDIR)/.demo/$(FORMAT)" LAKE_FORMAT=$(FORMAT)
+PYTEST := $(BIN)/pytest -n auto --dist loadgroup
 
-.PHONY: demo ui test test-spark stress soak spark-jars spark-hudi neighbours sail lint bench clean
+# Outside the checkout, since PostgreSQL runs as another user when we are root.
+SERVERS := $(or $(TMPDIR),/tmp)/dagster-lake-servers
+SEAWEEDFS := $(SERVERS)/seaweedfs/bin/weed
+POSTGRESQL := $(SERVERS)/postgresql/bin/postgres
+AZURITE := $(SERVERS)/azurite/node_modules/.bin/azurite-blob
+WITH_SERVERS := PATH="$$PATH:$(dir $(SEAWEEDFS)):$(dir $(POSTGRESQL)):$(dir $(AZURITE))"
+
+# docs/testing.md says what each part covers and needs.
+PLAIN_PARTS := test-formats test-pipelines test-processes test-stores test-catalogs test-interop test-neighbours test-browser
+PARTS := $(PLAIN_PARTS) test-spark test-install
+TOOLS := spark-jars spark-hudi neighbours sail
+
+# Python compiles a module when it is first imported, and not again in each process that a test starts.
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo ui test test-all $(PARTS) test-smoke smoke-tools stress soak $(TOOLS) lint bench clean
 
 demo: $(VENV)/.demo .demo/dagster/dagster.yaml
 	$(DEMO_ENV) $(BIN)/python -m example_project.demo
@@ -13,17 +30,38 @@ ui: $(VENV)/.demo .demo/dagster/dagster.yaml
 	$(DEMO_ENV) $(BIN)/dagster dev --host 127.0.0.1 --workspace workspace.yaml
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n auto --dist loadgroup $(PYTEST_ARGS)
+	$(PYTEST) $(PYTEST_ARGS)
 
-# These need Java, and on the PATH the programs that .ci/run installs.
-test-spark: $(VENV)/.ci sail
-	LAKE_TESTS_ALL=1 LAKE_TEST_SPARK=cluster $(BIN)/pytest tests/cluster $(SPARK_ARGS)
-	LAKE_TESTS_ALL=1 LAKE_TEST_SPARK=sail PYTHONPATH=$(VENV)/sail $(BIN)/pytest tests/cluster $(SPARK_ARGS)
+test-all: test $(PARTS)
 
-# The long forms, with the table suite on each store. It needs fake-gcs-server too.
-stress: $(VENV)/.ci
-	LAKE_TESTS_ALL=1 LAKE_STRESS=1 $(BIN)/pytest --capture=no tests/safety tests/test_example.py
-	for store in s3 az gs; do LAKE_TESTS_ALL=1 LAKE_TEST_STORE=$$store $(BIN)/pytest -n auto tests/table || exit; done
+$(PLAIN_PARTS): test-%:
+	$(WITH_SERVERS) LAKE_TEST_PART=$* $(PYTEST) $(PYTEST_ARGS)
+
+test-formats test-processes: $(VENV)/.test
+test-pipelines test-browser: $(VENV)/.ci
+test-stores: $(VENV)/.ci $(SEAWEEDFS) $(AZURITE)
+test-catalogs: $(VENV)/.ci $(SEAWEEDFS) $(POSTGRESQL)
+test-interop: $(VENV)/.ci spark-jars spark-hudi
+test-neighbours: $(VENV)/.ci neighbours
+
+test-spark: $(VENV)/.ci $(SEAWEEDFS) sail
+	$(WITH_SERVERS) LAKE_TEST_PART=spark $(BIN)/pytest $(PYTEST_ARGS)
+	LAKE_TEST_PART=spark LAKE_TEST_SPARK=sail PYTHONPATH=$(VENV)/sail $(BIN)/pytest tests/cluster $(PYTEST_ARGS)
+
+test-install: | $(BIN)/python
+	PYTHON="$(abspath $(BIN))/python" .ci/check-install
+
+# A process has one Spark session, so the cluster's test has a run of its own.
+test-smoke: smoke-tools
+	$(WITH_SERVERS) LAKE_TEST_PART=smoke $(PYTEST) --ignore tests/cluster
+	$(WITH_SERVERS) LAKE_TEST_PART=smoke $(BIN)/pytest tests/cluster
+
+smoke-tools: $(VENV)/.ci $(SEAWEEDFS) spark-jars
+
+# The longest forms, with the table suite on each store. It needs fake-gcs-server on the PATH.
+stress: $(VENV)/.ci $(SEAWEEDFS) $(POSTGRESQL) $(AZURITE)
+	$(WITH_SERVERS) LAKE_TEST_PART=all LAKE_STRESS=1 $(BIN)/pytest --capture=no tests/safety tests/test_example.py
+	for store in s3 az gs; do $(WITH_SERVERS) LAKE_TEST_PART=all LAKE_TEST_STORE=$$store $(PYTEST) tests/table || exit; done
 
 lint: $(VENV)/.ci
 	$(BIN)/ruff check .
@@ -31,24 +69,8 @@ lint: $(VENV)/.ci
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-spark-jars: | $(BIN)/python
-	mvn --quiet --batch-mode --file tests/spark/pom.xml dependency:copy-dependencies \
-		-DincludeScope=runtime -DincludeGroupIds=io.delta,org.apache.iceberg -DoutputDirectory="$(CURDIR)/$(VENV)/jars"
-
-spark-hudi: | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --upgrade --target $(VENV)/spark-hudi pyspark==3.5.10
-	mvn --quiet --batch-mode --file tests/spark/pom.xml dependency:copy-dependencies \
-		-DincludeGroupIds=org.apache.hudi -DoutputDirectory="$(CURDIR)/$(VENV)/spark-hudi/pyspark/jars"
-
-neighbours: | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/neighbours --requirement tests/neighbours.txt
-
-# Sail's client is another release of pyspark, so it has a folder of its own.
-sail: | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/sail pysail==0.7.2 pyspark-client==4.2.0
-
-bench: $(VENV)/.ci neighbours sail spark-jars
-	LAKE_TESTS_ALL=1 $(BIN)/python -m benchmarks $(CASES)
+bench: $(VENV)/.ci $(SEAWEEDFS) neighbours sail spark-jars
+	$(WITH_SERVERS) $(BIN)/python -m benchmarks $(CASES)
 
 soak: $(VENV)/.test
 	$(BIN)/python -m benchmarks.soak
@@ -62,8 +84,40 @@ $(BIN)/python:
 
 # One stamp for each set of extras.
 $(VENV)/.demo $(VENV)/.test $(VENV)/.ci: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	$(INSTALL) --constraint constraints.txt --editable '.[$*]'
 	touch $@
+
+$(TOOLS): %: $(VENV)/.%
+
+$(VENV)/.spark-jars: tests/spark/pom.xml | $(BIN)/python
+	rm -rf $(VENV)/jars
+	mvn --quiet --batch-mode --file $< dependency:copy-dependencies \
+		-DincludeScope=runtime -DincludeGroupIds=io.delta,org.apache.iceberg -DoutputDirectory="$(abspath $(VENV))/jars"
+	touch $@
+
+$(VENV)/.spark-hudi: tests/spark/pom.xml Makefile | $(BIN)/python
+	$(INSTALL) --upgrade --target $(VENV)/spark-hudi pyspark==3.5.10
+	mvn --quiet --batch-mode --file $< dependency:copy-dependencies \
+		-DincludeGroupIds=org.apache.hudi -DoutputDirectory="$(abspath $(VENV))/spark-hudi/pyspark/jars"
+	touch $@
+
+$(VENV)/.neighbours: tests/neighbours.txt | $(BIN)/python
+	$(INSTALL) --upgrade --no-deps --target $(VENV)/neighbours --requirement $<
+	touch $@
+
+# Sail's client is another release of pyspark, so it has a folder of its own.
+$(VENV)/.sail: Makefile | $(BIN)/python
+	$(INSTALL) --upgrade --no-deps --target $(VENV)/sail pysail==0.7.2 pyspark-client==4.2.0
+	touch $@
+
+$(SEAWEEDFS):
+	micromamba create --quiet --yes --prefix "$(SERVERS)/seaweedfs" --channel conda-forge seaweedfs
+
+$(POSTGRESQL):
+	micromamba create --quiet --yes --prefix "$(SERVERS)/postgresql" --channel conda-forge postgresql
+
+$(AZURITE):
+	npm install --silent --no-audit --no-fund --ignore-scripts --prefix "$(SERVERS)/azurite" azurite@3.35.0
 
 .demo/dagster/dagster.yaml:
 	mkdir -p $(@D)

@@ -1,6 +1,5 @@
 """Assertions that many tests share, and the other engines that judge what we write."""
 
-import os
 import re
 from collections import Counter
 from contextlib import contextmanager
@@ -14,7 +13,6 @@ import duckdb
 import fsspec
 import polars as pl
 import pyarrow as pa
-import pytest
 from deltalake import DeltaTable
 from hudi import HudiFileGroupReader, HudiReadOptions, HudiTable
 from pyiceberg.table import StaticTable
@@ -22,11 +20,6 @@ from upath import UPath
 
 from dagster_lake import open_table
 from dagster_lake.storage.store import Store
-
-IS_COMPLETE_RUN = bool(os.environ.get("LAKE_TESTS_ALL"))
-"""Set by `.ci/run`: longer property tests, the suites that need other programs, and no skipping."""
-
-slow = pytest.mark.skipif(not IS_COMPLETE_RUN, reason="it starts many processes, and runs in .ci/run")
 
 
 def bag(rows):

@@ -1,8 +1,6 @@
 import json
 import os
-import re
 import uuid
-import zlib
 from contextlib import ExitStack
 from functools import cache
 from itertools import count
@@ -17,8 +15,9 @@ from dagster_lake import create_table
 from dagster_lake.storage import plain_reader
 from dagster_lake.table import removal
 from tests import services
-from tests.checks import IS_COMPLETE_RUN
+from tests.orchestration.below_dagster import PipelineBelowDagster
 from tests.orchestration.harness import Pipeline
+from tests.parts import FORMATS, IS_THOROUGH, PART, can_move_to_a_bucket
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"  # It would ask Google about each bucket.
@@ -29,7 +28,12 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-FORMATS = ["delta", "iceberg", "hudi"]
+
+@pytest.fixture(autouse=True)
+def _quick_runs_do_not_wait_for_the_disk(monkeypatch):
+    """Syncing takes a seventh of the time, and only a power cut could show the difference."""
+    if not IS_THOROUGH:
+        monkeypatch.setattr(os, "fsync", os.fstat)  # It still fails on a closed file.
 
 
 @pytest.fixture(params=FORMATS)
@@ -69,12 +73,10 @@ def place(tmp_path, buckets, monkeypatch):
 
 
 @pytest.fixture
-def folder(request, place, format):
-    """The table suite runs on LAKE_TEST_STORE, or in a complete run with one format of each test on S3."""
-    if request.path.parent.name != "table" or request.node.get_closest_marker("on_disk"):
-        return place("disk")
-    is_its_turn = IS_COMPLETE_RUN and format == _turn_of(request.node)
-    return place(os.environ.get("LAKE_TEST_STORE") or ("s3" if is_its_turn else "disk"))
+def folder(request, place):
+    """The table suite runs on LAKE_TEST_STORE, which `make test-stores` takes to be S3."""
+    store = os.environ.get("LAKE_TEST_STORE", "s3" if PART == "stores" else "disk")
+    return place(store if can_move_to_a_bucket(request.node) else "disk")
 
 
 @pytest.fixture
@@ -97,35 +99,9 @@ def instance():
 
 
 @pytest.fixture
-def pipeline(tmp_path, format, instance):
+def pipeline(request, tmp_path, format, instance):
+    marks = {mark.name for mark in request.node.iter_markers()}
+    if "below_dagster" in marks and "through_dagster" not in marks and not IS_THOROUGH:
+        return PipelineBelowDagster(tmp_path / "lake", format, instance)
     instance.wipe()
     return Pipeline(tmp_path / "lake", format, instance)
-
-
-def pytest_collection_modifyitems(items):
-    """To stay quick, a short run gives each shared test one of the formats, by its name."""
-    skip = pytest.mark.skip(reason="a short run gives each test one format, and .ci/run all three")
-    for item in () if IS_COMPLETE_RUN else items:
-        parameters = getattr(item, "callspec", None) and item.callspec.params
-        if parameters and not _names_formats(item) and parameters.get("format") not in (None, _turn_of(item)):
-            item.add_marker(skip)
-
-
-def _turn_of(item):
-    name = re.sub("|".join(FORMATS), "", item.name)
-    return FORMATS[zlib.crc32(name.encode()) % len(FORMATS)]
-
-
-def _names_formats(item):
-    return any("format" in mark.args[0] for mark in item.iter_markers("parametrize"))
-
-
-def pytest_terminal_summary(terminalreporter):
-    if IS_COMPLETE_RUN and terminalreporter.stats.get("skipped"):
-        terminalreporter.write_line("Skipping is not allowed in this run.", red=True)
-
-
-def pytest_sessionfinish(session):
-    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
-    if IS_COMPLETE_RUN and reporter and reporter.stats.get("skipped"):
-        session.exitstatus = pytest.ExitCode.TESTS_FAILED

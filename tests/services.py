@@ -13,9 +13,6 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import fsspec
-import pytest
-
-from tests.checks import IS_COMPLETE_RUN
 
 KEY, SECRET = "lake-test", "lake-test-secret"
 
@@ -40,28 +37,24 @@ def eventually(attempt, seconds=120):
 
 
 @contextmanager
-def running(command, **options):
+def running(command, seconds_to_stop=20, **options):
     with subprocess.Popen(command, **options) as server:
         try:
             yield
         finally:
             server.terminate()
             try:
-                server.wait(20)
+                server.wait(seconds_to_stop)
             except subprocess.TimeoutExpired:
                 server.kill()
 
 
 def with_neighbours():
     """An environment in which the programs of `neighbours.txt` can be imported."""
-    if not IS_COMPLETE_RUN:
-        pytest.skip("this test needs `make neighbours`, and runs in .ci/run")
     return {**os.environ, "PYTHONPATH": str(Path(sys.prefix, "neighbours"))}
 
 
 def program(name):
-    if not IS_COMPLETE_RUN:
-        pytest.skip(f"this test needs the program {name}, and runs in .ci/run")
     assert shutil.which(name), f"{name} is not on the PATH"
     return shutil.which(name)
 
@@ -116,6 +109,7 @@ def seaweedfs():
         )
         with running(
             [weed, "server", *flags.split(), *(f"-{name}={port}" for name, port in ports.items())],
+            seconds_to_stop=0,  # It would take over 20, and its data is thrown away.
             cwd=folder,
             stderr=subprocess.DEVNULL,
         ):
@@ -127,8 +121,6 @@ def seaweedfs():
 @contextmanager
 def moto():
     """Yields the endpoint of a mock of Glue and S3, which has the bucket `lake`."""
-    if not IS_COMPLETE_RUN:
-        pytest.skip("this test needs moto, and runs in .ci/run")
     [port] = free_ports(1)
     with running([sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)]):
         eventually(lambda: aws_client("s3", f"http://127.0.0.1:{port}").create_bucket(Bucket="lake"))

@@ -15,7 +15,7 @@ from click.testing import CliRunner
 from dagster_lake import create_table
 from dagster_lake.cli.main import main
 from dagster_lake.table.holds import place_hold
-from tests.checks import slow, tuples, untouched
+from tests.checks import tuples, untouched
 
 PROGRAM = Path(sys.executable).with_name("dagster-lake")
 SALES = pl.DataFrame({"id": range(200), "region": ["eu", "us"] * 100, "amount": 1})
@@ -154,7 +154,7 @@ def test_a_failure_is_a_message_and_an_exit_code(sales, arguments, code, cause):
     assert "hunter2" not in result.stderr
 
 
-@slow
+@pytest.mark.part("stores")
 @pytest.mark.parametrize("format", ["delta"])
 def test_the_program_reads_a_bucket_and_draws_progress_on_a_terminal(buckets, format):
     options = buckets("s3")

@@ -16,7 +16,6 @@ from dagster_lake import LakeError, Table, create_table
 from dagster_lake.cli.main import main
 from dagster_lake.orchestration.options import OPTION_NAMES, InputOptions
 from dagster_lake.orchestration.upkeep.policy import Policy
-from tests.checks import IS_COMPLETE_RUN
 
 PROJECT = Path(__file__).parent.parent
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(PROJECT.glob("docs/*.md")))]
@@ -50,10 +49,15 @@ def test_a_whole_example_runs(page, capsys):
     assert PRINTED[page] in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)[page in PRINTED :]])
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=pytest.mark.part("spark")) if page == "docs/spark.md" else page
+        for page in PAGES
+        if blocks(page)[page in PRINTED :]
+    ],
+)
 def test_the_other_examples_load_beside_the_readmes(page):
-    if page == "docs/spark.md" and not IS_COMPLETE_RUN:
-        pytest.skip("its example needs Spark, and runs in .ci/run")
     known = {name: getattr(dagster_lake, name) for name in dagster_lake.__all__}
     scope = known | run(blocks("README.md")[0], "definitions")
     scope["daily_totals"] = dg.AssetSpec("daily_totals")
@@ -65,6 +69,7 @@ def test_the_other_examples_load_beside_the_readmes(page):
         assert any(before.get(name) is not value for name, value in scope.items())
 
 
+@pytest.mark.part("processes")
 def test_the_commands_run_after_the_readmes_example():
     run(blocks("README.md")[0])
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

@@ -1,5 +1,4 @@
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,9 +9,9 @@ import polars as pl
 import pytest
 
 from dagster_lake import open_table
-from tests.checks import IS_COMPLETE_RUN, assert_others_agree, assert_rows, slow
+from tests.checks import assert_others_agree, assert_rows
 from tests.safety.effort import IS_STRESS
-from tests.services import eventually, free_ports, running
+from tests.services import eventually, free_ports, program, running
 
 PROJECT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
@@ -30,7 +29,7 @@ def run(environment, *command):
     ).stdout
 
 
-@slow
+@pytest.mark.part("stores")
 @pytest.mark.parametrize(
     "format", ["hudi", *["delta", "iceberg"] * IS_STRESS]
 )  # The browser test runs it on Delta.
@@ -95,12 +94,10 @@ def web_server(environment):
 
 @pytest.fixture
 def page():
-    if not IS_COMPLETE_RUN:
-        pytest.skip("the browser test needs Chromium and Playwright, and runs in .ci/run")
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        browser = playwright.chromium.launch(executable_path=program("chromium"))
         page = browser.new_page(viewport={"width": 2400, "height": 2000})
         page.set_default_timeout(60_000)
         page.route(lambda url: not url.startswith("http://127.0.0.1:"), lambda route: route.abort())
@@ -108,6 +105,8 @@ def page():
         browser.close()
 
 
+@pytest.mark.part("browser")
+@pytest.mark.smoke
 def test_the_ui_shows_lineage_and_metadata(page, web_server, tmp_path):
     page.goto(f"{web_server}/asset-groups")
     page.get_by_text("lake_maintenance").last.wait_for()

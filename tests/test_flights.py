@@ -9,8 +9,8 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from dagster_lake import Changes, lake_asset, lake_view
-from tests.checks import assert_others_agree, slow
-from tests.conftest import FORMATS
+from tests.checks import assert_others_agree
+from tests.parts import FORMATS
 
 
 def load_flights():
@@ -33,7 +33,7 @@ def summary(flights):
     )
 
 
-@slow
+@pytest.mark.part("pipelines")
 @pytest.mark.parametrize(
     ("format", "row_updates"), [*((each, "merge_on_read") for each in FORMATS), ("hudi", "copy_on_write")]
 )

@@ -2,38 +2,19 @@
 
 import json
 import os
-import re
 import uuid
 
 import pytest
 
 from dagster_lake import LakeIOManager, LakeResource
 from dagster_lake.table.spark import cluster
-from tests.checks import IS_COMPLETE_RUN
 from tests.cluster import engines
 
-collect_ignore_glob = ["*"] if IS_COMPLETE_RUN and "LAKE_TEST_SPARK" not in os.environ else []
-"""A process has one Spark session, and `tests/spark` takes it in the rest of a complete run."""
-
-ENGINE = os.environ.get("LAKE_TEST_SPARK")
-
-
-_SHORT = {
-    "cluster": r"assets_mix.*\[delta|killed.*\[iceberg|compact\[hudi-packing|another_folder",
-    "sail": r"copy_of_it.copy_on_write-False|"
-    r"writes_end.*\[hudi-merge_on_read|snapshots_and_changes.*\[iceberg-copy|every_type.*\[delta",
-}
-
-
-def pytest_itemcollected(item):
-    if ENGINE and re.search(_SHORT[ENGINE], item.name):
-        item.add_marker(pytest.mark.short)
+ENGINE = os.environ.get("LAKE_TEST_SPARK", "cluster")
 
 
 @pytest.fixture(scope="session")
 def remote():
-    if ENGINE is None:
-        pytest.skip("this suite runs in `make test-spark`")
     if ENGINE != "sail":
         yield None
         return
@@ -76,7 +57,7 @@ def spread(session):
 
 
 @pytest.fixture(autouse=True)
-def _small_tasks(remote, monkeypatch):
+def _small_tasks(monkeypatch):
     """Tiny tables get several tasks and buckets, as large ones do."""
     monkeypatch.setattr(cluster, "TASK_BYTES", 10_000)
     monkeypatch.setattr("dagster_lake.table.spark.rows.BUCKET_BYTES", 8_000)  # It imports pyspark.

@@ -7,6 +7,8 @@ import pytest
 from dagster_lake import Changes, ConstraintError, Expect, lake_asset, lake_view
 from example_project.shop import fetch_events
 
+pytestmark = pytest.mark.part("spark")
+
 ORDERS = {"mode": "merge", "primary_key": "order_id", "sequence_by": "updated_at", "delete_when": "op = 'D'"}
 COUNTS = ["refresh", "rows_inserted", "rows_updated", "rows_deleted"]
 
@@ -15,6 +17,7 @@ def events(after):
     return fetch_events(after, 150).unique(["order_id", "updated_at"], keep="last")
 
 
+@pytest.mark.smoke
 def test_spark_and_polars_assets_mix_and_agree(pipeline):
     from pyspark.sql import DataFrame
     from pyspark.sql import functions as sql

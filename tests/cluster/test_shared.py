@@ -6,8 +6,10 @@ from functools import partialmethod
 import pytest
 
 from dagster_lake import Table
-from tests.conftest import FORMATS
+from tests.parts import FORMATS
 from tests.table import test_basics, test_cdc, test_merge
+
+pytestmark = pytest.mark.part("spark")
 
 _LEFT_OUT = (
     "key_hashes",

@@ -14,6 +14,8 @@ from tests.checks import assert_others_agree, assert_rows, tuples
 from tests.cluster.conftest import ENGINE
 from tests.table.samples import EVERY_TYPE
 
+pytestmark = pytest.mark.part("spark")
+
 
 def rows(ids, seq):
     id = pl.col("id")

@@ -259,6 +259,7 @@ def test_statistics_are_spelled_as_the_protocol_says(make_table):
     assert bounds == {"local": "2024-01-01T00:00:00.001", "day": "0001-01-01", "d": "9" * 32 + ".999999"}
 
 
+@pytest.mark.below_dagster
 def test_our_expiry_does_not_hide_another_engines_overwrite(pipeline):
     @lake_asset(mode="append")
     def target(source: Changes):

@@ -13,7 +13,7 @@ import pytest
 
 from dagster_lake import ConflictError, open_table
 from dagster_lake.formats.hudi import lock, publishing, transitions
-from tests.checks import assert_others_agree, data_files, slow, tuples, untouched
+from tests.checks import assert_others_agree, data_files, tuples, untouched
 from tests.hudi.writers import die_before_completing
 
 
@@ -50,7 +50,7 @@ def kill_under_the_lock(uri):
         open_table(uri).append(row(1))
 
 
-@slow
+@pytest.mark.part("processes")
 def test_a_killed_writer_does_not_block_the_others(make_table):
     table = make_table(row(0))
     process = multiprocessing.get_context("spawn").Process(target=kill_under_the_lock, args=[table.uri])

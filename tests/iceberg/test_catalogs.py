@@ -28,6 +28,7 @@ from tests.checks import assert_rows, before_publish, tuples
 from tests.orchestration.harness import QUIET, shown
 
 pytestmark = pytest.mark.xdist_group("catalogs")
+needs_server = pytest.mark.part("catalogs")
 
 
 def rows(ids, v):
@@ -50,7 +51,15 @@ def s3_options(endpoint):
     return {"key": services.KEY, "secret": services.SECRET, "endpoint_url": endpoint}
 
 
-@pytest.fixture(scope="module", params=["sqlite", "postgresql", "rest", "glue"])
+@pytest.fixture(
+    scope="module",
+    params=[
+        "sqlite",
+        pytest.param("postgresql", marks=needs_server),
+        pytest.param("rest", marks=[needs_server, pytest.mark.smoke]),
+        pytest.param("glue", marks=needs_server),
+    ],
+)
 def lake(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("warehouse")
     if request.param == "sqlite":
@@ -213,6 +222,7 @@ def test_a_catalog_that_fails_is_not_taken_for_no_table_and_keeps_its_secrets(tm
     assert "hunter2" not in str(raised.value)
 
 
+@needs_server
 def test_the_credentials_that_a_catalog_vends_are_used(tmp_path):
     """No server at hand vends any, so the catalog's answer is given them on its way to us."""
     with services.moto() as endpoint:

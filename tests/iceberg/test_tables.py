@@ -136,6 +136,7 @@ def test_tags_and_branches_are_pins_that_expiry_keeps(pipeline):
         table.scan(version="all")
 
 
+@pytest.mark.below_dagster
 def test_a_rollback_takes_a_targets_cursors_back_and_is_a_gap_in_a_source(pipeline):
     @lake_asset(mode="append")
     def target(source: Changes):
@@ -153,6 +154,7 @@ def test_a_rollback_takes_a_targets_cursors_back_and_is_a_gap_in_a_source(pipeli
         pipeline.run(target)
 
 
+@pytest.mark.below_dagster
 def test_a_column_replaced_without_a_snapshot_is_a_gap_once(pipeline):
     @lake_asset(mode="append", on_gap="rebuild")
     def target(source: Changes):
@@ -355,6 +357,7 @@ def foreign_snapshot(table):
 
 
 @pytest.mark.parametrize("is_rolled_back", [False, True])
+@pytest.mark.below_dagster
 def test_cursors_outlive_a_foreign_expiry_unless_they_were_abandoned(pipeline, is_rolled_back):
     @lake_asset(mode="append")
     def target(source: Changes):

@@ -10,7 +10,7 @@ import pytest
 
 from dagster_lake import Changes, ConflictError, Expect, InputError, build_ingest_asset, lake_asset
 from dagster_lake.landing.ingestion import Ingestion
-from tests.checks import assert_others_agree, files_of, slow, untouched
+from tests.checks import assert_others_agree, files_of, untouched
 from tests.orchestration.harness import QUIET
 
 
@@ -156,7 +156,7 @@ def test_a_table_does_not_load_its_own_files(pipeline, tmp_path):
         pipeline.run(build_ingest_asset("bronze", tmp_path))
 
 
-@slow
+@pytest.mark.part("stores")
 @pytest.mark.parametrize("format", ["delta"])
 def test_files_come_from_a_bucket(pipeline, place, format):
     bronze = build_ingest_asset("bronze", str(folder := place("s3")))

@@ -29,21 +29,26 @@ class Pipeline:
         `partition` is a key, or the first and the last of a range.
         """
         tags = {f"lake/{name}": value for name, value in tags.items()}
+        return _by_asset(
+            self._materialize([*assets, *self._sources], select or list(assets), partition, tags)
+        )
+
+    def _materialize(self, assets, selection, partition, tags):
         if isinstance(partition, tuple):
             tags |= {
                 f"dagster/asset_partition_range_{end}": key
                 for end, key in zip(("start", "end"), partition, strict=True)
             }
         result = dg.materialize(
-            [*assets, *self._sources],
-            selection=select or list(assets),
+            assets,
+            selection=selection,
             resources=self.resources,
             instance=self.instance,
             run_config=QUIET,
             tags=tags,
             partition_key=None if isinstance(partition, tuple) else partition,
         )
-        return shown(result)
+        return _materializations(result)
 
     def rows(self, name, *columns):
         try:
@@ -53,7 +58,14 @@ class Pipeline:
 
 
 def shown(result):
-    events = (event.materialization for event in result.get_asset_materialization_events())
+    return _by_asset(_materializations(result))
+
+
+def _materializations(result):
+    return [event.materialization for event in result.get_asset_materialization_events()]
+
+
+def _by_asset(events):
     return {
         event.asset_key.to_user_string(): {
             **{name.partition("/")[2] or name: value.value for name, value in event.metadata.items()},

@@ -14,6 +14,8 @@ import pytest
 from dagster_lake import Changes, ConflictError, GapError, InputError, create_table, lake_asset
 from tests.checks import data_files_read, tuples, untouched
 
+pytestmark = pytest.mark.below_dagster
+
 
 def rows(*ids, v="a"):
     return pl.DataFrame({"id": ids, "v": v}, schema={"id": pl.Int64, "v": pl.String})
@@ -38,6 +40,7 @@ def source(pipeline):
     return pipeline.source("source", rows(1, 2), primary_key="id")
 
 
+@pytest.mark.through_dagster
 def test_the_first_run_is_full_and_later_ones_read_what_is_new(pipeline, source):
     seen = []
     target = follower(
@@ -309,6 +312,7 @@ def test_two_runs_at_once_apply_each_change_once(pipeline, source, falls_behind)
     assert pipeline.rows("target") == tuples(source.scan())
 
 
+@pytest.mark.through_dagster
 def test_changes_need_a_lake_output(pipeline, source):
     @dg.asset(io_manager_def=dg.mem_io_manager)
     def target(source: Changes):
@@ -362,6 +366,7 @@ def test_a_first_refresh_does_not_erase_rows_that_came_meanwhile(pipeline, sourc
     assert pipeline.rows("target", "id") == [(77,)]
 
 
+@pytest.mark.through_dagster
 def test_a_finished_step_is_forgotten(pipeline):
     pipeline.source("events", pl.DataFrame({"id": [1]}))
     loaded = []

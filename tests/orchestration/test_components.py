@@ -37,6 +37,7 @@ defs = dg.load_from_defs_folder(path_within_project=Path(__file__).parent)
 COMPONENTS = ["LakeComponent", "LakeMaintenanceComponent", "LakeSourcesComponent"]
 
 
+@pytest.mark.part("neighbours")
 def test_components_are_listed_scaffolded_and_run(tmp_path):
     environment = with_neighbours()
     environment |= {"PYTHONPATH": f"{environment['PYTHONPATH']}:{tmp_path}/src", "HOME": str(tmp_path)}

@@ -6,16 +6,17 @@ from pathlib import Path
 
 import dagster as dg
 import polars as pl
+import pytest
 
 from dagster_lake import create_table, open_table
-from tests.checks import slow, tuples
-from tests.conftest import FORMATS
+from tests.checks import tuples
+from tests.parts import FORMATS
 from tests.services import eventually, running
 
 ROW = pl.DataFrame({"group": ["a"], "v": [1]})
 
 
-@slow
+@pytest.mark.part("processes")
 def test_gold_follows_an_outside_table_and_then_rests(tmp_path):
     (tmp_path / "dagster.yaml").write_text("telemetry:\n  enabled: false\n")
     own = {"DAGSTER_HOME": str(tmp_path), "LAKE_ROOT": str(tmp_path), "LAKE_FORMATS": " ".join(FORMATS)}

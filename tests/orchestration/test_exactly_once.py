@@ -4,7 +4,6 @@ import dagster as dg
 import pytest
 
 from dagster_lake import ConflictError
-from tests.checks import slow
 from tests.orchestration import retry_jobs
 from tests.orchestration.harness import QUIET, shown
 
@@ -86,7 +85,7 @@ def test_a_retry_does_not_guess_when_its_commit_may_have_expired(run):
     assert bronze.scan().collect().height == 6
 
 
-@slow
+@pytest.mark.part("processes")
 def test_a_killed_process_is_re_executed_without_writing_twice(run):
     killed = run("kill.bronze", job=retry_jobs.multiprocess_job)
     assert not killed.success

@@ -17,7 +17,9 @@ from dagster_lake import (
     convert_table,
 )
 from dagster_lake.storage.store import Store
-from tests.checks import assert_others_agree, assert_rows, data_files, files_of, slow, untouched
+from tests.checks import assert_others_agree, assert_rows, data_files, files_of, untouched
+
+pytestmark = pytest.mark.below_dagster
 
 PAIRS = [("delta", "iceberg"), ("iceberg", "delta"), ("hudi", "delta"), ("hudi", "iceberg")]
 NOW = {"older_than": timedelta(0), "force": True}
@@ -85,6 +87,7 @@ def test_a_mirror_follows_its_source(pipeline, format, target):
 
 
 @pytest.mark.parametrize(("format", "target"), PAIRS[:2])
+@pytest.mark.through_dagster
 def test_only_what_changed_is_listed_and_a_mask_can_go(pipeline, format, target):
     mirrored = Mirrored(pipeline, target, orders(range(400)))
     whole = mirrored.source.version
@@ -266,7 +269,7 @@ def test_a_table_is_never_made_a_mirror(pipeline, format):
         pipeline.run(build_mirror_asset("orders", "iceberg", uri=table.uri))
 
 
-@slow
+@pytest.mark.part("stores")
 @pytest.mark.parametrize("format", ["delta"])
 def test_a_mirror_in_a_bucket_is_listed_in_a_catalog(pipeline, place, buckets, tmp_path, format):
     root = str(place("s3"))

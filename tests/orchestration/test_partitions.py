@@ -42,6 +42,7 @@ def by_partition(name, frames, **options):
     ],
     ids=["string", "date", "zoneless", "zoned"],
 )
+@pytest.mark.below_dagster
 def test_a_run_replaces_only_its_day(pipeline, value):
     runs = iter(range(9))
     asset = by_partition(
@@ -152,6 +153,7 @@ def test_two_dimensions_are_read_as_exactly_their_keys(pipeline):
 
 @pytest.mark.parametrize("mode", ["overwrite", "append", "merge"])
 @pytest.mark.parametrize("stray", ["b", None])
+@pytest.mark.below_dagster
 def test_a_row_outside_the_partition_is_an_error(pipeline, mode, stray):
     asset = lake_asset(name="out", mode=mode, primary_key="id", **BY_LETTER)(
         lambda: rows((1, "a", 0), (2, stray, 0))
@@ -233,6 +235,7 @@ def test_cursors_and_data_versions_are_per_partition(pipeline):
 
 
 @pytest.mark.parametrize("order", ["ab", "ba"])
+@pytest.mark.below_dagster
 def test_a_key_that_moves_outlives_the_delete_in_its_old_partition(pipeline, order):
     source, out = (
         pipeline.source("source", rows((1, "a", 0), (2, "b", 0)), primary_key="id"),
@@ -248,6 +251,7 @@ def test_a_key_that_moves_outlives_the_delete_in_its_old_partition(pipeline, ord
     assert pipeline.rows("out") == [(1, "b", 1), (2, "b", 0), (8, "c", 0)]
 
 
+@pytest.mark.below_dagster
 def test_rebuilding_one_partition_does_not_hide_a_gap_in_another(pipeline):
     pipeline.source("source", rows((1, "a", 0), (2, "b", 0)))
     out = follower(mode="append")
@@ -258,6 +262,7 @@ def test_rebuilding_one_partition_does_not_hide_a_gap_in_another(pipeline):
         pipeline.run(out, partition="b")
 
 
+@pytest.mark.below_dagster
 def test_partitions_with_different_cursors_cannot_share_an_undivided_input(pipeline):
     pipeline.source("source", rows((1, "a", 0)))
 
@@ -339,6 +344,7 @@ def test_a_retry_finds_its_commit_behind_other_partitions(pipeline, monkeypatch)
     assert pipeline.rows("out", "part") == [("a",), ("b",)]
 
 
+@pytest.mark.below_dagster
 def test_a_key_that_leaves_a_partition_and_returns_is_kept(pipeline, row_updates):
     source = pipeline.source(
         "source", rows((1, "a", 0), (2, "a", 0), (3, "a", 0)), primary_key="id", row_updates=row_updates
@@ -354,6 +360,7 @@ def test_a_key_that_leaves_a_partition_and_returns_is_kept(pipeline, row_updates
 
 
 @pytest.mark.parametrize("order", ["ab", "ba"])
+@pytest.mark.below_dagster
 def test_a_delete_event_reaches_its_key_in_another_partition(pipeline, order):
     events = {"a": rows((1, "a", 1), (2, "a", 1)), "b": rows((1, "b", 9))}
     out = by_partition(
@@ -364,6 +371,7 @@ def test_a_delete_event_reaches_its_key_in_another_partition(pipeline, order):
     assert pipeline.rows("out") == [(2, "a", 1)]
 
 
+@pytest.mark.below_dagster
 def test_a_key_that_comes_to_mean_another_window_is_a_gap(pipeline):
     pipeline.source("source", pl.DataFrame({"day": [date(2024, 1, 1), date(2024, 1, 2)]}))
 

@@ -25,6 +25,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.part("neighbours")
 def test_their_tables_are_picked_up_in_place(tmp_path):
     environment, roots = with_neighbours(), {layout: tmp_path / layout for layout in LAYOUTS}
     for root in roots.values():

@@ -175,6 +175,7 @@ def test_the_restore_job_brings_back_a_version_and_says_so(pipeline):
     assert told["data_version"] not in (first["data_version"], second["data_version"])
 
 
+@pytest.mark.part("pipelines")
 def test_a_short_soak_levels_off(tmp_path, format):
     report = soak(tmp_path, format, ticks=18, lag=3, upkeep_every=3)
     assert report.faults(timed=False, slack=1.5) == []

@@ -27,6 +27,7 @@ from dagster_lake.storage.store import Store
 from tests import services
 from tests.checks import assert_others_agree, files_of, tuples
 from tests.orchestration.harness import QUIET
+from tests.parts import FORMATS
 from tests.safety.effort import IS_STRESS
 from tests.safety.proxy import proxy, refusal
 
@@ -38,9 +39,15 @@ def new_uri():
     return f"s3://tables/{uuid.uuid4().hex}"
 
 
-@pytest.mark.parametrize("format", ["delta"])  # `make stress` runs the whole table suite there.
-@pytest.mark.parametrize("store", STORES[1:])
-def test_a_table_lives_its_life_beyond_s3(place, format, store):
+@pytest.mark.parametrize(
+    ("store", "format"),
+    [
+        *(pytest.param("s3", each, marks=pytest.mark.smoke) for each in FORMATS),
+        *((each, "delta") for each in STORES[1:]),  # `make stress` runs the whole table suite there.
+    ],
+)
+@pytest.mark.part("stores")
+def test_a_table_lives_its_life_in_a_bucket(place, format, store):
     table = create_table(f"{place(store)}/table", ROWS.schema, format, "id", "part")
     since = table.append(ROWS).version
     table.merge(ROWS[:3].with_columns(v=1), sequence_by="v", delete_when="id = 0")
@@ -53,6 +60,7 @@ def test_a_table_lives_its_life_beyond_s3(place, format, store):
 
 
 @pytest.mark.parametrize("store", STORES)
+@pytest.mark.part("stores")
 def test_a_missing_bucket_is_not_a_missing_table(buckets, store):
     with pytest.raises(StorageError, match="no bucket 'nowhere'"):
         open_table(f"{store}://nowhere/table", buckets(store))
@@ -61,6 +69,7 @@ def test_a_missing_bucket_is_not_a_missing_table(buckets, store):
 
 
 @pytest.mark.parametrize("store", ["s3", "az"])
+@pytest.mark.part("stores")
 def test_a_wrong_key_gives_a_short_error_without_it(buckets, store):
     right, wrong = (base64.b64encode(each).decode() for each in (services.SECRET.encode(), b"the-wrong-key"))
     options = {
@@ -73,6 +82,7 @@ def test_a_wrong_key_gives_a_short_error_without_it(buckets, store):
     assert wrong not in "".join(traceback.format_exception(caught.value))
 
 
+@pytest.mark.part("stores")
 def test_a_secret_that_a_server_repeats_is_hidden(buckets):
     with (
         proxy(buckets("s3"), lambda *_: refusal(400, "Odd", f"Not {services.SECRET}.")) as (options, _),
@@ -106,6 +116,7 @@ def test_a_store_that_ignores_put_if_absent_is_refused(format, tmp_path):
     assert not Careless().find(str(tmp_path))
 
 
+@pytest.mark.part("stores")
 def test_credentials_come_from_the_environment_and_go_nowhere(buckets, format, monkeypatch, instance):
     root, options = new_uri(), buckets("s3")
     monkeypatch.setenv("LAKE_SECRET", services.SECRET)
@@ -132,6 +143,7 @@ def test_credentials_come_from_the_environment_and_go_nowhere(buckets, format, m
 
 
 @pytest.mark.parametrize("trouble", ["contested", "throttled", "reply lost"])
+@pytest.mark.part("stores")
 def test_a_commit_lands_once_through_trouble(buckets, format, trouble):
     uri, hit = new_uri(), set()
     create_table(uri, ROWS.schema, format, storage_options=buckets("s3"))
@@ -152,6 +164,7 @@ def test_a_commit_lands_once_through_trouble(buckets, format, trouble):
     assert hit
 
 
+@pytest.mark.part("stores")
 def test_a_listing_has_every_page_and_is_never_stale(buckets):
     uri = new_uri()
     ours, theirs = Store(uri, buckets("s3")), fsspec.filesystem("s3", **buckets("s3"))
@@ -162,6 +175,7 @@ def test_a_listing_has_every_page_and_is_never_stale(buckets):
     assert [each.name for each in ours.list("f", after="0049")] == names[50:]
 
 
+@pytest.mark.part("stores")
 def test_a_scan_fetches_only_the_ranges_that_it_needs(buckets, format):
     uri, random = new_uri(), np.random.default_rng(0)
     rows = pl.DataFrame({name: random.random(300_000) for name in "abcdef"})
@@ -182,6 +196,7 @@ def test_a_secret_with_a_line_end_is_hidden(name):
 
 
 @pytest.mark.parametrize("store", STORES)
+@pytest.mark.part("stores")
 def test_a_file_replaced_within_a_second_is_another_file(place, store):
     folder, entries = Store(str(place(store))), set()
     for content in (b"1", b"2", b"3"):

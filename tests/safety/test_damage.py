@@ -22,6 +22,7 @@ ROWS = pl.DataFrame({"id": range(300), "part": [0, 1] * 150, "v": "a"}).with_col
 NOW = {"older_than": timedelta(0), "force": True}
 
 
+@pytest.mark.part("processes")
 def test_damaged_metadata_ends_in_a_lake_error(make_table, format, tmp_path):
     properties = {"delta": {"delta.checkpointInterval": "2"}, "iceberg": {"format-version": "3"}}.get(format)
     table = make_table(ROWS, primary_key="id", partition_by="part", table_properties=properties)

@@ -6,12 +6,12 @@ import polars as pl
 import pytest
 
 from dagster_lake.formats.hudi import lock
-from tests.checks import assert_others_agree, slow, tuples
+from tests.checks import assert_others_agree, tuples
 from tests.orchestration.harness import QUIET
 from tests.safety import pipeline
 from tests.safety.effort import IS_STRESS, PROCESSES, report
 
-pytestmark = slow
+pytestmark = pytest.mark.part("processes")
 
 
 @pytest.fixture

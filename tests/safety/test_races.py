@@ -15,7 +15,8 @@ from deltalake.exceptions import CommitFailedError
 
 from dagster_lake import create_table, open_table
 from tests import services
-from tests.checks import assert_others_agree, slow, tuples
+from tests.checks import assert_others_agree, tuples
+from tests.parts import FORMATS
 from tests.safety.effort import IS_STRESS, PROCESSES, report
 
 WRITERS, READERS, COMMITS = (8, 2, 1000) if IS_STRESS else (3, 1, 18)
@@ -59,12 +60,12 @@ def read(where, finished):
     return seen
 
 
-@slow
 @pytest.mark.parametrize(
     ("format", "store"),
     [
-        *((each, store) for each in ("delta", "iceberg", "hudi") for store in ("disk", "s3")),
-        ("iceberg", "postgresql"),
+        *(pytest.param(each, "disk", marks=pytest.mark.part("processes")) for each in FORMATS),
+        *(pytest.param(each, "s3", marks=pytest.mark.part("stores")) for each in FORMATS),
+        pytest.param("iceberg", "postgresql", marks=pytest.mark.part("catalogs")),
     ],
 )
 def test_racing_writers_end_as_if_they_had_taken_turns(format, store, place, tmp_path):
@@ -127,7 +128,7 @@ def append_with_deltalake(uri, count):
     return done
 
 
-@slow
+@pytest.mark.part("processes")
 def test_deltalake_racing_with_us_loses_nothing(tmp_path):
     count = 300 if IS_STRESS else 15
     table = create_table(tmp_path, rows([0], 0).schema, primary_key="id", row_updates="copy_on_write")

@@ -7,8 +7,6 @@ from pathlib import Path
 import polars as pl
 import pytest
 
-from tests.checks import IS_COMPLETE_RUN
-
 
 def local_settings(folder):
     return {
@@ -28,8 +26,6 @@ def local_settings(folder):
 
 @pytest.fixture(scope="session")
 def spark(tmp_path_factory):
-    if not IS_COMPLETE_RUN:
-        pytest.skip("the Spark suite needs Java and the formats' JARs, and runs in .ci/run")
     from pyspark.sql import SparkSession
 
     os.environ |= {"SPARK_LOCAL_IP": "127.0.0.1", "PYSPARK_PYTHON": sys.executable}
@@ -77,8 +73,6 @@ def _dotted(options):
 
 @pytest.fixture(scope="session")
 def hudi_spark(tmp_path_factory):
-    if not IS_COMPLETE_RUN:
-        pytest.skip("the Spark suite needs Java and the formats' JARs, and runs in .ci/run")
     folder, home = tmp_path_factory.mktemp("spark"), Path(sys.prefix, "spark-hudi")
     settings = local_settings(folder) | {
         "spark.serializer": "org.apache.spark.serializer.KryoSerializer",

@@ -23,7 +23,7 @@ from tests.checks import assert_rows, tuples, untouched
 from tests.spark.frames import fetched
 from tests.table.samples import EVERY_TYPE, ODD_TEXTS
 
-pytestmark = pytest.mark.xdist_group("spark")
+pytestmark = [pytest.mark.part("interop"), pytest.mark.xdist_group("spark")]
 
 
 @pytest.fixture
@@ -227,6 +227,7 @@ def test_constraints_and_generated_columns_hold_both_ways(theirs):
         table.append(good)
 
 
+@pytest.mark.smoke
 def test_spark_follows_our_schema_changes_and_we_follow_its(theirs):
     first = pl.DataFrame({"n": [1], "old": "x", "items": [[{"a": 1}]]}).cast({"n": pl.Int16})
     table = create_table(theirs.uri, first.schema)

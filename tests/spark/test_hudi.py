@@ -12,7 +12,7 @@ from tests.checks import assert_rows, data_files, tuples
 from tests.hudi.writers import die_before_completing
 from tests.table.samples import EVERY_TYPE
 
-pytestmark = pytest.mark.xdist_group("hudi-spark")
+pytestmark = [pytest.mark.part("interop"), pytest.mark.xdist_group("hudi-spark")]
 
 NOW = {"older_than": timedelta(0), "force": True}
 PARTS = ["a b", "a/b", "é+=%", None]

@@ -15,7 +15,7 @@ from tests.iceberg.test_partitioning import ROWS, TERMS
 from tests.spark.frames import fetched
 from tests.table.samples import EVERY_TYPE
 
-pytestmark = pytest.mark.xdist_group("spark")
+pytestmark = [pytest.mark.part("interop"), pytest.mark.xdist_group("spark")]
 
 
 @pytest.fixture
@@ -165,6 +165,7 @@ def test_spark_puts_rows_in_the_partitions_that_we_do(theirs, pipeline):
     theirs.agrees("t")
 
 
+@pytest.mark.smoke
 def test_every_type_and_schema_changes_both_ways(theirs, pipeline):
     table = create_table(f"{pipeline.lake.root}/t", EVERY_TYPE.schema, format="iceberg")
     for part in EVERY_TYPE.iter_slices(2):

@@ -15,7 +15,7 @@ from tests.orchestration.test_mirrors import (
 )
 from tests.spark.frames import fetched
 
-pytestmark = pytest.mark.xdist_group("spark")
+pytestmark = [pytest.mark.part("interop"), pytest.mark.xdist_group("spark")]
 
 
 @pytest.fixture

@@ -10,13 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dagster_lake import InputError, SchemaError, create_table
-from tests.checks import IS_COMPLETE_RUN, assert_others_agree, tuples, untouched
+from tests.checks import assert_others_agree, tuples, untouched
+from tests.parts import IS_THOROUGH
 
 EVENT = {"id": pl.Int64, "seq": pl.Int64, "v": pl.String, "note": pl.Int64}
 SPAN = {"valid_from": pl.Int64, "valid_to": pl.Int64}
 CDC = {"sequence_by": "seq", "delete_when": "v = 'D'"}
 
-LIMITS = settings(max_examples=8 if IS_COMPLETE_RUN else 4)
+LIMITS = settings(max_examples=8 if IS_THOROUGH else 4)
 
 
 def events(*rows):

@@ -147,6 +147,7 @@ def test_the_condition_of_another_engines_delete_is_erased(make_table, format):
     assert not table.compact(purge=True).committed
 
 
+@pytest.mark.below_dagster
 def test_a_view_forgets_what_its_source_erased(pipeline):
     source = pipeline.source("people", people(6, 7, 8))
 

@@ -153,6 +153,7 @@ def test_properties_are_set_and_removed(make_table):
 
 
 @renames_columns
+@pytest.mark.below_dagster
 def test_consumers_go_on_past_added_columns_and_stop_at_a_replaced_one(pipeline, format):
     @lake_asset(mode="append", schema_mode="merge")
     def copy(source: Changes):

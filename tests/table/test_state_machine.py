@@ -18,7 +18,8 @@ from hypothesis.stateful import (
 )
 
 from dagster_lake import VersionNotFoundError, create_table, open_table
-from tests.checks import IS_COMPLETE_RUN, assert_others_agree
+from tests.checks import assert_others_agree
+from tests.parts import IS_THOROUGH
 
 SCHEMA = {"id": pl.Int64, "part": pl.String, "v": pl.Int64}
 ROW = st.tuples(
@@ -162,6 +163,6 @@ def keys(rows):
 
 
 def test_any_history_agrees_with_the_model(folder, format, row_updates):
-    is_thorough = IS_COMPLETE_RUN and "://" not in str(folder)  # A bucket takes several times as long.
+    is_thorough = IS_THOROUGH and "://" not in str(folder)  # A bucket takes several times as long.
     limits = settings(max_examples=10 if is_thorough else 3, stateful_step_count=14)
     run_state_machine_as_test(lambda: Machine(folder, format, row_updates), settings=limits)

@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dagster_lake import ConstraintError, SchemaError, UnsupportedError, create_table, open_table
-from tests.checks import IS_COMPLETE_RUN, assert_others_agree, assert_rows, data_files, tuples, untouched
+from tests.checks import assert_others_agree, assert_rows, data_files, tuples, untouched
+from tests.parts import IS_THOROUGH
 from tests.table.samples import EDGES, EVERY_TYPE, INF, NAN, ODD_TEXTS
 
 
@@ -224,7 +225,7 @@ def test_a_filtered_scan_equals_a_scan_filtered_afterwards(make_table, format, p
     snapshot = open_table(table.uri).snapshot()
     everything = snapshot.scan().collect()
 
-    @settings(max_examples=200 if IS_COMPLETE_RUN else 60)
+    @settings(max_examples=200 if IS_THOROUGH else 30)
     @given(conditions())
     def check(condition):
         assert (

@@ -21,8 +21,10 @@ from dagster_lake.table.holds import DEFAULT_HOLD_AGE
 from dagster_lake.table.snapshot import resolve_state
 from dagster_lake.table.table import Table
 from dagster_lake.views.refresh import ViewPolicy, ViewRefresh, view_input
-from tests.checks import IS_COMPLETE_RUN, assert_rows, data_files_read
-from tests.conftest import FORMATS
+from tests.checks import assert_rows, data_files_read
+from tests.parts import FORMATS, IS_THOROUGH
+
+pytestmark = pytest.mark.below_dagster
 
 SCHEMA = {"k": pl.Int64, "g": pl.String, "n": pl.Int64, "x": pl.Float64}
 k, g, n, x = map(pl.col, SCHEMA)
@@ -147,10 +149,10 @@ STEPS = [*(lambda left, _, step=step: step(left) for step in UNARY), *BINARY]
 @pytest.mark.parametrize("number", range(len(STEPS)))
 def test_each_step_follows_any_history(tmp_path, number):
     query = lambda left, right: four(STEPS[number](four(left), four(right)))  # noqa: E731
-    check_history(tmp_path, FORMATS[number % 3], random.Random(number), query, steps=4)
+    check_history(tmp_path, FORMATS[number % 3], random.Random(number), query, steps=4 if IS_THOROUGH else 2)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("LAKE_QUERIES", 21 if IS_COMPLETE_RUN else 3))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("LAKE_QUERIES", 21 if IS_THOROUGH else 3))))
 def test_random_queries_follow_random_histories(tmp_path, seed):
     chance = random.Random(seed)
     check_history(tmp_path, FORMATS[seed % 3], chance, random_query(chance, 3), steps=4)
@@ -224,6 +226,7 @@ def test_an_explanation_is_that_of_the_next_run(pipeline):
         )
 
 
+@pytest.mark.through_dagster
 def test_column_lineage_follows_the_query(pipeline):
     for name in ("left", "right"):
         pipeline.source(name, random_rows(random.Random(0), 3))

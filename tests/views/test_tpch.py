@@ -8,7 +8,6 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from dagster_lake import lake_view
-from tests.checks import slow
 from tests.views.tpch import QUERIES
 
 KEYS = {"orders": "o_orderkey", "lineitem": "l_orderkey", "customer": "c_custkey"}
@@ -22,7 +21,7 @@ def data(tmp_path_factory):
     return {path.stem: pl.read_parquet(path) for path in folder.glob("*.parquet") if "part" not in path.stem}
 
 
-@slow
+@pytest.mark.part("pipelines")
 def test_tpch_views_follow_inserts_and_deletes(pipeline, data):
     def share(name, number):
         return pl.col(KEYS[name]) // 7 % 20 == number

@@ -14,6 +14,8 @@ from polars.testing import assert_frame_equal
 from dagster_lake import InputError, lake_view
 from tests.checks import assert_others_agree, data_files_read
 
+pytestmark = pytest.mark.below_dagster
+
 SCHEMA = {
     "id": pl.Int64,
     "g": pl.String,
@@ -150,6 +152,7 @@ def test_a_join_follows_both_inputs(pipeline, source):
     assert pipeline.rows("view") == [("B",), ("Z",)]
 
 
+@pytest.mark.through_dagster
 def test_only_changed_rows_of_used_columns_count(pipeline, source):
     view = view_of(lambda rows: rows.group_by("g").agg(n.sum()))
     before = pipeline.run(view)["view"]
@@ -229,6 +232,7 @@ def test_on_a_gap_a_view_rebuilds_and_says_why(pipeline, source, cause, reason):
     assert_equals_query(pipeline, query)
 
 
+@pytest.mark.through_dagster
 def test_views_feed_views_through_narrowed_inputs(pipeline, source):
     inner = view_of(
         lambda rows: rows.group_by("g", "n").len(), ins={"source": dg.AssetIn(metadata={"where": "x > 0"})}

@@ -1,0 +1,98 @@
+"""Run assets without Dagster's executor and event log, which take most of the time of a small refresh.
+
+Everything of ours below the IO manager runs as it does in a step. The inputs are read at their newest version
+or by the run's tags, there are no retries, and an upstream's partitions are not mapped. `make test-formats`
+runs the same tests through Dagster.
+"""
+
+import inspect
+import logging
+import uuid
+from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
+
+import dagster as dg
+
+from dagster_lake.orchestration.inputs import Upstream, load_input
+from dagster_lake.orchestration.loading import wanted_form
+from dagster_lake.orchestration.locations import asset_table
+from dagster_lake.orchestration.outputs import store_output
+from dagster_lake.orchestration.step import Step
+from dagster_lake.table.expectations import Gate
+from tests.orchestration.harness import Pipeline
+
+
+class PipelineBelowDagster(Pipeline):
+    def _materialize(self, assets, selection, partition, tags):
+        """Computes the selected assets in the order given."""
+        specs = {spec.key: spec for each in assets for spec in getattr(each, "specs", [each])}
+        return [
+            self._compute(asset, specs, _Context(asset, assets, self.resources, partition, tags))
+            for asset in selection
+        ]
+
+    def _compute(self, asset, specs, context):
+        assert not asset.check_specs, "An asset with checks needs Dagster."
+        step, function, arguments = Step(context), asset.op.compute_fn.decorated_fn, {}
+        for name, key in asset.keys_by_input_name.items():
+            assert specs[key].partitions_def is None, "A partitioned upstream needs Dagster."
+            upstream, declared = (
+                Upstream(asset_table(self.lake, key, specs[key].metadata)),
+                asset.op.ins[name],
+            )
+            form = wanted_form(declared.dagster_type.typing_type)
+            arguments[name] = load_input(self.lake, step, upstream, name, declared.metadata, form)
+        if "context" in inspect.signature(function).parameters:
+            arguments["context"] = context
+        stored = store_output(self.lake, step, specs[asset.key], function(**arguments), 0, Gate())
+        tags = {"dagster/data_version": stored.data_version}
+        return dg.AssetMaterialization(asset.key, metadata=stored.metadata, tags=tags)
+
+
+class _Context:
+    """What `Step` asks of an `OpExecutionContext`."""
+
+    has_assets_def, retry_number, log = True, 0, logging.getLogger(__name__)
+
+    def __init__(self, asset, assets, resources, partition, tags):
+        self.assets_def, self.selected_asset_keys, self._assets = asset, asset.keys, assets
+        self.resources = SimpleNamespace(**resources)
+        self.run_id = str(uuid.uuid4())
+        self.run = dg.DagsterRun("job", self.run_id, tags=tags)
+        self.instance = _InstanceWithoutEvents(self.run)
+        self.has_partition_key_range = isinstance(partition, tuple)
+        self.has_partition_key, self.partition_key = isinstance(partition, str), partition
+        if partition:
+            ends = partition if self.has_partition_key_range else (partition, partition)
+            self.partition_keys = asset.partitions_def.get_partition_keys_in_range(
+                dg.PartitionKeyRange(*ends)
+            )
+
+    @property
+    def op_execution_context(self):
+        return self
+
+    @property
+    def job_def(self):
+        graph = dg.Definitions(self._assets).resolve_asset_graph()
+        return SimpleNamespace(asset_layer=SimpleNamespace(asset_graph=graph))
+
+    def get_step_execution_context(self):
+        step = SimpleNamespace(key=self.assets_def.op.name)
+        return SimpleNamespace(step=step, _execution_data=SimpleNamespace(repository_def=None))
+
+
+class _InstanceWithoutEvents:
+    def __init__(self, run):
+        now = datetime.now(UTC)
+        # The times of quick commits run a little ahead of the clock, and the run must see those commits.
+        started = (now + timedelta(minutes=1)).timestamp()
+        self._record = SimpleNamespace(dagster_run=run, create_timestamp=now, start_time=started)
+
+    def get_run_record_by_id(self, run_id):
+        return self._record
+
+    def fetch_materializations(self, *_, **__):
+        return SimpleNamespace(records=[], cursor=None, has_more=False)
+
+    fetch_observations = fetch_materializations
