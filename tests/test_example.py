@@ -23,6 +23,16 @@ def environment(tmp_path):
     return {**os.environ, "DAGSTER_HOME": str(tmp_path), "LAKE_ROOT": str(tmp_path / "lake")}
 
 
+def test_the_example_loads_without_a_warning(environment):
+    loaded = subprocess.run(
+        [sys.executable, "-m", "example_project.definitions"],
+        env=environment,
+        cwd=PROJECT,
+        capture_output=True,
+    )
+    assert (loaded.returncode, loaded.stderr) == (0, b"")
+
+
 def run(environment, *command):
     return subprocess.run(
         command, env=environment, cwd=PROJECT, check=True, stdout=subprocess.PIPE, text=True

@@ -1,5 +1,6 @@
 """Tables that others write, as observable source assets."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -61,11 +62,6 @@ def lake_source(
         kinds = {*(spec.pop("kinds", None) or ()), *([format_icon(format)] if format else [])}
     declared = dg.AssetSpec(asset_key, metadata=metadata, kinds=kinds, **spec)
 
-    @dg.multi_observable_source_asset(  # type: ignore[untyped-decorator]
-        specs=[declared.with_io_manager_key(io_manager_key) if io_manager_key else declared],
-        name=asset_key.to_python_identifier(),
-        required_resource_keys={resource_key},
-    )
     def observe(context: dg.AssetExecutionContext) -> dg.ObserveResult:
         table = asset_table(getattr(context.resources, resource_key), asset_key, metadata)
         with concerning(table.access.name):
@@ -74,7 +70,13 @@ def lake_source(
             asset_key=asset_key, metadata=shown, data_version=dg.DataVersion(data_version)
         )
 
-    return observe
+    # The call that Dagster marks as beta is ours, so a user could do nothing about the warning.
+    with warnings.catch_warnings(action="ignore", category=dg.BetaWarning):
+        return dg.multi_observable_source_asset(
+            specs=[declared.with_io_manager_key(io_manager_key) if io_manager_key else declared],
+            name=asset_key.to_python_identifier(),
+            required_resource_keys={resource_key},
+        )(observe)
 
 
 def observed(table: AssetTable, state: TableState) -> tuple[dict[str, Any], str]:
