@@ -33,18 +33,16 @@ class PipelineBelowDagster(Pipeline):
 
     def _compute(self, asset, specs, context):
         assert not asset.check_specs, "An asset with checks needs Dagster."
-        step, function, arguments = Step(context), asset.op.compute_fn.decorated_fn, {}
+        step, lake, arguments = Step(context), self.resources["io_manager"].lake, {}
+        function = asset.op.compute_fn.decorated_fn
         for name, key in asset.keys_by_input_name.items():
             assert specs[key].partitions_def is None, "A partitioned upstream needs Dagster."
-            upstream, declared = (
-                Upstream(asset_table(self.lake, key, specs[key].metadata)),
-                asset.op.ins[name],
-            )
+            upstream, declared = Upstream(asset_table(lake, key, specs[key].metadata)), asset.op.ins[name]
             form = wanted_form(declared.dagster_type.typing_type)
-            arguments[name] = load_input(self.lake, step, upstream, name, declared.metadata, form)
+            arguments[name] = load_input(lake, step, upstream, name, declared.metadata, form)
         if "context" in inspect.signature(function).parameters:
             arguments["context"] = context
-        stored = store_output(self.lake, step, specs[asset.key], function(**arguments), 0, Gate())
+        stored = store_output(lake, step, specs[asset.key], function(**arguments), 0, Gate())
         tags = {"dagster/data_version": stored.data_version}
         return dg.AssetMaterialization(asset.key, metadata=stored.metadata, tags=tags)
 

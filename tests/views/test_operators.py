@@ -127,7 +127,9 @@ def check_history(tmp_path, format, chance, query, steps):
     ]
     target = Access.at(tmp_path / "view", None, format)
     assert refresh(target, tables, query).kind == "full"
-    for _ in range(steps):
+    kinds = []
+    while len(kinds) < steps or "incremental" not in kinds:  # Random changes may miss the query's input.
+        assert len(kinds) < 20, "No refresh was incremental."
         for side in chance.choices([0, 1], k=3):
             change(chance, tables[side], histories[side])
         if chance.random() < 0.2:  # A crash between the state and the commit.
@@ -138,6 +140,7 @@ def check_history(tmp_path, format, chance, query, steps):
                 refresh(target, tables, query)
         outcome = refresh(target, tables, query)
         assert outcome.kind != "full", outcome.reason
+        kinds.append(outcome.kind)
         assert rounded(Table(target).scan()) == rounded(
             query(*(each.scan().collect().lazy() for each in tables))
         )
