@@ -32,7 +32,9 @@ ui: $(VENV)/.demo .demo/dagster/dagster.yaml
 test: $(VENV)/.test
 	$(PYTEST) $(PYTEST_ARGS)
 
-test-all: test $(PARTS)
+# One part at a time, since they share the environment and the cores.
+test-all:
+	$(MAKE) --jobs 1 --keep-going test $(PARTS)
 
 $(PLAIN_PARTS): test-%:
 	$(WITH_SERVERS) LAKE_TEST_PART=$* $(PYTEST) $(PYTEST_ARGS)
@@ -69,7 +71,9 @@ lint: $(VENV)/.ci
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Compiled first, so that no contestant is timed while Python compiles it. Some packages hold files that do not compile.
 bench: $(VENV)/.ci $(SEAWEEDFS) neighbours sail spark-jars
+	-$(BIN)/python -m compileall -qq -j 0 $(VENV) dagster_lake
 	$(WITH_SERVERS) $(BIN)/python -m benchmarks $(CASES)
 
 soak: $(VENV)/.test
