@@ -30,7 +30,7 @@ IS_THOROUGH = PART not in ("quick", "smoke")
 
 
 def format_for(item):
-    """The one format that a quick run gives a test, chosen by the test's name."""
+    """A test's format in a run that has time for only one, chosen by the test's name."""
     name = re.sub("|".join(FORMATS), "", item.name)
     return FORMATS[zlib.crc32(name.encode()) % len(FORMATS)]
 

@@ -1,12 +1,11 @@
 """The table suite's own tests of merges and overwrites, with each frame handed over as a Spark frame."""
 
-import zlib
 from functools import partialmethod
 
 import pytest
 
 from dagster_lake import Table
-from tests.parts import FORMATS
+from tests.parts import format_for
 from tests.table import test_basics, test_cdc, test_merge
 
 pytestmark = pytest.mark.part("spark")
@@ -45,7 +44,7 @@ TestOverwrites = type("TestOverwrites", (), _taken(test_basics, "overwrite"))
 @pytest.fixture
 def format(request):
     """A job takes seconds, so the tests take the formats in turn."""
-    return FORMATS[zlib.crc32(request.node.name.encode()) % len(FORMATS)]
+    return format_for(request.node)
 
 
 @pytest.fixture(autouse=True)
