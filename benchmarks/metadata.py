@@ -20,7 +20,7 @@ from dagster_lake import LakeIOManager, LakeResource, create_table, open_table
 from dagster_lake.model.commit import Edit, Operation
 from dagster_lake.model.pruning import matching_slices
 from dagster_lake.model.statistics import statistic
-from dagster_lake.table.commit_loop import Write, commit
+from dagster_lake.table.transaction.commit import Write, commit
 
 COMMITS, FILES, WANTED = 10_000, 100_000, 5_000_050
 

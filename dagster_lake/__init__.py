@@ -20,26 +20,26 @@ if TYPE_CHECKING:
         UnsupportedError,
         VersionNotFoundError,
     )
-    from dagster_lake.orchestration.automation import on_new_data
-    from dagster_lake.orchestration.components import (
+    from dagster_lake.orchestration.assets.decorators import lake_asset, lake_view
+    from dagster_lake.orchestration.assets.explain import explain_view
+    from dagster_lake.orchestration.assets.ingest import build_ingest_asset
+    from dagster_lake.orchestration.assets.mirror import build_mirror_asset
+    from dagster_lake.orchestration.assets.sources import lake_source
+    from dagster_lake.orchestration.automation.conditions import on_new_data
+    from dagster_lake.orchestration.automation.sensor import build_lake_sensor
+    from dagster_lake.orchestration.components.lake import (
         LakeComponent,
         LakeMaintenanceComponent,
         LakeSourcesComponent,
     )
-    from dagster_lake.orchestration.decorators import lake_asset, lake_view
-    from dagster_lake.orchestration.explaining import explain_view
-    from dagster_lake.orchestration.ingest import build_ingest_asset
-    from dagster_lake.orchestration.io_manager import LakeIOManager
-    from dagster_lake.orchestration.maintenance import build_maintenance_defs
-    from dagster_lake.orchestration.mirror import build_mirror_asset
-    from dagster_lake.orchestration.resource import LakeResource
-    from dagster_lake.orchestration.sensor import build_lake_sensor
-    from dagster_lake.orchestration.sources import lake_source
-    from dagster_lake.table.changes import Changes
-    from dagster_lake.table.expectations import Expect
-    from dagster_lake.table.opening import convert_table, create_table, open_table
-    from dagster_lake.table.snapshot import Snapshot
-    from dagster_lake.table.table import Table
+    from dagster_lake.orchestration.maintenance.definitions import build_maintenance_defs
+    from dagster_lake.orchestration.resources.io_manager import LakeIOManager
+    from dagster_lake.orchestration.resources.resource import LakeResource
+    from dagster_lake.table.api.changes import Changes
+    from dagster_lake.table.api.open import convert_table, create_table, open_table
+    from dagster_lake.table.api.table import Table
+    from dagster_lake.table.scan.scan import Snapshot
+    from dagster_lake.table.write.expectations import Expect
     from dagster_lake.views.recording import union
 
 # Imported on first use, so that the table layer works without loading Dagster.
@@ -60,22 +60,22 @@ _MODULES = {
         "UnsupportedError",
         "VersionNotFoundError",
     ],
-    "orchestration.automation": ["on_new_data"],
-    "orchestration.components": ["LakeComponent", "LakeMaintenanceComponent", "LakeSourcesComponent"],
-    "orchestration.decorators": ["lake_asset", "lake_view"],
-    "orchestration.explaining": ["explain_view"],
-    "orchestration.ingest": ["build_ingest_asset"],
-    "orchestration.io_manager": ["LakeIOManager"],
-    "orchestration.maintenance": ["build_maintenance_defs"],
-    "orchestration.mirror": ["build_mirror_asset"],
-    "orchestration.resource": ["LakeResource"],
-    "orchestration.sensor": ["build_lake_sensor"],
-    "orchestration.sources": ["lake_source"],
-    "table.changes": ["Changes"],
-    "table.expectations": ["Expect"],
-    "table.opening": ["convert_table", "create_table", "open_table"],
-    "table.snapshot": ["Snapshot"],
-    "table.table": ["Table"],
+    "orchestration.automation.conditions": ["on_new_data"],
+    "orchestration.components.lake": ["LakeComponent", "LakeMaintenanceComponent", "LakeSourcesComponent"],
+    "orchestration.assets.decorators": ["lake_asset", "lake_view"],
+    "orchestration.assets.explain": ["explain_view"],
+    "orchestration.assets.ingest": ["build_ingest_asset"],
+    "orchestration.resources.io_manager": ["LakeIOManager"],
+    "orchestration.maintenance.definitions": ["build_maintenance_defs"],
+    "orchestration.assets.mirror": ["build_mirror_asset"],
+    "orchestration.resources.resource": ["LakeResource"],
+    "orchestration.automation.sensor": ["build_lake_sensor"],
+    "orchestration.assets.sources": ["lake_source"],
+    "table.api.changes": ["Changes"],
+    "table.write.expectations": ["Expect"],
+    "table.api.open": ["convert_table", "create_table", "open_table"],
+    "table.scan.scan": ["Snapshot"],
+    "table.api.table": ["Table"],
     "views.recording": ["union"],
 }
 

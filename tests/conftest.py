@@ -13,7 +13,7 @@ from upath import UPath
 
 from dagster_lake import create_table
 from dagster_lake.storage import plain_reader
-from dagster_lake.table import removal
+from dagster_lake.table.transaction import row_deletes
 from tests import services
 from tests.orchestration.below_dagster import PipelineBelowDagster
 from tests.orchestration.harness import Pipeline
@@ -46,7 +46,7 @@ def row_updates(request, monkeypatch):
     """Both ways to change a row. Tiny tables get masks and Polars' reader here, as large ones do."""
     monkeypatch.setattr(plain_reader, "FEWEST_ROWS", 0)
     monkeypatch.setattr(plain_reader, "_SPARSE", 2)
-    monkeypatch.setattr(removal, "SMALL_FILE_ROWS", 0)
+    monkeypatch.setattr(row_deletes, "SMALL_FILE_ROWS", 0)
     return request.param
 
 

@@ -14,7 +14,7 @@ from click.testing import CliRunner
 
 from dagster_lake import create_table
 from dagster_lake.cli.main import main
-from dagster_lake.table.holds import place_hold
+from dagster_lake.table.metadata.holds import place_hold
 from tests.checks import tuples, untouched
 
 PROGRAM = Path(sys.executable).with_name("dagster-lake")

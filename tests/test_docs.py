@@ -14,8 +14,8 @@ import pytest
 import dagster_lake
 from dagster_lake import LakeError, Table, create_table
 from dagster_lake.cli.main import main
-from dagster_lake.orchestration.options import OPTION_NAMES, InputOptions
-from dagster_lake.orchestration.upkeep.policy import Policy
+from dagster_lake.orchestration.config.options import OPTION_NAMES, InputOptions
+from dagster_lake.orchestration.maintenance.policy import Policy
 
 PROJECT = Path(__file__).parent.parent
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(PROJECT.glob("docs/*.md")))]

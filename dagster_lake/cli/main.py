@@ -16,12 +16,12 @@ from dagster_lake.formats.registry import DEFAULT_FORMAT
 from dagster_lake.model.errors import LakeError, concerning
 from dagster_lake.model.schema import COMMIT_VERSION
 from dagster_lake.model.sizes import byte_size
-from dagster_lake.table.commit_loop import writable_layout
-from dagster_lake.table.compaction_plan import CompactionPlan, CompactionRule, live_size
-from dagster_lake.table.opening import convert_table, open_table
-from dagster_lake.table.restore import restoration
-from dagster_lake.table.snapshot import resolve_state
-from dagster_lake.table.table import Table
+from dagster_lake.table.api.open import convert_table, open_table
+from dagster_lake.table.api.table import Table
+from dagster_lake.table.maintenance.compaction_plan import CompactionPlan, CompactionRule, live_size
+from dagster_lake.table.maintenance.restore import restoration
+from dagster_lake.table.scan.scan import resolve_state
+from dagster_lake.table.transaction.commit import writable_layout
 
 _Command = Callable[..., None]
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}

@@ -15,7 +15,7 @@ from rich.text import Text
 
 from dagster_lake.model.schema import column
 from dagster_lake.storage.parallel import repeating
-from dagster_lake.table.texts import texts
+from dagster_lake.table.frames.display import texts
 
 OUTPUTS = ("table", "csv", "json")
 

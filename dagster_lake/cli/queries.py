@@ -9,7 +9,7 @@ from sqlglot import exp
 from sqlglot.errors import ParseError, SqlglotError
 
 from dagster_lake.model.errors import InputError
-from dagster_lake.table.table import Table
+from dagster_lake.table.api.table import Table
 
 _PIN = re.compile(
     r"\s+(?:FOR\s+)?(?P<kind>VERSION|TIMESTAMP)\s+AS\s+OF\s+(?:TIMESTAMP\s+)?(?:'(?P<text>[^']*)'|(?P<number>-?\d+))",

@@ -8,8 +8,8 @@ from dagster_lake.model.commit import CommitFiles
 from dagster_lake.model.errors import GapError
 from dagster_lake.model.format import ListedFile, TableState
 from dagster_lake.model.types import type_name
-from dagster_lake.table.access import Access
-from dagster_lake.table.table import Table
+from dagster_lake.table.api.table import Table
+from dagster_lake.table.metadata.handle import Access
 
 _TIME, _PATHS = pl.Datetime("us", "UTC"), pl.List(pl.String)
 

@@ -10,7 +10,7 @@ import polars as pl
 import pyarrow as pa
 from pyroaring import BitMap
 
-from dagster_lake.model.slice import Slice
+from dagster_lake.model.file_slice import Slice
 from dagster_lake.model.stored import StoredRecord
 
 Records = Mapping[str, int]

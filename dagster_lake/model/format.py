@@ -11,11 +11,11 @@ import polars as pl
 import pyarrow as pa
 
 from dagster_lake.model.commit import Commit, CommitFiles, Edit, Note, Records, Unfinished
-from dagster_lake.model.definition import Definition
 from dagster_lake.model.errors import UnsupportedError
+from dagster_lake.model.file_slice import Slice
 from dagster_lake.model.schema import FieldPath
-from dagster_lake.model.slice import Slice
 from dagster_lake.model.statistics import Bounds
+from dagster_lake.model.table_metadata import Definition
 from dagster_lake.model.workers import Workers
 
 NO_VERSION = -1

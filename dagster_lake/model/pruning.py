@@ -14,9 +14,9 @@ from dagster_lake.model.expressions import (
     is_row_wise,
     parse_node,
 )
+from dagster_lake.model.file_slice import Slice
 from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import FieldPath, polars_schema, struct_leaves
-from dagster_lake.model.slice import Slice
 from dagster_lake.model.statistics import Bounds, Measure, statistic
 
 _MIRRORED = {"Lt": "Gt", "LtEq": "GtEq", "Gt": "Lt", "GtEq": "LtEq", "Eq": "Eq", "NotEq": "NotEq"}

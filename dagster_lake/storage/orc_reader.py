@@ -7,9 +7,9 @@ from typing import Any
 import pyarrow as pa
 
 from dagster_lake.model.errors import DamagedTableError
+from dagster_lake.model.file_slice import Block
 from dagster_lake.model.reshape import relabel
 from dagster_lake.model.schema import FIELD_ID, annotated, annotation, map_fields
-from dagster_lake.model.slice import Block
 from dagster_lake.storage.file_columns import FileColumns
 from dagster_lake.storage.store import Store
 

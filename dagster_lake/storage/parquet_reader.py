@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dagster_lake.model.errors import DamagedTableError, StorageError
+from dagster_lake.model.file_slice import Block, PlainFile
 from dagster_lake.model.reshape import roomy
 from dagster_lake.model.schema import is_pattern
-from dagster_lake.model.slice import Block, PlainFile
 from dagster_lake.model.types import children
 from dagster_lake.storage.file_columns import FileColumns
 from dagster_lake.storage.ranges import Range

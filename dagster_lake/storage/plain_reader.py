@@ -12,8 +12,8 @@ from polars.exceptions import PanicException, PolarsError
 from pyroaring import BitMap
 
 from dagster_lake.model.errors import DamagedTableError, MissingFileError
+from dagster_lake.model.file_slice import PlainFile, Slice
 from dagster_lake.model.schema import polars_schema
-from dagster_lake.model.slice import PlainFile, Slice
 from dagster_lake.storage.bitmaps import as_numbers
 
 POSITION = "_lake_position"

@@ -1,1 +1,1 @@
-"""Reading, writing and upkeep, once for all formats."""
+"""Reads, writes and maintenance, written once for all formats."""

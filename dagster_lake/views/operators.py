@@ -9,7 +9,7 @@ import polars as pl
 
 from dagster_lake.model.errors import GapError
 from dagster_lake.model.schema import columns
-from dagster_lake.table.multisets import cancelled, join_on, without
+from dagster_lake.table.frames.multiset import cancelled, join_on, without
 from dagster_lake.views.aggregation import Grouping
 from dagster_lake.views.lookup import key_values, with_keys
 from dagster_lake.views.recording import Step, replay

@@ -10,20 +10,20 @@ from polars.exceptions import PolarsError
 
 from dagster_lake.model.commit import Operation
 from dagster_lake.model.errors import GapError, InputError, concerning
-from dagster_lake.table.access import Access
-from dagster_lake.table.commit_loop import Attempt, Terms, Write, WriteResult
-from dagster_lake.table.cursors import QUERY, QUERY_STATE, Cursors, Source
-from dagster_lake.table.declaration import Declaration
-from dagster_lake.table.expectations import Gate
-from dagster_lake.table.feeds import CommitRange, narrowed
-from dagster_lake.table.inserts import Append, ReplaceWhere
-from dagster_lake.table.patch import Patch
-from dagster_lake.table.refresh import NOTHING_NEW, NoRows, Outcome, RefreshKind, commit_refresh
-from dagster_lake.table.rows import Frame, Rows, is_spark_frame
-from dagster_lake.table.schema_fit import SchemaMode
-from dagster_lake.table.scope import for_each
-from dagster_lake.table.snapshot import scan_state
-from dagster_lake.table.state_files import digest, read_state
+from dagster_lake.table.changes.commit_range import CommitRange, narrowed
+from dagster_lake.table.frames.source import Frame, Rows, is_spark_frame
+from dagster_lake.table.incremental.cursors import QUERY, QUERY_STATE, Cursors, Source
+from dagster_lake.table.incremental.refresh import NOTHING_NEW, NoRows, Outcome, RefreshKind, commit_refresh
+from dagster_lake.table.metadata.handle import Access
+from dagster_lake.table.metadata.partition_scope import for_each
+from dagster_lake.table.metadata.schema_merge import SchemaMode
+from dagster_lake.table.metadata.spec import Declaration
+from dagster_lake.table.metadata.state_store import digest, read_state
+from dagster_lake.table.scan.scan import scan_state
+from dagster_lake.table.transaction.commit import Attempt, Terms, Write, WriteResult
+from dagster_lake.table.write.append import Append, ReplaceWhere
+from dagster_lake.table.write.apply_delta import Patch
+from dagster_lake.table.write.expectations import Gate
 from dagster_lake.views.aggregation import for_storage, from_storage
 from dagster_lake.views.columns import Origins, column_origins, used_columns
 from dagster_lake.views.fingerprint import NotIncrementalError, spell_expression, spell_query

@@ -7,7 +7,7 @@ import uuid
 import pytest
 
 from dagster_lake import LakeIOManager, LakeResource
-from dagster_lake.table.spark import cluster
+from dagster_lake.table.spark import executor
 from tests.cluster import engines
 
 ENGINE = os.environ.get("LAKE_TEST_SPARK", "cluster")
@@ -25,7 +25,7 @@ def remote():
 @pytest.fixture(scope="session")
 def session(remote, tmp_path_factory, buckets):
     if remote:
-        yield (connected := cluster.spark_session(remote))
+        yield (connected := executor.spark_session(remote))
         connected.stop()
         return
     keys = {"spark.executorEnv.FSSPEC_S3": json.dumps(buckets("s3"))}
@@ -59,5 +59,5 @@ def spread(session):
 @pytest.fixture(autouse=True)
 def _small_tasks(monkeypatch):
     """Tiny tables get several tasks and buckets, as large ones do."""
-    monkeypatch.setattr(cluster, "TASK_BYTES", 10_000)
-    monkeypatch.setattr("dagster_lake.table.spark.rows.BUCKET_BYTES", 8_000)  # It imports pyspark.
+    monkeypatch.setattr(executor, "TASK_BYTES", 10_000)
+    monkeypatch.setattr("dagster_lake.table.spark.write.BUCKET_BYTES", 8_000)  # It imports pyspark.

@@ -9,7 +9,7 @@ import polars as pl
 import pytest
 
 from dagster_lake import ClusterError, InputError, StorageError, create_table
-from dagster_lake.table import removal
+from dagster_lake.table.transaction import row_deletes
 from tests.checks import assert_others_agree, assert_rows, tuples
 from tests.cluster.conftest import ENGINE
 from tests.table.samples import EVERY_TYPE
@@ -70,7 +70,7 @@ def test_a_history_ends_as_it_does_on_polars(folder, format, spread):
 
 
 def test_snapshots_and_changes_are_those_of_polars(make_table, session, row_updates, monkeypatch):
-    monkeypatch.setattr("dagster_lake.table.spark.frames.BUCKET_ROWS", 150)
+    monkeypatch.setattr("dagster_lake.table.spark.read.BUCKET_ROWS", 150)
     table = make_table(rows(range(200), 2), primary_key="id", row_updates=row_updates)
     first, pinned = table.version, table.snapshot().to_spark(session)
     table.merge(rows(range(150, 250), 4), **EVENTS)
@@ -93,7 +93,7 @@ def test_every_type_goes_through_spark_unchanged(make_table, session, format):
 
 @pytest.mark.parametrize("order", [{}, {"zorder_by": ["id", "seq"]}], ids=["packing", "zorder"])
 def test_executors_compact(make_table, session, order, monkeypatch):
-    monkeypatch.setattr(removal, "SMALL_FILE_ROWS", 0)
+    monkeypatch.setattr(row_deletes, "SMALL_FILE_ROWS", 0)
     table = make_table(rows(range(100), 2), primary_key="id", partition_by="part")
     table.merge(rows(range(80, 200), 2).with_columns(v=pl.lit("y")))
     version, before = table.version, tuples(table.scan())

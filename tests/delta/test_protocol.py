@@ -20,7 +20,7 @@ from dagster_lake import (
     lake_asset,
     open_table,
 )
-from dagster_lake.formats.delta.statistics_writer import spell_parsed_statistics
+from dagster_lake.formats.delta.metadata.statistics_writer import spell_parsed_statistics
 from tests.checks import assert_others_agree, assert_rows, before_publish, tuples, untouched
 from tests.delta.logs import actions, commit_file, forge, forge_features, protocol
 

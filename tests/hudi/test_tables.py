@@ -20,7 +20,7 @@ from dagster_lake import (
     lake_asset,
     open_table,
 )
-from dagster_lake.formats.hudi.archive import archive_instants
+from dagster_lake.formats.hudi.metadata.archive import archive_instants
 from tests.checks import assert_others_agree, assert_rows, data_files, hudi_rows, tuples, untouched
 
 NOW = {"older_than": timedelta(0), "force": True}

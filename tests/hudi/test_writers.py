@@ -12,7 +12,7 @@ import polars as pl
 import pytest
 
 from dagster_lake import ConflictError, open_table
-from dagster_lake.formats.hudi import lock, publishing, transitions
+from dagster_lake.formats.hudi.write import lock, publish, transitions
 from tests.checks import assert_others_agree, data_files, tuples, untouched
 from tests.hudi.writers import die_before_completing
 
@@ -46,7 +46,7 @@ def test_the_next_commit_rolls_back_a_dead_writer_of_ours(make_table):
 
 
 def kill_under_the_lock(uri):
-    with patch.object(publishing, "complete_write", lambda *_: os.kill(os.getpid(), signal.SIGKILL)):
+    with patch.object(publish, "complete_write", lambda *_: os.kill(os.getpid(), signal.SIGKILL)):
         open_table(uri).append(row(1))
 
 
@@ -72,7 +72,7 @@ def test_a_lock_of_hudis_own_is_waited_for(make_table):
     assert (seen, tuples(table.scan())) == ([(0,)], [(0,), (1,)])
 
 
-@pytest.mark.parametrize(("module", "step"), [(publishing, "complete_write"), (transitions, "_complete")])
+@pytest.mark.parametrize(("module", "step"), [(publish, "complete_write"), (transitions, "_complete")])
 def test_a_writer_that_stalls_past_its_lease_still_commits_in_turn(make_table, module, step):
     table, real = make_table(pl.DataFrame({"id": [0], "n": [0]}), primary_key="id"), getattr(module, step)
     others = [lambda: open_table(table.uri).update({"n": pl.col("n") + 1}, "id = 0")]
@@ -89,16 +89,16 @@ def test_a_writer_that_stalls_past_its_lease_still_commits_in_turn(make_table, m
 
 
 def test_a_large_write_lets_others_pass_once(make_table):
-    table, real, locked = make_table(row(0)), publishing.Publication._write, []
+    table, real, locked = make_table(row(0)), publish.Publication._write, []
 
     def write(*arguments):
         locked.append(Path(table.uri, lock.LOCK).exists())
         if len(locked) == 1:
-            with patch.object(publishing.Publication, "_write", real):
+            with patch.object(publish.Publication, "_write", real):
                 open_table(table.uri).append(row(1))
         return real(*arguments)
 
-    with patch.object(publishing, "_QUICK_BYTES", 0), patch.object(publishing.Publication, "_write", write):
+    with patch.object(publish, "_QUICK_BYTES", 0), patch.object(publish.Publication, "_write", write):
         table.append(row(2))
     assert (locked, tuples(table.scan()), len(data_files(table))) == ([False, True], [(0,), (1,), (2,)], 3)
 

@@ -4,7 +4,7 @@ from unittest.mock import patch
 
 import pytest
 
-from dagster_lake.formats.hudi import publishing
+from dagster_lake.formats.hudi.write import publish
 
 
 def die_before_completing(table, write):
@@ -14,7 +14,7 @@ def die_before_completing(table, write):
         pending.may_complete = True
         raise KeyboardInterrupt
 
-    with patch.object(publishing, "complete_write", die), pytest.raises(KeyboardInterrupt):
+    with patch.object(publish, "complete_write", die), pytest.raises(KeyboardInterrupt):
         write()
     for heartbeat in Path(table.uri, ".hoodie/.heartbeat").iterdir():
         os.utime(heartbeat, (0, heartbeat.stat().st_mtime - 3600))

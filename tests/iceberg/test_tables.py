@@ -25,8 +25,8 @@ from dagster_lake import (
     lake_asset,
     open_table,
 )
-from dagster_lake.formats.iceberg.manifest_writer import ManifestWriter
-from dagster_lake.formats.iceberg.manifests import Entry
+from dagster_lake.formats.iceberg.metadata.manifests import Entry
+from dagster_lake.formats.iceberg.write.manifest_writer import ManifestWriter
 from tests.checks import (
     assert_others_agree,
     assert_rows,

@@ -9,7 +9,7 @@ import polars as pl
 import pytest
 
 from dagster_lake import Changes, ConflictError, Expect, InputError, build_ingest_asset, lake_asset
-from dagster_lake.landing.ingestion import Ingestion
+from dagster_lake.ingest.ingestion import Ingestion
 from tests.checks import assert_others_agree, files_of, untouched
 from tests.orchestration.harness import QUIET
 

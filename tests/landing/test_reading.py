@@ -10,10 +10,10 @@ import polars as pl
 import pytest
 
 from dagster_lake import InputError
-from dagster_lake.landing.batch import Batch
-from dagster_lake.landing.settings import ReadSettings
+from dagster_lake.ingest.batch import Batch
+from dagster_lake.ingest.settings import ReadSettings
 from dagster_lake.storage.store import Store
-from dagster_lake.table.rows import table_schema
+from dagster_lake.table.frames.source import table_schema
 
 CLEAN = """order_id,zip,name,amount,day,paid
 9007199254740993,01234,Zoë Müller,1234.5,2025-01-31,true

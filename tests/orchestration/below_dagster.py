@@ -13,12 +13,12 @@ from types import SimpleNamespace
 
 import dagster as dg
 
-from dagster_lake.orchestration.inputs import Upstream, load_input
-from dagster_lake.orchestration.loading import wanted_form
-from dagster_lake.orchestration.locations import asset_table
-from dagster_lake.orchestration.outputs import store_output
-from dagster_lake.orchestration.step import Step
-from dagster_lake.table.expectations import Gate
+from dagster_lake.orchestration.compat.step import Step
+from dagster_lake.orchestration.config.locations import asset_table
+from dagster_lake.orchestration.execution.inputs import Upstream, load_input
+from dagster_lake.orchestration.execution.outputs import store_output
+from dagster_lake.orchestration.execution.type_handlers import wanted_form
+from dagster_lake.table.write.expectations import Gate
 from tests.orchestration.harness import Pipeline
 
 

@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 from dagster_lake import Changes, ConstraintError, Expect, InputError, LakeIOManager, lake_asset, lake_view
-from dagster_lake.table.quarantine import Quarantine
+from dagster_lake.table.write.quarantine import Quarantine
 
 
 def rows(*values):

@@ -10,8 +10,8 @@ import polars as pl
 import pytest
 
 from dagster_lake import Changes, ConstraintError, GapError, InputError, Snapshot, lake_asset, lake_view
-from dagster_lake.orchestration import reporting
-from dagster_lake.orchestration.partitions import Partitioning
+from dagster_lake.orchestration.config.partitions import Partitioning
+from dagster_lake.orchestration.execution import reporting
 from tests.checks import assert_others_agree, data_files_read, tuples
 from tests.orchestration.harness import Pipeline
 

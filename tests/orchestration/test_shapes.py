@@ -10,7 +10,7 @@ import polars as pl
 import pytest
 
 from dagster_lake import Changes, InputError, LakeIOManager, LakeResource, UnsupportedError, lake_asset
-from dagster_lake.orchestration import progress
+from dagster_lake.orchestration.execution import progress
 from tests.orchestration.harness import QUIET
 
 

@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 from dagster_lake import InputError, LakeIOManager, LakeResource
-from dagster_lake.orchestration.peers import LAYOUTS
+from dagster_lake.orchestration.config.migration import LAYOUTS
 from tests.checks import assert_others_agree, tuples
 from tests.orchestration import peer_writer
 from tests.orchestration.harness import QUIET

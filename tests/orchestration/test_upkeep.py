@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.soak import soak
 from dagster_lake import Changes, InputError, build_maintenance_defs, lake_asset
-from dagster_lake.table.holds import place_hold
+from dagster_lake.table.metadata.holds import place_hold
 from tests.checks import files_of
 from tests.orchestration.harness import QUIET, shown
 

@@ -6,7 +6,7 @@ import os
 IS_STRESS = bool(os.environ.get("LAKE_STRESS"))
 
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["dagster", "dagster_lake.table.opening", "pytest"])
+PROCESSES.set_forkserver_preload(["dagster", "dagster_lake.table.api.open", "pytest"])
 
 
 def report(name, **counts):

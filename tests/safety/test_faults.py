@@ -20,14 +20,14 @@ from dagster_lake import (
     create_table,
     open_table,
 )
-from dagster_lake.formats.hudi import lock
+from dagster_lake.formats.hudi.write import lock
 from dagster_lake.storage import store
 from dagster_lake.storage.clients.local import LocalClient
-from dagster_lake.table import alter, commit_loop
-from dagster_lake.table.commit_loop import Terms, WriteIdentity, commit
-from dagster_lake.table.conditional_writes import Update
-from dagster_lake.table.inserts import Append
-from dagster_lake.table.rows import Rows
+from dagster_lake.table.frames.source import Rows
+from dagster_lake.table.transaction.commit import Terms, WriteIdentity, commit
+from dagster_lake.table.write import alter
+from dagster_lake.table.write.append import Append
+from dagster_lake.table.write.delete_update import Update
 from tests.checks import OTHER_READERS, bag
 from tests.safety.effort import IS_STRESS, report
 
@@ -137,7 +137,7 @@ def seen(uri, or_else=None):
 @pytest.mark.parametrize("name", [*OPERATIONS, "create"])
 def test_after_any_fault_the_table_is_old_or_new_and_a_retry_lands_once(tmp_path, format, name, monkeypatch):
     monkeypatch.setattr(lock, "LEASE_SECONDS", 0.05)
-    monkeypatch.setattr(commit_loop, "_PUBLISH_PAUSE_SECONDS", 0)
+    monkeypatch.setattr("dagster_lake.table.transaction.commit._PUBLISH_PAUSE_SECONDS", 0)
     uri, template, real = str(tmp_path / "table"), tmp_path / "template", store.connect
 
     def create(uri):

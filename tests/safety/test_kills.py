@@ -5,7 +5,7 @@ import dagster as dg
 import polars as pl
 import pytest
 
-from dagster_lake.formats.hudi import lock
+from dagster_lake.formats.hudi.write import lock
 from tests.checks import assert_others_agree, tuples
 from tests.orchestration.harness import QUIET
 from tests.safety import pipeline

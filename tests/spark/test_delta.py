@@ -18,7 +18,7 @@ from dagster_lake import (
     lake_view,
     open_table,
 )
-from dagster_lake.formats.delta.spark_sql import translate
+from dagster_lake.formats.delta.write.spark_sql import translate
 from tests.checks import assert_rows, tuples, untouched
 from tests.spark.frames import fetched
 from tests.table.samples import EVERY_TYPE, ODD_TEXTS

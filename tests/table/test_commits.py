@@ -16,11 +16,11 @@ from dagster_lake import (
     create_table,
     open_table,
 )
+from dagster_lake.storage.lease import Turn
 from dagster_lake.storage.store import Store
-from dagster_lake.storage.turns import Turn
-from dagster_lake.table.commit_loop import Terms, WriteIdentity, commit
-from dagster_lake.table.inserts import Append
-from dagster_lake.table.rows import Rows
+from dagster_lake.table.frames.source import Rows
+from dagster_lake.table.transaction.commit import Terms, WriteIdentity, commit
+from dagster_lake.table.write.append import Append
 from tests.checks import assert_others_agree, before_publish, data_files, files_of, tuples
 
 

@@ -16,7 +16,7 @@ import pytest
 from deltalake import DeltaTable
 
 from dagster_lake import lake_view, open_table
-from dagster_lake.table.holds import place_hold
+from dagster_lake.table.metadata.holds import place_hold
 from tests.checks import assert_others_agree, files_of
 
 NOW = {"older_than": timedelta(0), "force": True}

@@ -13,7 +13,9 @@ from pyroaring import BitMap
 from dagster_lake import InputError, StorageError, create_table
 from dagster_lake.storage import plain_reader
 from dagster_lake.storage.clients import local
-from dagster_lake.table import key_index, reading, removal, rows, scanning, sorting
+from dagster_lake.table.frames import external_sort
+from dagster_lake.table.scan import executor, key_index, reader
+from dagster_lake.table.transaction import row_deletes
 from tests.checks import assert_others_agree, data_files_read, files_of, tuples
 
 EVENTS = {"sequence_by": "seq", "delete_when": "v = 'D'"}
@@ -61,7 +63,7 @@ def test_a_key_index_is_only_a_hint(indexed, mishap, monkeypatch):
         for path in segments(indexed):
             path.write_bytes(path.read_bytes()[:-9])
     elif mishap == "stale":
-        monkeypatch.setattr("dagster_lake.table.commit_loop.update_key_index", lambda *_: None)
+        monkeypatch.setattr("dagster_lake.table.transaction.commit.update_key_index", lambda *_: None)
         indexed.merge(keyed(range(550, count := 700), "c"))
     elif mishap != "none":
         indexed.merge(keyed(range(0, 600, 2), "D"), **EVENTS)
@@ -82,7 +84,7 @@ def test_a_source_larger_than_memory_is_merged_as_a_small_one_is(make_table, row
         random.integers(0, 900, 2000), random.choice(list("bcD"), 2000), random.integers(0, 9, 2000)
     )
     expected = small.merge(source, **EVENTS)
-    monkeypatch.setattr(sorting, "MEMORY_BYTES", 4_000)
+    monkeypatch.setattr(external_sort, "MEMORY_BYTES", 4_000)
     with pytest.raises(InputError, match="key"):
         large.merge(source.to_arrow().to_reader(100))
     result = large.merge(source.to_arrow().to_reader(100), **EVENTS)
@@ -109,7 +111,7 @@ def test_a_sync_that_fails_while_a_file_is_written_fails_the_write(format, tmp_p
 
 
 def test_a_large_frame_is_written_in_parts(make_table, monkeypatch):
-    monkeypatch.setattr(rows, "_PART_BYTES", 2_000)
+    monkeypatch.setattr("dagster_lake.table.frames.source._PART_BYTES", 2_000)
     table = make_table(keyed(range(1000)))
     assert tuples(table.scan()) == tuples(keyed(range(1000)).lazy())
     assert table.history()[0].rows_inserted == 1000
@@ -119,7 +121,7 @@ def test_a_large_frame_is_written_in_parts(make_table, monkeypatch):
     "where", [pl.lit(True), pl.col("id") >= 250, pl.col("part") == 1, pl.col("new").is_null()], ids=str
 )
 def test_both_readers_give_the_same_rows(make_table, monkeypatch, where):
-    monkeypatch.setattr(removal, "SMALL_FILE_ROWS", 0)
+    monkeypatch.setattr(row_deletes, "SMALL_FILE_ROWS", 0)
     frame = pl.DataFrame({"id": range(600)}).with_columns(
         part=pl.col("id") % 3, v=pl.col("id").cast(pl.Int32)
     )
@@ -135,7 +137,7 @@ def test_both_readers_give_the_same_rows(make_table, monkeypatch, where):
 def uneven(make_table, monkeypatch):
     """A large file between small ones, so that both readers take part."""
     monkeypatch.setattr(key_index, "FEWEST_ROWS", 1)
-    monkeypatch.setattr(removal, "SMALL_FILE_ROWS", 0)
+    monkeypatch.setattr(row_deletes, "SMALL_FILE_ROWS", 0)
     monkeypatch.setattr(plain_reader, "FEWEST_ROWS", 500)
     table = make_table(keyed(range(10)), primary_key="id", key_index=True)
     table.append(keyed(range(10, 1010)))
@@ -153,27 +155,27 @@ def test_a_key_index_finds_keys_in_large_and_small_files_at_once(uneven):
 def test_both_readers_give_places_in_the_same_columns(uneven):
     state = uneven._access.head()
     slices, schema = list(state.slices()), state.definition.schema
-    label = {scanning.SLICE: pl.lit(0, pl.UInt32)}
-    firsts = [reading.Selection(piece, BitMap([0]), label) for piece in slices]
+    label = {executor.SLICE: pl.lit(0, pl.UInt32)}
+    firsts = [reader.Selection(piece, BitMap([0]), label) for piece in slices]
     frames = [
-        *scanning.live_rows(slices, schema, None, placed=True),
-        *scanning.selected_rows(firsts, schema, with_positions=True),
+        *executor.live_rows(slices, schema, None, placed=True),
+        *executor.selected_rows(firsts, schema, with_positions=True),
     ]
     assert pl.concat(frames).height == 1020 + len(slices)
 
 
 def test_small_files_of_wide_rows_are_not_all_read_at_once(make_table, monkeypatch):
-    monkeypatch.setattr(reading, "_ERRAND_BYTES", 50_000)
+    monkeypatch.setattr(reader, "_ERRAND_BYTES", 50_000)
     frame = pl.DataFrame({"id": range(40)}).with_columns(part="id", text=pl.lit("x" * 10_000))
     state = make_table(frame, partition_by="part")._access.head()
-    read = reading.read_selections(map(reading.Selection, state.slices()), state.definition.schema)
+    read = reader.read_selections(map(reader.Selection, state.slices()), state.definition.schema)
     heights = [frame.height for frame in read]
     assert sum(heights) == 40
     assert max(heights) <= 5
 
 
 def test_a_few_rows_are_fetched_from_distant_parts_of_a_file(make_table, monkeypatch):
-    monkeypatch.setattr(removal, "SMALL_FILE_ROWS", 0)
+    monkeypatch.setattr(row_deletes, "SMALL_FILE_ROWS", 0)
     monkeypatch.setattr(plain_reader, "FEWEST_ROWS", 0)
     monkeypatch.setattr(plain_reader, "_GAP_ROWS", 50)
     frame = pl.DataFrame({"id": range(1000)}).with_columns(v=pl.col("id").cast(pl.String))

@@ -9,7 +9,7 @@ import pytest
 
 from dagster_lake import InputError, SchemaError, open_table
 from dagster_lake.model.format import SortKey
-from dagster_lake.table import sorting
+from dagster_lake.table.frames import external_sort
 from tests.checks import assert_others_agree, assert_rows, before_publish, data_files_read, untouched
 from tests.table.samples import EDGES, EVERY_TYPE
 
@@ -67,7 +67,7 @@ def test_every_plain_type_can_be_clustered(make_table):
 
 
 def test_sorting_gives_files_that_do_not_overlap(make_table, monkeypatch):
-    monkeypatch.setattr(sorting, "MEMORY_BYTES", 50_000)
+    monkeypatch.setattr(external_sort, "MEMORY_BYTES", 50_000)
     rows = points(9_000)
     table = make_table(rows.clear())
     for part in rows.iter_slices(3_000):
@@ -82,11 +82,13 @@ def test_sorting_gives_files_that_do_not_overlap(make_table, monkeypatch):
 
 @pytest.mark.parametrize("descending", [False, True])
 def test_a_sort_through_the_disk_equals_one_in_memory(monkeypatch, descending):
-    monkeypatch.setattr(sorting, "MEMORY_BYTES", 20_000)
+    monkeypatch.setattr(external_sort, "MEMORY_BYTES", 20_000)
     rows = points(10_000).with_columns(
         text=pl.when(pl.col("x") % 9 > 0).then(pl.format("text {}", pl.col("x") % 50))
     )
-    frames = sorting.sorted_frames(rows.iter_slices(700), [SortKey(pl.col("text"), descending, descending)])
+    frames = external_sort.sorted_frames(
+        rows.iter_slices(700), [SortKey(pl.col("text"), descending, descending)]
+    )
     expected = rows.sort("text", descending=descending, nulls_last=descending, maintain_order=True)
     assert pl.concat(frames).equals(expected)
 

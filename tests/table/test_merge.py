@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 
 from dagster_lake import ConstraintError, InputError
-from dagster_lake.table.key_hashes import key_hashes
+from dagster_lake.table.frames.stable_hash import key_hashes
 from tests.checks import assert_others_agree, data_files_read, tuples, untouched
 
 EVENT = {"id": pl.Int64, "v": pl.String, "seq": pl.Int64}

@@ -9,8 +9,8 @@ import pytest
 
 from dagster_lake import InputError, StorageError, VersionNotFoundError, create_table, open_table
 from dagster_lake.storage.store import Store
-from dagster_lake.table import expiry
-from dagster_lake.table.holds import place_hold
+from dagster_lake.table.maintenance import expire
+from dagster_lake.table.metadata.holds import place_hold
 from tests.checks import (
     assert_others_agree,
     assert_rows,
@@ -146,28 +146,28 @@ def test_a_lapsed_hold_holds_nothing(make_table):
 
 def test_a_hold_placed_just_before_the_floor_is_honoured(make_table):
     table, versions = overwritten(make_table, 4)
-    real, racers = expiry.publish_floor, [lambda: hold(table, versions[1])]
+    real, racers = expire.publish_floor, [lambda: hold(table, versions[1])]
 
     def publish_floor(*arguments):
         while racers:
             racers.pop()()
         real(*arguments)
 
-    with patch.object(expiry, "publish_floor", publish_floor):
+    with patch.object(expire, "publish_floor", publish_floor):
         assert table.expire(**NOW).oldest_version == versions[1]
     assert_rows(table.scan(version=versions[1]), numbered(1))
 
 
 def test_a_hold_placed_just_after_the_floor_is_refused(make_table):
     table, versions = overwritten(make_table, 4)
-    real = expiry.publish_floor
+    real = expire.publish_floor
 
     def publish_floor(*arguments):
         real(*arguments)
         with pytest.raises(VersionNotFoundError, match="expired"):
             hold(table, versions[1])
 
-    with patch.object(expiry, "publish_floor", publish_floor):
+    with patch.object(expire, "publish_floor", publish_floor):
         assert table.expire(**NOW).oldest_version == versions[3]
 
 

@@ -11,15 +11,15 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from dagster_lake import InputError, create_table, explain_view, lake_view, union
-from dagster_lake.table import commit_loop
-from dagster_lake.table.access import Access
-from dagster_lake.table.commit_loop import Terms
-from dagster_lake.table.cursors import Source
-from dagster_lake.table.declaration import Declaration
-from dagster_lake.table.expectations import Gate
-from dagster_lake.table.holds import DEFAULT_HOLD_AGE
-from dagster_lake.table.snapshot import resolve_state
-from dagster_lake.table.table import Table
+from dagster_lake.table.api.table import Table
+from dagster_lake.table.incremental.cursors import Source
+from dagster_lake.table.metadata.handle import Access
+from dagster_lake.table.metadata.holds import DEFAULT_HOLD_AGE
+from dagster_lake.table.metadata.spec import Declaration
+from dagster_lake.table.scan.scan import resolve_state
+from dagster_lake.table.transaction import commit
+from dagster_lake.table.transaction.commit import Terms
+from dagster_lake.table.write.expectations import Gate
 from dagster_lake.views.refresh import ViewPolicy, ViewRefresh, view_input
 from tests.checks import assert_rows, data_files_read
 from tests.parts import FORMATS, IS_THOROUGH
@@ -134,7 +134,7 @@ def check_history(tmp_path, format, chance, query, steps):
             change(chance, tables[side], histories[side])
         if chance.random() < 0.2:  # A crash between the state and the commit.
             with (
-                patch.object(commit_loop, "_publish", side_effect=KeyboardInterrupt),
+                patch.object(commit, "_publish", side_effect=KeyboardInterrupt),
                 suppress(KeyboardInterrupt),
             ):
                 refresh(target, tables, query)

@@ -4,20 +4,20 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 
-from dagster_lake.formats.delta import cleanup
-from dagster_lake.formats.delta.adoption import adopted
-from dagster_lake.formats.delta.changed_files import changed_files
-from dagster_lake.formats.delta.checkpoints import FILE_RETENTION, write_checkpoint
-from dagster_lake.formats.delta.layout import CHECKPOINT_INTERVAL, DeltaLayout, delta_layout
-from dagster_lake.formats.delta.listing import LOG
-from dagster_lake.formats.delta.log import Log
-from dagster_lake.formats.delta.publishing import publish
-from dagster_lake.formats.delta.state import delta_state
+from dagster_lake.formats.delta.maintenance import expire
+from dagster_lake.formats.delta.metadata.listing import LOG
+from dagster_lake.formats.delta.snapshot.changed_files import changed_files
+from dagster_lake.formats.delta.snapshot.checkpoints import FILE_RETENTION, write_checkpoint
+from dagster_lake.formats.delta.snapshot.log import Log
+from dagster_lake.formats.delta.snapshot.state import delta_state
+from dagster_lake.formats.delta.write.add_files import adopted
+from dagster_lake.formats.delta.write.context import CHECKPOINT_INTERVAL, DeltaLayout, delta_layout
+from dagster_lake.formats.delta.write.publish import publish
 from dagster_lake.formats.located import LocatedFormat
 from dagster_lake.model.commit import Commit, CommitFiles, Edit, Note
-from dagster_lake.model.definition import Definition
 from dagster_lake.model.errors import MissingFileError, VersionNotFoundError
 from dagster_lake.model.format import Layout, Retention, TableState
+from dagster_lake.model.table_metadata import Definition
 from dagster_lake.model.workers import Workers
 from dagster_lake.storage.store import Store
 
@@ -101,17 +101,17 @@ class DeltaFormat(LocatedFormat):
         oldest, head = delta_state(floor), self._log.latest()
         assert head is not None
         # The files go first, since the log is how a second try finds them.
-        deleted = self.store.purge(cleanup.expired_files(self._log, oldest, head), dry_run=dry_run)
+        deleted = self.store.purge(expire.expired_files(self._log, oldest, head), dry_run=dry_run)
         if not dry_run:
-            cleanup.drop_history(self._log, oldest, head, force=force)
+            expire.drop_history(self._log, oldest, head, force=force)
         return deleted
 
     def outlasting(self, floor: TableState, *, force: bool) -> list[str]:
         listing, head = self._log.listing(), delta_state(self.latest() or floor)
-        start = cleanup.log_start(listing, delta_state(floor), head, force=force)
+        start = expire.log_start(listing, delta_state(floor), head, force=force)
         if (start := max(start, min(listing.commits, default=start))) >= floor.version:
             return []
-        return [f"The log of versions {start} to {floor.version - 1}, which {cleanup.LOG_RETENTION} keeps."]
+        return [f"The log of versions {start} to {floor.version - 1}, which {expire.LOG_RETENTION} keeps."]
 
     def orphans(self, paths: Sequence[str], before: datetime, *, dry_run: bool) -> Sequence[str]:
-        return cleanup.unnamed_files(self._log, paths)
+        return expire.unnamed_files(self._log, paths)

@@ -5,23 +5,25 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from itertools import dropwhile, takewhile
 
-from dagster_lake.formats.hudi import checkpoints, cleaning, rollback
-from dagster_lake.formats.hudi.bounds import Footers
-from dagster_lake.formats.hudi.config import CONFIG, META, read_config, replace_file
-from dagster_lake.formats.hudi.evolution import fitted_config
-from dagster_lake.formats.hudi.groups import FileName, parse_name
-from dagster_lake.formats.hudi.history import History, available
-from dagster_lake.formats.hudi.layout import HudiLayout, hudi_layout, whole_number
-from dagster_lake.formats.hudi.lock import TableLock
-from dagster_lake.formats.hudi.operations import commit_of, unfinished_of
-from dagster_lake.formats.hudi.publishing import Publication
-from dagster_lake.formats.hudi.replay import Replay
-from dagster_lake.formats.hudi.state import HudiState, hudi_state
+from dagster_lake.formats.hudi.maintenance import expire
+from dagster_lake.formats.hudi.metadata.config import CONFIG, META, read_config, replace_file
+from dagster_lake.formats.hudi.metadata.file_groups import FileName, parse_name
+from dagster_lake.formats.hudi.metadata.operations import commit_of, unfinished_of
+from dagster_lake.formats.hudi.snapshot import checkpoints
+from dagster_lake.formats.hudi.snapshot.bounds import Footers
+from dagster_lake.formats.hudi.snapshot.history import History, available
+from dagster_lake.formats.hudi.snapshot.replay import Replay
+from dagster_lake.formats.hudi.snapshot.state import HudiState, hudi_state
+from dagster_lake.formats.hudi.write import rollback
+from dagster_lake.formats.hudi.write.context import HudiLayout, hudi_layout, whole_number
+from dagster_lake.formats.hudi.write.evolution import fitted_config
+from dagster_lake.formats.hudi.write.lock import TableLock
+from dagster_lake.formats.hudi.write.publish import Publication
 from dagster_lake.formats.located import LocatedFormat
 from dagster_lake.model.commit import Commit, CommitFiles, Edit, Note, Unfinished
-from dagster_lake.model.definition import Definition
 from dagster_lake.model.errors import GapError, MissingFileError, VersionNotFoundError
 from dagster_lake.model.format import NO_VERSION, Layout, Retention, TableState
+from dagster_lake.model.table_metadata import Definition
 from dagster_lake.model.workers import Workers
 from dagster_lake.storage.store import Store
 
@@ -136,11 +138,11 @@ class HudiFormat(LocatedFormat):
 
     def expire(self, floor: TableState, *, force: bool, dry_run: bool) -> Sequence[str]:
         oldest = hudi_state(floor)
-        files = cleaning.superseded_files(self._history, oldest)
+        files = expire.superseded_files(self._history, oldest)
         if not dry_run:
             if files:
-                cleaning.clean(self._history, oldest, files)
-            cleaning.archive(self._history, oldest, hudi_state(self.latest() or floor).options)
+                expire.clean(self._history, oldest, files)
+            expire.archive(self._history, oldest, hudi_state(self.latest() or floor).options)
         return [file.path for file in files]
 
     def outlasting(self, floor: TableState, *, force: bool) -> list[str]:

@@ -7,20 +7,23 @@ from datetime import datetime, timedelta
 from itertools import count, pairwise
 from typing import Any, Self
 
-from dagster_lake.formats.iceberg.adoption import adopted
-from dagster_lake.formats.iceberg.cleanup import unreachable_files, unreached_files, without_expired
-from dagster_lake.formats.iceberg.evolution import blank_metadata, evolve_metadata
-from dagster_lake.formats.iceberg.layout import IcebergLayout, iceberg_layout
-from dagster_lake.formats.iceberg.manifests import Files, Manifests
-from dagster_lake.formats.iceberg.metadata import Metadata
-from dagster_lake.formats.iceberg.pointers import METADATA_FILE, FolderPointer, Pointer
-from dagster_lake.formats.iceberg.publishing import with_snapshot
-from dagster_lake.formats.iceberg.schemas import Json
-from dagster_lake.formats.iceberg.snapshots import commit_of, is_first, moment
-from dagster_lake.formats.iceberg.state import IcebergState, iceberg_state
+from dagster_lake.formats.iceberg.maintenance.expire import (
+    unreachable_files,
+    unreached_files,
+    without_expired,
+)
+from dagster_lake.formats.iceberg.metadata.manifests import Files, Manifests
+from dagster_lake.formats.iceberg.metadata.pointers import METADATA_FILE, FolderPointer, Pointer
+from dagster_lake.formats.iceberg.metadata.schemas import Json
+from dagster_lake.formats.iceberg.metadata.snapshots import commit_of, is_first, moment
+from dagster_lake.formats.iceberg.metadata.table import Metadata
+from dagster_lake.formats.iceberg.snapshot.state import IcebergState, iceberg_state
+from dagster_lake.formats.iceberg.write.add_files import adopted
+from dagster_lake.formats.iceberg.write.context import IcebergLayout, iceberg_layout
+from dagster_lake.formats.iceberg.write.evolution import blank_metadata, evolve_metadata
+from dagster_lake.formats.iceberg.write.publish import with_snapshot
 from dagster_lake.formats.located import LocatedFormat
 from dagster_lake.model.commit import Commit, CommitFiles, Edit, Note, Operation
-from dagster_lake.model.definition import MIRROR_OF, Definition
 from dagster_lake.model.errors import (
     ConflictError,
     GapError,
@@ -32,9 +35,10 @@ from dagster_lake.model.errors import (
     VersionNotFoundError,
 )
 from dagster_lake.model.format import NO_VERSION, Layout, Retention, TableState
+from dagster_lake.model.table_metadata import MIRROR_OF, Definition
 from dagster_lake.model.workers import Workers
+from dagster_lake.storage.lease import PATIENCE_SECONDS, Turn
 from dagster_lake.storage.store import Store
-from dagster_lake.storage.turns import PATIENCE_SECONDS, Turn
 
 
 class IcebergFormat(LocatedFormat):
@@ -63,7 +67,9 @@ class IcebergFormat(LocatedFormat):
         location: str | None,
         storage_options: Mapping[str, Any],
     ) -> Self:
-        from dagster_lake.formats.iceberg.catalog import CatalogPointer  # PyIceberg is slow to import.
+        from dagster_lake.formats.iceberg.metadata.catalog import (
+            CatalogPointer,  # PyIceberg is slow to import.
+        )
 
         pointer = CatalogPointer(catalog, name, location, storage_options)
         table = cls(pointer)

@@ -7,9 +7,9 @@ from dagster_lake.formats.located import LocatedFormat
 from dagster_lake.formats.parquet.listing import data_files
 from dagster_lake.formats.parquet.state import FolderState
 from dagster_lake.model.commit import Commit, CommitFiles, Edit, Note
-from dagster_lake.model.definition import Definition
 from dagster_lake.model.errors import GapError, UnsupportedError, VersionNotFoundError
 from dagster_lake.model.format import Layout, Retention, TableState
+from dagster_lake.model.table_metadata import Definition
 from dagster_lake.model.workers import Workers
 from dagster_lake.storage.store import Store
 

@@ -10,12 +10,12 @@ import pyarrow as pa
 from pyroaring import BitMap
 
 from dagster_lake.formats.parquet.listing import partition_values
-from dagster_lake.model.definition import Definition
 from dagster_lake.model.errors import SchemaError
+from dagster_lake.model.file_slice import Block, PlainFile, Slice
 from dagster_lake.model.format import NO_VERSION, TableState
 from dagster_lake.model.schema import FieldPath, fields_along
-from dagster_lake.model.slice import Block, PlainFile, Slice
 from dagster_lake.model.statistics import Bounds, constant_bounds, statistic
+from dagster_lake.model.table_metadata import Definition
 from dagster_lake.model.types import children, shape, storable, type_name, widens, with_children
 from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.parquet_footer import Footer, extent_columns, read_footer

@@ -1,0 +1,1 @@
+"""The structures that Delta's specification defines."""

@@ -1,0 +1,98 @@
+"""Delta's JSON schema, to and from annotated Arrow."""
+
+import json
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import types
+
+from dagster_lake.model.schema import FIELD_ID, MATCH_BY_ID, NATIVE, STORED_NAME, annotation, stored_name
+from dagster_lake.model.types import is_list, no_such_type, parse_primitive
+from dagster_lake.storage.limits import check_depth
+
+_ID = "delta.columnMapping.id"
+_PHYSICAL_NAME = "delta.columnMapping.physicalName"
+
+_PRIMITIVES = {
+    "string": pa.string(),
+    "long": pa.int64(),
+    "integer": pa.int32(),
+    "short": pa.int16(),
+    "byte": pa.int8(),
+    "float": pa.float32(),
+    "double": pa.float64(),
+    "boolean": pa.bool_(),
+    "binary": pa.binary(),
+    "date": pa.date32(),
+    "timestamp": pa.timestamp("us", "UTC"),
+    "timestamp_ntz": pa.timestamp("us"),
+    "void": pa.null(),
+}
+_NAMES = {kind: name for name, kind in _PRIMITIVES.items()}
+
+
+def parse_schema(text: str, mapping: str) -> pa.Schema:
+    check_depth(parsed := json.loads(text))
+    return pa.schema([_parse_field(field, mapping) for field in parsed["fields"]])
+
+
+def serialize_schema(schema: pa.Schema) -> str:
+    return json.dumps(serialize_type(pa.struct(schema), ""), separators=(",", ":"))
+
+
+def native(field: pa.Field) -> dict[str, Any]:
+    """The field's Delta metadata, without its column mapping."""
+    return json.loads(annotation(field, NATIVE) or "{}")
+
+
+def parse_type(kind: str | dict[str, Any], mapping: str = "none") -> pa.DataType:
+    if isinstance(kind, str):
+        return parse_primitive(kind, _PRIMITIVES)
+    if kind["type"] == "udt":
+        return parse_type(kind["sqlType"], mapping)
+    if kind["type"] == "array":
+        return pa.list_(pa.field("element", parse_type(kind["elementType"], mapping), kind["containsNull"]))
+    if kind["type"] == "map":
+        value = pa.field("value", parse_type(kind["valueType"], mapping), kind["valueContainsNull"])
+        return pa.map_(parse_type(kind["keyType"], mapping), value)
+    return pa.struct([_parse_field(field, mapping) for field in kind["fields"]])
+
+
+def _parse_field(field: dict[str, Any], mapping: str) -> pa.Field:
+    metadata = dict(field.get("metadata") or {})
+    annotations = {STORED_NAME: field["name"]}
+    if mapping != "none":
+        annotations = {STORED_NAME: metadata.pop(_PHYSICAL_NAME), FIELD_ID: str(metadata.pop(_ID))}
+    if mapping == "id":
+        annotations[MATCH_BY_ID] = "true"
+    if metadata:
+        annotations[NATIVE] = json.dumps(metadata)
+    return pa.field(field["name"], parse_type(field["type"], mapping), field["nullable"], annotations)
+
+
+def serialize_type(kind: pa.DataType, column: str) -> str | dict[str, Any]:
+    if types.is_struct(kind):
+        return {"type": "struct", "fields": [_serialize_field(field, column) for field in kind]}
+    if is_list(kind):
+        element = serialize_type(kind.value_type, column)
+        return {"type": "array", "elementType": element, "containsNull": kind.value_field.nullable}
+    if types.is_map(kind):
+        return {
+            "type": "map",
+            "keyType": serialize_type(kind.key_type, column),
+            "valueType": serialize_type(kind.item_type, column),
+            "valueContainsNull": kind.item_field.nullable,
+        }
+    if types.is_decimal128(kind) and kind.scale >= 0:
+        return f"decimal({kind.precision},{kind.scale})"
+    if kind not in _NAMES:
+        raise no_such_type(column, kind, "Delta")
+    return _NAMES[kind]
+
+
+def _serialize_field(field: pa.Field, parent: str) -> dict[str, Any]:
+    metadata = native(field)
+    if field_id := annotation(field, FIELD_ID):
+        metadata |= {_ID: int(field_id), _PHYSICAL_NAME: stored_name(field)}
+    kind = serialize_type(field.type, f"{parent}.{field.name}" if parent else field.name)
+    return {"name": field.name, "type": kind, "nullable": field.nullable, "metadata": metadata}

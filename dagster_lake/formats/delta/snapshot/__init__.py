@@ -1,0 +1,1 @@
+"""A table at one version: its file slices and their statistics."""

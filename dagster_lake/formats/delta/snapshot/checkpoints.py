@@ -1,0 +1,166 @@
+"""Read checkpoints of every kind, and write classic ones."""
+
+import io
+import json
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial
+from urllib.parse import unquote
+
+import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from dagster_lake.formats.delta.metadata.actions import (
+    ACTION_TYPES,
+    Action,
+    Actions,
+    damaged_log,
+    file_frame,
+    parse_actions,
+)
+from dagster_lake.formats.delta.metadata.listing import LOG
+from dagster_lake.formats.delta.metadata.partitions import parse_partitions
+from dagster_lake.formats.delta.metadata.protocol import Protocol
+from dagster_lake.formats.delta.metadata.statistics_reader import parse_statistics
+from dagster_lake.formats.delta.metadata.statistics_writer import spell_parsed_statistics
+from dagster_lake.formats.delta.metadata.table import Metadata
+from dagster_lake.formats.delta.snapshot.replay import Replay
+from dagster_lake.formats.delta.snapshot.state import DeltaState
+from dagster_lake.model.errors import SchemaError
+from dagster_lake.model.reshape import by_name, reshape_column
+from dagster_lake.model.schema import stored_name
+from dagster_lake.model.types import storable
+from dagster_lake.storage.parallel import ordered_map
+from dagster_lake.storage.parquet_reader import open_parquet
+from dagster_lake.storage.store import Store
+
+SIDECARS = f"{LOG}/_sidecars"
+FILE_RETENTION = "delta.deletedFileRetentionDuration"
+
+_FILE_KINDS = ("add", "remove")
+
+
+def read_checkpoint(store: Store, names: Sequence[str]) -> Replay:
+    parts = list(ordered_map(lambda name: _Part(store, f"{LOG}/{name}"), names))
+    sidecars = [name for part in parts for name in part.sidecars]
+    parts += ordered_map(lambda name: _Part(store, f"{SIDECARS}/{name}"), sidecars)
+    replay = Replay().after(part.actions for part in parts)
+    if replay.metadata is None or replay.protocol is None:
+        raise damaged_log(f"{LOG}/{names[0]}", "it has no metadata or protocol")
+    metadata = Metadata(replay.metadata, Protocol(replay.protocol))
+    return replace(
+        replay,
+        adds=pl.concat([replay.adds, *(part.adds(metadata) for part in parts)]),
+        earlier_removes=partial(_read_together, [replay.removes.clone, *(part.removes() for part in parts)]),
+        waiting=(),
+    )
+
+
+def _read_together(readers: Sequence[Callable[[], pl.DataFrame]]) -> pl.DataFrame:
+    return pl.concat(read() for read in readers)
+
+
+def sidecars_of(store: Store, name: str) -> list[str]:
+    return _Part(store, f"{LOG}/{name}").sidecars
+
+
+def write_checkpoint(state: DeltaState, *, is_newest: bool) -> None:
+    """One file under the classic name, which tables with and without `v2Checkpoint` allow."""
+    replay, metadata = state.replay, state.metadata
+    kept_for = metadata.duration(FILE_RETENTION)
+    oldest = (time.time() - (timedelta(days=7) if kept_for is None else kept_for).total_seconds()) * 1000
+    small = {
+        "protocol": [replay.protocol],
+        "metaData": [replay.metadata],
+        "txn": list(replay.transactions.values()),
+        "domainMetadata": list(replay.domains.values()),
+    }
+    if "v2Checkpoint" in metadata.protocol.features:
+        small |= {"checkpointMetadata": [{"version": state.version}], "sidecar": []}
+    tombstones = replay.removes.filter(pl.col("deletionTimestamp") >= oldest)
+    tables = [pa.table({kind: pa.array(actions, ACTION_TYPES[kind])}) for kind, actions in small.items()]
+    tables += [_column("add", _checkpoint_adds(state)), _column("remove", tombstones)]
+    table = pa.concat_tables(tables, promote_options="default")
+
+    content = io.BytesIO()
+    pq.write_table(table, content, compression="snappy", data_page_version="1.0", store_schema=False)
+    state.store.put_if_absent(f"{LOG}/{state.version:020}.checkpoint.parquet", content.getvalue())
+    if is_newest:
+        pointer = {"version": state.version, "size": table.num_rows, "numOfAddFiles": replay.adds.height}
+        state.store.put(f"{LOG}/_last_checkpoint", json.dumps(pointer).encode())
+
+
+def _checkpoint_adds(state: DeltaState) -> pl.DataFrame:
+    adds, definition = state.files, state.definition
+    as_json = state.metadata.flag("delta.checkpoint.writeStatsAsJson", True)
+    # One form or the other is needed: a file with a deletion vector must have its row count.
+    if state.metadata.flag("delta.checkpoint.writeStatsAsStruct", not as_json):
+        measured = pa.schema([f for f in definition.schema if f.name not in definition.partition_by])
+        adds = adds.with_columns(stats_parsed=parse_statistics(adds["stats"], measured))
+        if definition.partition_by:
+            stored = {name: stored_name(definition.schema.field(name)) for name in definition.partition_by}
+            values = parse_partitions(adds, definition).rename(stored)
+            adds = adds.with_columns(partitionValues_parsed=values.to_struct())
+    return adds if as_json else adds.drop("stats")
+
+
+def _column(kind: str, files: pl.DataFrame) -> pa.Table:
+    rows = files.drop("file", "mask_id").with_columns(dataChange=False).to_arrow()
+    return pa.table({kind: rows.to_struct_array().cast(storable(pa.struct(rows.schema)))})
+
+
+class _Part:
+    """One file of a checkpoint."""
+
+    def __init__(self, store: Store, path: str) -> None:
+        self._path = path
+        self._table = pa.table({})
+        self.actions: Actions
+        if path.endswith(".json"):
+            self.actions = parse_actions(store.read(path), path)
+        else:
+            with open_parquet(store, path) as file:
+                self._table = file.read(use_threads=False)
+            self.actions = {
+                kind: actions
+                for kind in ACTION_TYPES
+                if kind not in _FILE_KINDS and (actions := self._few(kind))
+            }
+        self.sidecars = [unquote(each["path"]).rpartition("/")[2] for each in self.actions.get("sidecar", ())]
+
+    def removes(self) -> Callable[[], pl.DataFrame]:
+        """For later, without keeping the rest of the file in memory."""
+        return partial(_files, self._path, "remove", self._present("remove"))
+
+    def adds(self, metadata: Metadata) -> pl.DataFrame:
+        adds = _files(self._path, "add", held := self._present("add"))
+        if adds["stats"].has_nulls() and "stats_parsed" in held.type.names:
+            parsed = pl.Series(pc.struct_field(held, "stats_parsed"))
+            spelled = spell_parsed_statistics(parsed, metadata.definition.schema)
+            return adds.with_columns(pl.col("stats").fill_null(spelled))
+        return adds
+
+    def _few(self, kind: str) -> list[Action]:
+        try:
+            actions = pa.array(self._present(kind).to_pylist(), ACTION_TYPES[kind])
+        except (pa.ArrowException, OverflowError, TypeError, ValueError) as error:
+            raise damaged_log(self._path, error) from error
+        return actions.to_pylist(maps_as_pydicts="lossy")
+
+    def _present(self, kind: str) -> pa.ChunkedArray:
+        if kind not in self._table.column_names:
+            return pa.chunked_array([], pa.null())
+        return self._table[kind].drop_null()
+
+
+def _files(path: str, kind: str, present: pa.ChunkedArray) -> pl.DataFrame:
+    if not len(present):
+        return file_frame(kind, [])
+    try:
+        return file_frame(kind, reshape_column(present, pa.field(kind, ACTION_TYPES[kind]), by_name))
+    except SchemaError as error:
+        raise damaged_log(path, error.message) from error

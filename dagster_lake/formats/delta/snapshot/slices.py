@@ -1,0 +1,88 @@
+"""A Delta slice: a data file and its deletion vector."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import polars as pl
+import pyarrow as pa
+from pyroaring import BitMap
+
+from dagster_lake.formats.delta.metadata.actions import Action
+from dagster_lake.formats.delta.metadata.deletion_vectors import read_vector, vector_path
+from dagster_lake.formats.delta.metadata.partitions import parse_partitions
+from dagster_lake.formats.delta.metadata.statistics_reader import ROW_COUNT
+from dagster_lake.model.file_slice import Block, PlainFile, Slice
+from dagster_lake.model.schema import identity
+from dagster_lake.model.table_metadata import Definition
+from dagster_lake.storage.parquet_reader import parquet_blocks, plain_parquet
+from dagster_lake.storage.row_lineage import with_lineage_defaults
+from dagster_lake.storage.store import Store
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaSlice(Slice):
+    store: Store
+    action: Action
+    constants: Mapping[str, pa.Scalar]
+
+    @property
+    def lanes(self) -> int:
+        return self.store.lanes
+
+    @property
+    def dead_rows(self) -> int:
+        return (self.action["deletionVector"] or {}).get("cardinality", 0)
+
+    def blocks(self, schema: pa.Schema) -> list[Block]:
+        blocks = parquet_blocks(self.store, self.path, schema, self.constants, size=self.size)
+        return with_lineage_defaults(
+            blocks, schema, self.action["baseRowId"], self.action["defaultRowCommitVersion"]
+        )
+
+    def plain_file(self, schema: pa.Schema) -> PlainFile | None:
+        return plain_parquet(self.store, self.path, schema, self.constants)
+
+    def file_constants(self) -> Mapping[str, pa.Scalar]:
+        return self.constants
+
+    def companions(self) -> list[tuple[str, str]]:
+        vector = self.action["deletionVector"]
+        return [("deletion vector", vector_path(vector) or "(in the log)")] if vector else []
+
+    def dead_positions(self) -> BitMap:
+        return self._dead
+
+    @cached_property
+    def _dead(self) -> BitMap:
+        vector = self.action.get("deletionVector")
+        return read_vector(self.store, vector, self.path) if vector else BitMap()
+
+
+def make_slices(store: Store, files: pl.DataFrame, definition: Definition) -> list[Slice]:
+    """Slices for a frame of file actions, which were written under `definition`."""
+    if files.is_empty():
+        return []
+    values = parse_partitions(files, definition).to_arrow()
+    constants = {identity(definition.schema.field(name)): values[name] for name in definition.partition_by}
+    slices: list[Slice] = []
+    for index, action in enumerate(files.with_columns(rows=ROW_COUNT).to_dicts()):
+        own = {name: column[index] for name, column in constants.items()}
+        slices.append(
+            DeltaSlice(
+                path=action["file"],
+                size=action["size"] or 0,
+                rows=action["rows"],
+                partition=tuple(map(str, own.values())),
+                mask_id=action["mask_id"],
+                store=store,
+                action=action,
+                constants=own,
+            )
+        )
+    return slices
+
+
+def action_of(piece: Slice) -> Action:
+    assert isinstance(piece, DeltaSlice)
+    return piece.action

@@ -1,0 +1,1 @@
+"""The structures that Hudi's specification defines."""

@@ -1,0 +1,104 @@
+"""A table's definition, from its schema, our settings and `hoodie.properties`."""
+
+import json
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+import pyarrow as pa
+
+from dagster_lake.formats.hudi.metadata.config import (
+    CHECKSUM,
+    CREATE_SCHEMA,
+    DROPS_PARTITION_COLUMNS,
+    KEY_FIELDS,
+    KEY_GENERATOR,
+    KEY_GENERATOR_CLASS,
+    META,
+    PARTITION_FIELDS,
+    TABLE_ID,
+    TYPE,
+    Config,
+    damaged,
+)
+from dagster_lake.formats.hudi.metadata.facts import Settings
+from dagster_lake.formats.hudi.metadata.schemas import parse_schema, text_field
+from dagster_lake.model.errors import TableNotFoundError, unsupported
+from dagster_lake.model.table_metadata import Definition
+from dagster_lake.storage.store import Store
+
+DERIVED = {
+    CHECKSUM,
+    CREATE_SCHEMA,
+    KEY_FIELDS,
+    KEY_GENERATOR,
+    KEY_GENERATOR_CLASS,
+    PARTITION_FIELDS,
+    TABLE_ID,
+    TYPE,
+}
+"""The entries of `hoodie.properties` that follow from a table's definition."""
+
+_parsed = lru_cache(64)(parse_schema)
+
+
+def definition_of(config: Config, avro: str | None, settings: Settings | None) -> Definition:
+    if not (avro := avro or config.text(CREATE_SCHEMA)):
+        raise TableNotFoundError("it has neither a commit nor a schema yet. Let its writer finish a commit.")
+    schema = _parsed(avro)
+    if config.flag(DROPS_PARTITION_COLUMNS):
+        first = _parsed(config.text(CREATE_SCHEMA, avro))
+        for name in config.names(PARTITION_FIELDS):
+            if name not in schema.names:
+                schema = schema.append(
+                    first.field(name) if name in first.names else pa.field(name, pa.string())
+                )
+    if config.key_generator == "timestamp":
+        # Spark takes such a column for text, and its first update stores it so.
+        is_epoch = {
+            name
+            for name in config.names(PARTITION_FIELDS)
+            if name in schema.names and schema.field(name).type == pa.int64()
+        }
+        schema = pa.schema([text_field(f.name, f.nullable) if f.name in is_epoch else f for f in schema])
+    return Definition(schema, **vars(settings or _settings(config, schema)))
+
+
+def settings_of(definition: Definition) -> Settings:
+    return Settings(**{name: getattr(definition, name) for name in Settings.__annotations__})
+
+
+def check_names_are_stable(store: Store) -> None:
+    """With schema-on-read, Hudi matches columns by id. We match by name, which is the same until a rename."""
+    folder = f"{META}/.schema"
+    names = sorted(name for name in store.names(folder) if name.endswith(".schemacommit"))
+    path = f"{folder}/{names[-1] if names else '*.schemacommit'}"
+    try:
+        pairs = {pair for each in json.loads(store.read(path))["schemas"] for pair in _ids(each, "")}
+    except (ValueError, KeyError, TypeError) as error:
+        raise damaged(path, repr(error)) from error
+    if not len(pairs) == len(dict(pairs)) == len({name for _, name in pairs}):
+        raise unsupported("columns that were renamed, or dropped and added again", "read")
+
+
+def _settings(config: Config, schema: pa.Schema) -> Settings:
+    key, is_ours = config.names(KEY_FIELDS), TABLE_ID in config.values
+    return Settings(
+        primary_key=key if set(key) <= set(schema.names) else (),
+        key_is_derived=False,
+        partition_by=config.names(PARTITION_FIELDS),
+        sort_by=(),
+        merge_on_read=config.is_merge_on_read,
+        properties={
+            name: value for name, value in config.values.items() if name not in DERIVED and not is_ours
+        },
+    )
+
+
+def _ids(kind: Any, parent: str) -> Iterator[tuple[int, str]]:
+    if isinstance(kind, dict):
+        for each in kind.get("fields", ()):
+            yield each["id"], f"{parent}.{each['name']}"
+            yield from _ids(each["type"], f"{parent}.{each['name']}")
+        for inner in ("element", "value"):
+            yield from _ids(kind.get(inner), parent)

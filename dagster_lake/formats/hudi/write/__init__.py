@@ -1,0 +1,1 @@
+"""Check a write, and publish its commit."""

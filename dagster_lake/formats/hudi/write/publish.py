@@ -1,0 +1,194 @@
+"""Turn an edit into an instant on the timeline."""
+
+import secrets
+from collections.abc import Iterable, Sequence
+from operator import methodcaller
+
+from dagster_lake.formats.hudi.metadata.config import CONFIG, TABLE_ID, TYPE, read_config, replace_file
+from dagster_lake.formats.hudi.metadata.facts import FACTS, CommitFacts, LogFacts
+from dagster_lake.formats.hudi.metadata.file_groups import group_key
+from dagster_lake.formats.hudi.metadata.instants import CLUSTERING, COMPACTION, REPLACE_COMMIT, Instant
+from dagster_lake.formats.hudi.metadata.table import settings_of
+from dagster_lake.formats.hudi.metadata.timeline import Timeline
+from dagster_lake.formats.hudi.snapshot.history import History
+from dagster_lake.formats.hudi.snapshot.slices import hudi_slice
+from dagster_lake.formats.hudi.snapshot.state import HudiState
+from dagster_lake.formats.hudi.write.actions import Action, action_of, planned_groups
+from dagster_lake.formats.hudi.write.context import HudiLayout
+from dagster_lake.formats.hudi.write.file_writer import FileWriter, Written
+from dagster_lake.formats.hudi.write.lock import TableLock
+from dagster_lake.formats.hudi.write.placement import Change, Job, Placement, placing_jobs
+from dagster_lake.formats.hudi.write.rollback import our_heartbeats, roll_back_under_lock
+from dagster_lake.formats.hudi.write.transitions import Pending, announced, complete_write, settled_timeline
+from dagster_lake.model.commit import Edit, Note, Operation
+from dagster_lake.model.errors import ConflictError, MissingFileError
+from dagster_lake.model.format import NO_VERSION
+from dagster_lake.model.workers import Workers
+
+_FEW_RECORDS = 16
+_QUICK_BYTES = 16 * 2**20
+"""A commit that writes more lets go of the lock meanwhile."""
+
+
+class Publication:
+    def __init__(
+        self,
+        history: History,
+        base: HudiState | None,
+        layout: HudiLayout,
+        edit: Edit,
+        note: Note,
+        workers: Workers,
+    ) -> None:
+        self._history = history
+        self._store = history.store
+        self._base = base
+        self._layout = layout
+        self._edit = edit
+        self._note = note
+        self._workers = workers
+        self.has_written = False
+
+    def run(self, *, keeps_lock: bool) -> int | None:
+        """With `keeps_lock`, a writer that lost all its work once cannot lose it again."""
+        edit = self._edit
+        if self._base is None and not self._create():
+            return None
+        action = action_of(self._base, self._layout.config, edit, self._store.url)
+        size = sum(file.size for file in edit.added) + sum(piece.size for piece, _ in edit.rewritten)
+        with TableLock(self._store, self._note.id) as lock:
+            if (timeline := self._timeline()) is None:
+                return None
+            # Readers must look for log files before there are any.
+            if (kind := self._layout.config.text(TYPE)) != timeline.config.text(TYPE):
+                replace_file(self._store, CONFIG, timeline.config.overlaid({TYPE: kind}).content())
+            with announced(timeline, action.name, action.plan, action.inflight) as pending:
+                if is_slow := size > _QUICK_BYTES and not keeps_lock:
+                    lock.release()
+                self.has_written = True
+                try:
+                    written = self._write(action, pending)
+                except MissingFileError:
+                    if self._history.timeline().version == timeline.version:
+                        raise
+                    return None  # The base has expired meanwhile.
+                if is_slow:
+                    lock.acquire()
+                    if (timeline := self._timeline()) is None:
+                        return None
+                if overtaken := self._overtaken_plans(timeline, action, pending, written):
+                    roll_back_under_lock(self._history, overtaken)
+                    if (timeline := self._timeline()) is None:
+                        return None
+                if not complete_write(
+                    self._history, timeline, pending, self._metadata(action, pending, written)
+                ):
+                    return None
+            return int(pending.time)
+
+    def _create(self) -> bool:
+        created = self._layout.config.overlaid({TABLE_ID: self._note.id})
+        if self._store.put_if_absent(CONFIG, created.content()):
+            return True
+        found = read_config(self._store)
+        return found is not None and found.table_id == self._note.id
+
+    def _timeline(self) -> Timeline | None:
+        """None unless the table is still the one that the edit was made for."""
+        timeline, base = settled_timeline(self._history), self._base
+        if base is None:
+            return timeline if timeline.version == NO_VERSION else None
+        config = timeline.config.overlaid({TYPE: base.config.text(TYPE)})
+        is_same = config == base.config and base.replay.covered >= {each.time for each in timeline.commits}
+        return timeline if is_same and timeline.version == base.version else None
+
+    def _write(self, action: Action, pending: Pending) -> list[Written]:
+        store, layout, is_remote = self._store, self._layout, self._workers.is_remote
+        is_compaction = self._edit.operation is Operation.COMPACT
+
+        def run(numbered: tuple[int, Job]) -> list[Written | None]:
+            # Two tries of one task must not write to one name.
+            writer = FileWriter(
+                store, layout, pending, numbered[0], secrets.randbelow(2**30) if is_remote else 0
+            )
+            return numbered[1](Placement(store, layout, writer, keeps_commit_times=is_compaction))
+
+        try:
+            written = [
+                each
+                for part in self._workers.map(run, list(enumerate(self._jobs(action))))
+                for each in part
+                if each
+            ]
+        finally:
+            pending.files += pending.marked() if is_remote else []
+        if is_remote:  # Other engines list the folder, and would take a lost try's files for the commit's.
+            store.delete(set(pending.files) - {each.stat["path"] for each in written})
+        return written
+
+    def _jobs(self, action: Action) -> Iterable[Job]:
+        edit = self._edit
+        if edit.repacked:
+            return [
+                methodcaller("repack", *pair, in_place=action.name == COMPACTION) for pair in edit.repacked
+            ]
+        replaced = {group.key for group in action.replaced}
+        changes = [
+            Change(hudi_slice(piece), dead, may_log, edit.seen.get(piece.path))
+            for may_log, pairs in ((True, edit.masked), (False, edit.rewritten))
+            for piece, dead in pairs
+            if hudi_slice(piece).group.key not in replaced
+        ]
+        taken = replaced | {change.slice.group.key for change in changes}
+        staying = [] if self._base is None or action.replaced else self._base.slices()
+        others = [each for each in map(hudi_slice, staying) if each.group.key not in taken]
+        return placing_jobs(self._layout, self._workers, edit.added, changes, others)
+
+    def _overtaken_plans(
+        self, timeline: Timeline, action: Action, pending: Pending, written: Sequence[Written]
+    ) -> list[Instant]:
+        """Hudi carries out a plan on the files that it names, whatever was written since. So ours must go."""
+        plans = [
+            each
+            for each in timeline.unfinished_writes
+            if each.action in (COMPACTION, CLUSTERING, REPLACE_COMMIT) and each.time != pending.time
+        ]
+        ours, overtaken = our_heartbeats(self._store) if plans else {}, []
+        for plan in plans:
+            # Logs beside a compaction go on to its new base file.
+            stats = [
+                each.stat
+                for each in written
+                if plan.action != COMPACTION or not isinstance(each.facts, LogFacts)
+            ]
+            touched = {group_key(stat["partitionPath"], stat["fileId"]) for stat in stats}
+            if planned_groups(plan).isdisjoint(touched | {group.key for group in action.replaced}):
+                continue
+            overtaken.append(plan)
+            if plan.time not in ours:
+                raise ConflictError(
+                    f"another engine has planned the {plan.action} {plan.time} for files that this write "
+                    "changes. Nothing was committed: let that engine finish it, then try again."
+                )
+        return overtaken
+
+    def _metadata(self, action: Action, pending: Pending, written: Sequence[Written]) -> bytes:
+        base, edit, settings = self._base, self._edit, settings_of(self._layout.definition)
+        files = {each.stat["path"]: each.facts for each in written}
+        # All of them now and then, so that the active timeline alone still tells them.
+        known = base.records if base else {}
+        repeated = known if len(known) <= _FEW_RECORDS or (base and not base.replay.since_checkpoint) else {}
+        facts = CommitFacts(
+            instant=pending.time,
+            note=self._note,
+            operation=edit.operation,
+            changes_rows=edit.changes_rows,
+            is_first=base is None or base.version == NO_VERSION,
+            records={**repeated, **edit.records},
+            settings=settings,
+            base_files={path: each for path, each in files.items() if not isinstance(each, LogFacts)},
+            log_files={path: each for path, each in files.items() if isinstance(each, LogFacts)},
+        )
+        return action.completed(
+            (each.stat for each in written), {"schema": self._layout.avro, FACTS: facts.model_dump_json()}
+        )

@@ -1,0 +1,1 @@
+"""Delete the files that no retained version needs."""

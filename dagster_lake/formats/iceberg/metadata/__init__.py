@@ -1,0 +1,1 @@
+"""The structures that Iceberg's specification defines."""

@@ -1,0 +1,85 @@
+"""What snapshots say about their commits, and the records that ours carry."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+
+from dagster_lake.formats.iceberg.metadata.schemas import Json
+from dagster_lake.formats.iceberg.metadata.table import RECORDS, Metadata
+from dagster_lake.model.commit import Commit, Note, Operation, Records
+from dagster_lake.model.stored import StoredRecord
+
+NOTE, OPERATION = "lake.commit", "lake.operation"
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_FILE_COUNTS = ("added-data-files", "deleted-data-files", "added-delete-files", "removed-delete-files")
+
+
+class StoredRecords(StoredRecord):
+    """In each of our snapshots, and again as a property, which outlives another engine's expiry."""
+
+    snapshot_id: int
+    sequence_number: int
+    rows: int
+    records: dict[str, int]
+
+
+def order_of(snapshot: Json | None) -> int:
+    if snapshot is None:
+        return -(2**63)
+    # Version 1 has no sequence numbers, and its snapshots come before any that have.
+    return snapshot.get("sequence-number") or snapshot["timestamp-ms"] - 2**62
+
+
+def moment(milliseconds: int) -> datetime:
+    return _EPOCH + timedelta(milliseconds=milliseconds)
+
+
+def is_first(snapshot: Json) -> bool:
+    # PyIceberg's expiry erases the parent's id, so the sequence number must agree.
+    return snapshot.get("parent-snapshot-id") is None and snapshot.get("sequence-number", 0) <= 1
+
+
+def commit_of(snapshot: Json) -> Commit:
+    summary, place = snapshot.get("summary") or {}, f"snapshot {snapshot['snapshot-id']}"
+    # Each count is optional, so only our own summaries prove that nothing moved.
+    moves_files = NOTE not in summary or any(name in summary for name in _FILE_COUNTS)
+    return Commit(
+        version=snapshot["snapshot-id"],
+        order=order_of(snapshot),
+        timestamp=moment(snapshot["timestamp-ms"]),
+        operation=Operation(summary[OPERATION]) if OPERATION in summary else _foreign_operation(summary),
+        changes_rows=moves_files and summary.get("operation") != "replace",
+        is_first=is_first(snapshot),
+        records=StoredRecords.parse(summary[RECORDS], place).records if RECORDS in summary else {},
+        note=Note.parse(summary[NOTE], place) if NOTE in summary else None,
+    )
+
+
+def records_at(metadata: Metadata, snapshot: Json | None, rows_at: Callable[[Json], int]) -> Records:
+    """Those of the nearest ancestor of ours, so that a rollback takes the cursors back with the rows."""
+    oldest = None
+    for oldest in metadata.ancestry(snapshot):
+        if NOTE in (oldest.get("summary") or {}):
+            return commit_of(oldest).records
+    if oldest is None or RECORDS not in metadata.properties:
+        return {}
+    last = StoredRecords.parse(metadata.properties[RECORDS], f"the property {RECORDS}")
+    parent = oldest.get("parent-snapshot-id")
+    if parent == last.snapshot_id:
+        return last.records
+    # The line to our commit has expired. Upkeep keeps the number of rows, and a rollback seldom does.
+    distance = order_of(oldest) - last.sequence_number
+    is_abandoned = (
+        last.snapshot_id in metadata.snapshots or distance < 1 or (distance == 1 and parent is not None)
+    )
+    return {} if is_abandoned or rows_at(oldest) != last.rows else last.records
+
+
+def _foreign_operation(summary: Json) -> Operation:
+    operation = summary.get("operation")
+    keeps_no_file = summary.get("total-data-files") == summary.get("added-data-files", "0")
+    # A summary cannot tell an overwrite from another change that rewrote every file.
+    if operation != "replace" and keeps_no_file and summary.get("deleted-data-files", "0") != "0":
+        return Operation.OVERWRITE
+    known = {"append": Operation.APPEND, "replace": Operation.COMPACT, "delete": Operation.DELETE}
+    return known.get(str(operation), Operation.OTHER)

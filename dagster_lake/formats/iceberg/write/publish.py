@@ -1,0 +1,149 @@
+"""Turn an edit into a snapshot, and the metadata that makes it current."""
+
+import secrets
+import time
+from collections.abc import Sequence
+
+import polars as pl
+import pyarrow as pa
+
+from dagster_lake.formats.iceberg.metadata.manifest_schemas import DATA, EQUALITY_DELETES
+from dagster_lake.formats.iceberg.metadata.manifests import Entry, Files
+from dagster_lake.formats.iceberg.metadata.schemas import Json
+from dagster_lake.formats.iceberg.metadata.snapshots import NOTE, OPERATION, StoredRecords
+from dagster_lake.formats.iceberg.metadata.table import RECORDS
+from dagster_lake.formats.iceberg.metadata.values import to_raw
+from dagster_lake.formats.iceberg.snapshot.slices import iceberg_slice
+from dagster_lake.formats.iceberg.snapshot.state import IcebergState
+from dagster_lake.formats.iceberg.write.context import IcebergLayout
+from dagster_lake.formats.iceberg.write.delete_writer import write_position_deletes, write_vectors
+from dagster_lake.formats.iceberg.write.manifest_writer import ManifestWriter
+from dagster_lake.formats.iceberg.write.metrics import file_metrics
+from dagster_lake.formats.iceberg.write.summaries import summarize
+from dagster_lake.model.commit import Edit, NewFile, Note, Operation
+from dagster_lake.storage.parallel import ordered_map
+
+
+def with_snapshot(
+    base: IcebergState, layout: IcebergLayout, edit: Edit, note: Note
+) -> tuple[Json, list[str]]:
+    """The new metadata, and the files written for it. Even a change of schema gets a snapshot."""
+    metadata, files = layout.metadata, base.reader.files
+    snapshot: Json = {
+        "snapshot-id": secrets.randbits(63),
+        "sequence-number": metadata.json["last-sequence-number"] + 1,
+        "timestamp-ms": max(int(time.time() * 1000), metadata.json["last-updated-ms"] + 1),
+        "schema-id": metadata.json["current-schema-id"],
+        **({"parent-snapshot-id": base.version} if base.snapshot else {}),
+    }
+    number, sequence = snapshot["snapshot-id"], snapshot["sequence-number"]
+    added = [
+        Entry(file, spec_id, number, sequence, sequence, partition)
+        for file, spec_id, partition in _data_files(files, edit.added, layout)
+    ]
+    masks = [(entry, file.dead) for entry, file in zip(added, edit.added, strict=True) if file.dead]
+    masks += [(iceberg_slice(piece).entry, dead) for piece, dead in edit.masked if dead]
+    if metadata.format_version >= 3:
+        delete_files = write_vectors(files, masks) if masks else []
+    else:
+        compression = layout.tuning.compression
+        delete_files = list(
+            ordered_map(lambda mask: write_position_deletes(files, *mask, compression), masks)
+        )
+    added += [
+        Entry(file, data.spec_id, number, sequence, sequence, data.partition)
+        for file, (data, _) in zip(delete_files, masks, strict=True)
+    ]
+    removed = [iceberg_slice(piece).entry for piece in edit.removed] + _needless_deletes(base, edit)
+    writer = ManifestWriter(base.reader, metadata, snapshot)
+    snapshot |= writer.write(base.manifests, added, removed, forgets=edit.operation is Operation.COMPACT)
+
+    kept = {name: value for name, value in {**base.records, **edit.records}.items() if value is not None}
+    records = {}
+    if kept:
+        rows = base.row_count() + edit.inserted - edit.deleted
+        records[RECORDS] = StoredRecords(
+            snapshot_id=number, sequence_number=sequence, rows=rows, records=kept
+        ).model_dump_json()
+    parent = (base.snapshot or {}).get("summary") or {}
+    summary = summarize(edit.operation, added, removed, parent, lambda: [*base.data, *base.deletes])
+    summary |= {NOTE: note.model_dump_json(exclude_none=True), OPERATION: edit.operation.value}
+    snapshot["summary"] = summary | records
+    properties = {key: value for key, value in metadata.properties.items() if key != RECORDS}
+    main = {**metadata.refs.get("main", {"type": "branch"}), "snapshot-id": number}
+    logged = {"timestamp-ms": snapshot["timestamp-ms"], "snapshot-id": number}
+    changed = {
+        "last-sequence-number": sequence,
+        "last-updated-ms": snapshot["timestamp-ms"],
+        "current-snapshot-id": number,
+        "refs": {**metadata.refs, "main": main},
+        "snapshots": [*metadata.snapshots.values(), snapshot],
+        "snapshot-log": [*(metadata.json.get("snapshot-log") or ()), logged],
+        "properties": properties | records,
+    }
+    if metadata.format_version >= 3:
+        changed["next-row-id"] = snapshot["first-row-id"] + snapshot["added-rows"]
+    return metadata.json | changed, [
+        *writer.paths,
+        *{files.local(file["file_path"]) for file in delete_files},
+    ]
+
+
+def _data_files(
+    files: Files, new: Sequence[NewFile], layout: IcebergLayout
+) -> list[tuple[Json, int, dict[int, object]]]:
+    if not new:
+        return []
+    metadata = layout.metadata
+    values = {
+        each.id: to_raw(pl.Series(pa.concat_arrays([pa.repeat(file.partition[each.key], 1) for file in new])))
+        for each in metadata.default_spec
+    }
+    return [
+        (
+            {
+                "content": DATA,
+                "file_path": files.recorded(file.path),
+                "file_format": "PARQUET",
+                "record_count": file.rows,
+                "file_size_in_bytes": file.size,
+                "sort_order_id": metadata.json["default-sort-order-id"],
+                **metrics,
+            },
+            metadata.json["default-spec-id"],
+            {number: raw[index] for number, raw in values.items()},
+        )
+        for index, (file, metrics) in enumerate(
+            zip(new, file_metrics(list(new), metadata, layout.definition.schema), strict=True)
+        )
+    ]
+
+
+def _needless_deletes(base: IcebergState, edit: Edit) -> list[Entry]:
+    """Delete files that apply to no file that stays, or that a new mask takes in."""
+    if not (edit.removed or edit.masked or edit.operation is Operation.COMPACT) or not base.deletes:
+        return []
+    gone = {iceberg_slice(piece).entry.path for piece in edit.removed}
+    remasked = {iceberg_slice(piece).entry.path for piece, _ in edit.masked}
+    staying = [data for data in base.data if data.path not in gone]
+    if edit.operation is Operation.COMPACT:
+        # A mask cannot stand in for an equality delete: a rewrite that Spark has under way counts on it.
+        needed = {
+            delete.id
+            for piece in map(iceberg_slice, base.slices_of(staying))
+            for is_scattered in [piece.has_scattered_mask]
+            for delete in piece.deletes
+            if (
+                piece.has_logs
+                if delete.content == EQUALITY_DELETES
+                else piece.entry.path not in remasked and (delete.only_for or is_scattered)
+            )
+        }
+    else:
+        needed = {
+            delete.id
+            for data in staying
+            for delete in base.delete_index.applying_to(data)
+            if data.path not in remasked or delete.content == EQUALITY_DELETES
+        }
+    return [delete for delete in base.deletes if delete.id not in needed]

@@ -1,0 +1,184 @@
+"""Find the types that a file's text can have, and give it those of the table."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import polars as pl
+
+from dagster_lake.ingest.parsed import LINE, Chunk, Spelling
+from dagster_lake.ingest.settings import BadFileError, ReadSettings
+from dagster_lake.ingest.spellings import (
+    GUESSED,
+    MISSING,
+    Reading,
+    can_be_spelled,
+    depends_on_way,
+    has_short_year,
+    setting_of,
+)
+from dagster_lake.model.schema import column
+
+_GLANCE_ROWS = 50
+_WAYS: dict[str | None, tuple[str | bool | None, ...]] = {
+    "decimal": (".", ","),
+    "day_first": (True, False),
+    None: (None,),
+}
+_WAYS_OUT = {"decimal": "`decimal` to '.' or ','", "day_first": "`day_first` to True or False"}
+
+
+@dataclass
+class _Text:
+    spellings: set[Spelling] = field(default_factory=set)
+    readings: list[Reading] | None = None
+    """Those that every value fits. None until there is a value."""
+    has_values: bool = False
+
+
+class ColumnReader:
+    """Each chunk is first noted, and later converted."""
+
+    def __init__(self, settings: ReadSettings, known: Mapping[str, pl.DataType]) -> None:
+        self._settings, self._known = settings, known
+        self._texts: dict[str, _Text] = {}
+        self.kinds: dict[str, pl.DataType] = {}
+        """As the file has them."""
+
+    def note(self, chunk: Chunk) -> None:
+        self.kinds = dict(widest(self.kinds, chunk.rows.drop(LINE).schema))
+        for name, spelling in chunk.spellings.items():
+            text, values = self._texts.setdefault(name, _Text()), chunk.rows.get_column(name).drop_nulls()
+            known = self._known.get(name)
+            text.has_values |= not values.is_empty()
+            text.spellings |= set() if values.is_empty() else {spelling}
+            if not (values := values.filter(~values.is_in(MISSING))).is_empty():
+                readings = (
+                    self._readings(name, known and _loosest(known))
+                    if text.readings is None
+                    else text.readings
+                )
+                text.readings = _fitting(readings, values, spelling, is_guess=name not in self._known)
+
+    def is_empty(self, name: str) -> bool:
+        return name in self._texts and not self._texts[name].has_values
+
+    def possible_kinds(self, name: str) -> list[pl.DataType] | None:
+        """For a new column of text. None if it has no value to go by."""
+        if name not in self._texts or self.kinds[name] != pl.String:
+            return [self.kinds[name]]
+        readings = self._texts[name].readings
+        if readings is None:
+            return None
+        # 1.234 is a whole number only if it cannot be a fraction.
+        is_whole = set(self._ways(name, pl.Float64())) <= {r.way for r in readings if r.kind == pl.Int64}
+        return [*dict.fromkeys(r.kind for r in readings if is_whole or r.kind != pl.Int64), pl.String()]
+
+    def converted(self, rows: pl.DataFrame, wanted: Mapping[str, pl.DataType]) -> pl.DataFrame:
+        """Text becomes the wanted type. Other values are left for the table to widen."""
+        done = []
+        for values in rows.drop(LINE):
+            kind = wanted.get(values.name)
+            if kind is None:
+                continue
+            if values.null_count() == len(values):
+                values = pl.Series(values.name, [], kind).clear(len(values))
+            elif values.dtype == pl.String and values.name in self._texts and can_be_spelled(kind):
+                values = self._read(rows, values.name, wanted)
+            elif values.dtype.is_nested() and kind.is_nested():
+                values = _as_wide(values, kind)
+            done.append(values)
+        return pl.DataFrame(done)
+
+    def _readings(self, name: str, kind: pl.DataType | None) -> list[Reading]:
+        def ways(each: pl.DataType) -> tuple[str | bool | None, ...]:
+            given = getattr(self._settings, setting) if (setting := setting_of(each)) else None
+            return _WAYS[setting] if given is None else (given,)
+
+        kinds = GUESSED if kind is None else [kind] if can_be_spelled(kind) else []
+        zone = self._settings.time_zone
+        return [
+            Reading(each, way, kind is None, zone)
+            for each in kinds
+            for way in (
+                _WAYS["decimal"][:1]
+                if "literal" in self._texts[name].spellings and each.is_numeric()
+                else ways(each)
+            )
+        ]
+
+    def _ways(self, name: str, kind: pl.DataType) -> list[str | bool | None]:
+        return [each.way for each in self._texts[name].readings or () if each.kind == _loosest(kind)]
+
+    def _read(self, rows: pl.DataFrame, name: str, wanted: Mapping[str, pl.DataType]) -> pl.Series:
+        kind, setting = wanted[name], setting_of(wanted[name])
+        text = rows.select(pl.when(~column(name).is_in(MISSING)).then(column(name))).to_series()
+        readings = self._readings(name, kind)
+        readings = [each for each in readings if each.way in self._ways(name, kind)] or readings
+        # The file's other columns may show its way.
+        shown = {
+            ways[0]
+            for other in self._texts
+            if other in wanted and setting_of(wanted[other]) == setting
+            if len(ways := self._ways(other, wanted[other])) == 1
+        }
+        if not shown and setting == "decimal" and "standard" in self._texts[name].spellings:
+            shown = set() if text.str.contains(",", literal=True).any() else {"."}
+        if len(shown) == 1:
+            readings = [each for each in readings if each.way in shown] or readings
+        results = [each.of(text) for each in (readings if depends_on_way(text, kind) else readings[:1])]
+        values = min(results, key=lambda each: each.null_count())
+
+        def check(is_wrong: pl.Series, cause: str) -> None:
+            if (wrong := rows.filter(is_wrong)).height:
+                value = wrong.get_column(name)[0][:60]
+                raise BadFileError(f"column {name!r} has {value!r}, which {cause}.", wrong[LINE][0])
+
+        check(text.is_not_null() & values.is_null(), _misfit(kind))
+        if setting and getattr(self._settings, setting) is None:
+            cause = f"can be read in two ways. Set {_WAYS_OUT[setting]}"
+            check(results[0].ne_missing(results[-1]) | has_short_year(text), cause)
+        return values
+
+
+def widest(one: Mapping[str, pl.DataType], other: Mapping[str, pl.DataType]) -> pl.Schema:
+    """The columns of both, and within objects the fields of both."""
+    # A key that was null all through a chunk is noted as text.
+    nested = {name: kind for name, kind in {**one, **other}.items() if kind.is_nested()}
+    nested = {name: kind for name, kind in one.items() if kind.is_nested()} | nested
+    frames = [
+        pl.DataFrame(schema={n: nested.get(n, k) if k == pl.String else k for n, k in each.items()})
+        for each in (one, other)
+    ]
+    return pl.concat(frames, how="diagonal_relaxed").schema
+
+
+def _loosest(kind: pl.DataType) -> pl.DataType:
+    """That a column is of whole numbers says nothing about the decimal mark of a file."""
+    return pl.Float64() if kind.is_numeric() else kind
+
+
+def _as_wide(values: pl.Series, kind: pl.DataType) -> pl.Series:
+    return pl.concat(
+        [pl.DataFrame(schema={values.name: kind}), values.to_frame()], how="vertical_relaxed"
+    ).to_series()
+
+
+def _fitting(
+    readings: list[Reading], values: pl.Series, spelling: Spelling, *, is_guess: bool
+) -> list[Reading]:
+    if is_guess and spelling == "quoted":  # JSON has numbers and truth values of its own, but no dates.
+        readings = [each for each in readings if each.kind.is_temporal()]
+    for part in filter(len, (values.head(_GLANCE_ROWS), values.slice(_GLANCE_ROWS))):
+        firsts = {each.kind: each for each in reversed(readings)}
+        # Where the way makes no difference, one reading stands for its type.
+        tried = {each: each if depends_on_way(part, each.kind) else firsts[each.kind] for each in readings}
+        fitting = {each for each in set(tried.values()) if not each.of(part).has_nulls()}
+        readings = [each for each in readings if tried[each] in fitting]
+    return readings
+
+
+def _misfit(kind: pl.DataType) -> str:
+    if getattr(kind, "time_zone", None):
+        return "is not one certain instant. Mend it, or for times with no zone set `time_zone`"
+    name = f"Decimal({kind.precision}, {kind.scale})" if isinstance(kind, pl.Decimal) else kind.base_type()
+    return f"{name} cannot keep as it is. Mend it, or give the column a wider type or text"

@@ -1,0 +1,203 @@
+"""Split CSV into cells: find the separator and the header, and pass over empty rows."""
+
+import csv
+import io
+import re
+from collections import Counter, deque
+from collections.abc import Collection, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+
+import polars as pl
+import pyarrow as pa
+from clevercsv import Detector
+from pyarrow import csv as arrow_csv
+
+from dagster_lake.ingest.parsed import LINE, Chunk, Chunks, Spelling, column_names, name_key
+from dagster_lake.ingest.settings import BadFileError, ReadSettings
+from dagster_lake.model.schema import column
+
+UNNAMED = "column_"
+"""With its number, the name of a column that has no heading."""
+
+_DELIMITERS = [",", ";", "\t", "|"]
+_SAMPLE_LINES, _MOST_NOTES = 60, 12
+_BLOCK_BYTES = 16 * 2**20
+_VALUE = re.compile(r"[-+]?\d[\d .,:/+-]*(T[\d:.+-]+Z?)?")
+_TOTAL = r"(?i)^((grand |sub)?totals?|sum|summe|gesamt|totale|totaal):?$"
+
+_Row = tuple[int, list[str]]
+
+
+def read_delimited(path: Path, settings: ReadSettings, known: Collection[str]) -> Chunks:
+    with path.open(encoding="utf-8", newline="\n") as file:
+        lines = list(islice(file, (settings.header_line or 0) + _SAMPLE_LINES))
+    start = (settings.header_line or 1) - 1
+    if said := re.fullmatch(r'"?sep=(.)"?\n', lines[0], re.IGNORECASE):
+        start = max(start, 1)
+    delimiter = settings.delimiter or (said[1] if said else _delimiter_of("".join(lines[start:])))
+    is_header = settings.header_line or name_key(lines[0]) in map(name_key, known)
+    if is_header and not settings.delimiter and delimiter == "," not in "".join(lines[start : start + 1]):
+        delimiter = ";"  # It has one column, and the commas are its values' own.
+    sample = list(_rows(io.StringIO("".join(lines[start:])), delimiter, start, strict=False))
+    if not sample:
+        return
+    at = 0 if settings.header_line else _header_at(sample, known)
+    (line, headings), below = sample[at], sample[at + 1 :]
+    named = max(number for number, each in enumerate(headings, 1) if each.strip())
+    width = max(named, _usual_width(below) if below else 0)
+    if width > len(headings) + 1 or any(any(map(str.strip, cells[len(headings) :])) for _, cells in below):
+        width = len(headings)  # Not a separator at the end of each row, so the longer rows are wrong.
+    headings = [*headings, ""][:width]
+    names = column_names(
+        (each.strip() or f"{UNNAMED}{number}" for number, each in enumerate(headings, 1)), known, line
+    )
+    is_spaced = any(re.search(f'{re.escape(delimiter)} +"[^"]', each) for each in lines[line - 1 :])
+    header_end = line + sum(each.count("\n") for each in headings)
+    yield from _cells(_without_spaces(path, delimiter) if is_spaced else path, delimiter, header_end, names)
+
+
+def _delimiter_of(sample: str) -> str:
+    if len(present := [each for each in _DELIMITERS if each in sample]) < 2:
+        return next(iter(present), ",")
+    dialect = Detector().detect(sample[: 2**14].replace("\0", ""), delimiters=present)
+    if dialect is None:
+        raise BadFileError(f"its separator could be any of {present}. Name the `delimiter`.")
+    return dialect.delimiter or ","
+
+
+def _rows(file: Iterator[str], delimiter: str, skipped: int, *, strict: bool) -> Iterator[_Row]:
+    """Those that are not empty, each with its first line."""
+    reader, line = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=strict), skipped + 1
+    try:
+        for cells in reader:
+            yield from [(line, cells)] if any(map(str.strip, cells)) else []
+            line = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise BadFileError(f"a quote is not closed where it should be ({error}). Mend it.", line) from error
+
+
+def _usual_width(rows: Sequence[_Row]) -> int:
+    return max(Counter(len(cells) for _, cells in rows).items(), key=lambda each: each[::-1])[0]
+
+
+def _header_at(sample: Sequence[_Row], known: Collection[str]) -> int:
+    keys, filled = set(map(name_key, known)), [[c.strip() for c in cells if c.strip()] for _, cells in sample]
+    matches = [len(keys.intersection(map(name_key, cells))) for cells in filled]
+    at = matches.index(max(matches))
+    if 2 * matches[at] > len(filled[at]):
+        return at
+    # Titles and notes fill few cells. An index column's heading is often empty.
+    most = max(map(len, filled))
+    at = next(at for at, cells in enumerate(filled) if 2 * len(cells) > most and len(cells) + 1 >= most)
+    has_values = [any(map(_VALUE.fullmatch, cells)) for cells in filled] + [False]
+    is_apart = [at > 0 and line > sample[at - 1][0] + 1 for at, (line, _) in enumerate(sample)]
+    is_clear = (
+        not has_values[at]
+        and all(2 * len(cells) <= most or len(cells) <= 2 < most for cells in filled[:at])
+        and (at == 0 or is_apart[at] or has_values[at + 1])
+        # Notes as wide as the table look like one, until an empty row and another header follow.
+        and not any(
+            is_apart[later] and not has_values[later] and (later == at + 1 or has_values[later + 1])
+            for later in range(at + 1, min(len(sample), _MOST_NOTES))
+        )
+    )
+    if not is_clear:
+        raise BadFileError(
+            f"it is unclear whether {filled[at][:4]} starts the header. Give the file one that names each "
+            "column, or set `header_line`.",
+            sample[at][0],
+        )
+    return at
+
+
+def _without_spaces(path: Path, delimiter: str) -> Path:
+    """Arrow takes a quote after a space for text."""
+    with path.open(encoding="utf-8", newline="\n") as source:
+        deque(_rows(source, delimiter, 0, strict=True), 0)
+        source.seek(0)
+        with (tight := path.with_name("tight")).open("w", encoding="utf-8", newline="") as file:
+            rows = csv.reader(source, delimiter=delimiter, skipinitialspace=True)
+            csv.writer(file, delimiter=delimiter, lineterminator="\n").writerows(rows)
+    return tight
+
+
+def _cells(path: Path, delimiter: str, skipped: int, names: list[str]) -> Chunks:
+    blank: list[int] = []
+    """The numbers of empty rows that have too few or too many cells."""
+
+    def on_ragged(row: arrow_csv.InvalidRow) -> str:
+        blank.append(row.number - skipped - 1)
+        return "error" if row.text.replace(delimiter, "").replace('""', "").strip() else "skip"
+
+    spelling: Spelling = "standard" if delimiter == "," and names[1:] else "local"
+    spellings, count, breaks = dict.fromkeys(names, spelling), 0, 0
+    last = pl.DataFrame(schema={**dict.fromkeys(names, pl.String), LINE: pl.Int64})
+    yield Chunk(last, spellings)
+    with path.open("rb") as file:
+        start = sum(map(len, islice(file, skipped)))
+    if start == path.stat().st_size:
+        return
+    try:
+        with pa.OSFile(str(path)) as file:
+            for batch in arrow_csv.open_csv(
+                file,
+                arrow_csv.ReadOptions(
+                    use_threads=False, block_size=_BLOCK_BYTES, skip_rows=skipped, column_names=names
+                ),
+                arrow_csv.ParseOptions(
+                    delimiter=delimiter,
+                    newlines_in_values=True,
+                    ignore_empty_lines=False,
+                    invalid_row_handler=on_ragged,
+                ),
+                arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
+            ):
+                rows = pl.DataFrame(batch)
+                inner = rows.select(pl.sum_horizontal(pl.all().str.count_matches("\n", literal=True)))
+                inner_breaks = inner.to_series().cast(pl.Int64)
+                kept = pl.int_range(count, count + rows.height, eager=True)
+                passed = (pl.Series(blank, dtype=pl.Int64) - pl.int_range(len(blank), eager=True)).sort()
+                lines = kept + passed.search_sorted(kept, "right") + inner_breaks.cum_sum() - inner_breaks
+                rows = rows.select(pl.all().str.strip_chars().replace("", None))
+                rows = rows.with_columns((lines + skipped + breaks + 1).alias(LINE))
+                rows = rows.remove(pl.all_horizontal(pl.exclude(LINE).is_null()))
+                _check_no_header(rows, names)
+                count, breaks = count + batch.num_rows, breaks + int(inner_breaks.sum())
+                last = rows.tail(1) if rows.height else last
+                yield Chunk(rows, spellings)
+    except pa.ArrowInvalid as error:
+        _check_strictly(path, delimiter, skipped, len(names))
+        raise BadFileError(f"it cannot be read as CSV ({str(error)[:200]}). Mend it.") from error
+    if breaks:  # Arrow lets a stray quote swallow the rows after it.
+        _check_strictly(path, delimiter, skipped, len(names))
+    _check_no_total(last)
+
+
+def _check_strictly(path: Path, delimiter: str, skipped: int, width: int) -> None:
+    csv.field_size_limit(max(csv.field_size_limit(), _BLOCK_BYTES))
+    with path.open(encoding="utf-8", newline="\n") as file:
+        for line, cells in _rows(islice(file, skipped, None), delimiter, skipped, strict=True):
+            if len(cells) != width:
+                raise BadFileError(
+                    f"the row has {len(cells)} cells between {delimiter!r}, and should have {width}. "
+                    "Mend it, or set `delimiter` or `header_line`.",
+                    line,
+                )
+
+
+def _check_no_header(rows: pl.DataFrame, names: Sequence[str]) -> None:
+    """As where files were joined."""
+    for name in names if names[1:] else ():
+        rows = rows.filter(column(name).str.to_lowercase().str.replace_all(r"[\W_]", "") == name_key(name))
+    if names[1:] and rows.height:
+        raise BadFileError("the header comes again. Remove it.", rows[LINE][0])
+
+
+def _check_no_total(last: pl.DataFrame) -> None:
+    for *cells, line in last.iter_rows():
+        label, *rest = filter(None, cells)
+        if re.match(_TOTAL, label) and rest and all(map(_VALUE.fullmatch, rest)):
+            raise BadFileError(
+                f"the last row, {label!r}, seems to sum up the others. Remove it, or move it up.", line
+            )

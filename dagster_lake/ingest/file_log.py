@@ -1,0 +1,59 @@
+"""Which files a table has loaded. It is a state file of the commit that holds their rows."""
+
+from fnmatch import fnmatchcase
+
+import polars as pl
+
+from dagster_lake.model.errors import GapError, InputError
+from dagster_lake.model.format import TableState
+from dagster_lake.model.schema import column
+from dagster_lake.storage.store import Store
+from dagster_lake.table.metadata.handle import Access
+from dagster_lake.table.metadata.history import drift_of
+from dagster_lake.table.metadata.state_store import STATE, read_state
+from dagster_lake.table.scan.scan import scan_state
+
+LEDGER = f"{STATE}landed"
+
+_SEEN = {"path": pl.String(), "size": pl.Int64(), "modified": pl.Datetime("us", "UTC")}
+COLUMNS = pl.Schema({**_SEEN, "digest": pl.String(), "is_changed": pl.Boolean()})
+"""The size and time are the last seen. The digest is of what was loaded, and null if that is not known."""
+
+
+def landed_files(store: Store, pattern: str) -> pl.DataFrame:
+    """In all folders, by path. Hidden files are left out, since those are still being written."""
+    store.check_bucket()
+    files = [
+        (path, entry.size, entry.modified)
+        for folder in store.walk(lambda parent, name: not parent.is_link and not _is_hidden(name))
+        for entry in folder.files
+        if not _is_hidden(entry.name)
+        and fnmatchcase((path := folder.child(entry.name)).lower(), pattern.lower())
+    ]
+    return pl.DataFrame(files, _SEEN, orient="row").sort("path")
+
+
+def read_ledger(table: Access, head: TableState | None, file_column: str) -> pl.DataFrame:
+    """Where the record may not go with the rows, the rows themselves say which files they came from."""
+    ledger = pl.DataFrame(schema=COLUMNS)
+    if head is None:
+        return ledger
+    if file_column not in head.definition.schema.names:
+        raise InputError(
+            f"it has no column {file_column!r} to say where its rows came from. Add it, or set `file_column`."
+        )
+    if LEDGER in head.records:
+        try:
+            ledger = read_state(table.store, head.records[LEDGER])
+            if drift_of(table, head) in ("none", "edited"):
+                return ledger
+        except GapError:
+            pass  # The state file is gone.
+    paths = (
+        scan_state(table.name, head).select(path=column(file_column).cast(pl.String)).drop_nulls().unique()
+    )
+    return paths.collect(engine="streaming").join(ledger, "path", "left").fill_null(False).sort("path")
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith((".", "_", "~$"))

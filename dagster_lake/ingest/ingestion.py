@@ -1,0 +1,101 @@
+"""Load the new files of a folder into a table, each exactly once."""
+
+from dataclasses import replace
+
+import polars as pl
+
+from dagster_lake.ingest.batch import Batch, reader_of
+from dagster_lake.ingest.fetching import download
+from dagster_lake.ingest.file_log import COLUMNS, LEDGER, landed_files, read_ledger
+from dagster_lake.ingest.settings import ReadSettings
+from dagster_lake.model.errors import InputError
+from dagster_lake.storage.store import Store
+from dagster_lake.table.incremental.cursors import CursorsMovedError
+from dagster_lake.table.incremental.refresh import NoRows, Outcome
+from dagster_lake.table.metadata.handle import Access
+from dagster_lake.table.metadata.schema_merge import SchemaMode
+from dagster_lake.table.metadata.state_store import read_state
+from dagster_lake.table.transaction.commit import Attempt, Terms, WriteResult, commit
+from dagster_lake.table.write.append import Append
+from dagster_lake.table.write.expectations import Gate
+
+_MOST_FAULTS_TOLD = 10
+
+
+class Ingestion:
+    """Reads the new files as it is made. `commit` stores their rows together with their names."""
+
+    def __init__(self, table: Access, folder: Store, settings: ReadSettings, schema_mode: SchemaMode) -> None:
+        self._table, self._folder, self._schema_mode = table, folder, schema_mode
+        self._head = head = table.format.latest()
+        self._before = read_ledger(table, head, settings.file_column)
+        landed = landed_files(folder, settings.pattern)
+        is_known = landed["path"].is_in(self._before["path"].implode())
+        is_readable = pl.Series([reader_of(path) is not None for path in landed["path"]], dtype=pl.Boolean)
+        self.ignored: list[str] = landed.filter(~is_readable & ~is_known)["path"].to_list()
+
+        batch = Batch(settings, head and head.definition.schema, may_grow=schema_mode == "merge")
+        new = [
+            (path, size, modified, batch.add(folder, path, size), False)
+            for path, size, modified in landed.filter(is_readable & ~is_known).iter_rows()
+        ]
+        # One that grew while it was read is still being written.
+        unfinished = [path for path, size, *_ in new if (now := folder.entry(path)) and now.size != size]
+        batch.drop(unfinished)
+        self._rows = batch.rows()
+        self.set_aside = {path: batch.bad[path].about(path) for path in sorted(batch.bad)}
+        if self.set_aside and settings.on_bad_file == "fail":
+            raise InputError(
+                f"{' '.join([*self.set_aside.values()][:_MOST_FAULTS_TOLD])} Nothing was loaded from "
+                f'{folder.uri}. To load the other files meanwhile, set on_bad_file="set_aside".'
+            )
+        good = [each for each in new if each[0] not in batch.bad and each[0] not in unfinished]
+        good = good if self._rows else []
+        self.loaded = [path for path, *_ in good]
+        touched = self._looked_at_again(landed)
+        self._after = pl.concat(
+            [self._before.join(touched, "path", "anti"), touched, pl.DataFrame(good, COLUMNS, orient="row")]
+        ).sort("path")
+        present = self._after.join(landed, "path", "semi")
+        self.changed: list[str] = present.filter("is_changed")["path"].sort().to_list()
+
+    def commit(self, terms: Terms, gate: Gate) -> Outcome | None:
+        head = self._head
+        if head is None and self._rows is None:
+            return None
+        number = head.records.get(LEDGER) if head else None
+        if head and number is not None and self._rows is None and self._after.equals(self._before):
+            return Outcome(WriteResult(head.version, False), "unchanged", "No file is new.")
+
+        def records(attempt: Attempt) -> dict[str, int]:
+            if (current := attempt.base.records.get(LEDGER) if attempt.base else None) != number:
+                theirs = read_state(attempt.store, current)["path"] if current is not None else ()
+                raise CursorsMovedError(covers_ours=set(self.loaded) <= set(theirs))
+            return {LEDGER: attempt.write_state(self._after)}
+
+        write = NoRows() if self._rows is None else Append(gate.checked(self._rows), self._schema_mode)
+        try:
+            result = commit(self._table, write, replace(terms, records=records, refresh="incremental"))
+        except CursorsMovedError as error:
+            if not error.covers_ours:
+                raise
+            return Outcome(
+                WriteResult(self._table.head().version, False), "unchanged", "Another run loaded them."
+            )
+        if not self.loaded:
+            return Outcome(result, "unchanged", "No file is new.")
+        return Outcome(result, "incremental", "The rows of the new files were appended.")
+
+    def _looked_at_again(self, landed: pl.DataFrame) -> pl.DataFrame:
+        """The loaded files with another size or time. One that was only sent again has not changed."""
+        both = landed.join(self._before, "path", suffix="_then")
+        moved = both.filter(
+            pl.any_horizontal(pl.col(n).ne_missing(pl.col(f"{n}_then")) for n in ("size", "modified"))
+        )
+        digests = [
+            download(self._folder, path, size, None)
+            for path, size in moved.select("path", "size").iter_rows()
+        ]
+        now = pl.lit(pl.Series(digests, dtype=pl.String))
+        loaded = pl.col("digest").fill_null(now)
+        return moved.select("path", "size", "modified", digest=loaded, is_changed=loaded != now)

@@ -1,0 +1,1 @@
+"""The decorators and factories that define assets."""

@@ -1,0 +1,59 @@
+"""Say how a view would refresh, without running it."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import dagster as dg
+
+from dagster_lake.model.errors import InputError, concerning
+from dagster_lake.orchestration.assets.checks import EXPECTATIONS
+from dagster_lake.orchestration.config.locations import asset_table
+from dagster_lake.orchestration.config.options import VIEW, InputOptions
+from dagster_lake.orchestration.execution.commit import Target
+from dagster_lake.orchestration.resources.resource import LakeResource
+from dagster_lake.table.incremental.cursors import Source
+from dagster_lake.table.scan.scan import resolve_state
+from dagster_lake.table.transaction.commit import Terms
+from dagster_lake.table.write.expectations import Gate
+from dagster_lake.views.refresh import view_input
+
+
+def explain_view(view: dg.AssetsDefinition, lake: LakeResource, **arguments: Any) -> str:
+    """How the view would refresh now, and why, in the words of its materializations. It reads only metadata.
+
+    `arguments` are for its function's parameters that are not tables, such as `config`.
+
+    Example::
+
+        explain_view(revenue, lake)  # "incremental: The changed rows were applied to their groups."
+    """
+    spec = view.get_asset_spec()
+    target = Target(**vars(asset_table(lake, spec.key, spec.metadata)), scope=None)
+    with concerning(target.access.name):
+        if VIEW not in spec.metadata or spec.partitions_def:
+            raise InputError("only a `lake_view` without partitions can be explained.")
+        sources = []
+        for each in view.op.input_defs:
+            if not each.dagster_type.is_nothing and each.name not in arguments:
+                options, access = (
+                    InputOptions.of(each.metadata),
+                    lake.table(view.keys_by_input_name[each.name])._access,
+                )
+                state = resolve_state(access, options.version, options.timestamp)
+                sources.append(Source(each.name, access, state, None, options.columns, options.where))
+        function: Any = view.op.compute_fn.decorated_fn  # type: ignore[union-attr]
+        expectations: Sequence[Any] = getattr(function, EXPECTATIONS, ())
+        try:
+            inspect.signature(function).bind(**dict.fromkeys(each.name for each in sources), **arguments)
+        except TypeError as error:
+            raise InputError(
+                f"its function cannot be called: {error}. Pass that to `explain_view` by name."
+            ) from error
+        result = (function.__wrapped__ if expectations else function)(
+            **{each.name: view_input(each) for each in sources}, **arguments
+        )
+        decision = target.view_refresh(
+            sources, result, Terms(target.options.declaration), Gate(expectations), force_full=False
+        ).decide()
+    return f"{decision.kind}: {decision.reason}"

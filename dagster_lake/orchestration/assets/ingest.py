@@ -1,0 +1,121 @@
+"""An asset that loads the files which land in a folder."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import dagster as dg
+from pydantic import ValidationError
+
+from dagster_lake.ingest.settings import ReadSettings
+from dagster_lake.model.errors import InputError, concerning
+from dagster_lake.orchestration.assets.decorators import lake_asset
+from dagster_lake.orchestration.compat.step import Step
+from dagster_lake.orchestration.config.locations import lake_store
+from dagster_lake.orchestration.config.options import invalid_option, refuse_options
+from dagster_lake.orchestration.execution.commit import OwnRefresh, own_target
+from dagster_lake.orchestration.execution.progress import reporting_progress
+from dagster_lake.orchestration.resources.resource import key_of
+from dagster_lake.storage.store import Location
+from dagster_lake.table.frames.source import table_schema
+
+_CHECK = "files_loaded"
+_MOST_FILES_SHOWN = 50
+
+
+def build_ingest_asset(
+    key: str | Sequence[str] | dg.AssetKey,
+    source: Location,
+    *,
+    pattern: str = "*",
+    schema_overrides: Mapping[str, Any] | None = None,
+    file_column: str = "source_file",
+    on_bad_file: Literal["fail", "set_aside"] = "fail",
+    encoding: str | None = None,
+    delimiter: str | None = None,
+    header_line: int | None = None,
+    decimal: Literal[".", ","] | None = None,
+    day_first: bool | None = None,
+    time_zone: str | None = None,
+    source_options: Mapping[str, str] | None = None,
+    **arguments: Any,
+) -> dg.AssetsDefinition:
+    """An asset that appends the new CSV, JSON Lines and Parquet files of a folder, each exactly once.
+
+    Other arguments go to `lake_asset`. A setting that is left out is found from each file, and where a file
+    could be read in two ways, the error names the setting that decides.
+
+    Args:
+        source: A folder or a bucket prefix. Its files are never changed or moved.
+        pattern: Which paths below it to take, as in "orders/*.csv".
+        schema_overrides: Polars types for some or all columns.
+        file_column: The column for each row's file.
+        on_bad_file: "fail" loads nothing. "set_aside" loads the others, and reports the bad ones.
+        header_line: The line that holds a CSV file's column names, from 1.
+        decimal: The decimal mark.
+        day_first: Whether 01/02/2025 is in February.
+        time_zone: That of times which name none.
+        source_options: The `storage_options` of the source, if they are not the lake's.
+
+    Example::
+
+        order_events = build_ingest_asset("order_events", "s3://shop/landing", on_bad_file="set_aside")
+    """
+    asset_key = key_of(key)
+    with concerning(asset_key.to_user_string()):
+        refuse_options(arguments, ["mode", "partitions_def", "partition_expr"], "an ingest asset")
+        try:
+            settings = ReadSettings(
+                pattern=pattern,
+                schema_overrides=dict(schema_overrides or {}),
+                file_column=file_column,
+                on_bad_file=on_bad_file,
+                encoding=encoding,
+                delimiter=delimiter,
+                header_line=header_line,
+                decimal=decimal,
+                day_first=day_first,
+                time_zone=time_zone,
+            )
+        except ValidationError as error:
+            raise invalid_option(error) from None
+        table_schema(settings.schema_overrides)
+        if arguments.get("schema_mode") == "overwrite":
+            raise InputError('an ingest asset only appends. Give schema_mode="merge" to add columns.')
+
+    # With a check, Dagster takes no annotation of the result that lets it have a value.
+    def ingest(context: dg.AssetExecutionContext):  # type: ignore[no-untyped-def]
+        from dagster_lake.ingest.ingestion import Ingestion  # Its detectors are slow to import.
+
+        lake, target = own_target(step := Step(context.op_execution_context))
+        with concerning(target.access.name), reporting_progress(step, "Reading the new files"):
+            folder = lake_store(lake, source, source_options)
+            if f"{target.access.name}/".startswith(f"{folder.uri}/"):
+                raise InputError(f"it lies within {folder.uri}, and would load its own files. Move one.")
+            run = Ingestion(target.access, folder, settings, target.options.schema_mode or "strict")
+        problems = [
+            *run.set_aside.values(),
+            *(f"{path!r} has changed since it was loaded, and was not loaded again." for path in run.changed),
+            *(
+                f"{path!r} is not named as CSV, JSON Lines or Parquet, and was left out."
+                for path in run.ignored
+            ),
+        ]
+        for problem in problems[:_MOST_FILES_SHOWN]:
+            context.log.warning(problem)
+        counts = {
+            "loaded": run.loaded,
+            "set_aside": run.set_aside,
+            "changed": run.changed,
+            "ignored": run.ignored,
+        }
+        metadata: dict[str, Any] = {f"lake/files_{name}": len(files) for name, files in counts.items()}
+        if problems:
+            metadata["lake/file_problems"] = dg.MetadataValue.text("\n".join(problems[:_MOST_FILES_SHOWN]))
+        check = dg.AssetCheckResult(
+            check_name=_CHECK, passed=not problems, severity=dg.AssetCheckSeverity.WARN, metadata=metadata
+        )
+        return dg.MaterializeResult(value=OwnRefresh(run.commit), metadata=metadata, check_results=[check])
+
+    told = "No file was set aside, changed after it was loaded, or left out."
+    checks = [*arguments.pop("check_specs", ()), dg.AssetCheckSpec(_CHECK, asset=asset_key, description=told)]
+    return lake_asset(ingest, key=asset_key, mode="append", check_specs=checks, **arguments)

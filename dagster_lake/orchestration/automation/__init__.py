@@ -1,0 +1,1 @@
+"""Start runs when rows change."""

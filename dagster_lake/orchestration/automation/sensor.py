@@ -1,0 +1,256 @@
+"""A sensor that starts downstream work when a table's rows change."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import dagster as dg
+
+from dagster_lake.model.errors import GapError, InputError, MissingFileError, concerning
+from dagster_lake.model.format import TableState
+from dagster_lake.model.stored import StoredRecord
+from dagster_lake.orchestration.assets.sources import observed
+from dagster_lake.orchestration.compat.asset_graph import Lineage
+from dagster_lake.orchestration.compat.step import UNFINISHED
+from dagster_lake.orchestration.config.locations import AssetTable, Lake, asset_table
+from dagster_lake.orchestration.config.partitions import Partitioning
+from dagster_lake.orchestration.config.tags import RunTags
+from dagster_lake.orchestration.maintenance.assets import UPKEEP
+from dagster_lake.orchestration.resources.resource import AssetName, LakeResource, key_of
+from dagster_lake.table.changes.affected_partitions import touched_keys
+from dagster_lake.table.metadata.state_store import digest
+
+_DATA_VERSION_TAGS = "dagster/data_version", "dagster/data_version_is_user_provided"
+_MOST_WAITING = 1000
+
+_Due = dict[dg.AssetKey, set[str | None]]
+"""The partitions to run, or None for an asset that has none."""
+
+
+class _Seen(StoredRecord):
+    table_id: str
+    version: int
+    data_version: str
+    children: list[str]
+
+
+class _Cursor(StoredRecord):
+    tables: dict[str, _Seen]
+    waiting: dict[str, list[str]]
+    """By asset, the partitions that have rows and do not exist yet, such as today's."""
+    held: dict[str, list[str | None]]
+    """Those that are due once other runs have finished."""
+
+
+def build_lake_sensor(
+    sources: Iterable[AssetName],
+    target: Iterable[AssetName] | dg.AssetSelection | None = None,
+    *,
+    name: str = "lake_sensor",
+    minimum_interval_seconds: int = 30,
+    default_status: dg.DefaultSensorStatus = dg.DefaultSensorStatus.RUNNING,
+    run_tags: Mapping[str, str] | None = None,
+    resource_key: str = "lake",
+) -> dg.SensorDefinition:
+    """Watch tables, record an observation when their rows change, and run what depends on them.
+
+    A partitioned asset is run for only the partitions that the changes touch.
+
+    Args:
+        sources: The tables to watch, such as those of `lake_source`.
+        target: The assets that it may run. By default all downstream, but for upkeep and for those with an
+            automation condition, which follow the observations by themselves.
+        run_tags: Tags for the runs.
+        resource_key: The key under which the definitions hold the `LakeResource`.
+
+    Example::
+
+        dg.Definitions(assets=[payments, daily_totals], sensors=[build_lake_sensor([payments])], ...)
+    """
+    if isinstance(sources, str | dg.AssetsDefinition) or not (keys := [key_of(each) for each in sources]):
+        raise InputError("A lake sensor needs tables to watch. Give a list of them as `sources`.")
+    RunTags.of(run_tags or {})
+    selection: dg.AssetSelection
+    if target is None:
+        selection = dg.AssetSelection.assets(*keys).downstream(include_self=False) - dg.AssetSelection.tag(
+            UPKEEP, ""
+        )
+    elif isinstance(target, dg.AssetSelection):
+        selection = target
+    else:
+        groups = (each.keys if isinstance(each, dg.AssetsDefinition) else [key_of(each)] for each in target)
+        selection = dg.AssetSelection.assets(*(key for group in groups for key in group))
+
+    @dg.sensor(
+        name=name,
+        asset_selection=selection,
+        minimum_interval_seconds=minimum_interval_seconds,
+        default_status=default_status,
+        required_resource_keys={resource_key},
+        description=f"Starts runs when the rows of {', '.join(key.to_user_string() for key in keys)} change.",
+    )
+    def sensor(context: dg.SensorEvaluationContext) -> dg.SensorResult:
+        # Two runs of one asset at once would have one of them fail, and its changes wait for the next.
+        if context.instance.get_runs(
+            dg.RunsFilter(tags={"dagster/sensor_name": name}, statuses=UNFINISHED), limit=1
+        ):
+            return dg.SensorResult(skip_reason="Its earlier runs have not finished.")
+        if not isinstance(lake := getattr(context.resources, resource_key), LakeResource):
+            raise InputError(
+                f"The resource {resource_key!r} is no LakeResource. Give its key as `resource_key`."
+            )
+        lineage = Lineage(context, selection, skips_automated=target is None)
+        with dg.partition_loading_context(dynamic_partitions_store=context.instance):
+            return _Tick(context, lake, lineage, keys).result(run_tags or {})
+
+    return sensor
+
+
+class _Tick:
+    def __init__(
+        self, context: dg.SensorEvaluationContext, lake: Lake, lineage: Lineage, sources: list[dg.AssetKey]
+    ) -> None:
+        self._context = context
+        self._lake = lake
+        self._lineage = lineage
+        self._sources = sources
+        self._before = (
+            _Cursor.parse(context.cursor, "the sensor's cursor")
+            if context.cursor
+            else _Cursor(tables={}, waiting={}, held={})
+        )
+        self._seen = dict(self._before.tables)
+        self._observations: list[Any] = []
+        self._due: _Due = defaultdict(set)
+
+    def result(self, tags: Mapping[str, str]) -> dg.SensorResult:
+        lineage, before = self._lineage, self._before
+        earlier: list[tuple[str, Sequence[str | None]]] = [*before.waiting.items(), *before.held.items()]
+        for name, keys in earlier:
+            if (key := dg.AssetKey.from_user_string(name)) in lineage.targets:
+                self._due[key] |= set(keys)
+        for key, children in lineage.watched(self._sources).items():
+            # Work that was held back goes first, or a busy source would hold it back for good.
+            if not (before.held and key in self._sources):
+                table = asset_table(self._lake, key, lineage.metadata(key))
+                with concerning(table.access.name):
+                    self._look_at(table, children)
+        ready, waiting = self._existing()
+        runs, held = self._runs(ready)
+        cursor = _Cursor(tables=self._seen, waiting=waiting, held=held)
+        moment = (self._context.cursor, cursor.model_dump_json())
+        requests = [
+            dg.RunRequest(
+                # A tick that is repeated after a crash asks for the same runs.
+                run_key=f"{digest(repr([moment, sorted(keys), partition])):x}"
+                if self._context.cursor
+                else None,
+                asset_selection=sorted(keys),
+                partition_key=partition,
+                tags=tags,
+            )
+            for (_, partition), keys in runs.items()
+        ]
+        return dg.SensorResult(
+            requests,
+            None if requests else "No rows have changed that need a run.",
+            moment[1],
+            asset_events=self._observations,
+        )
+
+    def _existing(self) -> tuple[_Due, dict[str, list[str]]]:
+        ready: _Due = defaultdict(set)
+        waiting = defaultdict(list)
+        for key, partitions in self._due.items():
+            definition = self._lineage.partitions(key)
+            for partition in sorted(partitions, key=str):
+                if definition is None or (partition and definition.has_partition_key(partition)):
+                    for each in self._lineage.with_followers(key):
+                        ready[each].add(partition if definition else None)
+                elif partition and not isinstance(definition, dg.StaticPartitionsDefinition):
+                    waiting[key.to_user_string()].append(partition)
+        return ready, {name: keys[-_MOST_WAITING:] for name, keys in waiting.items()}
+
+    def _runs(
+        self, ready: _Due
+    ) -> tuple[dict[tuple[Any, str | None], set[dg.AssetKey]], dict[str, list[str | None]]]:
+        lineage, runs, held = self._lineage, defaultdict(set), defaultdict(list)
+        blocked = lineage.held_back(ready)
+        # An asset that reads its own earlier partitions takes them in turn, and so do those that follow it.
+        in_turn = {
+            each: min(ready[key], key=str)
+            for key in ready
+            if lineage.depends_on_itself(key)
+            for each in lineage.with_followers(key)
+        }
+        for key, partitions in ready.items():
+            for partition in sorted(partitions, key=str):
+                if key in blocked or in_turn.get(key, partition) != partition:
+                    held[key.to_user_string()].append(partition)
+                else:
+                    runs[lineage.partitions(key), partition].add(key)
+        return runs, held
+
+    def _look_at(self, table: AssetTable, children: Sequence[dg.AssetKey]) -> None:
+        name = table.key.to_user_string()
+        if (state := table.access.format.latest()) is None:
+            if table.key in self._sources:
+                self._context.log.warning(f"There is no table for {name} at {table.access.name} yet.")
+            return
+        metadata, data_version = observed(table, state)
+        before = self._seen.get(name)
+        # The version moves on with upkeep too, so that expiry does not overtake it.
+        self._seen[name] = _Seen(
+            table_id=state.table_id,
+            version=state.version,
+            data_version=data_version,
+            children=[each.to_user_string() for each in children],
+        )
+        has_changed = before is None or before.data_version != data_version
+        if has_changed and table.key in self._sources and not self._lineage.is_materializable(table.key):
+            tags = dict(zip(_DATA_VERSION_TAGS, (data_version, "true"), strict=True))
+            self._observations.append(dg.AssetObservation(table.key, metadata=metadata, tags=tags))
+        for child in children:
+            is_new = before is None or child.to_user_string() not in before.children
+            if not (has_changed or is_new):
+                continue
+            try:
+                if before and before.table_id != state.table_id:
+                    raise GapError("it was made anew.")
+                self._due[child] |= self._partitions(
+                    table, before.version if before and not is_new else None, state, child
+                )
+            except (GapError, MissingFileError) as gap:
+                self._context.log.warning(
+                    f"The changes of {name} are unknown, so all partitions are run: {gap.message}"
+                )
+                # Those that have lost all their rows are known only to Dagster.
+                self._due[child] |= {
+                    *self._partitions(table, None, state, child),
+                    *self._lineage.materialized(child),
+                }
+
+    def _partitions(
+        self, table: AssetTable, since: int | None, state: TableState, child: dg.AssetKey
+    ) -> set[str | None]:
+        lineage = self._lineage
+        if (definition := lineage.partitions(child)) is None:
+            return {None}
+        expr = lineage.input_options(child, table.key).partition_expr or table.options.partition_expr
+        upstream = lineage.partitions(table.key)
+        if upstream is None and expr is None:
+            expr = asset_table(self._lake, child, lineage.metadata(child)).options.partition_expr
+            if expr is None or not set(Partitioning.of(definition, expr).columns) <= set(
+                state.definition.schema.names
+            ):
+                self._context.log.warning(
+                    f"{table.key.to_user_string()} has changed, but no `partition_expr` tells for which "
+                    f"partitions of {child.to_user_string()}, so none is run."
+                )
+                return set()
+        partitioning = Partitioning.of(upstream or definition, expr)
+        keys = touched_keys(table.access, since, state, partitioning.columns, partitioning.keys_of)
+        if upstream is None:
+            return set(keys)
+        existing = filter(upstream.has_partition_key, keys)
+        return {str(each) for key in existing for each in lineage.child_partitions(table.key, key, child)}

@@ -1,0 +1,1 @@
+"""The only users of the calls that Dagster does not mark public."""

@@ -1,0 +1,155 @@
+"""The running step. Dagster's calls that are not marked public are made here and in `lineage.py`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+
+import dagster as dg
+
+from dagster_lake.model.errors import InputError
+from dagster_lake.orchestration.config.partitions import Definition
+from dagster_lake.table.api.changes import Changes
+from dagster_lake.table.incremental.cursors import Source
+from dagster_lake.table.incremental.refresh import ChangeRefresh
+
+if TYPE_CHECKING:
+    from dagster_lake.orchestration.execution.commit import Target
+    from dagster_lake.orchestration.execution.outputs import Stored
+
+
+UNFINISHED = [
+    getattr(dg.DagsterRunStatus, name)
+    for name in ("QUEUED", "NOT_STARTED", "STARTING", "STARTED", "CANCELING")
+]
+
+
+@dataclass
+class Inputs:
+    """What a step has loaded, for its output to commit and report."""
+
+    sources: dict[str, Source] = field(default_factory=dict)
+    asset_keys: dict[str, dg.AssetKey] = field(default_factory=dict)
+    changes: dict[str, Changes] = field(default_factory=dict)
+    followers: dict[dg.AssetKey, "Target"] = field(default_factory=dict)
+    """The assets that consume `changes`."""
+    refreshes: Mapping[dg.AssetKey, ChangeRefresh] | None = None
+    origins: Mapping[str, set[tuple[str, str]]] = field(default_factory=dict)
+    """For a view: by column, the inputs and their columns that it comes from."""
+    stored: dict[dg.AssetKey, "Stored"] = field(default_factory=dict)
+    runs: list[tuple[dg.DagsterRun, datetime]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Step:
+    context: dg.OpExecutionContext
+
+    @property
+    def inputs(self) -> Inputs:
+        """Kept on the context, to end with it. In one process, one IO manager serves all steps."""
+        return vars(self.context).setdefault("_lake_inputs", Inputs())
+
+    @property
+    def key(self) -> str:
+        return self.context.get_step_execution_context().step.key
+
+    @property
+    def started(self) -> datetime:
+        """When the run did."""
+        record = self.context.instance.get_run_record_by_id(self.context.run_id)
+        return (
+            datetime.fromtimestamp(record.start_time, UTC)
+            if record and record.start_time
+            else datetime.now(UTC)
+        )
+
+    @property
+    def is_one_op(self) -> bool:
+        return self.context.has_assets_def and isinstance(self.context.assets_def.node_def, dg.OpDefinition)
+
+    def outputs(self) -> list[dg.AssetSpec]:
+        """The assets that the step computes in this run."""
+        context = self.context
+        keys = sorted(context.selected_asset_keys) if context.has_assets_def else []
+        return [context.assets_def.get_asset_spec(key) for key in keys]
+
+    def io_manager_of(self, key: dg.AssetKey) -> object:
+        return getattr(
+            self.context.resources, self.context.assets_def.get_io_manager_key_for_asset_key(key), None
+        )
+
+    def partitions(self) -> tuple[Definition, Sequence[str]] | None:
+        """Those that the step computes."""
+        context = self.context
+        definition = next((spec.partitions_def for spec in self.outputs() if spec.partitions_def), None)
+        if definition is None or not (context.has_partition_key or context.has_partition_key_range):
+            return None
+        return definition, [context.partition_key] if context.has_partition_key else context.partition_keys
+
+    def partitions_read(self, key: dg.AssetKey) -> tuple[Definition | None, Sequence[str] | None]:
+        """Those of an upstream that the partition mapping gives the step."""
+        context = self.context
+        name = context.assets_def.input_names_by_node_key.get(key) if self.is_one_op else None
+        if name is None:
+            raise InputError(
+                f"the step does not depend on {key.to_user_string()}. Add it to the asset's `deps`."
+            )
+        definition = context.job_def.asset_layer.get(key).partitions_def
+        return (definition, context.asset_partition_keys_for_input(name)) if definition else (None, None)
+
+    def reads_all_partitions(self, upstream: dg.AssetKey) -> bool:
+        graph = self._graphs()[0]
+        children = [spec.key for spec in self.outputs() if upstream in graph.get(spec.key).parent_keys]
+        return bool(children) and all(
+            isinstance(graph.get_partition_mapping(each, upstream), dg.AllPartitionMapping)
+            for each in children
+        )
+
+    def metadata_of(self, key: dg.AssetKey) -> Mapping[str, Any]:
+        for graph in self._graphs():
+            if graph.has(key) and graph.get(key).metadata:
+                return graph.get(key).metadata
+        return {}
+
+    def asset_names(self) -> tuple[set[str], bool]:
+        """The keys of the assets in sight, and whether those are all of the code location's."""
+        graphs = self._graphs()
+        return {key.to_user_string() for graph in graphs for key in graph.get_all_asset_keys()}, len(
+            graphs
+        ) > 1
+
+    def _graphs(self) -> list[Any]:
+        # Its `repository_def` is an assertion failure for a job that is run in process.
+        repository = self.context.get_step_execution_context()._execution_data.repository_def
+        return [
+            self.context.job_def.asset_layer.asset_graph,
+            *([repository.asset_graph] if repository else []),
+        ]
+
+    def runs(self) -> list[tuple[dg.DagsterRun, datetime]]:
+        """This run, then the one that it re-executes, and so on, each with its time of creation."""
+        if self.inputs.runs:
+            return self.inputs.runs
+        runs, instance = [], self.context.instance
+        run_id: str | None = self.context.run_id
+        while run_id and (record := instance.get_run_record_by_id(run_id)):
+            runs.append(
+                (
+                    record.dagster_run,
+                    record.create_timestamp.replace(tzinfo=record.create_timestamp.tzinfo or UTC),
+                )
+            )
+            run_id = record.dagster_run.parent_run_id
+        self.inputs.runs = runs
+        return runs
+
+    def set_data_version(self, key: dg.AssetKey, version: str) -> None:
+        self.context.set_data_version(key, dg.DataVersion(version))
+
+
+def current_step() -> Step | None:
+    """None outside a run, as under `load_asset_value`."""
+    try:
+        return Step(dg.OpExecutionContext.get())
+    except dg.DagsterInvariantViolationError:
+        return None

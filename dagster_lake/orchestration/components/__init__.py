@@ -1,0 +1,1 @@
+"""The lake, outside tables and maintenance, for `defs.yaml`."""

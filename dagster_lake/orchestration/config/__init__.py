@@ -1,0 +1,1 @@
+"""Options, run tags, locations and partitions, as users give them."""

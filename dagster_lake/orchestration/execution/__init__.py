@@ -1,0 +1,1 @@
+"""What a step does: load its inputs, commit its outputs, and report."""

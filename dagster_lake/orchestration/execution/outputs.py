@@ -1,0 +1,101 @@
+"""Commit one of a step's assets, and describe its materialization."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import dagster as dg
+
+from dagster_lake.model.errors import InputError, SchemaError, concerning
+from dagster_lake.orchestration.compat.step import Step
+from dagster_lake.orchestration.config.locations import Lake, quarantine_table, update_signpost
+from dagster_lake.orchestration.config.options import TableOptions
+from dagster_lake.orchestration.execution import reporting
+from dagster_lake.orchestration.execution.change_inputs import step_refreshes
+from dagster_lake.orchestration.execution.commit import Target, target_of
+from dagster_lake.orchestration.execution.progress import reporting_progress
+from dagster_lake.table.frames.source import Frame
+from dagster_lake.table.incremental.refresh import Outcome
+from dagster_lake.table.write.expectations import Expect, Gate
+from dagster_lake.table.write.quarantine import Quarantine
+
+
+class Stored(NamedTuple):
+    metadata: dict[str, Any]
+    data_version: str
+
+
+def gate_for(spec: dg.AssetSpec, expectations: Sequence[Expect]) -> Gate:
+    with concerning(spec.key.to_user_string()):
+        options = TableOptions.of(spec.metadata)
+    return Gate(expectations, options.delete_when, merges=options.mode in ("merge", "scd2"))
+
+
+def store_output(
+    lake: Lake, step: Step, spec: dg.AssetSpec, result: Frame, preview_rows: int, gate: Gate
+) -> Stored:
+    stored = step.inputs.stored
+    if spec.key not in stored:
+        stored[spec.key] = _store(lake, step, spec, result, preview_rows, gate)
+    elif (
+        result is not None
+    ):  # A second write would have the first one's identity, and be taken for its retry.
+        raise InputError(
+            "the step has stored this asset already. Store all of its rows in one call.",
+            spec.key.to_user_string(),
+        )
+    return stored[spec.key]
+
+
+def _store(
+    lake: Lake, step: Step, spec: dg.AssetSpec, result: Frame, preview_rows: int, gate: Gate
+) -> Stored:
+    target, name = target_of(lake, step, spec), spec.key.to_user_string()
+    if (follower := step.inputs.followers.get(spec.key)) and follower.access.name == target.access.name:
+        target = replace(target, access=follower.access)  # It has read the table's metadata already.
+    with concerning(target.access.name):
+        update_signpost(lake, target)
+        quarantines = any(each.on_violation == "quarantine" for each in gate.expectations)
+        quarantine = Quarantine(target.access, quarantine_table(lake, target).access) if quarantines else None
+        with reporting_progress(step, f"Writing {name}", target.access):
+            try:
+                outcome = target.store(step, result, lambda: step_refreshes(step)[spec.key], gate, quarantine)
+            except SchemaError as error:
+                if target.scope and 'schema_mode="overwrite"' in error.message:
+                    error.message += (
+                        " A partition's run cannot do that: do it on `lake.table(key)`, then backfill."
+                    )
+                raise
+            if quarantine:
+                quarantine.deliver()
+        if outcome is None:
+            return Stored(
+                {reporting.REFRESH: "unchanged", reporting.REASON: "There is no table yet."}, "no table"
+            )
+        step.context.log.info(f"{name} is at version {outcome.result.version}. {outcome.reason}")
+        return _report(step, target, outcome, preview_rows)
+
+
+def _report(step: Step, target: Target, outcome: Outcome, preview_rows: int) -> Stored:
+    state, inputs = target.access.format.state(outcome.result.version), step.inputs
+    rows_read = sum(source.meter.rows for source in inputs.sources.values())
+    versions = {
+        inputs.asset_keys[name].to_user_string(): each.state.version for name, each in inputs.sources.items()
+    }
+    metadata = reporting.write_metadata(outcome, rows_read, versions)
+    lineage = {
+        name: [dg.TableColumnDep(inputs.asset_keys[each], column) for each, column in sorted(origins)]
+        for name, origins in inputs.origins.items()
+    }
+    metadata |= reporting.table_metadata(target.access, target.key, state, lineage)
+    metadata["dagster/row_count"] = reporting.count(state.row_count())
+    if preview_rows > 0:
+        # A refresh with nothing to do reads no data file, not even for this.
+        is_current = outcome.kind == "unchanged" and target.scope is None
+        last = step.context.instance.get_latest_materialization_event(target.key) if is_current else None
+        shown = (
+            last and last.asset_materialization and last.asset_materialization.metadata.get(reporting.PREVIEW)
+        )
+        if shown or not (target.scope and outcome.kind == "unchanged"):
+            metadata[reporting.PREVIEW] = shown or reporting.preview(state, preview_rows, target.scope)
+    return Stored(metadata, reporting.data_version(target.access, state, target.scope))

@@ -1,0 +1,1 @@
+"""Compaction, expiry, health checks and restore, as Dagster definitions."""

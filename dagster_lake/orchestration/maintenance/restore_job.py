@@ -1,0 +1,56 @@
+"""Restoring a table, as a job to launch from the UI."""
+
+from collections.abc import Sequence
+
+import dagster as dg
+from pydantic import Field
+
+from dagster_lake.model.errors import InputError, concerning
+from dagster_lake.model.schema import listed
+from dagster_lake.orchestration.execution import reporting
+from dagster_lake.orchestration.maintenance.policy import KeptTable
+from dagster_lake.table.maintenance.restore import restore
+from dagster_lake.table.scan.scan import resolve_state
+
+
+class RestoreConfig(dg.Config):
+    asset: str = Field(description="The key of the table, as in sales/orders.")
+    # Text, since the UI rounds numbers as long as Iceberg's and Hudi's.
+    version: str | None = Field(None, description="As `lake/version` shows it, in quotes. Or a tag's name.")
+    timestamp: str | None = Field(
+        None, description="In place of `version`: a time such as 2025-01-31T09:00:00Z."
+    )
+
+
+def restore_job(tables: Sequence[KeptTable], name: str, resource_key: str) -> dg.JobDefinition:
+    known = {kept.name: kept for kept in tables}
+
+    @dg.op(name=f"{name}_table", required_resource_keys={resource_key})
+    def restore_table(context: dg.OpExecutionContext, config: RestoreConfig) -> None:
+        if config.asset not in known:
+            raise InputError(f"this job does not keep it. Choose from {listed(known)}.", config.asset)
+        kept = known[config.asset]
+        access = kept.open(context.resources)._access
+        with concerning(access.name):
+            if config.version is None and config.timestamp is None:
+                raise InputError("nothing says how far to go back. Give `version` or `timestamp`.")
+            wanted = resolve_state(access, config.version, config.timestamp)
+            result = restore(access, wanted)
+            data_version = reporting.data_version(access, access.format.state(result.version), None)
+        metadata = {
+            reporting.VERSION: str(result.version),
+            "lake/restored_version": str(wanted.version),
+            "lake/rows_inserted": reporting.count(result.rows_inserted),
+            "lake/rows_deleted": reporting.count(result.rows_deleted),
+        }
+        context.log_event(
+            dg.AssetMaterialization(
+                kept.spec.key, metadata=metadata, tags={"dagster/data_version": data_version}
+            )
+        )
+
+    @dg.job(name=name, description="Brings back a table's rows, schema and cursors as of an earlier version.")
+    def job() -> None:
+        restore_table.alias("restore")()
+
+    return job

@@ -1,0 +1,1 @@
+"""The resource and the IO manager."""

@@ -1,0 +1,76 @@
+"""Load inputs from tables and commit outputs to them."""
+
+from typing import Any
+
+import dagster as dg
+from pydantic import Field
+
+from dagster_lake.model.errors import InputError, UnsupportedError
+from dagster_lake.orchestration.compat.step import current_step
+from dagster_lake.orchestration.config.locations import asset_table
+from dagster_lake.orchestration.config.options import OPTION_NAMES, check_names
+from dagster_lake.orchestration.execution.inputs import Upstream, load_input
+from dagster_lake.orchestration.execution.outputs import Stored, store_output
+from dagster_lake.orchestration.execution.type_handlers import wanted_form
+from dagster_lake.orchestration.resources.resource import LakeResource
+from dagster_lake.table.write.expectations import Gate
+
+
+class LakeIOManager(dg.ConfigurableIOManager):
+    """Stores each asset as a table of the lake.
+
+    Example::
+
+        lake = LakeResource(root="lake")
+        dg.Definitions(assets=[...], resources={"lake": lake, "io_manager": LakeIOManager(lake=lake)})
+    """
+
+    lake: dg.ResourceDependency[LakeResource]
+    preview_rows: int = Field(
+        5, description="Rows to copy into each materialization. 0 keeps data out of Dagster."
+    )
+
+    def __init__(self, **fields: Any) -> None:
+        # Dagster would pass over them, and an append would become an overwrite.
+        if misplaced := (fields.keys() & OPTION_NAMES) - type(self).model_fields.keys():
+            raise InputError(f"`{min(misplaced)}` is not a setting of LakeIOManager. Give it to each asset.")
+        check_names(fields, type(self).model_fields, "LakeIOManager setting")
+        super().__init__(**fields)
+
+    def load_input(self, context: dg.InputContext) -> Any:
+        key = _asset_key(context)
+        metadata = context.upstream_output.definition_metadata if context.upstream_output else None
+        upstream = Upstream(asset_table(self.lake, key, metadata))
+        if context.has_asset_partitions:
+            upstream = Upstream(upstream.table, context.asset_partitions_def, context.asset_partition_keys)
+        name = context.name if context.has_input_name else key.to_user_string()
+        form = wanted_form(context.dagster_type.typing_type)
+        return load_input(self.lake, current_step(), upstream, name, context.definition_metadata, form)
+
+    def handle_output(self, context: dg.OutputContext, obj: Any) -> None:
+        if obj is None and not context.has_asset_key:
+            return
+        key, step = _asset_key(context), current_step()
+        if step is None:
+            raise InputError(
+                "an output can be stored only within a run. Use `dg.materialize`.", key.to_user_string()
+            )
+        spec = context.asset_spec.replace_attributes(
+            metadata={**context.asset_spec.metadata, **context.definition_metadata}
+        )
+        metadata, data_version = (
+            obj
+            if isinstance(obj, Stored)
+            else store_output(self.lake, step, spec, obj, self.preview_rows, Gate())
+        )
+        step.set_data_version(key, data_version)
+        context.add_output_metadata(metadata)
+
+
+def _asset_key(context: dg.InputContext | dg.OutputContext) -> dg.AssetKey:
+    if not context.has_asset_key:
+        raise UnsupportedError(
+            f"LakeIOManager stores assets, and {context.name!r} is a plain op's value, as between the ops "
+            "of a graph-backed asset. Give it another IO manager, as in dg.Out(io_manager_key=...)."
+        )
+    return context.asset_key

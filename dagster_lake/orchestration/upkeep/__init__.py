@@ -1,1 +1,0 @@
-"""Compaction, expiry, health checks and restoring, as Dagster definitions."""

@@ -1,0 +1,193 @@
+"""What changed in a table between two versions."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+from typing import Any, Self
+
+import polars as pl
+
+from dagster_lake.model.errors import InputError, SchemaError
+from dagster_lake.model.schema import CHANGE_COLUMNS, CHANGE_TYPE, COMMIT_TIMESTAMP, COMMIT_VERSION, listed
+from dagster_lake.table.changes.feed import Division, HeldSlice, View
+from dagster_lake.table.frames.source import Frame
+from dagster_lake.table.scan.reader import RowMeter, Selection
+from dagster_lake.table.spark.executor import Cluster, SparkFrame, on_spark, spark_session
+
+KIND, VERSION, TIME = "_lake_kind", "_lake_version", "_lake_time"
+LABELS = {KIND: pl.String(), VERSION: pl.Int64(), TIME: pl.Datetime("us", "UTC")}
+"""The change columns, under names that no column of a table can have."""
+_PUBLIC_NAMES = {KIND: CHANGE_TYPE, VERSION: COMMIT_VERSION, TIME: COMMIT_TIMESTAMP}
+
+
+class Feed(ABC):
+    """One way of working out changes."""
+
+    is_full = False
+    labelled_reads: Sequence[Sequence[str]] = ()
+
+    @abstractmethod
+    def labelled(self) -> pl.LazyFrame:
+        """The changed rows, with `LABELS`."""
+
+    def upserts(self) -> pl.LazyFrame:
+        return self.of_kind("insert", "update_postimage")
+
+    def deletes(self) -> pl.LazyFrame:
+        return self.of_kind("delete")
+
+    def of_kind(self, *kinds: str) -> pl.LazyFrame:
+        return self.labelled().filter(pl.col(KIND).is_in(kinds)).drop(*LABELS)
+
+    def difference(self) -> tuple[pl.DataFrame, pl.DataFrame]:
+        """The rows that went and those that came, in any order."""
+        went, came = self.of_kind("delete", "update_preimage"), self.of_kind("insert", "update_postimage")
+        return went.collect(), came.collect()
+
+    def is_empty(self) -> bool:
+        return not has_rows(self.labelled())
+
+    def divisions(self, view: View) -> list[Division]:
+        rows = self.labelled().collect()
+        return [Division([Selection(HeldSlice.of("", rows))], lambda _: _GivenFeed(rows.lazy()))]
+
+
+class Changes:
+    """The rows that changed in a table, as lazy frames.
+
+    As the annotation of an asset's input, it asks for only what the asset has not consumed yet::
+
+        @lake_asset(mode="merge", primary_key=["id"])
+        def silver(bronze: Changes) -> pl.LazyFrame:
+            return bronze.upserts
+    """
+
+    def __init__(
+        self, feed: Feed | Callable[[], Feed], spark_remote: str | None = None, meter: RowMeter | None = None
+    ) -> None:
+        self._source = feed
+        self._spark_remote, self._meter = spark_remote, meter
+        self._session: Any = None
+        self._frame_was_taken = self._deletes_were_taken = False
+
+    @property
+    def _feed(self) -> Feed:
+        # A step's inputs load one by one, and what each holds can depend on the last.
+        return self._source if isinstance(self._source, Feed) else self._source()
+
+    @classmethod
+    def of(cls, inserts: Frame | None = None, deletes: Frame | None = None) -> Self:
+        """Changes made of the given rows, for a unit test of an asset's function."""
+        return cls(_GivenFeed(_given_rows(inserts, deletes)))
+
+    @property
+    def frame(self) -> pl.LazyFrame:
+        """The table's columns plus `_change_type`, `_commit_version` and `_commit_timestamp`."""
+        return self._labelled().rename(_PUBLIC_NAMES)
+
+    def _labelled(self) -> pl.LazyFrame:
+        self._frame_was_taken = True
+        rows = self._feed.labelled()
+        if taken := [name for name in CHANGE_COLUMNS if name in rows.collect_schema()]:
+            raise SchemaError(
+                f"the source has its own column {listed(taken)}, so `.frame` cannot add it. "
+                "Use `.upserts` and `.deletes`, or ask for the other columns only."
+            )
+        return rows
+
+    @property
+    def upserts(self) -> pl.LazyFrame:
+        """Inserted rows and the new form of updated ones, in commit order. May repeat an unchanged row."""
+        return self._feed.upserts()
+
+    @property
+    def deletes(self) -> pl.LazyFrame:
+        """Deleted rows, in commit order."""
+        self._deletes_were_taken = True
+        return self._feed.deletes()
+
+    @property
+    def is_full(self) -> bool:
+        """Whether these are all of the table's rows, as inserts."""
+        return self._feed.is_full
+
+    @property
+    def is_empty(self) -> bool:
+        return self._feed.is_empty()
+
+    def to_spark(self, session: Any = None) -> "SparkChanges":
+        """The same changes as Spark frames, on the given session, the resource's or the active one."""
+        self._session = session or spark_session(self._spark_remote)
+        return SparkChanges(self)
+
+    def _on_spark(self, view: View) -> SparkFrame:
+        return on_spark(self._session, self._feed, view, self._meter)
+
+
+class SparkChanges:
+    """The frames of `Changes`, which executors work out. Their rows have no order."""
+
+    def __init__(self, changes: Changes) -> None:
+        self._changes = changes
+
+    @property
+    def frame(self) -> SparkFrame:
+        names = self._changes._labelled().collect_schema().names()
+        return self._changes._on_spark("labelled").toDF(*(_PUBLIC_NAMES.get(name, name) for name in names))
+
+    @property
+    def upserts(self) -> SparkFrame:
+        return self._changes._on_spark("upserts")
+
+    @property
+    def deletes(self) -> SparkFrame:
+        self._changes._deletes_were_taken = True
+        return self._changes._on_spark("deletes")
+
+
+def overlooked(changes: Changes, *, updates_matter: bool) -> bool:
+    """Whether they take rows back, and their reader never asked about that."""
+    feed = changes._feed
+    # To a merge, a frame whose change types were dropped unread would give deleted rows as new ones.
+    is_blind = (
+        not updates_matter and feed.labelled_reads and all(KIND not in each for each in feed.labelled_reads)
+    )
+    if changes._deletes_were_taken or (changes._frame_was_taken and not is_blind) or feed.is_full:
+        return False
+    if changes._session is not None:
+        if not feed.divisions("deletes"):
+            return False
+        taken_back = on_spark(changes._session, feed, "labelled" if updates_matter else "deletes", None)
+        is_old = f"{KIND} in ('delete', 'update_preimage')" if updates_matter else "true"
+        return Cluster(changes._session).has_rows(taken_back.where(is_old))
+    return has_rows(feed.of_kind("delete", "update_preimage") if updates_matter else feed.deletes())
+
+
+def has_rows(rows: pl.LazyFrame) -> bool:
+    return rows.head(1).select(pl.len()).collect().item() > 0
+
+
+def labels(kind: str, version: int, time: datetime | None) -> dict[str, pl.Expr]:
+    return {
+        name: pl.lit(value, LABELS[name]) for name, value in zip(LABELS, (kind, version, time), strict=True)
+    }
+
+
+class _GivenFeed(Feed):
+    def __init__(self, rows: pl.LazyFrame) -> None:
+        self._rows = rows
+
+    def labelled(self) -> pl.LazyFrame:
+        return self._rows
+
+
+def _given_rows(inserts: Frame | None, deletes: Frame | None) -> pl.LazyFrame:
+    now = datetime.now(UTC)
+    parts = [
+        (rows if isinstance(rows, pl.LazyFrame) else pl.LazyFrame(rows)).with_columns(**labels(kind, 0, now))
+        for kind, rows in (("delete", deletes), ("insert", inserts))
+        if rows is not None
+    ]
+    if not parts:
+        raise InputError("`Changes.of` needs `inserts` or `deletes`, if only an empty frame for its columns.")
+    return pl.concat(parts, how="diagonal_relaxed").select(pl.exclude(*LABELS), *LABELS)

@@ -1,0 +1,449 @@
+"""The public face of a table."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import polars as pl
+import pyarrow as pa
+
+from dagster_lake.model.errors import InputError, VersionNotFoundError, concerning
+from dagster_lake.model.format import NO_VERSION
+from dagster_lake.model.predicate import Where
+from dagster_lake.model.schema import listed, plain
+from dagster_lake.model.table_metadata import Definition
+from dagster_lake.storage.parallel import THREADS
+from dagster_lake.table.api.changes import Changes
+from dagster_lake.table.changes.commit_range import CommitRange, full_feed
+from dagster_lake.table.frames.source import Frame, Rows, table_schema
+from dagster_lake.table.maintenance.compaction import CompactionResult, compact
+from dagster_lake.table.maintenance.compaction_plan import CompactionRule
+from dagster_lake.table.maintenance.expire import ExpiryResult, expire, retained_commits
+from dagster_lake.table.maintenance.orphans import remove_orphans
+from dagster_lake.table.maintenance.restore import restore
+from dagster_lake.table.merge.scd2 import HistoryMerge, HistoryRule
+from dagster_lake.table.merge.tombstones import DEFAULT_RETENTION
+from dagster_lake.table.merge.upsert import Merge, MergeRule
+from dagster_lake.table.metadata.file_options import FileOptions
+from dagster_lake.table.metadata.handle import Access
+from dagster_lake.table.metadata.holds import Hold, active_holds, holding, release_hold
+from dagster_lake.table.metadata.schema_compat import check_columns_carry_over
+from dagster_lake.table.metadata.schema_merge import SchemaMode
+from dagster_lake.table.metadata.spec import Declaration, names_of
+from dagster_lake.table.scan.scan import Snapshot, resolve_state, version_number
+from dagster_lake.table.spark.executor import Cluster
+from dagster_lake.table.transaction.commit import WriteResult, commit
+from dagster_lake.table.write import alter
+from dagster_lake.table.write.append import Append, ReplaceWhere
+from dagster_lake.table.write.delete_update import Delete, Update
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def _named_in_errors(
+    method: Callable[Concatenate["Table", _Arguments], _Result],
+) -> Callable[Concatenate["Table", _Arguments], _Result]:
+    @wraps(method)
+    def call(table: "Table", /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        with concerning(table._access.name):
+            return method(table, *args, **kwargs)
+
+    return call
+
+
+@dataclass(frozen=True)
+class HistoryEntry:
+    """One commit. The row counts are None for another engine's."""
+
+    version: int
+    timestamp: datetime
+    operation: str
+    changes_rows: bool
+    rows_inserted: int | None
+    rows_updated: int | None
+    rows_deleted: int | None
+    state: str = "completed"
+    """Or "requested" or "inflight", for a Hudi instant that no reader sees yet."""
+
+
+class Table:
+    """A live table: every call starts from the newest version. See `open_table` and `create_table`."""
+
+    def __init__(self, access: Access) -> None:
+        self._access = access
+
+    def __repr__(self) -> str:
+        return f"Table({self.uri!r}, format={self.format!r})"
+
+    @property
+    def uri(self) -> str:
+        return self._access.store.uri
+
+    @property
+    def format(self) -> str:
+        return self._access.format.name
+
+    @property
+    def version(self) -> int | None:
+        """The newest version, or None before any."""
+        with concerning(self.uri):
+            state = self._access.format.latest()
+        return state.version if state and state.version != NO_VERSION else None
+
+    @property
+    def schema(self) -> pa.Schema:
+        return plain(self._definition().schema)
+
+    @property
+    def primary_key(self) -> list[str]:
+        return list(self._definition().primary_key)
+
+    @property
+    def partition_by(self) -> list[str]:
+        return list(self._definition().partition_by)
+
+    @property
+    def sort_by(self) -> list[str]:
+        return list(self._definition().sort_by)
+
+    @property
+    def cluster_by(self) -> list[str]:
+        with concerning(self._access.name):
+            return list(FileOptions.of(self._definition()).cluster_by or ())
+
+    @property
+    def properties(self) -> dict[str, str]:
+        return dict(self._definition().properties)
+
+    @property
+    def constraints(self) -> dict[str, str]:
+        return dict(self._definition().constraints)
+
+    @_named_in_errors
+    def snapshot(
+        self,
+        version: int | str | None = None,
+        timestamp: datetime | str | None = None,
+        *,
+        read_optimized: bool = False,
+        meta_columns: bool = False,
+    ) -> Snapshot:
+        """The table at a version, at a time (UTC unless it has a zone), or now.
+
+        Args:
+            read_optimized: Skip Hudi's log files, and so the changes that await compaction.
+            meta_columns: Show Hudi's `_hoodie_*` columns.
+        """
+        state = resolve_state(self._access, version, timestamp)
+        state = state.without_logs() if read_optimized else state
+        return Snapshot(self._access.name, state.with_meta_columns() if meta_columns else state)
+
+    def scan(self, version: int | str | None = None, timestamp: datetime | str | None = None) -> pl.LazyFrame:
+        """The rows, lazily. The version is pinned now, not when the frame is collected."""
+        return self.snapshot(version, timestamp).scan()
+
+    def to_arrow(self, version: int | str | None = None, timestamp: datetime | str | None = None) -> pa.Table:
+        """The rows, with the table's exact types."""
+        return self.snapshot(version, timestamp).to_arrow()
+
+    @_named_in_errors
+    def append(self, rows: Frame, *, schema_mode: SchemaMode = "strict") -> WriteResult:
+        """Add rows. Keys are not checked: use `merge` for that."""
+        return commit(self._access, Append(Rows.of(rows), schema_mode))
+
+    @_named_in_errors
+    def overwrite(
+        self, rows: Frame, where: Where | None = None, *, schema_mode: SchemaMode = "strict"
+    ) -> WriteResult:
+        """Replace all rows, or those that meet `where`, which every new row must meet too."""
+        if where is None:
+            return commit(self._access, Append(Rows.of(rows), schema_mode, replaces_rows=True))
+        return commit(self._access, ReplaceWhere(Rows.of(rows), where, schema_mode))
+
+    @_named_in_errors
+    def merge(
+        self,
+        rows: Frame,
+        on: str | Sequence[str] | None = None,
+        sequence_by: str | None = None,
+        delete_when: Where | None = None,
+        *,
+        skip_unchanged: bool = False,
+        tombstone_retention: timedelta = DEFAULT_RETENTION,
+        schema_mode: SchemaMode = "strict",
+        update_columns: Sequence[str] | None = None,
+        insert_only: bool = False,
+        delete_missing: bool = False,
+    ) -> WriteResult:
+        """Insert, replace or delete one row for each key.
+
+        Args:
+            on: The key. By default the table's primary key.
+            sequence_by: The column that orders a key's events. An event older than the stored row is ignored.
+            delete_when: Rows that meet this condition delete their key.
+            skip_unchanged: Compare whole rows, and leave equal ones alone.
+            tombstone_retention: How long a delete goes on outranking older events, with `sequence_by`.
+            update_columns: Change only these in a stored row. The frame may lack the others.
+            insert_only: Add the first row of each new key, and pass over all others.
+            delete_missing: The rows are a whole snapshot, so delete the keys that they lack.
+        """
+        rule = MergeRule(
+            names_of(on),
+            sequence_by,
+            delete_when,
+            skip_unchanged,
+            tombstone_retention,
+            update_columns=names_of(update_columns),
+            insert_only=insert_only,
+            delete_missing=delete_missing,
+        )
+        return commit(self._access, Merge(Rows.of(rows), rule, schema_mode))
+
+    @_named_in_errors
+    def merge_history(
+        self,
+        rows: Frame,
+        on: str | Sequence[str] | None = None,
+        *,
+        sequence_by: str,
+        delete_when: Where | None = None,
+        track_columns: Sequence[str] | None = None,
+        tombstone_retention: timedelta = DEFAULT_RETENTION,
+        schema_mode: SchemaMode = "strict",
+    ) -> WriteResult:
+        """Apply events to a table that keeps each version of a key, with `valid_from` and `valid_to`.
+
+        Args:
+            track_columns: Those whose change starts a version. By default all but the key and the sequence.
+            tombstone_retention: How late an event can be and still be put in its exact place.
+        """
+        rule = HistoryRule(
+            names_of(on), sequence_by, delete_when, names_of(track_columns), tombstone_retention
+        )
+        return commit(self._access, HistoryMerge(Rows.of(rows), rule, schema_mode))
+
+    @_named_in_errors
+    def delete(self, where: Where) -> WriteResult:
+        """Delete the rows that meet a Polars expression or SQL condition."""
+        return commit(self._access, Delete(where))
+
+    @_named_in_errors
+    def update(self, values: Mapping[str, object], where: Where) -> WriteResult:
+        """Set columns to Polars expressions or plain values, in the rows that meet `where`."""
+        return commit(self._access, Update(values, where))
+
+    @_named_in_errors
+    def restore(self, version: int | str) -> WriteResult:
+        """Commit a version's rows, schema and cursors anew. The history in between stays."""
+        return restore(self._access, resolve_state(self._access, version_number(self._access, version), None))
+
+    @_named_in_errors
+    def add_columns(
+        self, schema: pa.Schema | Mapping[str, Any], inside: alter.ColumnName = ()
+    ) -> WriteResult:
+        """Add columns, to the table or `inside` a struct. Stored rows read them as null."""
+        return self._alter(lambda table: alter.add_columns(table, table_schema(schema), inside))
+
+    @_named_in_errors
+    def rename_column(self, column: alter.ColumnName, name: str) -> WriteResult:
+        """Rename a column, or a nested field given as "address.city" or ["address", "city"]."""
+        return self._alter(lambda table: alter.rename_column(table, column, name))
+
+    @_named_in_errors
+    def drop_column(self, column: alter.ColumnName) -> WriteResult:
+        """Drop a column. Its values stay in the files until they are rewritten and expired."""
+        return self._alter(lambda table: alter.drop_column(table, column))
+
+    @_named_in_errors
+    def widen_column(self, column: alter.ColumnName, dtype: Any) -> WriteResult:
+        """Give a column a Polars or Arrow type that holds all values of its present one."""
+        schema = pa.schema({"column": dtype}) if isinstance(dtype, pa.DataType) else {"column": dtype}
+        return self._alter(lambda table: alter.widen_column(table, column, table_schema(schema).types[0]))
+
+    @_named_in_errors
+    def add_constraint(self, name: str, condition: str) -> WriteResult:
+        """Demand that a condition, in the format's own SQL, is true of every row, stored or new."""
+        return self._alter(lambda table: alter.add_constraint(table, name, condition))
+
+    @_named_in_errors
+    def drop_constraint(self, name: str) -> WriteResult:
+        return self._alter(lambda table: alter.drop_constraint(table, name))
+
+    @_named_in_errors
+    def set_properties(self, properties: Mapping[str, str | None]) -> WriteResult:
+        """Set properties, or remove them with None. One that turns on a feature upgrades the protocol."""
+        return self._alter(lambda table: alter.set_properties(table, properties))
+
+    @_named_in_errors
+    def set_layout(
+        self,
+        partition_by: str | Sequence[str] | None = None,
+        sort_by: str | Sequence[str] | None = None,
+        *,
+        cluster_by: str | Sequence[str] | None = None,
+        bloom_filters: str | Sequence[str] | None = None,
+        target_size: int | None = None,
+        key_index: bool | None = None,
+    ) -> WriteResult:
+        """Change how new files are laid out, where the format allows. None keeps a setting.
+
+        Args:
+            cluster_by: The columns by which `compact` arranges new rows.
+            bloom_filters: The columns that get a Parquet bloom filter.
+            target_size: The size in bytes that writes and compactions aim at.
+            key_index: Whether to keep an index of the primary key, for merges of few keys that have no order.
+        """
+        files = FileOptions(names_of(cluster_by), names_of(bloom_filters), target_size, key_index)
+        declared = Declaration(partition_by=names_of(partition_by), sort_by=names_of(sort_by), files=files)
+        return self._alter(lambda table: declared.over(table, replaces_rows=False))
+
+    @_named_in_errors
+    def create_tag(self, name: str, version: int | None = None) -> None:
+        """Name a version, by default the newest. Expiry keeps it, and the name can stand for its number."""
+        state = resolve_state(self._access, version, None)
+        with holding(self._access, "tag", state):
+            self._access.format.set_tag(name, state.version)
+
+    @_named_in_errors
+    def drop_tag(self, name: str) -> None:
+        version_number(self._access, name)
+        self._access.format.set_tag(name, None)
+
+    @_named_in_errors
+    def named_versions(self) -> dict[str, int]:
+        """The version of each tag and branch."""
+        return self._access.format.named_versions()
+
+    @_named_in_errors
+    def changes(
+        self,
+        since: int | str | None = None,
+        until: int | str | None = None,
+        net: bool = True,
+        *,
+        columns: Sequence[str] | None = None,
+    ) -> Changes:
+        """What changed after `since`, up to and including `until`.
+
+        Args:
+            since: None for the table's beginning.
+            until: None for the newest version.
+            net: Give the difference between the two versions. Otherwise give each commit's changes.
+            columns: Read only these, and ignore changes to the others.
+        """
+        state, names = resolve_state(self._access, until, None), names_of(columns)
+        if since is None and net:
+            return Changes(full_feed(self._access, state, names, None, None))
+        since = None if since is None else version_number(self._access, since)
+        commits = CommitRange(self._access, since, state)
+        if since is not None and commits.changes_rows:
+            # The commits can outlast the version before them. Then only reading finds a changed type.
+            with suppress(VersionNotFoundError):
+                after = [field for field in state.definition.schema if names is None or field.name in names]
+                check_columns_carry_over(
+                    self._access.format.state(since).definition.schema, after, by_name_too=False
+                )
+        return Changes(commits.feed("net" if net else "all", names))
+
+    @_named_in_errors
+    def history(self) -> list[HistoryEntry]:
+        """Unfinished commits, then those that have landed and not expired, newest first."""
+        head = self._access.head()
+        unfinished = [
+            HistoryEntry(
+                each.version, each.timestamp, each.operation.value, False, None, None, None, each.state
+            )
+            for each in self._access.format.unfinished()
+        ]
+        return unfinished + [
+            HistoryEntry(
+                each.version,
+                each.timestamp,
+                each.operation.value,
+                each.changes_rows,
+                *(
+                    (each.note.inserted, each.note.updated, each.note.deleted)
+                    if each.note
+                    else (None, None, None)
+                ),
+            )
+            for each in retained_commits(self._access, head)
+        ]
+
+    @_named_in_errors
+    def compact(
+        self,
+        target_size: int | None = None,
+        where: Where | None = None,
+        zorder_by: str | Sequence[str] | None = None,
+        purge: bool = False,
+        *,
+        sort_by: str | Sequence[str] | None = None,
+        minor: bool = False,
+        max_bytes: int | None = None,
+        spark: Any = None,
+    ) -> CompactionResult:
+        """Pack small files and files with many dead rows, and cluster new ones if the table has `cluster_by`.
+
+        Args:
+            target_size: Of the new files, in bytes. By default the table's, or 128 MiB.
+            where: Take only the files that may hold rows that meet this condition.
+            zorder_by: Arrange each partition so that a filter on any of these columns skips most files.
+            purge: Rewrite every file that has any dead row.
+            sort_by: Sort each partition by these columns, each of which may end in " desc".
+            minor: Only fold Iceberg's delete files together, and Hudi's log files into their base files.
+            max_bytes: Rewrite files of no more than this size in all.
+            spark: A Spark session whose executors are to do the work.
+        """
+        orders = names_of(zorder_by), names_of(sort_by)
+        rule = CompactionRule(target_size, where, *orders, purge, minor, max_bytes)
+        return compact(self._access, rule, THREADS if spark is None else Cluster(spark))
+
+    @_named_in_errors
+    def expire(
+        self,
+        older_than: timedelta = timedelta(days=7),
+        keep_last: int = 1,
+        dry_run: bool = False,
+        force: bool = False,
+    ) -> ExpiryResult:
+        """Delete the versions superseded more than `older_than` ago, and the files that only they need.
+
+        The last `keep_last` versions stay, as does all that a hold needs. `force` waives the minimum age and
+        the table's own retention properties, never a hold.
+        """
+        return expire(self._access, older_than, keep_last, dry_run, force)
+
+    @_named_in_errors
+    def remove_orphans(
+        self, older_than: timedelta = timedelta(days=3), dry_run: bool = False, force: bool = False
+    ) -> list[str]:
+        """Delete the data files that failed writers left more than `older_than` ago, and name them.
+
+        A running writer's files look the same, so the age must exceed your longest write. `force` waives the
+        minimum of an hour.
+        """
+        return remove_orphans(self._access, older_than, dry_run, force)
+
+    @_named_in_errors
+    def holds(self) -> list[Hold]:
+        """Who keeps which version from expiry: each has a `holder`, a `version` and `lapses_at`."""
+        return sorted(active_holds(self._access, self._access.head().table_id), key=lambda hold: hold.order)
+
+    @_named_in_errors
+    def release_hold(self, holder: str) -> None:
+        """Let expiry pass a consumer that is gone for good."""
+        if holder not in (holders := [hold.holder for hold in self.holds()]):
+            raise InputError(f"{holder!r} has no hold. The holders are: {listed(holders) or 'none'}.")
+        release_hold(self._access, holder)
+
+    def _alter(self, change: Callable[[Definition], Definition]) -> WriteResult:
+        return commit(self._access, alter.Alter(change))
+
+    @_named_in_errors
+    def _definition(self) -> Definition:
+        return self._access.head().definition

@@ -1,0 +1,1 @@
+"""Work out what changed between two versions."""

@@ -1,0 +1,1 @@
+"""Frames in memory and on local disk. Nothing here knows of tables."""

@@ -1,0 +1,160 @@
+"""The rows that a user hands in, in whichever form, as a schema and a stream."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import polars as pl
+import pyarrow as pa
+
+from dagster_lake.model.errors import InputError, SchemaError
+from dagster_lake.model.schema import check_names, column, map_fields
+from dagster_lake.model.types import storable
+from dagster_lake.model.workers import Result, Workers
+from dagster_lake.storage.parallel import THREADS
+from dagster_lake.storage.parquet_writer import ROW_GROUP_ROWS
+
+if TYPE_CHECKING:
+    from dagster_lake.table.merge.base import KeyedSource
+    from dagster_lake.table.write.expectations import Gate
+
+Frame = Any
+"""A Polars frame, lazy or not, an Arrow table, batch or stream, or a pandas or Spark frame."""
+
+_PART_BYTES = 128 * 2**20
+
+Batch: TypeAlias = pl.DataFrame | pa.Table
+
+
+@dataclass(frozen=True)
+class Rows:
+    schema: pa.Schema
+    """As a table would store the columns. All are nullable."""
+    batches: Iterator[Batch]
+    """Can be consumed once."""
+    workers: Workers = THREADS
+    gate: "Gate | None" = None
+    parts: Sequence[Iterator[Batch]] = ()
+    """The same rows again, if they are in memory and many."""
+
+    def consumed(
+        self, work: Callable[[Iterator[Batch]], Result], *, may_split: bool = False
+    ) -> Iterable[Result]:
+        """Give each worker's rows to `work`. With `may_split`, so is each core's part of a large frame."""
+        if not (may_split and self.parts):
+            yield work(self.batches)
+            return
+        with ThreadPoolExecutor(len(self.parts)) as pool:
+            done = [pool.submit(work, part) for part in self.parts]
+        # What succeeded comes first, so that its files can be deleted.
+        yield from (each.result() for each in sorted(done, key=lambda each: each.exception() is not None))
+
+    def through(self, gate: "Gate") -> "Rows":
+        def batches() -> Iterator[Batch]:
+            yield from gate.judged(self.batches, self.schema)
+            gate.finish()
+
+        return replace(self, batches=batches(), gate=gate, parts=())
+
+    def withheld(self) -> Sequence[pl.DataFrame]:
+        return self.gate.withheld if self.gate else ()
+
+    def keyed_source(self) -> "KeyedSource | None":
+        """For rows that are not in this process."""
+        return None
+
+    @classmethod
+    def of(cls, frame: Frame) -> "Rows":
+        if is_spark_frame(type(frame)):
+            from dagster_lake.table.spark.write import SparkRows  # It imports Spark.
+
+            return SparkRows.of_spark(frame)
+        if isinstance(frame, pl.DataFrame | pl.LazyFrame):
+            frame = frame.with_columns(_exportable(frame.collect_schema()))
+            held = pl.DataFrame(schema=frame.collect_schema()).to_arrow().schema
+            batches: Iterable[Batch] = _polars_batches(frame)
+        else:
+            reader = _arrow_reader(frame)
+            held, batches = reader.schema, (pa.Table.from_batches([batch]) for batch in reader)
+        return cls(frame_schema(held), iter(batches), parts=_parts(frame))
+
+
+def frame_schema(held: pa.Schema) -> pa.Schema:
+    if not held.names:
+        raise SchemaError("the frame has no columns. To write no rows, give an empty frame with columns.")
+    return pa.schema(map_fields(table_schema(held), lambda field: field.with_nullable(True)))
+
+
+def is_spark_frame(kind: Any) -> bool:
+    """Of a cluster's own session or of Spark Connect."""
+    return (
+        isinstance(kind, type) and kind.__name__ == "DataFrame" and kind.__module__.startswith("pyspark.sql.")
+    )
+
+
+def table_schema(schema: Any) -> pa.Schema:
+    """A Polars or Arrow schema as a table would store it."""
+    if not isinstance(schema, pa.Schema):
+        try:
+            empty = pl.DataFrame(schema=dict(schema))
+        except (TypeError, ValueError) as error:
+            raise InputError(f"the schema is neither a Polars nor an Arrow schema ({error}).") from error
+        schema = empty.with_columns(_exportable(empty.schema)).to_arrow().schema
+    check_names(schema)
+    return pa.schema(storable(pa.struct(schema)))
+
+
+def _parts(frame: Frame) -> list[Iterator[Batch]]:
+    size = (
+        frame.estimated_size()
+        if isinstance(frame, pl.DataFrame)
+        else frame.nbytes
+        if isinstance(frame, pa.Table)
+        else 0
+    )
+    if (count := min(pl.thread_pool_size(), int(size) // _PART_BYTES)) < 2:
+        return []
+    rows = -(-len(frame) // count)
+    return [Rows.of(frame.slice(start, rows)).batches for start in range(0, len(frame), rows)]
+
+
+def _exportable(schema: pl.Schema) -> list[pl.Expr]:
+    """Casts for the types that Arrow lacks."""
+    for name, kind in schema.items():
+        if kind == pl.Object:
+            raise SchemaError(f"column {name!r} holds Python objects. Convert them to a Polars type.")
+    return [
+        column(name).cast(pl.Decimal(38, 0))
+        for name, kind in schema.items()
+        if kind in (pl.Int128, pl.UInt128)
+    ]
+
+
+def _polars_batches(frame: pl.DataFrame | pl.LazyFrame) -> Iterator[pl.DataFrame]:
+    if isinstance(frame, pl.DataFrame):
+        yield from frame.iter_slices(8 * ROW_GROUP_ROWS)
+    else:
+        yield from frame.collect_batches(chunk_size=ROW_GROUP_ROWS)
+
+
+def _arrow_reader(frame: Frame) -> pa.RecordBatchReader:
+    pandas = sys.modules.get("pandas")
+    if pandas and isinstance(frame, pandas.DataFrame):
+        if not any(frame.index.names) and not pandas.api.types.is_integer_dtype(frame.index) and len(frame):
+            raise SchemaError("the pandas frame has values in an index with no name. Name it, or drop it.")
+        try:
+            # An index with a name is data. One without is only a row number.
+            frame = pa.Table.from_pandas(frame, preserve_index=any(frame.index.names))
+        except (pa.ArrowException, ValueError) as error:
+            raise SchemaError(
+                f"the pandas frame has no Arrow form ({error}). Give each column one type."
+            ) from error
+    if not hasattr(frame, "__arrow_c_stream__") or isinstance(frame, pl.Series | pa.ChunkedArray):
+        raise InputError(
+            f"it cannot store a {type(frame).__name__}. Give a Polars, Arrow, pandas or Spark frame."
+        )
+    if isinstance(frame, pa.RecordBatchReader):
+        return frame
+    return frame.to_reader() if isinstance(frame, pa.Table) else pa.RecordBatchReader.from_stream(frame)

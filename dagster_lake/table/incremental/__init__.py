@@ -1,0 +1,1 @@
+"""Refresh a table from the changes of its sources."""

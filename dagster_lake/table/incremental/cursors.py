@@ -1,0 +1,325 @@
+"""Cursors: which version of each source a target has consumed. They are records of the target's commits."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import cached_property, reduce
+from itertools import takewhile
+from operator import and_
+from typing import Literal
+from urllib.parse import quote
+
+import polars as pl
+
+from dagster_lake.model.commit import Drift, Operation, Records
+from dagster_lake.model.errors import (
+    ConflictError,
+    GapError,
+    InputError,
+    StorageError,
+    VersionNotFoundError,
+    concerning,
+)
+from dagster_lake.model.format import TableState
+from dagster_lake.model.predicate import condition
+from dagster_lake.model.schema import polars_schema
+from dagster_lake.table.api.changes import has_rows
+from dagster_lake.table.changes.commit_range import CommitRange, FeedKind, narrowed
+from dagster_lake.table.metadata.handle import Access
+from dagster_lake.table.metadata.history import drift_of
+from dagster_lake.table.metadata.holds import hold_if_writable
+from dagster_lake.table.metadata.partition_scope import Scope, by_partition, for_each, keys_of, split_name
+from dagster_lake.table.metadata.schema_compat import check_columns_carry_over
+from dagster_lake.table.metadata.state_store import STATE, digest
+from dagster_lake.table.scan.reader import RowMeter
+from dagster_lake.table.scan.scan import scan_state
+from dagster_lake.table.transaction.commit import Attempt
+
+PinnedBy = Literal["user", "upstream"] | None
+
+
+QUERY = "query"
+"""The record of the query whose result the rows are."""
+QUERY_STATE = f"{STATE}groups"
+
+_CURSOR, _SCHEMA, _START, _KEYS = "cursor/", "schema/", "start/", "keys/"
+
+
+@dataclass(frozen=True)
+class Source:
+    """An input of a refresh, pinned at `state`."""
+
+    name: str
+    access: Access
+    state: TableState
+    pinned_by: PinnedBy = None
+    columns: Sequence[str] | None = None
+    where: str | None = None
+    kind: FeedKind = "net"
+    start_version: int | None = None
+    scope: Scope | None = None
+    """The partitions to read."""
+    matches_target: bool = False
+    """Whether the keys of `scope` are the target's, each of which needs only its own."""
+    meter: RowMeter = field(default_factory=RowMeter)
+
+    @cached_property
+    def condition(self) -> pl.Expr | None:
+        """Parsed once, since `now()` would differ each time."""
+        schema = self.state.definition.schema
+        parts = [] if self.where is None else [condition(self.where, polars_schema(schema))]
+        parts += [self.scope.condition(schema)] if self.scope else []
+        return reduce(and_, parts) if parts else None
+
+    def scan(self) -> pl.LazyFrame:
+        return narrowed(
+            scan_state(self.access.name, self.state, self.meter),
+            self.state.definition.schema,
+            self.columns,
+            self.condition,
+        )
+
+    @property
+    def cursor_prefix(self) -> str:
+        return f"{_CURSOR}{quote(self.name, safe='')}/"
+
+    @property
+    def cursor_name(self) -> str:
+        return f"{self.cursor_prefix}{self.state.table_id}"
+
+    @property
+    def schema_name(self) -> str:
+        return f"{_SCHEMA}{quote(self.name, safe='')}"
+
+    @property
+    def start_name(self) -> str:
+        return f"{_START}{quote(self.name, safe='')}"
+
+    @property
+    def keys_name(self) -> str:
+        return f"{_KEYS}{quote(self.name, safe='')}"
+
+
+class Cursors:
+    """A target's cursors, or those of some partitions, as one refresh found them and will leave them."""
+
+    def __init__(
+        self,
+        target: Access,
+        base: TableState | None,
+        sources: Sequence[Source],
+        max_hold_age: timedelta,
+        scope: Scope | None,
+    ) -> None:
+        self.scope = scope
+        self._target = target
+        self._sources = sources
+        self._max_hold_age = max_hold_age
+        self._reached = {source.name: source.state for source in sources}
+        self._restarted: set[str] = set()
+        self._is_full = self._needs_empty = False
+        self.base = base
+        self._found = self._own(base)
+        self.stored: Records = self._found[0] if all(each == self._found[0] for each in self._found) else {}
+        """Empty if the partitions differ."""
+        self.drift: Drift = drift_of(target, self.base) if self.base else "none"
+
+    def restart(self, source: Source) -> bool:
+        """Put the source's `start_version` in place of a cursor that cannot be trusted, if it may be.
+
+        It acts once, so that one left in the code cannot replay anything at a later gap.
+        """
+        if source.start_version is None or self.stored.get(source.start_name) == source.start_version:
+            return False
+        self._restarted.add(source.name)
+        return True
+
+    def is_restarted(self, source: Source) -> bool:
+        return source.name in self._restarted
+
+    @property
+    def has_any(self) -> bool:
+        return bool(_progress(self.stored))
+
+    def holds_rows(self, state: TableState | None) -> bool:
+        if state is None or not state.row_count():
+            return False
+        if self.scope is None or not set(self.scope.columns) <= set(state.definition.schema.names):
+            return True
+        return has_rows(
+            scan_state(self._target.name, state).filter(self.scope.condition(state.definition.schema))
+        )
+
+    def pending(
+        self, source: Source, consumed: Sequence[str] | None, *, may_be_restored: bool = True
+    ) -> CommitRange:
+        """The source's commits that the target has not consumed, held against expiry. Raises GapError."""
+        if consumed is not None and source.condition is not None:
+            consumed = [*consumed, *source.condition.meta.root_names()]
+        with concerning(source.access.name):
+            since = self._position(source)
+            until = self._reached[source.name] = since if is_behind(source, since) else source.state
+            commits = CommitRange(source.access, since.version, until)
+            fields = [each for each in until.definition.schema if consumed is None or each.name in consumed]
+            consumed_schema = source.state.earlier_schema(self.stored.get(source.schema_name, -1))
+            check_columns_carry_over(consumed_schema or since.definition.schema, fields, by_name_too=True)
+            if not may_be_restored and any(
+                files.commit.operation is Operation.RESTORE and files.commit.changes_rows
+                for files in commits.files
+            ):
+                raise GapError(
+                    "it was restored, and `sequence_by` would ignore the older rows that came back."
+                )
+            return commits
+
+    def is_any_pin_behind(self) -> bool:
+        """Whether starting over would undo something that has been consumed."""
+        for source in self._sources:
+            for version in {each.get(source.cursor_name) for each in self._found} - {source.state.version}:
+                with suppress(VersionNotFoundError), concerning(source.access.name):
+                    if version is not None and is_behind(source, source.access.format.state(version)):
+                        return True
+        return False
+
+    def start_over(self, *, only_if_empty: bool = False) -> None:
+        self._is_full, self._needs_empty = True, only_if_empty
+        self._reached = {source.name: source.state for source in self._sources}
+        for source in self._sources:
+            self._hold(source, source.state)
+
+    def records(self, attempt: Attempt) -> Mapping[str, int | None]:
+        """What to commit, provided that the cursors are still those that were read."""
+        base, current = attempt.base, [_progress(each) for each in self._own(attempt.base)]
+        ours = {source.cursor_name: self._reached[source.name].version for source in self._sources}
+        for now, then in zip(current, map(_progress, self._found), strict=True):
+            # Another partition's refresh may have dropped progress that a rebuild does not need.
+            if now != then and not (self.scope and self._is_full and now.items() <= then.items()):
+                is_covered = all(ours.items() <= each.items() for each in current)
+                raise CursorsMovedError(covers_ours=(self._needs_empty or not self._is_full) and is_covered)
+        if base and self.base and base.version != self.base.version and not self._is_full:
+            drift = drift_of(self._target, base)
+            if drift not in (self.drift, "none") and (drift != "edited" or QUERY in current[0]):
+                raise ConflictError("another writer changed its rows during the refresh. Run it again.")
+        if self._needs_empty and self.holds_rows(base):
+            raise ConflictError("another writer added rows during its first refresh. Run it again.")
+        own: dict[str, int | None] = {name: None for each in current for name in each} | ours
+        for source in self._sources:
+            own[source.schema_name] = self._reached[source.name].schema_id
+            own[source.keys_name] = self._partitions_digest(source)
+            if source.start_version is not None:
+                own[source.start_name] = source.start_version
+        return {**dict.fromkeys(self._outdated(base)), **for_each(own, self.scope)}
+
+    def settle(self, committed: Records) -> None:
+        """After the commit, let expiry have what is now consumed."""
+        for source in self._sources:
+            reached = self._reached[source.name]
+            try:
+                names = for_each({source.cursor_name: None}, self.scope)
+                if all(committed.get(name) == reached.version for name in names):
+                    self._hold(source, reached, releases_older=True)
+            except (StorageError, VersionNotFoundError) as error:
+                logging.getLogger(__name__).warning(
+                    "The refresh is committed, but its hold did not move. %s", error
+                )
+
+    def _position(self, source: Source) -> TableState:
+        version = self.stored.get(source.cursor_name)
+        if source.name in self._restarted:
+            version = source.start_version
+        elif self.drift == "replaced":
+            raise GapError("its rows were restored or replaced by another writer.", self._target.name)
+        elif version is not None and self.stored.get(source.keys_name) != self._partitions_digest(source):
+            raise GapError(
+                f"its partitions, or those of the input {source.name!r}, are not what they were.",
+                self._target.name,
+            )
+        if version is None:
+            if any(name.startswith(source.cursor_prefix) for name in self.stored):
+                raise GapError("it is not the table that was consumed before: it was made anew or moved.")
+            raise GapError(f"it has rows but no cursor for the input {source.name!r}.", self._target.name)
+        try:
+            since = source.state if version == source.state.version else source.access.format.state(version)
+            self._hold(source, since)
+        except VersionNotFoundError as error:
+            raise GapError(f"its history at the cursor is gone: {error.message}") from error
+        return since
+
+    def _hold(self, source: Source, state: TableState, *, releases_older: bool = False) -> None:
+        for key in keys_of(self.scope):
+            holder = f"{self._target.name} (input {source.name}{'' if key is None else f', partition {key}'})"
+            hold_if_writable(source.access, holder, state, self._max_hold_age, releases_older=releases_older)
+
+    def _partitions_digest(self, source: Source) -> int | None:
+        """Of what decides which of the source's rows a cursor has passed."""
+        if self.scope:
+            return digest(repr([self.scope.meaning, source.scope and source.scope.columns]))
+        return digest(repr([source.scope.meaning, sorted(source.scope.keys)])) if source.scope else None
+
+    def _own(self, state: TableState | None) -> list[dict[str, int]]:
+        found = by_partition(state.records if state else {})
+        return [_of_refresh(found.get(key, {})) for key in keys_of(self.scope)]
+
+    def _outdated(self, base: TableState | None) -> list[str]:
+        """The other partitions' progress that this commit makes untrustworthy.
+
+        A refresh declares the table free of drift, so what drift did to them must be recorded now.
+        """
+        if base is None:
+            return []
+        own, drift = set(keys_of(self.scope)), drift_of(self._target, base) if self.scope else "none"
+        return [
+            name
+            for name in _progress(base.records)
+            for plain, key in [split_name(name)]
+            if key not in own
+            and (
+                key is None
+                or self.scope is None
+                or drift == "replaced"
+                or (drift != "none" and plain == QUERY)
+            )
+        ]
+
+
+class CursorsMovedError(ConflictError):
+    def __init__(self, covers_ours: bool) -> None:
+        super().__init__("another run refreshed it meanwhile, so this one committed nothing. Run it again.")
+        self.covers_ours = covers_ours
+
+
+def is_behind(source: Source, consumed: TableState) -> bool:
+    if consumed.order <= source.state.order:
+        return False
+    later = takewhile(
+        lambda each: each.order >= consumed.order, source.access.format.commits(source.access.head())
+    )
+    if all(each.version != consumed.version for each in later):
+        return False  # It was rolled back, which is a gap.
+    if source.pinned_by == "user":
+        raise InputError(
+            f"input {source.name!r} is pinned at version {source.state.version}, but version "
+            f"{consumed.version} is consumed already. To go back, run with the tag lake/full_refresh=true."
+        )
+    return True
+
+
+def in_step(base: TableState | None, scope: Scope | None) -> list[Scope | None]:
+    """The partitions, in groups that have consumed the same."""
+    if scope is None:
+        return [None]
+    found, groups = by_partition(base.records if base else {}), dict[object, list[str]]()
+    for key in scope.keys:
+        groups.setdefault(frozenset(_of_refresh(found.get(key, {})).items()), []).append(key)
+    return [scope.only(keys) for keys in groups.values()]
+
+
+def _progress(records: Records) -> dict[str, int]:
+    return {name: value for name, value in records.items() if name.startswith((_CURSOR, QUERY))}
+
+
+def _of_refresh(records: Records) -> dict[str, int]:
+    prefixes = (_CURSOR, _SCHEMA, _START, _KEYS, QUERY, STATE)
+    return {name: value for name, value in records.items() if name.startswith(prefixes)}

@@ -1,0 +1,263 @@
+"""Refresh a table from the changes of its sources, exactly once."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from functools import cached_property
+from typing import Literal, cast
+
+from dagster_lake.model.commit import Edit, Operation
+from dagster_lake.model.errors import ConflictError, GapError, InputError, VersionNotFoundError, concerning
+from dagster_lake.model.format import TableState
+from dagster_lake.table.api.changes import Feed
+from dagster_lake.table.changes.commit_range import JoinedFeed, full_feed
+from dagster_lake.table.incremental.cursors import Cursors, CursorsMovedError, Source, in_step
+from dagster_lake.table.metadata.handle import Access
+from dagster_lake.table.metadata.history import commit_of_write
+from dagster_lake.table.metadata.partition_scope import Scope
+from dagster_lake.table.metadata.state_store import digest
+from dagster_lake.table.transaction.commit import (
+    Attempt,
+    Terms,
+    Write,
+    WriteIdentity,
+    WriteResult,
+    commit,
+    result_of,
+)
+
+RefreshKind = Literal["incremental", "full", "unchanged"]
+
+NOTHING_NEW = "No input has changed since the last refresh."
+
+_CLOCK_SKEW = timedelta(hours=1)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    result: WriteResult
+    kind: RefreshKind
+    reason: str
+
+
+@dataclass(frozen=True)
+class RefreshPolicy:
+    max_hold_age: timedelta
+    force_full: bool
+    rebuild_on_gap: bool
+    is_sequenced: bool
+    appends: bool
+
+
+@dataclass(frozen=True)
+class _Plan:
+    feeds: dict[str, Feed]
+    kind: RefreshKind
+    reason: str
+    since: Sequence[int | None] = ()
+
+
+class ChangeRefresh:
+    """Decides what each `Changes` input holds, then commits the result with the cursors."""
+
+    def __init__(
+        self, target: Access, sources: Sequence[Source], policy: RefreshPolicy, scope: Scope | None
+    ) -> None:
+        self._target = target
+        self._scope = scope
+        base = target.format.latest()
+        groups = [scope] if policy.force_full else in_step(base, scope)
+        if len(groups) > 1 and (shared := [each.name for each in sources if not each.matches_target]):
+            raise InputError(
+                f"the run's partitions have consumed different versions of the input {shared[0]!r}, whose "
+                "rows cannot be told apart by partition. "
+                "Run them one by one, or with the tag lake/full_refresh=true."
+            )
+        self._parts = [
+            _Part(
+                target,
+                base,
+                [
+                    replace(each, scope=each.scope.only(group.keys))
+                    if len(groups) > 1 and group and each.scope
+                    else each
+                    for each in sources
+                ],
+                policy,
+                group,
+            )
+            for group in groups
+        ]
+
+    @property
+    def kind(self) -> RefreshKind:
+        kinds = {part.plan.kind for part in self._parts}
+        return kinds.pop() if len(kinds) == 1 else "incremental"
+
+    @property
+    def rebuilt(self) -> Scope | None:
+        """The partitions whose rows the result replaces."""
+        full = [part.cursors.scope for part in self._parts if part.plan.kind == "full"]
+        keys = [key for scope in full if scope for key in scope.keys]
+        return self._scope.only(keys) if self._scope and keys else None
+
+    @property
+    def start(self) -> object:
+        """Equal for targets whose inputs hold the same rows."""
+        return [
+            (part.plan.kind, part.cursors.scope and part.cursors.scope.keys, part.plan.since)
+            for part in self._parts
+        ]
+
+    def consumed(self, source: Source) -> set[int | None]:
+        return {part.cursors.stored.get(source.cursor_name) for part in self._parts}
+
+    def feed(self, name: str) -> Feed:
+        feeds = [part.plan.feeds[name] for part in self._parts]
+        return feeds[0] if len(feeds) == 1 else JoinedFeed(feeds)
+
+    def commit(self, write: Write, terms: Terms) -> Outcome:
+        cursors = [part.cursors for part in self._parts]
+
+        def records(attempt: Attempt) -> dict[str, int | None]:
+            pairs = [pair for each in cursors for pair in each.records(attempt).items()]
+            return dict(sorted(pairs, key=lambda pair: pair[1] is not None))  # One part may drop another's.
+
+        plans = [part.plan for part in self._parts]
+        reasons = dict.fromkeys(
+            plan.reason for plan in plans if self.kind == "unchanged" or plan.kind != "unchanged"
+        )
+        return commit_refresh(
+            self._target, cursors, write, replace(terms, records=records), self.kind, " ".join(reasons)
+        )
+
+
+class _Part:
+    """The table, or partitions that have consumed the same."""
+
+    def __init__(
+        self,
+        target: Access,
+        base: TableState | None,
+        sources: Sequence[Source],
+        policy: RefreshPolicy,
+        scope: Scope | None,
+    ) -> None:
+        self._target = target
+        self._sources = sources
+        self._policy = policy
+        self.cursors = Cursors(target, base, sources, policy.max_hold_age, scope)
+
+    @cached_property
+    def plan(self) -> _Plan:
+        cursors = self.cursors
+        if self._policy.force_full:
+            return self._full("A full refresh was asked for.")
+        empty = f"The {'partition' if cursors.scope else 'table'} was empty."
+        if (
+            cursors.drift in ("edited", "replaced")
+            and cursors.has_any
+            and not cursors.holds_rows(cursors.base)
+        ):
+            return self._full(empty, only_if_empty=True)
+        try:
+            feeds = {source.name: self._pending(source) for source in self._sources}
+        except GapError as gap:
+            if not any(map(cursors.is_restarted, self._sources)) and not cursors.holds_rows(cursors.base):
+                return self._full(empty, only_if_empty=True)
+            if self._policy.rebuild_on_gap:
+                return self._full(f"There was a gap. {gap}")
+            raise GapError(
+                f"it cannot go on from its cursor. {gap} Rebuild it by running with the tag "
+                "lake/full_refresh=true, or give the input a new `start_version`: the version of the source "
+                "that the table already reflects.",
+                self._target.name,
+            ) from gap
+        just_feeds = {name: feed for name, (feed, _) in feeds.items()}
+        if cursors.base is None or any(has_news for _, has_news in feeds.values()):
+            since = [cursors.stored.get(source.cursor_name) for source in self._sources]
+            return _Plan(
+                just_feeds, "incremental", "Only the changes since the last refresh were read.", since
+            )
+        return _Plan(just_feeds, "unchanged", NOTHING_NEW)
+
+    def _pending(self, source: Source) -> tuple[Feed, bool]:
+        try:
+            return self._from_cursor(source)
+        except GapError:
+            if not self.cursors.restart(source):
+                raise
+            return self._from_cursor(source)
+
+    def _from_cursor(self, source: Source) -> tuple[Feed, bool]:
+        commits = self.cursors.pending(source, source.columns, may_be_restored=not self._policy.is_sequenced)
+        with concerning(source.access.name):
+            # A repeated row would be appended twice, and a copy of an old row could undo a newer one.
+            exact = self._policy.appends or commits.rewrites_files
+            # While a key was away, a merge into another partition may have taken it from this one.
+            may_be_taken = self.cursors.scope is not None and not self._policy.appends
+            feed = commits.feed(
+                source.kind,
+                source.columns,
+                source.condition,
+                source.meter,
+                exact_upserts=exact,
+                repeats_returns=may_be_taken,
+            )
+        return feed, commits.changes_rows
+
+    def _full(self, reason: str, *, only_if_empty: bool = False) -> _Plan:
+        self.cursors.start_over(only_if_empty=only_if_empty)
+        feeds = {}
+        for source in self._sources:
+            with concerning(source.access.name):
+                feeds[source.name] = full_feed(
+                    source.access, source.state, source.columns, source.condition, source.meter
+                )
+        return _Plan(feeds, "full", reason)
+
+
+class NoRows(Write):
+    """Moves cursors past commits that changed nothing."""
+
+    def edit(self, attempt: Attempt) -> Edit:
+        return Edit(Operation.APPEND)
+
+
+def commit_refresh(
+    target: Access, cursors: Sequence[Cursors], write: Write, terms: Terms, kind: RefreshKind, reason: str
+) -> Outcome:
+    try:
+        result = commit(target, write, replace(terms, refresh=kind))
+    except CursorsMovedError as error:
+        if not error.covers_ours or len(cursors) > 1:
+            raise
+        return Outcome(
+            WriteResult(target.head().version, False), "unchanged", "Another run applied these changes."
+        )
+    committed = target.format.state(result.version).records
+    for each in cursors:
+        each.settle(committed)
+    return Outcome(result, kind, reason)
+
+
+def earlier_outcome(target: Access, identity: WriteIdentity, *, is_repeatable: bool) -> Outcome | None:
+    """What an earlier attempt at this write committed, if one did."""
+    reason = "An earlier attempt had committed this write, so nothing was written again."
+    if (head := target.format.latest()) is None:
+        return None
+    last = commit_of_write(target, head, identity.id, identity.first_tried - _CLOCK_SKEW)
+    note = last.note if last and last.note and last.note.write_id == identity.id else None
+    if last and note:
+        with suppress(VersionNotFoundError):  # A commit can outlast its version's files.
+            target.format.state(last.version)
+            return Outcome(result_of(last.version, note), cast(RefreshKind, note.refresh), reason)
+    if note or head.records.get(identity.record) == digest(identity.id):
+        return Outcome(WriteResult(head.version, False), "unchanged", reason)
+    if is_repeatable or (last and (last.is_first or last.timestamp < identity.first_tried)):
+        return None
+    raise ConflictError(
+        "its history since this step was first tried has expired, so a retry might write twice. "
+        "Check the table, then launch a new run."
+    )

@@ -1,0 +1,1 @@
+"""List one table's data files in a table of another format."""

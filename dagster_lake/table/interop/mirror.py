@@ -1,0 +1,155 @@
+"""Keep a table of another format over a source's data files."""
+
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from datetime import timedelta
+
+from dagster_lake.model.commit import Edit, Operation
+from dagster_lake.model.errors import (
+    AccessDeniedError,
+    InputError,
+    UnsupportedError,
+    VersionNotFoundError,
+    concerning,
+)
+from dagster_lake.model.format import TableState
+from dagster_lake.model.schema import identity, walk
+from dagster_lake.model.table_metadata import MIRROR_OF, Definition
+from dagster_lake.table.incremental.cursors import Source, is_behind
+from dagster_lake.table.incremental.refresh import NOTHING_NEW, Outcome, RefreshKind
+from dagster_lake.table.interop.add_files import Adoption, by_url
+from dagster_lake.table.maintenance.expire import MINIMUM_AGE, expire, retained_commits
+from dagster_lake.table.metadata.handle import Access
+from dagster_lake.table.metadata.history import drift_of, rows_as_of
+from dagster_lake.table.metadata.holds import hold_if_writable, holding, release_hold
+from dagster_lake.table.scan.scan import resolve_state
+from dagster_lake.table.transaction.commit import Attempt, Terms, WriteResult, commit
+
+
+class _AheadError(Exception):
+    """The mirror shows a later version than this run was given."""
+
+
+def refresh_mirror(target: Access, source: Source, terms: Terms, *, may_go_back: bool) -> Outcome:
+    before = target.format.latest()
+    _check_pair(target, before, source.access)
+    with concerning(source.access.name):
+        write = _Mirroring(target, source, may_go_back)
+    kind: RefreshKind = "incremental" if before and source.cursor_name in before.records else "full"
+    with ExitStack() as run:
+        # Another run may move the mirror's lasting hold before this one has committed.
+        with concerning(source.access.name), suppress(AccessDeniedError):
+            run.enter_context(holding(source.access, "mirror run", source.state))
+        try:
+            result = commit(target, write, replace(terms, records=write.records, refresh=kind))
+        except _AheadError:
+            result = WriteResult(target.head().version, False)
+        except (InputError, UnsupportedError):
+            if write.is_holding and target.format.latest() is None:
+                release_hold(source.access, _holder(target))
+            raise
+        _let_go(target, source, before)
+    if not result.committed:
+        return Outcome(result, "unchanged", NOTHING_NEW)
+    return Outcome(result, kind, "It lists the files of its source. No row was copied.")
+
+
+def _let_go(target: Access, source: Source, before: TableState | None) -> None:
+    """Each version that the mirror keeps needs the source's files, so it keeps few."""
+    head = target.head()
+    is_outdated = before is not None and not _columns(before) <= _columns(head)
+    expire(target, timedelta(0) if is_outdated else MINIMUM_AGE, 1, dry_run=False, force=is_outdated)
+    tagged = map(target.format.state, target.format.named_versions().values())
+    records = [*(each.records for each in retained_commits(target, head)), *(each.records for each in tagged)]
+    shown = [source.state]
+    with concerning(source.access.name):
+        for version in {each[source.cursor_name] for each in records if source.cursor_name in each}:
+            with suppress(VersionNotFoundError):  # Another engine has expired it.
+                shown.append(resolve_state(source.access, version, None))
+        oldest = min(shown, key=lambda state: state.order)
+        hold_if_writable(source.access, _holder(target), oldest, None, releases_older=True)
+
+
+class _Mirroring(Adoption):
+    def __init__(self, target: Access, source: Source, may_go_back: bool) -> None:
+        super().__init__(target, source.access, source.state)
+        self._input, self._may_go_back = source, may_go_back
+        self._shown: TableState | None = None
+        self._shown_schema_id = -1
+        self.is_holding = False
+        self._masks: dict[str, str | None] = {}
+
+    def prepare(self, base: TableState | None) -> None:
+        self._shown = None
+        self._shown_schema_id = base.records.get(self._input.schema_name, -1) if base else -1
+        if base and (version := base.records.get(self._input.cursor_name)) is not None:
+            with suppress(VersionNotFoundError):
+                self._shown = self._source.format.state(version)
+        if self._shown and not self._may_go_back and is_behind(self._input, self._shown):
+            raise _AheadError
+        if base and drift_of(self._target, base) != "none":
+            self._shown = None  # Another engine wrote to it, so every mask is compared.
+        shown = by_url(self._source, self._shown) if self._shown else {}
+        self._masks = {url: piece.mask_id for url, piece in shown.items()}
+        super().prepare(base)
+
+    def records(self, attempt: Attempt) -> dict[str, int | None]:
+        former = attempt.base.records if attempt.base else {}
+        stale = (name for name in former if name.startswith(self._input.cursor_prefix))
+        own = {self._input.cursor_name: self._state.version, self._input.schema_name: self._state.schema_id}
+        return {**dict.fromkeys(stale), **own}
+
+    def edit(self, attempt: Attempt) -> Edit:
+        edit, source = super().edit(attempt), self._source
+        if (
+            edit.changes_files
+            and self._shown
+            and rows_as_of(source, self._shown) == rows_as_of(source, self._state)
+        ):
+            edit.operation, edit.inserted, edit.deleted = Operation.COMPACT, 0, 0
+        with concerning(source.name):
+            hold_if_writable(source, _holder(self._target), self._state, None)
+        self.is_holding = True
+        return edit
+
+    def _may_keep_files(self, base: TableState) -> bool:
+        """A source that was made anew may have other files of the same names."""
+        return self._input.cursor_name in base.records and super()._may_keep_files(base)
+
+    def _has_same_columns(self) -> bool:
+        if self._shown is None:
+            return False
+        then = self._shown.earlier_schema(self._shown_schema_id) or self._shown.definition.schema
+        return then.equals(self._state.definition.schema, check_metadata=True)
+
+    def _may_differ(self, url: str) -> bool:
+        return super()._may_differ(url) and self._masks.get(url, "") != self._slices[url].mask_id
+
+    def _properties(self, existing: Definition | None) -> dict[str, str]:
+        return super()._properties(existing) | {MIRROR_OF: self._source.name}
+
+
+def _holder(target: Access) -> str:
+    return f"{target.store.uri} (mirror)"
+
+
+def _check_pair(target: Access, head: TableState | None, source: Access) -> None:
+    if target.format.name == source.format.name:
+        raise InputError(
+            f"the format of its source is {source.format.name} too. Give the mirror another `format`."
+        )
+    if head and MIRROR_OF not in head.definition.properties:
+        raise InputError("there is a table here that is not a mirror. Give the mirror another place.")
+    if head is None and target.format.catalog_name:
+        return  # It has no place yet.
+    if target.store.inside(source.store.url):
+        raise InputError(
+            f"its source {source.name} lies within it, and its upkeep would reach there. Move it."
+        )
+    if not target.store.reaches(source.store.url):
+        raise InputError(f"its source {source.name} is on another kind of storage. Put the mirror beside it.")
+
+
+def _columns(state: TableState) -> set[str]:
+    """Once one is gone its name may be taken, and older versions would read the wrong column."""
+    return {identity(field) for _, field in walk(state.definition.schema)}

@@ -1,0 +1,1 @@
+"""Compaction, expiry, orphan removal and restore."""

@@ -1,0 +1,172 @@
+"""Which files a compaction takes, and in which groups. Once it has run, the same plan is empty."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from dagster_lake.model.errors import InputError
+from dagster_lake.model.file_slice import Slice
+from dagster_lake.model.format import Layout, TableState
+from dagster_lake.model.predicate import Where, condition
+from dagster_lake.model.pruning import matching_slices
+from dagster_lake.model.schema import polars_schema
+from dagster_lake.table.maintenance.clustering import Cube, RowOrder
+from dagster_lake.table.metadata.file_options import FileOptions, checked_size
+
+SMALL_SHARE = 0.75
+_DEAD_SHARE = 0.1
+_CUBE_FAN_IN = 4
+"""So many cubes of about one size become one, so a filter meets few and a row is rewritten seldom."""
+_FULL_CUBE_FILES = 800
+_TASK_FILES = 8
+
+
+@dataclass(frozen=True)
+class CompactionRule:
+    target_size: int | None = None
+    where: Where | None = None
+    zorder_by: Sequence[str] | None = None
+    sort_by: Sequence[str] | None = None
+    purge: bool = False
+    minor: bool = False
+    max_bytes: int | None = None
+
+    def __post_init__(self) -> None:
+        for option in ("target_size", "max_bytes"):
+            if (size := getattr(self, option)) is not None:
+                checked_size(option, size)
+        if self.zorder_by and self.sort_by:
+            raise InputError("rows can have only one order. Give `zorder_by` or `sort_by`.")
+        if self.minor and (self.purge or self.zorder_by or self.sort_by):
+            raise InputError("a minor compaction neither purges nor reorders rows. Leave out `minor`.")
+
+
+@dataclass(frozen=True)
+class Group:
+    slices: Sequence[Slice]
+    order: RowOrder | None = None
+    keeps_place: bool = False
+    """One file, written anew as one: its rows stay in their cube, and where other writers look for them."""
+
+
+class CompactionPlan:
+    def __init__(self, state: TableState, layout: Layout, rule: CompactionRule) -> None:
+        self._rule = rule
+        self.target_size = rule.target_size or layout.tuning.target_size
+        self.order = _order(layout, rule)
+        schema = polars_schema(layout.definition.schema)
+        slices = matching_slices(state, None if rule.where is None else condition(rule.where, schema))
+        partitions = defaultdict[Hashable, list[Slice]](list)
+        for piece in slices:
+            partitions[piece.partition].append(piece)
+        due = [group for pieces in partitions.values() for group in self._groups_in(pieces)]
+        self.groups = due if rule.max_bytes is None else list(self._within(rule.max_bytes, due))
+        self.files_due = sum(len(group.slices) for group in due)
+        taken = {piece for group in self.groups for piece in group.slices}
+        self.remasked = [piece for piece in slices if piece not in taken and piece.has_scattered_mask]
+
+    def for_tasks(self, group: Group) -> Iterator[Group]:
+        """Rows that are put in order must all meet. Others are packed a few files' worth at a time."""
+        taken: list[Slice] = []
+        size, most = 0, size_of(group.slices) if group.order else _TASK_FILES * self.target_size
+        for at, piece in enumerate(group.slices, start=1):
+            taken.append(piece)
+            if (size := size + piece.size) > most or at == len(group.slices):
+                yield replace(group, slices=taken)
+                taken, size = [], 0
+
+    def _groups_in(self, pieces: list[Slice]) -> Iterator[Group]:
+        """One group packs all that is small, so that at most one small file is left."""
+        if self._rule.minor:
+            yield from (Group([piece], keeps_place=True) for piece in pieces if piece.has_logs)
+            return
+        packed = self._misplaced(pieces, self.order) if self.order else set(filter(self._is_packed, pieces))
+        group = Group([piece for piece in pieces if piece in packed], self.order)
+        if not self._is_worthwhile(group):
+            packed = set()
+        yield from [group] if packed else []
+        for piece in pieces:
+            if piece not in packed and self._is_stale(piece):
+                yield Group([piece], keeps_place=True)
+
+    def _is_packed(self, piece: Slice) -> bool:
+        if not self._is_stale(piece):
+            return self._is_small([piece])
+        return not piece.has_logs or not SMALL_SHARE <= live_size(piece) / self.target_size <= 2
+
+    def _misplaced(self, pieces: list[Slice], order: RowOrder) -> set[Slice]:
+        is_asked = bool(self._rule.zorder_by or self._rule.sort_by)
+        fresh, cubes = set[Slice](), defaultdict[Cube, list[Slice]](list)
+        for piece in pieces:
+            cube = Cube.of(piece)
+            has_drifted = self._is_stale(piece) and piece.dead_rows >= piece.row_count() * _DEAD_SHARE
+            if cube is None or has_drifted or (is_asked and cube.order != order.id):
+                fresh.add(piece)
+            else:
+                cubes[cube].append(piece)
+        if is_asked and (fresh or len(cubes) > 1) and size_of(pieces) <= (self._rule.max_bytes or 2**63):
+            return set(pieces)
+        if not fresh:
+            return fresh
+        fresh.update(*(files for files in cubes.values() if self._is_small(files)))
+        others = [files for cube, files in cubes.items() if cube.order == order.id and files[0] not in fresh]
+        while True:
+            most = min(2 * size_of(fresh), _FULL_CUBE_FILES * self.target_size)
+            if len(peers := [files for files in others if size_of(files) <= most]) < _CUBE_FAN_IN - 1:
+                return fresh
+            others = [files for files in others if size_of(files) > most]
+            fresh.update(*peers)
+
+    def _is_worthwhile(self, group: Group) -> bool:
+        if len(group.slices) != 1:
+            return bool(group.slices)
+        [piece] = group.slices
+        if self._is_stale(piece) or group.order is None:
+            return self._is_stale(piece)
+        is_placed = (cube := Cube.of(piece)) is not None and cube.order == group.order.id
+        return not is_placed and (
+            bool(self._rule.zorder_by or self._rule.sort_by) or not self._is_small([piece])
+        )
+
+    def _within(self, budget: int, groups: list[Group]) -> Iterator[Group]:
+        """First what gets rid of the most files for its bytes."""
+        for group in sorted(groups, key=lambda group: size_of(group.slices) / len(group.slices)):
+            room, chosen = budget, set()
+            for piece in sorted(group.slices, key=lambda piece: (self._is_settled(piece, group), piece.size)):
+                if piece.size <= room:
+                    room -= piece.size
+                    chosen.add(piece)
+            part = replace(group, slices=[piece for piece in group.slices if piece in chosen])
+            is_whole = len(chosen) == len(group.slices)
+            if is_whole or (self._is_worthwhile(part) and not all(self._is_settled(p, part) for p in chosen)):
+                budget = room
+                yield part
+
+    def _is_settled(self, piece: Slice, group: Group) -> bool:
+        cube = Cube.of(piece)
+        return bool(group.order and cube and cube.order == group.order.id) and not self._is_stale(piece)
+
+    def _is_small(self, pieces: Sequence[Slice]) -> bool:
+        return size_of(pieces) < self.target_size * SMALL_SHARE
+
+    def _is_stale(self, piece: Slice) -> bool:
+        if piece.has_logs:
+            return True
+        return piece.dead_rows > 0 and (
+            self._rule.purge or piece.dead_rows >= piece.row_count() * _DEAD_SHARE
+        )
+
+
+def size_of(slices: Iterable[Slice]) -> int:
+    return sum(piece.size for piece in slices)
+
+
+def live_size(piece: Slice) -> float:
+    return piece.size * (1 - piece.dead_rows / max(1, piece.row_count()))
+
+
+def _order(layout: Layout, rule: CompactionRule) -> RowOrder | None:
+    if rule.sort_by:
+        return RowOrder.sort(layout, rule.sort_by)
+    names = rule.zorder_by or FileOptions.of(layout.definition).cluster_by
+    return RowOrder.curve(layout, names) if names else None

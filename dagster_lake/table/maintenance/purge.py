@@ -1,0 +1,79 @@
+"""Where deleted values can stay on: in our state, in dead rows, and in the versions that expiry keeps."""
+
+from collections.abc import Sequence
+
+from dagster_lake.model.commit import Commit, Operation
+from dagster_lake.model.format import TableState
+from dagster_lake.table.incremental.cursors import QUERY, QUERY_STATE
+from dagster_lake.table.merge.scd2 import purged_events
+from dagster_lake.table.metadata.handle import Access
+from dagster_lake.table.metadata.history import drift_of
+from dagster_lake.table.metadata.holds import Hold
+from dagster_lake.table.metadata.partition_scope import record_name, split_name
+from dagster_lake.table.transaction.commit import Attempt
+
+_PURGED = "purged"
+_ONLY_ADD = {Operation.CREATE, Operation.APPEND, Operation.ALTER}
+
+
+def purged_state(access: Access, attempt: Attempt) -> dict[str, int | None]:
+    """The records that rid our state of deleted rows. A view that was edited rebuilds its own anyway."""
+    assert attempt.base is not None
+    records = attempt.base.records
+    groups = {
+        name: key for name in records for plain, key in [split_name(name)] if plain.startswith(QUERY_STATE)
+    }
+    is_edited = bool(groups) and drift_of(access, attempt.base) != "none"
+    spent = (name for name, key in groups.items() if is_edited or record_name(QUERY, key) not in records)
+    # The newest commit never expires, and another engine's may spell out the values that it deleted.
+    last = next(access.format.commits(attempt.base), None)
+    is_telling = bool(last and last.note is None and _may_remove(last)) or attempt.base.has_idle_deletes()
+    seal = {_PURGED: attempt.base.version} if is_telling else {}
+    return {**dict.fromkeys(spent), **purged_events(attempt), **seal}
+
+
+def still_stored(
+    access: Access,
+    head: TableState,
+    kept: Sequence[Commit],
+    unexpired: int,
+    reason: str,
+    holds: Sequence[Hold],
+) -> list[str]:
+    """`kept` are the versions that stay, newest first. The first `unexpired` of them stay for `reason`."""
+    places = []
+    if dead_rows := int(head.slice_index()["dead_rows"].sum()):
+        places.append(f"Dead rows in live files ({dead_rows:,}), until `compact(purge=True)`.")
+    # The versions before the last removal have its rows.
+    removal = next((at for at, each in enumerate(kept[:-1]) if _may_remove(each)), None)
+    if removal is not None:
+        if young := kept[removal + 1 : unexpired]:
+            span = (
+                f"Versions {young[-1].version} to {young[0].version}"
+                if young[1:]
+                else f"Version {young[0].version}"
+            )
+            places.append(f"{span}, which {reason} keeps.")
+        earlier = sorted(
+            (hold.order, hold.version, hold.holder) for hold in holds if hold.order < kept[removal].order
+        )
+        places += [f"Version {version}, which {holder} holds." for _, version, holder in earlier]
+    named = {
+        name: number for name, number in access.format.named_versions().items() if number != head.version
+    }
+    live = _files(head) if named else set()
+    return places + [
+        f"Version {number}, which the tag or branch {name!r} keeps."
+        for name, number in sorted(named.items())
+        if not _files(access.format.state(number)) <= live
+    ]
+
+
+def _may_remove(commit: Commit) -> bool:
+    if commit.note and commit.operation is not Operation.COMPACT:
+        return bool(commit.note.deleted or commit.note.updated)
+    return commit.operation not in _ONLY_ADD
+
+
+def _files(state: TableState) -> set[tuple[str, str | None]]:
+    return {(piece.path, piece.mask_id) for piece in state.slices()}

@@ -1,0 +1,1 @@
+"""Writes that match rows by key."""

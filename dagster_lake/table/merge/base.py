@@ -1,0 +1,171 @@
+"""What both kinds of merge share: a source, taken some keys at a time, that finds stored rows by key."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+
+import polars as pl
+import pyarrow as pa
+
+from dagster_lake.model.commit import Edit, Records
+from dagster_lake.model.file_slice import Slice
+from dagster_lake.model.format import Layout, SortKey, TableState
+from dagster_lake.model.predicate import Where, condition
+from dagster_lake.model.schema import CHANGE_COLUMNS, column, columns, polars_schema
+from dagster_lake.model.table_metadata import Definition
+from dagster_lake.storage.store import Store
+from dagster_lake.table.frames import external_sort
+from dagster_lake.table.frames.source import Rows
+from dagster_lake.table.frames.spill import Spool
+from dagster_lake.table.metadata.schema_merge import SchemaMode
+from dagster_lake.table.metadata.state_store import read_state, state_path, write_state
+from dagster_lake.table.scan.lookup import PLACE, KeyFinder, Places
+from dagster_lake.table.scan.reader import collect
+from dagster_lake.table.transaction.commit import Attempt
+from dagster_lake.table.transaction.constraints import typed
+from dagster_lake.table.transaction.file_writer import discard
+from dagster_lake.table.transaction.row_delta import RowChanges, WrittenChanges, as_edit, write_changes
+from dagster_lake.table.write.append import FrameWrite, clear
+
+Find = Callable[[pl.DataFrame], tuple[Sequence[Slice], pl.DataFrame]]
+"""Given keys, the stored rows that have them, with their places."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeyedPlan(ABC):
+    """One attempt's rules for the rows of a key. It can be sent to any worker."""
+
+    store: Store
+    layout: Layout
+    records: Records
+    key: list[str]
+    searched: pa.Schema
+    """The columns of stored rows that `find` gives."""
+    is_delete: pl.Expr
+    may_clear: bool = False
+    """Whether rows can go that the source does not name."""
+
+    @abstractmethod
+    def changes(self, source: pl.DataFrame, withheld: Sequence[pl.DataFrame], find: Find) -> RowChanges:
+        """`source` has all the rows of its keys, in the order in which they came."""
+
+    @abstractmethod
+    def state_after(self, news: pl.DataFrame) -> tuple[str, pl.DataFrame]:
+        """The record to set, and the content of its file."""
+
+    def written(self, changes: Iterable[RowChanges], *, is_whole: bool) -> WrittenChanges:
+        return write_changes(
+            self.store, self.layout, changes, only_inserts_feed=self.may_clear or not is_whole
+        )
+
+    def nothing(self, _: pl.DataFrame) -> tuple[Sequence[Slice], pl.DataFrame]:
+        return [], collect([], self.searched, **PLACE)
+
+
+class KeyedSource(ABC):
+    """Rows that can be merged more than once, though their frame is evaluated only once."""
+
+    drafts: Sequence[str] = ()
+
+    @abstractmethod
+    def merged(self, plan: KeyedPlan, base: TableState | None) -> list[WrittenChanges]: ...
+
+
+class _LocalSource(KeyedSource):
+    """If it outgrows memory it waits on disk, and is merged in the order of its keys."""
+
+    def __init__(self, rows: Rows) -> None:
+        self._rows, self._finder = rows, KeyFinder()
+        self._held: pl.DataFrame | None = None
+        self._spool, frames, waiting, size = Spool(), typed(rows.batches, rows.schema), [], 0
+        for frame in frames:
+            waiting.append(frame)
+            if (size := size + int(frame.estimated_size())) > 2 * external_sort.MEMORY_BYTES:
+                for each in chain((waiting.pop(0) for _ in range(len(waiting))), frames):
+                    self._spool.write(each)
+                return
+        self._held = collect(waiting, rows.schema)
+
+    def merged(self, plan: KeyedPlan, base: TableState | None) -> list[WrittenChanges]:
+        def changes(source: pl.DataFrame, finder: KeyFinder) -> RowChanges:
+            find: Find = (
+                partial(finder.find, plan.store, base, schema=plan.searched) if base else plan.nothing
+            )
+            return plan.changes(source, self._rows.withheld(), find)
+
+        if self._held is not None:
+            whole = changes(self._held, self._finder)
+            return [replace(plan.written([whole], is_whole=True), seen=whole.seen)]
+        ordered = external_sort.sorted_frames(
+            self._spool, [SortKey(column(name), False, False) for name in plan.key]
+        )
+        return [
+            plan.written(
+                (changes(part, KeyFinder()) for part in _whole_keys(ordered, plan.key)), is_whole=False
+            )
+        ]
+
+
+def _whole_keys(frames: Iterable[pl.DataFrame], key: Sequence[str]) -> Iterator[pl.DataFrame]:
+    """Sorted frames, cut so that no key is in two."""
+    rest = None
+    for frame in filter(len, frames):
+        frame = frame if rest is None else pl.concat([rest, frame])
+        is_last = pl.all_horizontal(each.eq_missing(each.last()) for each in columns(key))
+        end = frame.select(is_last.arg_true().first()).item()
+        yield from [frame.head(end)] if end else []
+        rest = frame.slice(end)
+    yield from [] if rest is None else [rest]
+
+
+class KeyedWrite(FrameWrite):
+    def __init__(
+        self, rows: Rows, delete_when: Where | None, schema_mode: SchemaMode, *, replaces_rows: bool
+    ) -> None:
+        super().__init__(rows.schema, schema_mode, replaces_rows=replaces_rows)
+        kinds = polars_schema(rows.schema)
+        self._is_delete = pl.lit(False) if delete_when is None else condition(delete_when, kinds)
+        self.workers = rows.workers
+        self._source: KeyedSource = rows.keyed_source() or _LocalSource(rows)
+
+    def edit(self, attempt: Attempt) -> Edit:
+        base = None if self.replaces_rows else attempt.base
+        plan = self._plan(attempt, base.records if base else {})
+        parts = self._source.merged(plan, base)
+        attempt.paths += [path for part in parts for path in part.paths]
+        edit = as_edit(attempt, parts, self._cleared(attempt, parts) if base else None)
+        if numbers := [number for part in parts for number in part.states]:
+            [(record, number)] = attempt.workers.map(partial(_new_state, plan), [numbers])
+            attempt.paths.append(state_path(number))
+            edit.records[record] = number
+            discard(attempt.store, map(state_path, numbers))
+        if self.replaces_rows:
+            clear(attempt, edit)
+        return edit
+
+    def lasting_files(self) -> Iterable[str]:
+        return self._source.drafts
+
+    @abstractmethod
+    def _plan(self, attempt: Attempt, records: Records) -> KeyedPlan: ...
+
+    def _cleared(self, attempt: Attempt, parts: Sequence[WrittenChanges]) -> Places:
+        """The rows that go although the source does not name them."""
+        return {}
+
+    def _steering(self) -> Iterable[str]:
+        return self._is_delete.meta.root_names()
+
+    def _stored_part(self, existing: Definition | None) -> pa.Schema:
+        """Change columns, and steering ones that the table has no column for, are not stored."""
+        left_out = set(CHANGE_COLUMNS)
+        if existing is not None:
+            left_out = left_out.union(self._steering()) - set(existing.schema.names)
+        return pa.schema([field for field in self._frame_schema if field.name not in left_out])
+
+
+def _new_state(plan: KeyedPlan, numbers: Sequence[int]) -> tuple[str, int]:
+    record, state = plan.state_after(pl.concat(read_state(plan.store, number) for number in numbers))
+    return record, write_state(plan.store, state)

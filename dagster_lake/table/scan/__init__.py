@@ -1,0 +1,1 @@
+"""Read rows from data files."""

@@ -1,0 +1,139 @@
+"""Read the live rows of many slices. Polars' own reader takes the files that need no conversion."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, groupby, islice
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+from pyroaring import BitMap
+
+from dagster_lake.model.file_slice import PlainFile, Slice
+from dagster_lake.storage import plain_reader
+from dagster_lake.storage.bitmaps import all_but, as_numbers
+from dagster_lake.storage.parallel import ordered_map
+from dagster_lake.storage.plain_reader import POSITION, batches, few_rows, scan_plain
+from dagster_lake.table.scan.reader import RowMeter, Selection, in_lumps, read_blocks, read_selections
+
+SLICE = "_lake_slice"
+"""A row's slice, as an index into a list that comes with the rows."""
+
+_RUN_ROWS, _RUN_FILES = 32_000_000, 500
+_LUMP_BYTES = 2**20
+
+_Planned = tuple[int, Slice, PlainFile | None]
+
+
+def live_rows(
+    slices: Sequence[Slice],
+    schema: pa.Schema,
+    hint: pl.Expr | None,
+    *,
+    placed: bool = False,
+    meter: RowMeter | None = None,
+) -> Iterator[pl.DataFrame]:
+    """In order. Rows that fail `hint`, a plain test, may be left out. `placed` adds SLICE and POSITION."""
+    is_large = sum(piece.rows or piece.size for piece in slices) >= plain_reader.FEWEST_ROWS
+
+    def plan(number: int) -> _Planned:
+        piece = slices[number]
+        # Arrow reads a small file in less time than it takes to find out whether Polars can.
+        is_small = (piece.rows or piece.size) < plain_reader.FEWEST_ROWS // 10
+        file = piece.plain_file(schema) if is_large and not is_small else None
+        fits = file and piece.rows in (None, file.rows + sum(block.rows for block in file.rest))
+        return number, piece, file if fits else None
+
+    if meter:
+        meter.add(0)
+    planned = map(plan, range(len(slices)))
+    for _, group in groupby(
+        planned, lambda each: each[2] and (each[2].stored_names, repr(each[2].constants))
+    ):
+        for run in _runs(group):
+            labelled = [
+                Selection(piece, None, {SLICE: pl.lit(at, pl.UInt32)} if placed else {})
+                for at, piece, _ in run
+            ]
+            if run[0][2] is None:
+                yield from read_selections(labelled, schema, with_positions=placed, meter=meter)
+                continue
+            yield from _scanned(run, schema, hint, placed, meter)
+            rests = [
+                (each, file.rest)
+                for each, (_, _, file) in zip(labelled, run, strict=True)
+                if file and file.rest
+            ]
+            yield from read_blocks(rests, schema, with_positions=placed, meter=meter)
+
+
+def _runs(planned: Iterator[_Planned]) -> Iterator[list[_Planned]]:
+    run, rows = list[_Planned](), 0
+    for each in planned:
+        run.append(each)
+        if (file := each[2]) and ((rows := rows + file.rows) >= _RUN_ROWS or len(run) >= _RUN_FILES):
+            yield run
+            run, rows = [], 0
+    yield from [run] if run else []
+
+
+def _scanned(
+    run: Sequence[_Planned], schema: pa.Schema, hint: pl.Expr | None, placed: bool, meter: RowMeter | None
+) -> Iterator[pl.DataFrame]:
+    files = [file for _, _, file in run if file]
+    starts = np.cumsum([0, *(file.rows for file in files)])
+    masks = (as_numbers(piece.dead_positions()) for _, piece, _ in run)
+    dead = np.concatenate(
+        [start + own[own < file.rows] for start, file, own in zip(starts, files, masks, strict=False)]
+    )
+    is_live = all_but(dead, int(starts[-1]) if len(dead) else 0)
+    is_numbered = placed or (hint is not None and bool(len(dead)))
+
+    rows, done = scan_plain(files, schema, numbered=is_numbered), 0
+    if meter and hint is not None:
+        meter.add(int(starts[-1]) - len(dead))
+    frames = batches(rows if hint is None else rows.filter(hint), files[0].path)
+    if placed or hint is not None:
+        # The first goes at once, for a query that wants no more.
+        frames = chain(islice(frames := filter(len, frames), not placed), in_lumps(frames, _LUMP_BYTES))
+    for frame in frames:
+        if len(dead):
+            at = frame[POSITION] if is_numbered else slice(done, done := done + frame.height)
+            frame = frame.filter(is_live[at])
+        if meter and hint is None:
+            meter.add(frame.height)
+        if placed:
+            owners = starts.searchsorted(numbers := frame[POSITION].to_numpy(), "right") - 1
+            places = {
+                SLICE: np.array([number for number, _, _ in run])[owners],
+                POSITION: numbers - starts[owners],
+            }
+            frame = frame.with_columns(pl.Series(name, each, pl.UInt32) for name, each in places.items())
+        yield frame if placed or not is_numbered else frame.drop(POSITION)
+
+
+def selected_rows(
+    selections: Iterable[Selection],
+    schema: pa.Schema,
+    *,
+    with_positions: bool = False,
+    meter: RowMeter | None = None,
+) -> Iterator[pl.DataFrame]:
+    """As `read_selections`, but faster for a few rows of large files."""
+
+    def fetched(each: Selection) -> tuple[Selection, pl.DataFrame | None]:
+        return each, few_rows(each.slice, schema, each.positions or BitMap())
+
+    if meter:
+        meter.add(0)
+    for is_read, group in groupby(ordered_map(fetched, selections), lambda pair: pair[1] is not None):
+        if not is_read:
+            yield from read_selections(
+                (each for each, _ in group), schema, with_positions=with_positions, meter=meter
+            )
+            continue
+        for each, frame in group:
+            assert frame is not None
+            if meter:
+                meter.add(frame.height)
+            frame = frame if with_positions else frame.drop(POSITION)
+            yield frame.with_columns(**each.labels) if each.labels else frame

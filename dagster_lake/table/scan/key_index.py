@@ -1,0 +1,140 @@
+"""An index of where each key is, for keys that statistics cannot tell apart.
+
+It is only a hint. It describes data files, which never change, so it needs no commit and is right for every
+version. A file that it lacks is searched in full, and each row that it names is read and compared.
+"""
+
+import logging
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import polars as pl
+import pyarrow as pa
+from pyroaring import BitMap
+
+from dagster_lake.model.errors import DamagedTableError, MissingFileError
+from dagster_lake.model.file_slice import Slice
+from dagster_lake.model.format import TableState
+from dagster_lake.model.schema import identity, project
+from dagster_lake.model.table_metadata import Definition
+from dagster_lake.model.workers import Workers
+from dagster_lake.storage.bitmaps import as_bitmap
+from dagster_lake.storage.key_segment import Numbers, Segment, write_segment
+from dagster_lake.storage.parallel import ordered_map
+from dagster_lake.storage.store import Store
+from dagster_lake.table.metadata.file_options import has_key_index
+from dagster_lake.table.metadata.state_store import digest
+from dagster_lake.table.scan.reader import Selection, read_selections
+
+FEWEST_ROWS = 250_000
+"""So few are searched about as fast without an index."""
+_SEGMENT_ROWS = 16_000_000
+_FOLDER = "_lake/keys"
+
+
+def candidates(
+    store: Store, table: Definition, slices: Sequence[Slice], keys: pl.DataFrame
+) -> list[Selection]:
+    """For each slice, the live rows that may have one of the keys."""
+    if not has_key_index(table) or set(keys.columns) != set(table.primary_key):
+        return [Selection(piece) for piece in slices]
+    hashes, paths = _hashes(keys.select(table.primary_key)), {piece.path for piece in slices}
+    found: dict[str, tuple[int, Numbers]] = {}
+
+    def search(segment: Segment) -> None:
+        with _unless_spoilt():
+            found.update({path: (segment.rows[path], each) for path, each in segment.find(hashes).items()})
+
+    list(ordered_map(search, (each for each in _segments(store, table) if not paths.isdisjoint(each.rows))))
+
+    def narrowed(piece: Slice) -> Selection:
+        if piece.path not in found:
+            return Selection(piece)
+        known, hits = found[piece.path]
+        rows, positions = piece.row_count(), as_bitmap(pl.Series(hits))
+        positions.add_range(min(known, rows), rows)  # Rows that were logged since.
+        positions.remove_range(rows, max(known, rows))
+        return Selection(piece, positions - piece.dead_positions() if positions else positions)
+
+    return list(ordered_map(narrowed, slices, store.lanes))
+
+
+def update_key_index(store: Store, state: TableState, workers: Workers) -> None:
+    """Index new files together with those of small or outdated segments, so that there are few."""
+    table, slices = state.definition, {piece.path: piece for piece in state.slices()}
+
+    def live_rows(segment: Segment) -> int:
+        return sum(rows for path, rows in segment.rows.items() if path in slices)
+
+    def due_rows() -> int:
+        return sum(
+            slices[path].row_count() for path in slices.keys() - {p for each in kept for p in each.rows}
+        )
+
+    names = store.names(_FOLDER)
+    segments = sorted(_segments(store, table), key=live_rows, reverse=True)
+    kept = [each for each in segments if 2 * live_rows(each) > sum(each.rows.values())]
+    if due_rows() >= FEWEST_ROWS:
+        while kept and live_rows(kept[-1]) <= min(due := due_rows(), _SEGMENT_ROWS - due):
+            kept.pop()
+        known, batches, room = {path for each in kept for path in each.rows}, list[list[Slice]](), 0
+        for piece in (piece for path, piece in slices.items() if path not in known):
+            if (room := room - piece.row_count()) < 0:
+                batches, room = [*batches, []], _SEGMENT_ROWS - piece.row_count()
+            batches[-1].append(piece)
+        workers.map(partial(_write, store, _prefix(table), project(table.schema, table.primary_key)), batches)
+    store.delete(_all_but(kept, names))
+
+
+def outdated_segments(store: Store, state: TableState) -> list[str]:
+    """Those that know of a file that has left the table, and so may hold the hash of an erased key."""
+    if not (names := store.names(_FOLDER)):
+        return []
+    live = {piece.path for piece in state.slices()}
+    segments = _segments(store, state.definition) if has_key_index(state.definition) else []
+    return _all_but([each for each in segments if live.issuperset(each.rows)], names)
+
+
+def _all_but(kept: Sequence[Segment], names: Sequence[str]) -> list[str]:
+    """Damaged ones too, and those of another key or hash."""
+    paths = {f"{_FOLDER}/{name}" for name in names if not name.startswith(".")}
+    return sorted(paths - {each.path for each in kept})
+
+
+def _write(store: Store, prefix: str, key: pa.Schema, slices: Sequence[Slice]) -> None:
+    # Dead rows too, since a restore can bring them back.
+    frames = read_selections((Selection(piece, BitMap(range(piece.row_count()))) for piece in slices), key)
+    rows = {piece.path: piece.row_count() for piece in slices}
+    write_segment(store, f"{_FOLDER}/{prefix}{uuid.uuid4().hex}.keys", rows, list(map(_hashes, frames)))
+
+
+def _segments(store: Store, table: Definition) -> list[Segment]:
+    segments, prefix = [], _prefix(table)
+    for entry in store.list(_FOLDER):
+        if entry.name.startswith(prefix):
+            with _unless_spoilt():
+                segments.append(Segment(store, f"{_FOLDER}/{entry.name}", entry.size))
+    return segments
+
+
+@contextmanager
+def _unless_spoilt() -> Iterator[None]:
+    try:
+        yield
+    except MissingFileError:
+        pass  # Another writer has just replaced it.
+    except DamagedTableError as error:
+        logging.getLogger(__name__).warning("The merge does without part of its index, since %s", error)
+
+
+def _hashes(keys: pl.DataFrame) -> Numbers:
+    return keys.hash_rows().to_numpy()
+
+
+def _prefix(table: Definition) -> str:
+    """Polars' hashes are fast, and may differ in another release or on another processor."""
+    fields = [(identity(field), str(field.type)) for field in project(table.schema, table.primary_key)]
+    sample = _hashes(pl.DataFrame({"number": [1], "text": ["a text of some length"]})).tolist()
+    return f"{digest(repr([fields, pl.__version__, sample])):016x}-"

@@ -1,0 +1,205 @@
+"""Read chosen rows of slices as Polars frames, a block at a time."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from itertools import groupby
+from threading import Lock
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+from polars.io.plugins import register_io_source
+from pyroaring import BitMap
+
+from dagster_lake.model.errors import DamagedTableError, concerning
+from dagster_lake.model.file_slice import Block, Slice
+from dagster_lake.model.schema import columns, polars_schema
+from dagster_lake.model.workers import Workers
+from dagster_lake.storage.bitmaps import as_numbers
+from dagster_lake.storage.parallel import ordered_map
+from dagster_lake.storage.parquet_reader import TINY_BYTES, TINY_ROWS
+from dagster_lake.storage.plain_reader import POSITION
+
+_ERRAND_ROWS, _ERRAND_BLOCKS, _ERRAND_BYTES = 100_000, 150, 8 * 2**20
+
+
+@dataclass(frozen=True)
+class Selection:
+    slice: Slice
+    positions: BitMap | None = None
+    """None for the slice's live rows."""
+    labels: Mapping[str, pl.Expr] = field(default_factory=dict)
+    """Constant columns to add. Selections that are read together have the same names."""
+
+
+class _Task(NamedTuple):
+    block: Block
+    positions: BitMap
+    labels: Mapping[str, pl.Expr]
+
+
+class RowMeter:
+    """Counts the rows that were taken from data files."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self.was_used = False
+        self._lock = Lock()
+
+    def add(self, rows: int) -> None:
+        with self._lock:
+            self.rows += rows
+            self.was_used = True
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return RowMeter, ()
+
+
+def read_selections(
+    selections: Iterable[Selection],
+    schema: pa.Schema,
+    *,
+    with_positions: bool = False,
+    meter: RowMeter | None = None,
+) -> Iterator[pl.DataFrame]:
+    """In the order of the selections, and of positions in each. A frame may span several."""
+
+    def whole(piece: Slice) -> pa.Table:
+        return pa.concat_tables(block.read() for block in _counted_blocks(piece, schema))
+
+    def plan(selection: Selection) -> tuple[Selection, Sequence[Block]]:
+        piece = selection.slice
+        is_tiny = piece.size <= TINY_BYTES and (piece.rows or 0) <= TINY_ROWS
+        if is_tiny and piece.rows and selection.positions is None and schema.names and not piece.lanes:
+            # Opening it is much of the work, so that too is left to the thread that reads it.
+            return selection, [Block(0, piece.rows, partial(whole, piece))]
+        return selection, _counted_blocks(piece, schema)
+
+    selections = [each for each in selections if each.positions is None or each.positions]
+    lanes = selections[0].slice.lanes if selections else 0
+    planned = ordered_map(plan, selections, lanes)
+    yield from read_blocks(planned, schema, with_positions=with_positions, meter=meter, lanes=lanes // 2)
+
+
+def _counted_blocks(piece: Slice, schema: pa.Schema) -> list[Block]:
+    blocks = piece.blocks(schema)
+    if piece.rows not in (None, rows := sum(block.rows for block in blocks)):
+        raise DamagedTableError(
+            f"{piece.path} has {rows} rows, and the table's metadata says {piece.rows}. "
+            "Restore the file from a backup."
+        )
+    return blocks
+
+
+def read_blocks(
+    planned: Iterable[tuple[Selection, Sequence[Block]]],
+    schema: pa.Schema,
+    *,
+    with_positions: bool,
+    meter: RowMeter | None,
+    lanes: int = 0,
+) -> Iterator[pl.DataFrame]:
+    def tasks() -> Iterator[_Task]:
+        for selection, blocks in planned:
+            dead = selection.slice.dead_positions() if selection.positions is None else BitMap()
+            for block in blocks:
+                span = BitMap(range(block.offset, block.offset + block.rows))
+                if positions := span - dead if selection.positions is None else span & selection.positions:
+                    yield _Task(block, positions, selection.labels)
+
+    def errands() -> Iterator[list[_Task]]:
+        """Handing a small local block to a thread costs more than reading it."""
+        some, rows = [], 0
+        for task in tasks():
+            some.append(task)
+            if lanes or (rows := rows + task.block.rows) >= most_rows or len(some) >= _ERRAND_BLOCKS:
+                yield some
+                some, rows = [], 0
+        yield from [some] if some else []
+
+    most_rows = 0  # Until a frame has shown how wide the rows are: a file's size does not tell.
+    if meter:
+        meter.add(0)
+    for frame in ordered_map(partial(_read, schema, with_positions), errands(), lanes or None):
+        most_rows = min(_ERRAND_ROWS, _ERRAND_BYTES * frame.height // (int(frame.estimated_size()) + 1))
+        if meter:
+            meter.add(frame.height)
+        yield frame
+
+
+def _read(schema: pa.Schema, with_positions: bool, tasks: Sequence[_Task]) -> pl.DataFrame:
+    """As one frame, since each has a fixed cost, here and in all that follows."""
+    starts = np.cumsum([0, *(task.block.rows for task in tasks)])
+    counts = [len(task.positions) for task in tasks]
+    positions = cache(lambda: np.concatenate([as_numbers(task.positions) for task in tasks]))
+    frame = pl.DataFrame(height=sum(counts))
+    if schema.names:
+        alike = groupby((task.block.read() for task in tasks), lambda table: table.schema)
+        frame = pl.concat(pl.DataFrame(pa.concat_tables(tables).combine_chunks()) for _, tables in alike)
+    if frame.height > sum(counts):
+        at = positions() + np.repeat(starts[:-1] - [task.block.offset for task in tasks], counts)
+        if len(at) * 2 < frame.height:
+            frame = frame[at]
+        else:
+            keep = np.zeros(frame.height, np.bool_)
+            keep[at] = True
+            frame = frame.filter(pl.Series(keep))
+    if with_positions:  # Where Polars' own reader puts it, since the frames of both are joined.
+        frame = frame.with_columns(pl.Series(POSITION, positions()))
+    for name in tasks[0].labels:
+        values = pl.select(pl.concat(task.labels[name] for task in tasks)).to_series()
+        frame = frame.with_columns(values.gather(np.repeat(np.arange(len(tasks)), counts)).alias(name))
+    return frame
+
+
+def shares_of(workers: Workers, selections: Sequence[Selection]) -> list[Sequence[Selection]]:
+    return workers.shares(selections, lambda each: each.slice.size)
+
+
+def in_lumps(frames: Iterable[pl.DataFrame], size: int = 32 * 2**20) -> Iterator[pl.DataFrame]:
+    """Joined until they have that many bytes, since each step on a frame has a fixed cost."""
+    waiting, held = [], 0
+    for frame in filter(len, frames):
+        waiting.append(frame)
+        if (held := held + int(frame.estimated_size())) >= size:
+            yield pl.concat(waiting)
+            waiting, held = [], 0
+    yield from [pl.concat(waiting)] if waiting else []
+
+
+def collect(frames: Iterable[pl.DataFrame], schema: pa.Schema, **extra: pl.DataType) -> pl.DataFrame:
+    """All frames as one, which has the right columns even when there are none."""
+    empty = pl.DataFrame(schema={**polars_schema(schema), **extra})
+    return pl.concat([empty, *(frame.select(columns(empty.columns)) for frame in frames)])
+
+
+Producer = Callable[[list[str], pl.Expr | None], Iterable[pl.DataFrame]]
+"""Yields at least the columns asked for. It may use the predicate to leave rows out."""
+
+
+def lazy_frame(uri: str, schema: Mapping[str, pl.DataType], produce: Producer) -> pl.LazyFrame:
+    """A frame that reads when collected, and then only the columns and files that the query needs."""
+
+    def source(
+        names: list[str] | None, predicate: pl.Expr | None, limit: int | None, _: int | None
+    ) -> Iterator[pl.DataFrame]:
+        names = list(schema) if names is None else names
+        needed = list(
+            dict.fromkeys([*names, *(predicate.meta.root_names() if predicate is not None else ())])
+        )
+        with concerning(uri):
+            # Polars' limit counts rows before the filter.
+            for frame in produce(needed, predicate if limit is None else None):
+                if limit is not None:
+                    frame = frame.head(limit)
+                    limit -= frame.height
+                frame = frame if predicate is None else frame.filter(predicate)
+                if frame.columns != names:
+                    frame = frame.select(columns(names)) if names else pl.DataFrame(height=frame.height)
+                yield frame
+                if limit == 0:
+                    return
+
+    return register_io_source(source, schema=dict(schema), is_pure=True, explain_name="lake")

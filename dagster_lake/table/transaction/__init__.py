@@ -1,0 +1,1 @@
+"""Write data files and commit them."""

@@ -1,0 +1,1 @@
+"""Appends, deletes, updates and schema changes, and the expectations that new rows pass."""
