@@ -48,15 +48,15 @@ test-neighbours: $(VENV)/.ci neighbours
 
 test-spark: $(VENV)/.ci $(SEAWEEDFS) sail
 	$(WITH_SERVERS) LAKE_TEST_PART=spark $(BIN)/pytest $(PYTEST_ARGS)
-	LAKE_TEST_PART=spark LAKE_TEST_SPARK=sail PYTHONPATH=$(VENV)/sail $(BIN)/pytest tests/cluster $(PYTEST_ARGS)
+	LAKE_TEST_PART=spark LAKE_TEST_SPARK=sail PYTHONPATH=$(VENV)/sail $(BIN)/pytest tests/spark $(PYTEST_ARGS)
 
 test-install: | $(BIN)/python
 	PYTHON="$(abspath $(BIN))/python" .ci/check-install
 
 # A process has one Spark session, so the cluster's test has a run of its own.
 test-smoke: smoke-tools
-	$(WITH_SERVERS) LAKE_TEST_PART=smoke $(PYTEST) --ignore tests/cluster
-	$(WITH_SERVERS) LAKE_TEST_PART=smoke $(BIN)/pytest tests/cluster
+	$(WITH_SERVERS) LAKE_TEST_PART=smoke $(PYTEST) --ignore tests/spark
+	$(WITH_SERVERS) LAKE_TEST_PART=smoke $(BIN)/pytest tests/spark
 
 smoke-tools: $(VENV)/.ci $(SEAWEEDFS) spark-jars
 
@@ -93,13 +93,13 @@ $(VENV)/.demo $(VENV)/.test $(VENV)/.ci: $(VENV)/.%: pyproject.toml constraints.
 
 $(TOOLS): %: $(VENV)/.%
 
-$(VENV)/.spark-jars: tests/spark/pom.xml | $(BIN)/python
+$(VENV)/.spark-jars: tests/interop/pom.xml | $(BIN)/python
 	rm -rf $(VENV)/jars
 	mvn --quiet --batch-mode --file $< dependency:copy-dependencies \
 		-DincludeScope=runtime -DincludeGroupIds=io.delta,org.apache.iceberg -DoutputDirectory="$(abspath $(VENV))/jars"
 	touch $@
 
-$(VENV)/.spark-hudi: tests/spark/pom.xml Makefile | $(BIN)/python
+$(VENV)/.spark-hudi: tests/interop/pom.xml Makefile | $(BIN)/python
 	$(INSTALL) --upgrade --target $(VENV)/spark-hudi pyspark==3.5.10
 	mvn --quiet --batch-mode --file $< dependency:copy-dependencies \
 		-DincludeGroupIds=org.apache.hudi -DoutputDirectory="$(abspath $(VENV))/spark-hudi/pyspark/jars"

@@ -12,7 +12,7 @@ from benchmarks.contest import Contender, contest
 from benchmarks.data import base_table, digest_at, reset, rows_for
 from benchmarks.merge import ours, saved
 from dagster_lake import open_table
-from tests.cluster.engines import local_cluster
+from tests.spark.engines import local_cluster
 
 SETTINGS = {"spark.sql.shuffle.partitions": "8", "spark.executor.extraJavaOptions": "-XX:+UseParallelGC"}
 JARS = f"{Path(sys.prefix, 'jars')}/*"

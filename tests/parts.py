@@ -46,7 +46,7 @@ def has_its_format(item):
 def can_move_to_a_bucket(item):
     """The table suite runs on any store."""
     return (
-        item.path.parent.name == "table"
+        item.path.is_relative_to(item.config.rootpath / "tests" / "table")
         and "folder" in item.fixturenames
         and not item.get_closest_marker("on_disk")
     )

@@ -6,8 +6,8 @@ import dagster as dg
 import polars as pl
 
 from dagster_lake import Changes, LakeIOManager, lake_asset, lake_view
+from tests.orchestration.execution.retry_jobs import lake
 from tests.orchestration.harness import QUIET
-from tests.orchestration.retry_jobs import lake
 
 
 @lake_asset(mode="append")

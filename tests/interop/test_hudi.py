@@ -9,7 +9,7 @@ import pytest
 
 from dagster_lake import ConflictError, UnsupportedError, VersionNotFoundError, create_table, open_table
 from tests.checks import assert_rows, data_files, tuples
-from tests.hudi.writers import die_before_completing
+from tests.formats.hudi.writers import die_before_completing
 from tests.table.samples import EVERY_TYPE
 
 pytestmark = [pytest.mark.part("interop"), pytest.mark.xdist_group("hudi-spark")]

@@ -22,7 +22,7 @@ from dagster_lake import (
 )
 from dagster_lake.formats.delta.metadata.statistics_writer import spell_parsed_statistics
 from tests.checks import assert_others_agree, assert_rows, before_publish, tuples, untouched
-from tests.delta.logs import actions, commit_file, forge, forge_features, protocol
+from tests.formats.delta.logs import actions, commit_file, forge, forge_features, protocol
 
 ROWS = pl.DataFrame({"id": [1, 2, 3], "n": pl.Series([1, 2, 3], dtype=pl.Int32)})
 

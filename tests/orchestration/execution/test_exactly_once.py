@@ -4,7 +4,7 @@ import dagster as dg
 import pytest
 
 from dagster_lake import ConflictError
-from tests.orchestration import retry_jobs
+from tests.orchestration.execution import retry_jobs
 from tests.orchestration.harness import QUIET, shown
 
 

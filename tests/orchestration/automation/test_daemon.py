@@ -21,7 +21,12 @@ def test_gold_follows_an_outside_table_and_then_rests(tmp_path):
     (tmp_path / "dagster.yaml").write_text("telemetry:\n  enabled: false\n")
     own = {"DAGSTER_HOME": str(tmp_path), "LAKE_ROOT": str(tmp_path), "LAKE_FORMATS": " ".join(FORMATS)}
     tables = [create_table(tmp_path / "outside" / format, ROW.schema, format) for format in FORMATS]
-    command = [Path(sys.executable).with_name("dagster-daemon"), "run", "-m", "tests.orchestration.automated"]
+    command = [
+        Path(sys.executable).with_name("dagster-daemon"),
+        "run",
+        "-m",
+        "tests.orchestration.automation.automated",
+    ]
 
     def ticks():
         states = instance.all_instigator_state()
@@ -53,7 +58,7 @@ def test_gold_follows_an_outside_table_and_then_rests(tmp_path):
 
     with (
         dg.DagsterInstance.from_config(str(tmp_path)) as instance,
-        running(command, env=os.environ | own, cwd=Path(__file__).parents[2]),
+        running(command, env=os.environ | own, cwd=Path(__file__).parents[3]),
     ):
         after_idle_ticks()
         for total in (1, 2):

@@ -11,8 +11,8 @@ import pytest
 
 from dagster_lake import Changes, GapError, create_table, lake_asset, lake_view
 from tests.checks import assert_rows, tuples
-from tests.iceberg.test_partitioning import ROWS, TERMS
-from tests.spark.frames import fetched
+from tests.formats.iceberg.test_partitioning import ROWS, TERMS
+from tests.interop.frames import fetched
 from tests.table.samples import EVERY_TYPE
 
 pytestmark = [pytest.mark.part("interop"), pytest.mark.xdist_group("spark")]

@@ -14,7 +14,7 @@ import pytest
 from dagster_lake import ConflictError, open_table
 from dagster_lake.formats.hudi.write import lock, publish, transitions
 from tests.checks import assert_others_agree, data_files, tuples, untouched
-from tests.hudi.writers import die_before_completing
+from tests.formats.hudi.writers import die_before_completing
 
 
 def row(id):

@@ -11,7 +11,7 @@ import pytest
 
 from dagster_lake import DamagedTableError, UnsupportedError, VersionNotFoundError, open_table
 from tests.checks import assert_rows, tuples
-from tests.delta.logs import actions, commit_file, forge
+from tests.formats.delta.logs import actions, commit_file, forge
 
 ROWS = pl.DataFrame({"id": range(200)})
 

@@ -11,7 +11,7 @@ import pytest
 from dagster_lake import ClusterError, InputError, StorageError, create_table
 from dagster_lake.table.transaction import row_deletes
 from tests.checks import assert_others_agree, assert_rows, tuples
-from tests.cluster.conftest import ENGINE
+from tests.spark.conftest import ENGINE
 from tests.table.samples import EVERY_TYPE
 
 pytestmark = pytest.mark.part("spark")

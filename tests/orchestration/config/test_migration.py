@@ -10,7 +10,7 @@ import pytest
 from dagster_lake import InputError, LakeIOManager, LakeResource
 from dagster_lake.orchestration.config.migration import LAYOUTS
 from tests.checks import assert_others_agree, tuples
-from tests.orchestration import peer_writer
+from tests.orchestration.config import peer_writer
 from tests.orchestration.harness import QUIET
 from tests.services import with_neighbours
 

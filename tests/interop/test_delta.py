@@ -20,7 +20,7 @@ from dagster_lake import (
 )
 from dagster_lake.formats.delta.write.spark_sql import translate
 from tests.checks import assert_rows, tuples, untouched
-from tests.spark.frames import fetched
+from tests.interop.frames import fetched
 from tests.table.samples import EVERY_TYPE, ODD_TEXTS
 
 pytestmark = [pytest.mark.part("interop"), pytest.mark.xdist_group("spark")]

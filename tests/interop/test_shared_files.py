@@ -5,7 +5,8 @@ import pytest
 
 from dagster_lake import convert_table, open_table
 from tests.checks import assert_rows
-from tests.orchestration.test_mirrors import (
+from tests.interop.frames import fetched
+from tests.orchestration.assets.test_mirrors import (
     PAIRS,
     Mirrored,
     changes_its_columns,
@@ -13,7 +14,6 @@ from tests.orchestration.test_mirrors import (
     goes_through_a_tables_life,
     orders,
 )
-from tests.spark.frames import fetched
 
 pytestmark = [pytest.mark.part("interop"), pytest.mark.xdist_group("spark")]
 

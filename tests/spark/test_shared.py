@@ -6,7 +6,8 @@ import pytest
 
 from dagster_lake import Table
 from tests.parts import format_for
-from tests.table import test_basics, test_cdc, test_merge
+from tests.table.api import test_basics
+from tests.table.merge import test_cdc, test_upsert
 
 pytestmark = pytest.mark.part("spark")
 
@@ -33,7 +34,7 @@ def _taken(module, wanted=""):
 TestMerges = type(
     "TestMerges",
     (),
-    {**_taken(test_merge), "table": pytest.fixture(staticmethod(test_merge.table.__wrapped__))},
+    {**_taken(test_upsert), "table": pytest.fixture(staticmethod(test_upsert.table.__wrapped__))},
 )
 TestCdc = type(
     "TestCdc", (), {**_taken(test_cdc), "table": pytest.fixture(staticmethod(test_cdc.table.__wrapped__))}
