@@ -37,8 +37,8 @@ if TYPE_CHECKING:
     from dagster_lake.orchestration.resources.resource import LakeResource
     from dagster_lake.table.api.changes import Changes
     from dagster_lake.table.api.open import convert_table, create_table, open_table
+    from dagster_lake.table.api.snapshot import Snapshot
     from dagster_lake.table.api.table import Table
-    from dagster_lake.table.scan.scan import Snapshot
     from dagster_lake.table.write.expectations import Expect
     from dagster_lake.views.recording import union
 
@@ -74,7 +74,7 @@ _MODULES = {
     "table.api.changes": ["Changes"],
     "table.write.expectations": ["Expect"],
     "table.api.open": ["convert_table", "create_table", "open_table"],
-    "table.scan.scan": ["Snapshot"],
+    "table.api.snapshot": ["Snapshot"],
     "table.api.table": ["Table"],
     "views.recording": ["union"],
 }

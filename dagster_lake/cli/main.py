@@ -20,7 +20,7 @@ from dagster_lake.table.api.open import convert_table, open_table
 from dagster_lake.table.api.table import Table
 from dagster_lake.table.maintenance.compaction_plan import CompactionPlan, CompactionRule, live_size
 from dagster_lake.table.maintenance.restore import restoration
-from dagster_lake.table.scan.scan import resolve_state
+from dagster_lake.table.metadata.time_travel import resolve_state
 from dagster_lake.table.transaction.commit import writable_layout
 
 _Command = Callable[..., None]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import polars as pl
 
 from dagster_lake.model.schema import column, columns
-from dagster_lake.table.api.changes import Feed
+from dagster_lake.table.changes.feed import Feed
 from dagster_lake.views.lookup import with_keys
 from dagster_lake.views.operators import Delta, Evaluation, Operator
 from dagster_lake.views.planning import final_recompute

@@ -10,8 +10,9 @@ from polars.exceptions import PolarsError
 
 from dagster_lake.model.commit import Operation
 from dagster_lake.model.errors import GapError, InputError, concerning
-from dagster_lake.table.changes.commit_range import CommitRange, narrowed
-from dagster_lake.table.frames.source import Frame, Rows, is_spark_frame
+from dagster_lake.table.api.rows import rows_of
+from dagster_lake.table.changes.commit_range import CommitRange
+from dagster_lake.table.frames.source import Frame, is_spark_frame
 from dagster_lake.table.incremental.cursors import QUERY, QUERY_STATE, Cursors, Source
 from dagster_lake.table.incremental.refresh import NOTHING_NEW, NoRows, Outcome, RefreshKind, commit_refresh
 from dagster_lake.table.metadata.handle import Access
@@ -19,7 +20,7 @@ from dagster_lake.table.metadata.partition_scope import for_each
 from dagster_lake.table.metadata.schema_merge import SchemaMode
 from dagster_lake.table.metadata.spec import Declaration
 from dagster_lake.table.metadata.state_store import digest, read_state
-from dagster_lake.table.scan.scan import scan_state
+from dagster_lake.table.scan.scan import narrowed, scan_state
 from dagster_lake.table.transaction.commit import Attempt, Terms, Write, WriteResult
 from dagster_lake.table.write.append import Append, ReplaceWhere
 from dagster_lake.table.write.apply_delta import Patch
@@ -238,7 +239,7 @@ class ViewRefresh:
     def _rebuild(self, reason: str) -> Outcome:
         self._cursors.start_over()
         run = Evaluation(self._scans({}))
-        rows = self._gate.checked(Rows.of(self._plan.rows(run) if self._plan else self._result))
+        rows = self._gate.checked(rows_of(self._plan.rows(run) if self._plan else self._result))
         mode, scope = self._policy.schema_mode, self._terms.scope
         if scope:
             write: Write = ReplaceWhere(rows, scope, "merge" if mode == "overwrite" else mode, within=scope)

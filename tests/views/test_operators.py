@@ -16,7 +16,7 @@ from dagster_lake.table.incremental.cursors import Source
 from dagster_lake.table.metadata.handle import Access
 from dagster_lake.table.metadata.holds import DEFAULT_HOLD_AGE
 from dagster_lake.table.metadata.spec import Declaration
-from dagster_lake.table.scan.scan import resolve_state
+from dagster_lake.table.metadata.time_travel import resolve_state
 from dagster_lake.table.transaction import commit
 from dagster_lake.table.transaction.commit import Terms
 from dagster_lake.table.write.expectations import Gate

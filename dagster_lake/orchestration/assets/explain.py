@@ -10,10 +10,10 @@ from dagster_lake.model.errors import InputError, concerning
 from dagster_lake.orchestration.assets.checks import EXPECTATIONS
 from dagster_lake.orchestration.config.locations import asset_table
 from dagster_lake.orchestration.config.options import VIEW, InputOptions
-from dagster_lake.orchestration.execution.commit import Target
+from dagster_lake.orchestration.execution.target import Target
 from dagster_lake.orchestration.resources.resource import LakeResource
 from dagster_lake.table.incremental.cursors import Source
-from dagster_lake.table.scan.scan import resolve_state
+from dagster_lake.table.metadata.time_travel import resolve_state
 from dagster_lake.table.transaction.commit import Terms
 from dagster_lake.table.write.expectations import Gate
 from dagster_lake.views.refresh import view_input

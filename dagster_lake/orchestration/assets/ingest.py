@@ -12,8 +12,9 @@ from dagster_lake.orchestration.assets.decorators import lake_asset
 from dagster_lake.orchestration.compat.step import Step
 from dagster_lake.orchestration.config.locations import lake_store
 from dagster_lake.orchestration.config.options import invalid_option, refuse_options
-from dagster_lake.orchestration.execution.commit import OwnRefresh, own_target
+from dagster_lake.orchestration.execution.commit import OwnRefresh
 from dagster_lake.orchestration.execution.progress import reporting_progress
+from dagster_lake.orchestration.execution.target import own_target
 from dagster_lake.orchestration.resources.resource import key_of
 from dagster_lake.storage.store import Location
 from dagster_lake.table.frames.source import table_schema

@@ -10,10 +10,12 @@ from dagster_lake.orchestration.assets.decorators import lake_asset
 from dagster_lake.orchestration.compat.step import Step
 from dagster_lake.orchestration.config.options import OPTION_NAMES, refuse_options
 from dagster_lake.orchestration.config.tags import RunTags
-from dagster_lake.orchestration.execution.commit import OwnRefresh, own_target
+from dagster_lake.orchestration.execution.commit import OwnRefresh
+from dagster_lake.orchestration.execution.step_state import state_of
+from dagster_lake.orchestration.execution.target import own_target
 from dagster_lake.orchestration.resources.resource import AssetName, key_of
+from dagster_lake.table.api.snapshot import Snapshot
 from dagster_lake.table.interop.mirror import refresh_mirror
-from dagster_lake.table.scan.scan import Snapshot
 
 _OWN_OPTIONS = {"format", "uri", "catalog_table", "table_properties"}
 
@@ -41,7 +43,7 @@ def build_mirror_asset(
 
     def mirror(context: dg.AssetExecutionContext, source: Snapshot) -> Any:
         _, target = own_target(step := Step(context.op_execution_context))
-        pinned, may_go_back = step.inputs.sources["source"], RunTags.of(context.run.tags).full_refresh
+        pinned, may_go_back = state_of(step).sources["source"], RunTags.of(context.run.tags).full_refresh
         return OwnRefresh(
             lambda terms, _: refresh_mirror(target.access, pinned, terms, may_go_back=may_go_back)
         )

@@ -1,22 +1,16 @@
-"""The running step. Dagster's calls that are not marked public are made here and in `lineage.py`."""
+"""The running step."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 import dagster as dg
 
 from dagster_lake.model.errors import InputError
 from dagster_lake.orchestration.config.partitions import Definition
-from dagster_lake.table.api.changes import Changes
-from dagster_lake.table.incremental.cursors import Source
-from dagster_lake.table.incremental.refresh import ChangeRefresh
 
-if TYPE_CHECKING:
-    from dagster_lake.orchestration.execution.commit import Target
-    from dagster_lake.orchestration.execution.outputs import Stored
-
+_Value = TypeVar("_Value")
 
 UNFINISHED = [
     getattr(dg.DagsterRunStatus, name)
@@ -24,30 +18,14 @@ UNFINISHED = [
 ]
 
 
-@dataclass
-class Inputs:
-    """What a step has loaded, for its output to commit and report."""
-
-    sources: dict[str, Source] = field(default_factory=dict)
-    asset_keys: dict[str, dg.AssetKey] = field(default_factory=dict)
-    changes: dict[str, Changes] = field(default_factory=dict)
-    followers: dict[dg.AssetKey, "Target"] = field(default_factory=dict)
-    """The assets that consume `changes`."""
-    refreshes: Mapping[dg.AssetKey, ChangeRefresh] | None = None
-    origins: Mapping[str, set[tuple[str, str]]] = field(default_factory=dict)
-    """For a view: by column, the inputs and their columns that it comes from."""
-    stored: dict[dg.AssetKey, "Stored"] = field(default_factory=dict)
-    runs: list[tuple[dg.DagsterRun, datetime]] = field(default_factory=list)
-
-
 @dataclass(frozen=True)
 class Step:
     context: dg.OpExecutionContext
 
-    @property
-    def inputs(self) -> Inputs:
-        """Kept on the context, to end with it. In one process, one IO manager serves all steps."""
-        return vars(self.context).setdefault("_lake_inputs", Inputs())
+    def remembered(self, name: str, make: Callable[[], _Value]) -> _Value:
+        """Made once and kept on the context, since in one process one IO manager serves all steps."""
+        attributes, name = vars(self.context), f"_lake_{name}"
+        return attributes[name] if name in attributes else attributes.setdefault(name, make())
 
     @property
     def key(self) -> str:
@@ -128,8 +106,9 @@ class Step:
 
     def runs(self) -> list[tuple[dg.DagsterRun, datetime]]:
         """This run, then the one that it re-executes, and so on, each with its time of creation."""
-        if self.inputs.runs:
-            return self.inputs.runs
+        return self.remembered("runs", self._fetch_runs)
+
+    def _fetch_runs(self) -> list[tuple[dg.DagsterRun, datetime]]:
         runs, instance = [], self.context.instance
         run_id: str | None = self.context.run_id
         while run_id and (record := instance.get_run_record_by_id(run_id)):
@@ -140,7 +119,6 @@ class Step:
                 )
             )
             run_id = record.dagster_run.parent_run_id
-        self.inputs.runs = runs
         return runs
 
     def set_data_version(self, key: dg.AssetKey, version: str) -> None:

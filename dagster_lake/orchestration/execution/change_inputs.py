@@ -10,12 +10,13 @@ from dagster_lake.model.errors import InputError, VersionNotFoundError, concerni
 from dagster_lake.model.schema import listed
 from dagster_lake.orchestration.compat.step import Step
 from dagster_lake.orchestration.config.tags import RunTags
+from dagster_lake.orchestration.execution.step_state import state_of
 from dagster_lake.table.incremental.cursors import Source
 from dagster_lake.table.incremental.refresh import ChangeRefresh
 
 
 def step_refreshes(step: Step) -> Mapping[dg.AssetKey, ChangeRefresh]:
-    inputs = step.inputs
+    inputs = state_of(step)
     if inputs.refreshes is None:
         refreshes = _planned(step)
         if not _agree(refreshes):
@@ -37,7 +38,7 @@ def step_refreshes(step: Step) -> Mapping[dg.AssetKey, ChangeRefresh]:
 
 
 def _planned(step: Step) -> dict[dg.AssetKey, ChangeRefresh]:
-    inputs, tags, refreshes = step.inputs, RunTags.of(step.context.run.tags), {}
+    inputs, tags, refreshes = state_of(step), RunTags.of(step.context.run.tags), {}
     for key, target in inputs.followers.items():
         with concerning(target.access.name):
             refreshes[key] = target.change_refresh([inputs.sources[name] for name in inputs.changes], tags)

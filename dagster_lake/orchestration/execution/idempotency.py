@@ -5,6 +5,7 @@ from itertools import pairwise
 import dagster as dg
 
 from dagster_lake.orchestration.compat.step import Step
+from dagster_lake.orchestration.execution.step_state import state_of
 from dagster_lake.table.metadata.partition_scope import Scope
 from dagster_lake.table.transaction.commit import WriteIdentity
 
@@ -31,7 +32,7 @@ def write_identity(
         if events or not is_asked_anew:
             origin, started, is_asked_anew = parent, created, False
     # If the upstream has written again since the first attempt, such a step has new work to do.
-    sources = step.inputs.sources.values() if is_repeatable else ()
+    sources = state_of(step).sources.values() if is_repeatable else ()
     pins = sorted(f"{each.name}={each.state.version}" for each in sources if each.pinned_by == "upstream")
     is_retry = step.context.retry_number > 0 or origin.run_id != step.context.run_id
     return WriteIdentity(

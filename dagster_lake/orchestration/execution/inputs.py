@@ -13,11 +13,13 @@ from dagster_lake.orchestration.config.locations import AssetTable, Lake, lake_n
 from dagster_lake.orchestration.config.options import VIEW, InputOptions, check_takes_changes
 from dagster_lake.orchestration.config.partitions import Definition, Partitioning
 from dagster_lake.orchestration.execution.change_inputs import step_refreshes
-from dagster_lake.orchestration.execution.commit import Target, target_of
 from dagster_lake.orchestration.execution.progress import reporting_progress
+from dagster_lake.orchestration.execution.step_state import state_of
+from dagster_lake.orchestration.execution.target import Target, target_of
 from dagster_lake.orchestration.execution.type_handlers import load
 from dagster_lake.orchestration.execution.versions import pinned_state
-from dagster_lake.table.api.changes import Changes, Feed
+from dagster_lake.table.api.changes import Changes
+from dagster_lake.table.changes.feed import Feed
 from dagster_lake.table.incremental.cursors import Source
 from dagster_lake.table.metadata.holds import hold_if_writable
 from dagster_lake.table.metadata.partition_scope import Scope
@@ -74,11 +76,11 @@ def load_input(
             if form is Changes:
                 raise _no_cursor(name)
             return load(source, form, lake)
-        if name in step.inputs.changes:
+        if name in state_of(step).changes:
             raise InputError(
                 f"the changes of {name!r} are loaded already. Load them once, and after its other forms."
             )
-        step.inputs.sources[name], step.inputs.asset_keys[name] = source, table.key
+        state_of(step).sources[name], state_of(step).asset_keys[name] = source, table.key
         if options.version is not None or options.timestamp is not None:
             holder = f"{step.key} in {lake_name(lake)} (pin of input {name})"
             hold_if_writable(table.access, holder, state, None, releases_older=True)
@@ -119,7 +121,7 @@ def _followers(step: Step, upstream: AssetTable, lake: Lake | None) -> list[Targ
 
 
 def _changes(lake: Lake, step: Step, name: str, targets: Sequence[Target]) -> Changes:
-    inputs = step.inputs
+    inputs = state_of(step)
     if not targets:
         raise _no_cursor(name)
     if inputs.refreshes is not None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
 
 import dagster as dg
 
@@ -12,17 +11,14 @@ from dagster_lake.orchestration.config.locations import Lake, quarantine_table, 
 from dagster_lake.orchestration.config.options import TableOptions
 from dagster_lake.orchestration.execution import reporting
 from dagster_lake.orchestration.execution.change_inputs import step_refreshes
-from dagster_lake.orchestration.execution.commit import Target, target_of
+from dagster_lake.orchestration.execution.commit import commit_result
 from dagster_lake.orchestration.execution.progress import reporting_progress
+from dagster_lake.orchestration.execution.step_state import Stored, state_of
+from dagster_lake.orchestration.execution.target import Target, target_of
 from dagster_lake.table.frames.source import Frame
 from dagster_lake.table.incremental.refresh import Outcome
 from dagster_lake.table.write.expectations import Expect, Gate
 from dagster_lake.table.write.quarantine import Quarantine
-
-
-class Stored(NamedTuple):
-    metadata: dict[str, Any]
-    data_version: str
 
 
 def gate_for(spec: dg.AssetSpec, expectations: Sequence[Expect]) -> Gate:
@@ -34,7 +30,7 @@ def gate_for(spec: dg.AssetSpec, expectations: Sequence[Expect]) -> Gate:
 def store_output(
     lake: Lake, step: Step, spec: dg.AssetSpec, result: Frame, preview_rows: int, gate: Gate
 ) -> Stored:
-    stored = step.inputs.stored
+    stored = state_of(step).stored
     if spec.key not in stored:
         stored[spec.key] = _store(lake, step, spec, result, preview_rows, gate)
     elif (
@@ -51,7 +47,7 @@ def _store(
     lake: Lake, step: Step, spec: dg.AssetSpec, result: Frame, preview_rows: int, gate: Gate
 ) -> Stored:
     target, name = target_of(lake, step, spec), spec.key.to_user_string()
-    if (follower := step.inputs.followers.get(spec.key)) and follower.access.name == target.access.name:
+    if (follower := state_of(step).followers.get(spec.key)) and follower.access.name == target.access.name:
         target = replace(target, access=follower.access)  # It has read the table's metadata already.
     with concerning(target.access.name):
         update_signpost(lake, target)
@@ -59,7 +55,9 @@ def _store(
         quarantine = Quarantine(target.access, quarantine_table(lake, target).access) if quarantines else None
         with reporting_progress(step, f"Writing {name}", target.access):
             try:
-                outcome = target.store(step, result, lambda: step_refreshes(step)[spec.key], gate, quarantine)
+                outcome = commit_result(
+                    target, step, result, lambda: step_refreshes(step)[spec.key], gate, quarantine
+                )
             except SchemaError as error:
                 if target.scope and 'schema_mode="overwrite"' in error.message:
                     error.message += (
@@ -77,7 +75,7 @@ def _store(
 
 
 def _report(step: Step, target: Target, outcome: Outcome, preview_rows: int) -> Stored:
-    state, inputs = target.access.format.state(outcome.result.version), step.inputs
+    state, inputs = target.access.format.state(outcome.result.version), state_of(step)
     rows_read = sum(source.meter.rows for source in inputs.sources.values())
     versions = {
         inputs.asset_keys[name].to_user_string(): each.state.version for name, each in inputs.sources.items()

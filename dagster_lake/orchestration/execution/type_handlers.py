@@ -11,11 +11,13 @@ import pyarrow as pa
 from dagster_lake.model.errors import InputError
 from dagster_lake.model.schema import plain, project
 from dagster_lake.orchestration.config.locations import Lake, spark_remote
-from dagster_lake.table.changes.commit_range import snapshot_feed
+from dagster_lake.table.api.snapshot import Snapshot
+from dagster_lake.table.changes.snapshot_feed import snapshot_feed
 from dagster_lake.table.frames.source import is_spark_frame
 from dagster_lake.table.incremental.cursors import Source
-from dagster_lake.table.scan.scan import Snapshot, exact_batches
-from dagster_lake.table.spark.executor import on_spark, spark_session
+from dagster_lake.table.scan.scan import exact_batches
+from dagster_lake.table.spark.executor import spark_session
+from dagster_lake.table.spark.read import on_spark
 
 
 def wanted_form(annotation: Any) -> Any:

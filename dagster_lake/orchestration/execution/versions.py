@@ -16,7 +16,7 @@ from dagster_lake.orchestration.config.tags import VERSIONS, RunTags
 from dagster_lake.orchestration.execution.reporting import VERSION
 from dagster_lake.table.incremental.cursors import PinnedBy
 from dagster_lake.table.metadata.handle import Access
-from dagster_lake.table.scan.scan import resolve_state
+from dagster_lake.table.metadata.time_travel import resolve_state
 
 _PAGE = 50
 

@@ -10,7 +10,7 @@ from dagster_lake.model.schema import listed
 from dagster_lake.orchestration.execution import reporting
 from dagster_lake.orchestration.maintenance.policy import KeptTable
 from dagster_lake.table.maintenance.restore import restore
-from dagster_lake.table.scan.scan import resolve_state
+from dagster_lake.table.metadata.time_travel import resolve_state
 
 
 class RestoreConfig(dg.Config):

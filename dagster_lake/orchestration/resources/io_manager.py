@@ -10,7 +10,8 @@ from dagster_lake.orchestration.compat.step import current_step
 from dagster_lake.orchestration.config.locations import asset_table
 from dagster_lake.orchestration.config.options import OPTION_NAMES, check_names
 from dagster_lake.orchestration.execution.inputs import Upstream, load_input
-from dagster_lake.orchestration.execution.outputs import Stored, store_output
+from dagster_lake.orchestration.execution.outputs import store_output
+from dagster_lake.orchestration.execution.step_state import Stored
 from dagster_lake.orchestration.execution.type_handlers import wanted_form
 from dagster_lake.orchestration.resources.resource import LakeResource
 from dagster_lake.table.write.expectations import Gate

@@ -1,7 +1,6 @@
 """What changed in a table between two versions."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any, Self
 
@@ -9,47 +8,14 @@ import polars as pl
 
 from dagster_lake.model.errors import InputError, SchemaError
 from dagster_lake.model.schema import CHANGE_COLUMNS, CHANGE_TYPE, COMMIT_TIMESTAMP, COMMIT_VERSION, listed
-from dagster_lake.table.changes.feed import Division, HeldSlice, View
+from dagster_lake.table.changes.feed import KIND, LABELS, TIME, VERSION, Feed, GivenFeed, View, labels
 from dagster_lake.table.frames.source import Frame
-from dagster_lake.table.scan.reader import RowMeter, Selection
-from dagster_lake.table.spark.executor import Cluster, SparkFrame, on_spark, spark_session
+from dagster_lake.table.scan.reader import RowMeter
+from dagster_lake.table.scan.scan import has_rows
+from dagster_lake.table.spark.executor import Cluster, SparkFrame, spark_session
+from dagster_lake.table.spark.read import on_spark
 
-KIND, VERSION, TIME = "_lake_kind", "_lake_version", "_lake_time"
-LABELS = {KIND: pl.String(), VERSION: pl.Int64(), TIME: pl.Datetime("us", "UTC")}
-"""The change columns, under names that no column of a table can have."""
 _PUBLIC_NAMES = {KIND: CHANGE_TYPE, VERSION: COMMIT_VERSION, TIME: COMMIT_TIMESTAMP}
-
-
-class Feed(ABC):
-    """One way of working out changes."""
-
-    is_full = False
-    labelled_reads: Sequence[Sequence[str]] = ()
-
-    @abstractmethod
-    def labelled(self) -> pl.LazyFrame:
-        """The changed rows, with `LABELS`."""
-
-    def upserts(self) -> pl.LazyFrame:
-        return self.of_kind("insert", "update_postimage")
-
-    def deletes(self) -> pl.LazyFrame:
-        return self.of_kind("delete")
-
-    def of_kind(self, *kinds: str) -> pl.LazyFrame:
-        return self.labelled().filter(pl.col(KIND).is_in(kinds)).drop(*LABELS)
-
-    def difference(self) -> tuple[pl.DataFrame, pl.DataFrame]:
-        """The rows that went and those that came, in any order."""
-        went, came = self.of_kind("delete", "update_preimage"), self.of_kind("insert", "update_postimage")
-        return went.collect(), came.collect()
-
-    def is_empty(self) -> bool:
-        return not has_rows(self.labelled())
-
-    def divisions(self, view: View) -> list[Division]:
-        rows = self.labelled().collect()
-        return [Division([Selection(HeldSlice.of("", rows))], lambda _: _GivenFeed(rows.lazy()))]
 
 
 class Changes:
@@ -78,7 +44,7 @@ class Changes:
     @classmethod
     def of(cls, inserts: Frame | None = None, deletes: Frame | None = None) -> Self:
         """Changes made of the given rows, for a unit test of an asset's function."""
-        return cls(_GivenFeed(_given_rows(inserts, deletes)))
+        return cls(GivenFeed(_given_rows(inserts, deletes)))
 
     @property
     def frame(self) -> pl.LazyFrame:
@@ -161,24 +127,6 @@ def overlooked(changes: Changes, *, updates_matter: bool) -> bool:
         is_old = f"{KIND} in ('delete', 'update_preimage')" if updates_matter else "true"
         return Cluster(changes._session).has_rows(taken_back.where(is_old))
     return has_rows(feed.of_kind("delete", "update_preimage") if updates_matter else feed.deletes())
-
-
-def has_rows(rows: pl.LazyFrame) -> bool:
-    return rows.head(1).select(pl.len()).collect().item() > 0
-
-
-def labels(kind: str, version: int, time: datetime | None) -> dict[str, pl.Expr]:
-    return {
-        name: pl.lit(value, LABELS[name]) for name, value in zip(LABELS, (kind, version, time), strict=True)
-    }
-
-
-class _GivenFeed(Feed):
-    def __init__(self, rows: pl.LazyFrame) -> None:
-        self._rows = rows
-
-    def labelled(self) -> pl.LazyFrame:
-        return self._rows
 
 
 def _given_rows(inserts: Frame | None, deletes: Frame | None) -> pl.LazyFrame:

@@ -17,8 +17,11 @@ from dagster_lake.model.schema import listed, plain
 from dagster_lake.model.table_metadata import Definition
 from dagster_lake.storage.parallel import THREADS
 from dagster_lake.table.api.changes import Changes
-from dagster_lake.table.changes.commit_range import CommitRange, full_feed
-from dagster_lake.table.frames.source import Frame, Rows, table_schema
+from dagster_lake.table.api.rows import rows_of
+from dagster_lake.table.api.snapshot import Snapshot
+from dagster_lake.table.changes.commit_range import CommitRange
+from dagster_lake.table.changes.snapshot_feed import full_feed
+from dagster_lake.table.frames.source import Frame, table_schema
 from dagster_lake.table.maintenance.compaction import CompactionResult, compact
 from dagster_lake.table.maintenance.compaction_plan import CompactionRule
 from dagster_lake.table.maintenance.expire import ExpiryResult, expire, retained_commits
@@ -33,7 +36,7 @@ from dagster_lake.table.metadata.holds import Hold, active_holds, holding, relea
 from dagster_lake.table.metadata.schema_compat import check_columns_carry_over
 from dagster_lake.table.metadata.schema_merge import SchemaMode
 from dagster_lake.table.metadata.spec import Declaration, names_of
-from dagster_lake.table.scan.scan import Snapshot, resolve_state, version_number
+from dagster_lake.table.metadata.time_travel import resolve_state, version_number
 from dagster_lake.table.spark.executor import Cluster
 from dagster_lake.table.transaction.commit import WriteResult, commit
 from dagster_lake.table.write import alter
@@ -153,7 +156,7 @@ class Table:
     @_named_in_errors
     def append(self, rows: Frame, *, schema_mode: SchemaMode = "strict") -> WriteResult:
         """Add rows. Keys are not checked: use `merge` for that."""
-        return commit(self._access, Append(Rows.of(rows), schema_mode))
+        return commit(self._access, Append(rows_of(rows), schema_mode))
 
     @_named_in_errors
     def overwrite(
@@ -161,8 +164,8 @@ class Table:
     ) -> WriteResult:
         """Replace all rows, or those that meet `where`, which every new row must meet too."""
         if where is None:
-            return commit(self._access, Append(Rows.of(rows), schema_mode, replaces_rows=True))
-        return commit(self._access, ReplaceWhere(Rows.of(rows), where, schema_mode))
+            return commit(self._access, Append(rows_of(rows), schema_mode, replaces_rows=True))
+        return commit(self._access, ReplaceWhere(rows_of(rows), where, schema_mode))
 
     @_named_in_errors
     def merge(
@@ -201,7 +204,7 @@ class Table:
             insert_only=insert_only,
             delete_missing=delete_missing,
         )
-        return commit(self._access, Merge(Rows.of(rows), rule, schema_mode))
+        return commit(self._access, Merge(rows_of(rows), rule, schema_mode))
 
     @_named_in_errors
     def merge_history(
@@ -224,7 +227,7 @@ class Table:
         rule = HistoryRule(
             names_of(on), sequence_by, delete_when, names_of(track_columns), tombstone_retention
         )
-        return commit(self._access, HistoryMerge(Rows.of(rows), rule, schema_mode))
+        return commit(self._access, HistoryMerge(rows_of(rows), rule, schema_mode))
 
     @_named_in_errors
     def delete(self, where: Where) -> WriteResult:

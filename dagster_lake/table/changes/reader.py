@@ -10,7 +10,7 @@ from dagster_lake.model.commit import Commit
 from dagster_lake.model.expressions import has_node
 from dagster_lake.model.schema import columns, polars_schema, project
 from dagster_lake.model.table_metadata import Definition
-from dagster_lake.table.api.changes import KIND, LABELS, TIME, VERSION
+from dagster_lake.table.changes.feed import KIND, LABELS, TIME, VERSION
 from dagster_lake.table.changes.position_delta import Moved, Movement
 from dagster_lake.table.frames.multiset import join_on, paired, without
 from dagster_lake.table.scan.executor import selected_rows

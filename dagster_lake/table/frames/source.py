@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import polars as pl
 import pyarrow as pa
@@ -16,16 +16,22 @@ from dagster_lake.model.workers import Result, Workers
 from dagster_lake.storage.parallel import THREADS
 from dagster_lake.storage.parquet_writer import ROW_GROUP_ROWS
 
-if TYPE_CHECKING:
-    from dagster_lake.table.merge.base import KeyedSource
-    from dagster_lake.table.write.expectations import Gate
-
 Frame = Any
 """A Polars frame, lazy or not, an Arrow table, batch or stream, or a pandas or Spark frame."""
 
 _PART_BYTES = 128 * 2**20
 
 Batch: TypeAlias = pl.DataFrame | pa.Table
+
+
+class RowValidator(Protocol):
+    """Checks rows as they stream past, and may leave some out."""
+
+    withheld: list[pl.DataFrame]
+
+    def judged(self, batches: Iterable[Batch], schema: pa.Schema) -> Iterator[pl.DataFrame]: ...
+
+    def finish(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,7 @@ class Rows:
     batches: Iterator[Batch]
     """Can be consumed once."""
     workers: Workers = THREADS
-    gate: "Gate | None" = None
+    gate: RowValidator | None = None
     parts: Sequence[Iterator[Batch]] = ()
     """The same rows again, if they are in memory and many."""
 
@@ -51,7 +57,7 @@ class Rows:
         # What succeeded comes first, so that its files can be deleted.
         yield from (each.result() for each in sorted(done, key=lambda each: each.exception() is not None))
 
-    def through(self, gate: "Gate") -> "Rows":
+    def through(self, gate: RowValidator) -> "Rows":
         def batches() -> Iterator[Batch]:
             yield from gate.judged(self.batches, self.schema)
             gate.finish()
@@ -61,16 +67,9 @@ class Rows:
     def withheld(self) -> Sequence[pl.DataFrame]:
         return self.gate.withheld if self.gate else ()
 
-    def keyed_source(self) -> "KeyedSource | None":
-        """For rows that are not in this process."""
-        return None
-
     @classmethod
     def of(cls, frame: Frame) -> "Rows":
-        if is_spark_frame(type(frame)):
-            from dagster_lake.table.spark.write import SparkRows  # It imports Spark.
-
-            return SparkRows.of_spark(frame)
+        """For a frame in this process."""
         if isinstance(frame, pl.DataFrame | pl.LazyFrame):
             frame = frame.with_columns(_exportable(frame.collect_schema()))
             held = pl.DataFrame(schema=frame.collect_schema()).to_arrow().schema

@@ -25,8 +25,7 @@ from dagster_lake.model.errors import (
 from dagster_lake.model.format import TableState
 from dagster_lake.model.predicate import condition
 from dagster_lake.model.schema import polars_schema
-from dagster_lake.table.api.changes import has_rows
-from dagster_lake.table.changes.commit_range import CommitRange, FeedKind, narrowed
+from dagster_lake.table.changes.commit_range import CommitRange, FeedKind
 from dagster_lake.table.metadata.handle import Access
 from dagster_lake.table.metadata.history import drift_of
 from dagster_lake.table.metadata.holds import hold_if_writable
@@ -34,7 +33,7 @@ from dagster_lake.table.metadata.partition_scope import Scope, by_partition, for
 from dagster_lake.table.metadata.schema_compat import check_columns_carry_over
 from dagster_lake.table.metadata.state_store import STATE, digest
 from dagster_lake.table.scan.reader import RowMeter
-from dagster_lake.table.scan.scan import scan_state
+from dagster_lake.table.scan.scan import has_rows, narrowed, scan_state
 from dagster_lake.table.transaction.commit import Attempt
 
 PinnedBy = Literal["user", "upstream"] | None

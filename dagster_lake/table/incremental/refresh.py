@@ -10,8 +10,8 @@ from typing import Literal, cast
 from dagster_lake.model.commit import Edit, Operation
 from dagster_lake.model.errors import ConflictError, GapError, InputError, VersionNotFoundError, concerning
 from dagster_lake.model.format import TableState
-from dagster_lake.table.api.changes import Feed
-from dagster_lake.table.changes.commit_range import JoinedFeed, full_feed
+from dagster_lake.table.changes.feed import Feed, JoinedFeed
+from dagster_lake.table.changes.snapshot_feed import full_feed
 from dagster_lake.table.incremental.cursors import Cursors, CursorsMovedError, Source, in_step
 from dagster_lake.table.metadata.handle import Access
 from dagster_lake.table.metadata.history import commit_of_write

@@ -22,7 +22,7 @@ from dagster_lake.table.maintenance.expire import MINIMUM_AGE, expire, retained_
 from dagster_lake.table.metadata.handle import Access
 from dagster_lake.table.metadata.history import drift_of, rows_as_of
 from dagster_lake.table.metadata.holds import hold_if_writable, holding, release_hold
-from dagster_lake.table.scan.scan import resolve_state
+from dagster_lake.table.metadata.time_travel import resolve_state
 from dagster_lake.table.transaction.commit import Attempt, Terms, WriteResult, commit
 
 

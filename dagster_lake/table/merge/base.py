@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
+from typing import Protocol, runtime_checkable
 
 import polars as pl
 import pyarrow as pa
@@ -73,6 +74,13 @@ class KeyedSource(ABC):
     def merged(self, plan: KeyedPlan, base: TableState | None) -> list[WrittenChanges]: ...
 
 
+@runtime_checkable
+class RemoteRows(Protocol):
+    """Rows that are not in this process, and so bring their own way to be merged."""
+
+    def keyed_source(self) -> KeyedSource: ...
+
+
 class _LocalSource(KeyedSource):
     """If it outgrows memory it waits on disk, and is merged in the order of its keys."""
 
@@ -128,7 +136,7 @@ class KeyedWrite(FrameWrite):
         kinds = polars_schema(rows.schema)
         self._is_delete = pl.lit(False) if delete_when is None else condition(delete_when, kinds)
         self.workers = rows.workers
-        self._source: KeyedSource = rows.keyed_source() or _LocalSource(rows)
+        self._source = rows.keyed_source() if isinstance(rows, RemoteRows) else _LocalSource(rows)
 
     def edit(self, attempt: Attempt) -> Edit:
         base = None if self.replaces_rows else attempt.base

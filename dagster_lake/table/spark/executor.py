@@ -21,9 +21,7 @@ from dagster_lake.model.format import DRAFTS
 from dagster_lake.model.workers import Item, Result, Workers
 from dagster_lake.storage.redaction import redacted
 from dagster_lake.storage.store import Store
-from dagster_lake.table.changes.feed import View
 from dagster_lake.table.frames.spill import packed_frame, unpacked_frame
-from dagster_lake.table.scan.reader import RowMeter
 from dagster_lake.table.transaction.file_writer import discard
 
 SparkFrame = Any
@@ -55,12 +53,6 @@ def spark_session(remote: str | None) -> Any:
             "there is no active Spark session. Start one, or give the LakeResource a `spark_remote`."
         )
     return session
-
-
-def on_spark(session: Any, feed: Any, view: View, meter: RowMeter | None) -> SparkFrame:
-    from dagster_lake.table.spark.read import spark_frame  # It imports Spark.
-
-    return spark_frame(session, feed, view, meter)
 
 
 class Cluster(Workers):
@@ -109,7 +101,7 @@ class Cluster(Workers):
             try:
                 import polars
 
-                import dagster_lake.table.api.table  # noqa: F401
+                import dagster_lake.formats.registry  # noqa: F401  It needs every package that a task does.
 
                 if polars.__version__ != version:
                     raise ImportError(f"it has Polars {polars.__version__}, and the driver {version}")

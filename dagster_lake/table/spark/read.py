@@ -9,12 +9,10 @@ from typing import Any
 import polars as pl
 import pyarrow as pa
 from pyroaring import BitMap
-from pyspark.sql.pandas.types import from_arrow_schema
 
 from dagster_lake.model.errors import UnsupportedError
 from dagster_lake.model.schema import columns, walk
-from dagster_lake.table.api.changes import Feed
-from dagster_lake.table.changes.feed import Division, HeldSlice, View
+from dagster_lake.table.changes.feed import Division, Feed, HeldSlice, View
 from dagster_lake.table.frames.source import frame_schema
 from dagster_lake.table.scan.reader import RowMeter, Selection, in_lumps, read_selections
 from dagster_lake.table.scan.scan import exact_batches
@@ -25,7 +23,9 @@ BUCKET_ROWS = 500_000
 _Numbered = Sequence[tuple[int, Selection]]
 
 
-def spark_frame(session: Any, feed: Feed, view: View, meter: RowMeter | None) -> SparkFrame:
+def on_spark(session: Any, feed: Feed, view: View, meter: RowMeter | None) -> SparkFrame:
+    from pyspark.sql.pandas.types import from_arrow_schema  # Spark is optional.
+
     cluster, divisions = Cluster(session), feed.divisions(view)
     schema = frame_schema(pl.DataFrame(schema=getattr(feed, view)().collect_schema()).to_arrow().schema)
     for path, field in walk(schema):

@@ -11,7 +11,6 @@ from typing import Any, Self
 
 import polars as pl
 import pyarrow as pa
-from pyspark.sql.pandas.types import to_arrow_schema
 
 from dagster_lake.model.file_slice import Slice
 from dagster_lake.model.format import DRAFTS, TableState
@@ -20,7 +19,7 @@ from dagster_lake.model.schema import COMMIT_TIMESTAMP, column, columns, project
 from dagster_lake.model.workers import Result
 from dagster_lake.storage.store import Store
 from dagster_lake.table.frames.multiset import join_on
-from dagster_lake.table.frames.source import Batch, Rows, frame_schema
+from dagster_lake.table.frames.source import Batch, Rows, RowValidator, frame_schema
 from dagster_lake.table.frames.spill import packed_frame, unpacked_frame
 from dagster_lake.table.merge.base import KeyedPlan, KeyedSource
 from dagster_lake.table.scan.executor import SLICE, live_rows
@@ -51,9 +50,12 @@ _KEY_BYTES = 24
 class SparkRows(Rows):
     frame: SparkFrame
     workers: Cluster
+    gate: Gate | None = None
 
     @classmethod
     def of_spark(cls, frame: SparkFrame) -> Self:
+        from pyspark.sql.pandas.types import to_arrow_schema  # Spark is optional.
+
         # Spark 4.1 takes UTC for granted, and 4.2 must be told.
         zone = {"timezone": "UTC"} if "timezone" in signature(to_arrow_schema).parameters else {}
         schema = frame_schema(to_arrow_schema(frame.schema, **zone))
@@ -76,7 +78,8 @@ class SparkRows(Rows):
         if self.gate:
             self.gate.add_up(gate for _, gate in results)
 
-    def through(self, gate: Gate) -> Rows:
+    def through(self, gate: RowValidator) -> Rows:
+        assert isinstance(gate, Gate)
         return replace(self, gate=gate)
 
     def keyed_source(self) -> KeyedSource:

@@ -1,0 +1,37 @@
+"""What a step remembers between loading its inputs and committing its outputs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import dagster as dg
+
+from dagster_lake.orchestration.compat.step import Step
+from dagster_lake.orchestration.execution.target import Target
+from dagster_lake.table.api.changes import Changes
+from dagster_lake.table.incremental.cursors import Source
+from dagster_lake.table.incremental.refresh import ChangeRefresh
+
+
+class Stored(NamedTuple):
+    metadata: dict[str, Any]
+    data_version: str
+
+
+@dataclass
+class StepState:
+    """What a step has loaded, for its output to commit and report."""
+
+    sources: dict[str, Source] = field(default_factory=dict)
+    asset_keys: dict[str, dg.AssetKey] = field(default_factory=dict)
+    changes: dict[str, Changes] = field(default_factory=dict)
+    followers: dict[dg.AssetKey, Target] = field(default_factory=dict)
+    """The assets that consume `changes`."""
+    refreshes: Mapping[dg.AssetKey, ChangeRefresh] | None = None
+    origins: Mapping[str, set[tuple[str, str]]] = field(default_factory=dict)
+    """For a view: by column, the inputs and their columns that it comes from."""
+    stored: dict[dg.AssetKey, Stored] = field(default_factory=dict)
+
+
+def state_of(step: Step) -> StepState:
+    return step.remembered("state", StepState)

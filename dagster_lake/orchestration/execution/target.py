@@ -1,0 +1,65 @@
+"""The table that a step writes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import dagster as dg
+
+from dagster_lake.model.errors import InputError, concerning
+from dagster_lake.orchestration.compat.step import Step
+from dagster_lake.orchestration.config.locations import AssetTable, Lake, asset_table
+from dagster_lake.orchestration.config.partitions import Partitioning
+from dagster_lake.orchestration.config.tags import RunTags
+from dagster_lake.table.frames.source import Frame
+from dagster_lake.table.incremental.cursors import Source
+from dagster_lake.table.incremental.refresh import ChangeRefresh, RefreshPolicy
+from dagster_lake.table.metadata.partition_scope import Scope
+from dagster_lake.table.transaction.commit import Terms
+from dagster_lake.table.write.expectations import Gate
+from dagster_lake.views.refresh import ViewPolicy, ViewRefresh
+
+
+@dataclass(frozen=True)
+class Target(AssetTable):
+    """The table that a step writes."""
+
+    scope: Scope | None
+
+    def change_refresh(self, sources: Sequence[Source], tags: RunTags) -> ChangeRefresh:
+        options = self.options
+        policy = RefreshPolicy(
+            max_hold_age=options.max_hold_age,
+            force_full=tags.full_refresh and options.allow_full_refresh,
+            rebuild_on_gap=options.on_gap == "rebuild",
+            is_sequenced=options.sequence_by is not None,
+            appends=options.mode == "append",
+        )
+        return ChangeRefresh(self.access, sources, policy, self.scope)
+
+    def view_refresh(
+        self, sources: Sequence[Source], result: Frame, terms: Terms, gate: Gate, *, force_full: bool
+    ) -> ViewRefresh:
+        options = self.options
+        policy = ViewPolicy(
+            options.max_hold_age, force_full, options.view == "require", options.schema_mode or "overwrite"
+        )
+        return ViewRefresh(self.access, sources, result, policy, terms, gate)
+
+
+def own_target(step: Step) -> tuple[Lake, Target]:
+    """Of an asset that we build."""
+    [spec] = step.outputs()
+    if (lake := getattr(step.io_manager_of(spec.key), "lake", None)) is None:
+        raise InputError("it must be stored by LakeIOManager. Give it that.", spec.key.to_user_string())
+    return lake, target_of(lake, step, spec)
+
+
+def target_of(lake: Lake, step: Step, spec: dg.AssetSpec) -> Target:
+    table = asset_table(lake, spec.key, spec.metadata)
+    if spec.partitions_def is None:
+        return Target(**vars(table), scope=None)
+    with concerning(table.access.name):
+        partitioning = Partitioning.of(spec.partitions_def, table.options.partition_expr)
+        if (own := step.partitions()) is None:
+            raise InputError("the asset is partitioned, and the run has no partition. Give it one.")
+    return Target(**vars(table), scope=partitioning.scope(own[1]))

@@ -1,0 +1,58 @@
+"""A table at one version."""
+
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+
+from dagster_lake.model.errors import concerning
+from dagster_lake.model.format import NO_VERSION, TableState
+from dagster_lake.model.schema import plain
+from dagster_lake.table.changes.snapshot_feed import snapshot_feed
+from dagster_lake.table.scan.reader import RowMeter
+from dagster_lake.table.scan.scan import exact_batches, scan_state
+from dagster_lake.table.spark.executor import spark_session
+from dagster_lake.table.spark.read import on_spark
+
+
+class Snapshot:
+    """A table at one version. It never changes, whatever is written later."""
+
+    def __init__(
+        self, uri: str, state: TableState, meter: RowMeter | None = None, partitions: pl.Expr | None = None
+    ) -> None:
+        self._uri = uri
+        self._state = state
+        self._meter = meter
+        self._partitions = partitions
+
+    @property
+    def version(self) -> int | None:
+        return None if self._state.version == NO_VERSION else self._state.version
+
+    @property
+    def schema(self) -> pa.Schema:
+        return plain(self._state.definition.schema)
+
+    def scan(self) -> pl.LazyFrame:
+        """The rows. Collecting reads only the columns and files that the query needs."""
+        rows = scan_state(self._uri, self._state, self._meter)
+        return rows if self._partitions is None else rows.filter(self._partitions)
+
+    def to_arrow(self) -> pa.Table:
+        """The rows, with the table's exact types."""
+        return exact_batches(self.scan(), self.schema).read_all()
+
+    def to_spark(self, session: Any = None) -> Any:
+        """The rows as a Spark frame, on the given session or the active one."""
+        with concerning(self._uri):
+            feed = snapshot_feed(self._uri, self._state, None, self._partitions, None)
+            return on_spark(session or spark_session(None), feed, "upserts", self._meter)
+
+    def files(self) -> pl.DataFrame:
+        """One row a data file: `path`, `size` in bytes, `rows`, and the `dead_rows` among them."""
+        with concerning(self._uri):
+            return self._state.slice_index()
+
+    def __repr__(self) -> str:
+        return f"Snapshot({self._uri!r}, version={self.version})"
