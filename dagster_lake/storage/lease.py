@@ -1,55 +1,56 @@
-"""Let a writer that keeps losing have its turn. It is only courtesy: no commit's safety rests on it."""
+"""A lease that is held by a file, which only one writer can create."""
 
 import random
-import secrets
 import time
+from abc import ABC, abstractmethod
 
-from dagster_lake.storage.best_effort import best_effort
 from dagster_lake.storage.store import Store
 
-PATIENCE_SECONDS = 600
-"""How long a writer goes on trying."""
 
-_TURN = "_lake/turn"
-_SHORTEST_SECONDS, _LONGEST_SECONDS = 3, 120
-_CONSEQUENCE = "Writers could not take turns."
+class FileLease(ABC):
+    """A holder is timed by the waiter's own clock, so clocks need not agree."""
 
+    def __init__(self, store: Store, path: str, owner: str) -> None:
+        self._store, self._path, self._owner = store, path, owner
 
-class Turn:
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._mark: bytes | None = None
+    @abstractmethod
+    def _content(self) -> bytes:
+        """Names the owner, and differs at each call, so that waiters see a renewal."""
 
-    def is_in_demand(self) -> bool:
-        return self._store.exists(_TURN)
+    @abstractmethod
+    def _lifetime(self, content: bytes) -> float:
+        """After this many seconds without a renewal, a waiter may break the lease."""
 
-    def take(self, seconds: float, deadline: float) -> None:
-        """Wait for it, or renew it. Others pass over a holder once its `seconds` are up by their clocks."""
-        length = int(min(max(seconds, _SHORTEST_SECONDS), _LONGEST_SECONDS))
-        mark = f"{length} {secrets.token_hex(8)}".encode()
-        earlier, self._mark = self._mark, mark
-        seen, since = None, 0.0
-        with best_effort(_CONSEQUENCE):
-            while (now := time.monotonic()) < deadline and (held := self._store.read_if_any(_TURN)) != mark:
-                seen, since = held, since if held == seen else now
-                if held is None:
-                    if self._store.put_if_absent(_TURN, mark):
-                        return
-                elif held == earlier:
-                    self._store.put(_TURN, mark)
-                    return
-                elif now - since > _length(held):
-                    self._store.delete([_TURN])
+    @abstractmethod
+    def _gives_up(self, idle_seconds: float) -> bool:
+        """Whether to stop waiting for a holder that has not renewed for so long."""
+
+    def _acquire(self) -> bool:
+        """Wait for the lease, or renew it. False if the wait was given up."""
+        began = since = time.monotonic()
+        seen = None
+        while not self._store.put_if_absent(self._path, self._content()):
+            while (content := self._store.read_if_any(self._path)) is not None:
+                if self._is_ours(content):  # We hold it, or storage lost the reply to an earlier try.
+                    self._store.put(self._path, self._content())
+                    return True
+                now = time.monotonic()
+                seen, since = content, since if content == seen else now
+                if now - since > self._lifetime(content):
+                    self._store.delete([self._path])
+                elif self._gives_up(now - since):
+                    return False
                 else:
-                    time.sleep(random.uniform(0.01, 0.25 if self._store.lanes else 0.05))
+                    time.sleep(random.uniform(0.005, 0.02 + min(0.2, (now - began) / 10)))
+        return True
 
-    def release(self) -> None:
-        mark, self._mark = self._mark, None
-        with best_effort(_CONSEQUENCE):
-            if mark and self._store.read_if_any(_TURN) == mark:
-                self._store.delete([_TURN])
+    def _renew(self) -> None:
+        if self._is_ours(self._store.read_if_any(self._path)):
+            self._store.put(self._path, self._content())
 
+    def _release(self) -> None:
+        if self._is_ours(self._store.read_if_any(self._path)):
+            self._store.delete([self._path])
 
-def _length(mark: bytes) -> int:
-    text = mark.partition(b" ")[0][:9]
-    return min(int(text), _LONGEST_SECONDS) if text.isdigit() else 0
+    def _is_ours(self, content: bytes | None) -> bool:
+        return self._owner.encode() in (content or b"")

@@ -37,7 +37,7 @@ from dagster_lake.model.errors import (
 from dagster_lake.model.format import NO_VERSION, Layout, Retention, TableState
 from dagster_lake.model.table_metadata import MIRROR_OF, Definition
 from dagster_lake.model.workers import Workers
-from dagster_lake.storage.lease import PATIENCE_SECONDS, Turn
+from dagster_lake.storage.commit_lease import COMMIT_TIMEOUT, CommitLease
 from dagster_lake.storage.store import Store
 
 
@@ -264,7 +264,7 @@ class IcebergFormat(LocatedFormat):
 
     def _swap(self, change: Callable[[Metadata], Json]) -> None:
         """For a change that makes no version, and is harmless to make twice."""
-        deadline, turn = time.monotonic() + PATIENCE_SECONDS, Turn(self.store)
+        deadline, lease = time.monotonic() + COMMIT_TIMEOUT, CommitLease(self.store)
         try:
             for tries in count():
                 started = time.monotonic()
@@ -274,9 +274,9 @@ class IcebergFormat(LocatedFormat):
                     raise ConflictError(
                         f"other writers won {tries + 1} times in a row. Nothing was changed: try again."
                     )
-                turn.take(3 * (time.monotonic() - started), deadline)
+                lease.acquire(3 * (time.monotonic() - started), deadline)
         finally:
-            turn.release()
+            lease.release()
 
     def _swap_once(self, change: Callable[[Metadata], Json]) -> bool:
         metadata = self._metadata()

@@ -30,7 +30,7 @@ from dagster_lake.model.errors import (
 from dagster_lake.model.format import Layout, TableState
 from dagster_lake.model.table_metadata import MIRROR_OF, Definition
 from dagster_lake.model.workers import Item, Workers
-from dagster_lake.storage.lease import PATIENCE_SECONDS, Turn
+from dagster_lake.storage.commit_lease import COMMIT_TIMEOUT, CommitLease
 from dagster_lake.storage.parallel import THREADS
 from dagster_lake.storage.store import Store
 from dagster_lake.table.metadata.file_options import has_key_index, tuned
@@ -167,11 +167,11 @@ def commit(access: Access, write: Write, terms: Terms | None = None) -> WriteRes
 def _try_until_it_lands(
     access: Access, base: TableState | None, write: Write, terms: Terms, commit_id: str
 ) -> WriteResult:
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    turn, attempt, keep = Turn(access.store), None, set[str]()
+    deadline = time.monotonic() + COMMIT_TIMEOUT
+    lease, attempt, keep = CommitLease(access.store), None, set[str]()
     try:
-        if base and turn.is_in_demand():
-            turn.take(0, deadline)
+        if base and lease.is_in_demand():
+            lease.acquire(0, deadline)
             base = access.format.latest()
         for tries in count():
             started = time.monotonic()
@@ -197,7 +197,7 @@ def _try_until_it_lands(
                 added = {file.path for file in edit.added}
                 keep = {*attempt.paths} - added if attempt.layout.places_rows else {*attempt.paths, *added}
                 if (version := _publish(access, attempt, edit, note)) is not None:
-                    turn.release()
+                    lease.release()
                     _tidy(access, version, attempt)
                     return result_of(version, note)
                 keep = set()
@@ -205,13 +205,13 @@ def _try_until_it_lands(
             if time.monotonic() > deadline:
                 break
             if tries:
-                turn.take(3 * (time.monotonic() - started), deadline)
+                lease.acquire(3 * (time.monotonic() - started), deadline)
             base = access.format.latest()
         raise ConflictError(
             f"other writers won {tries + 1} times in a row. Nothing was committed: try again."
         )
     finally:
-        turn.release()
+        lease.release()
         if attempt:
             discard(
                 attempt.store, (path for path in [*attempt.paths, *write.lasting_files()] if path not in keep)

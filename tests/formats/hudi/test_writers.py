@@ -117,7 +117,7 @@ def test_a_lock_of_hudis_own_is_never_taken(make_table):
     Path(table.uri, lock.LOCK).touch()
     with (
         untouched(table),
-        patch.object(lock, "_PATIENCE_SECONDS", 0),
+        patch.object(lock, "_TIMEOUT_SECONDS", 0),
         pytest.raises(ConflictError, match="delete the file"),
     ):
         table.append(row(1))

@@ -16,7 +16,7 @@ from dagster_lake import (
     create_table,
     open_table,
 )
-from dagster_lake.storage.lease import Turn
+from dagster_lake.storage.commit_lease import CommitLease
 from dagster_lake.storage.store import Store
 from dagster_lake.table.frames.source import Rows
 from dagster_lake.table.transaction.commit import Terms, WriteIdentity, commit
@@ -211,17 +211,17 @@ def test_a_commit_that_stalls_past_an_expiry_neither_forks_the_table_nor_lands_t
     assert_others_agree(table)
 
 
-def test_a_writer_that_loses_again_renews_its_turn_or_takes_it_back(tmp_path):
+def test_a_writer_that_loses_again_renews_its_lease_or_takes_it_back(tmp_path):
     store, deadline = Store(str(tmp_path)), time.monotonic() + 60
-    turn = Turn(store)
-    turn.take(3, deadline)
-    turn.take(50, deadline)
+    lease = CommitLease(store)
+    lease.acquire(3, deadline)
+    lease.acquire(50, deadline)
     assert store.read("_lake/turn").startswith(b"50 ")
     store.delete(["_lake/turn"])  # As one does who has waited long enough.
-    turn.take(3, deadline)
-    assert turn.is_in_demand()
-    turn.release()
-    assert not turn.is_in_demand()
+    lease.acquire(3, deadline)
+    assert lease.is_in_demand()
+    lease.release()
+    assert not lease.is_in_demand()
 
 
 @pytest.mark.parametrize("format", ["iceberg"])  # Only its expiry swaps the metadata.
@@ -231,13 +231,13 @@ def test_an_expiry_is_not_starved_by_writers_who_let_others_have_their_turn(make
     rival, real = open_table(table.uri), Store.claim
 
     def claim(store, path, content):
-        if store is table._access.store and not Turn(store).is_in_demand():
+        if store is table._access.store and not CommitLease(store).is_in_demand():
             rival.append(row(2, 0))
         return real(store, path, content)
 
     with patch.object(Store, "claim", claim):
         assert table.expire(timedelta(0), force=True).versions_expired
-    assert not Turn(table._access.store).is_in_demand()
+    assert not CommitLease(table._access.store).is_in_demand()
     assert_others_agree(table)
 
 
