@@ -1,10 +1,10 @@
 """Sort a stream that may not fit in memory, through a temporary file."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
 
 import polars as pl
 
+from dagster_lake.model.batching import batched_by_size
 from dagster_lake.model.format import SortKey
 from dagster_lake.table.frames.spill import Spool, packed_frame, unpacked_frame
 
@@ -53,13 +53,13 @@ def sorted_frames(frames: Iterable[pl.DataFrame], keys: Sequence[SortKey]) -> It
 
 
 def _runs(frames: Iterable[pl.DataFrame]) -> Iterator[tuple[pl.DataFrame, bool]]:
-    waiting: list[pl.DataFrame] = []
-    size = count = 0
-    for frame in chain(frames, [None]):
-        if waiting and (frame is None or size >= MEMORY_BYTES):
-            run, waiting, size = pl.concat(waiting, how="diagonal"), [], 0
-            yield run, frame is None
-            del run
-        if frame is not None and frame.height:
-            waiting.append(frame.with_columns(pl.int_range(count, count + frame.height).alias(_ARRIVAL)))
-            size, count = size + int(frame.estimated_size()), count + frame.height
+    """Frames that each fill the memory, with whether one is sure to be the last."""
+
+    def numbered() -> Iterator[pl.DataFrame]:
+        count = 0
+        for frame in filter(len, frames):
+            yield frame.with_columns(pl.int_range(count, count := count + frame.height).alias(_ARRIVAL))
+
+    for batch in batched_by_size(numbered(), pl.DataFrame.estimated_size, MEMORY_BYTES):
+        yield pl.concat(batch, how="diagonal"), sum(map(pl.DataFrame.estimated_size, batch)) < MEMORY_BYTES
+        batch.clear()  # Before the next one is read.

@@ -1,9 +1,11 @@
 """Which files a compaction takes, and in which groups. Once it has run, the same plan is empty."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from dagster_lake.model.batching import batched_by_size
 from dagster_lake.model.errors import InputError
 from dagster_lake.model.file_slice import Slice
 from dagster_lake.model.format import Layout, TableState
@@ -67,13 +69,9 @@ class CompactionPlan:
 
     def for_tasks(self, group: Group) -> Iterator[Group]:
         """Rows that are put in order must all meet. Others are packed a few files' worth at a time."""
-        taken: list[Slice] = []
-        size, most = 0, size_of(group.slices) if group.order else _TASK_FILES * self.target_size
-        for at, piece in enumerate(group.slices, start=1):
-            taken.append(piece)
-            if (size := size + piece.size) > most or at == len(group.slices):
-                yield replace(group, slices=taken)
-                taken, size = [], 0
+        limit = math.inf if group.order else _TASK_FILES * self.target_size
+        for slices in batched_by_size(group.slices, lambda piece: piece.size, limit):
+            yield replace(group, slices=slices)
 
     def _groups_in(self, pieces: list[Slice]) -> Iterator[Group]:
         """One group packs all that is small, so that at most one small file is left."""

@@ -10,6 +10,7 @@ from typing import Protocol, runtime_checkable
 import polars as pl
 import pyarrow as pa
 
+from dagster_lake.model.batching import batched_by_size
 from dagster_lake.model.commit import Edit, Records
 from dagster_lake.model.file_slice import Slice
 from dagster_lake.model.format import Layout, SortKey, TableState
@@ -87,14 +88,13 @@ class _LocalSource(KeyedSource):
     def __init__(self, rows: Rows) -> None:
         self._rows, self._finder = rows, KeyFinder()
         self._held: pl.DataFrame | None = None
-        self._spool, frames, waiting, size = Spool(), typed(rows.batches, rows.schema), [], 0
-        for frame in frames:
-            waiting.append(frame)
-            if (size := size + int(frame.estimated_size())) > 2 * external_sort.MEMORY_BYTES:
-                for each in chain((waiting.pop(0) for _ in range(len(waiting))), frames):
-                    self._spool.write(each)
-                return
-        self._held = collect(waiting, rows.schema)
+        self._spool, frames, limit = Spool(), typed(rows.batches, rows.schema), 2 * external_sort.MEMORY_BYTES
+        first = next(batched_by_size(frames, pl.DataFrame.estimated_size, limit), [])
+        if sum(map(pl.DataFrame.estimated_size, first)) < limit:
+            self._held = collect(first, rows.schema)
+            return
+        for frame in chain((first.pop(0) for _ in range(len(first))), frames):
+            self._spool.write(frame)
 
     def merged(self, plan: KeyedPlan, base: TableState | None) -> list[WrittenChanges]:
         def changes(source: pl.DataFrame, finder: KeyFinder) -> RowChanges:

@@ -8,6 +8,7 @@ import polars as pl
 import pyarrow as pa
 from pyroaring import BitMap
 
+from dagster_lake.model.batching import batched_by_size
 from dagster_lake.model.file_slice import PlainFile, Slice
 from dagster_lake.storage import plain_reader
 from dagster_lake.storage.bitmaps import all_but, as_numbers
@@ -46,10 +47,10 @@ def live_rows(
     if meter:
         meter.add(0)
     planned = map(plan, range(len(slices)))
-    for _, group in groupby(
+    for is_plain, group in groupby(
         planned, lambda each: each[2] and (each[2].stored_names, repr(each[2].constants))
     ):
-        for run in _runs(group):
+        for run in _runs(group) if is_plain else [list(group)]:
             labelled = [
                 Selection(piece, None, {SLICE: pl.lit(at, pl.UInt32)} if placed else {})
                 for at, piece, _ in run
@@ -67,13 +68,9 @@ def live_rows(
 
 
 def _runs(planned: Iterator[_Planned]) -> Iterator[list[_Planned]]:
-    run, rows = list[_Planned](), 0
-    for each in planned:
-        run.append(each)
-        if (file := each[2]) and ((rows := rows + file.rows) >= _RUN_ROWS or len(run) >= _RUN_FILES):
-            yield run
-            run, rows = [], 0
-    yield from [run] if run else []
+    return batched_by_size(
+        planned, lambda each: each[2].rows if each[2] else 0, _RUN_ROWS, max_items=_RUN_FILES
+    )
 
 
 def _scanned(

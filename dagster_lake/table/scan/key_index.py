@@ -14,6 +14,7 @@ import polars as pl
 import pyarrow as pa
 from pyroaring import BitMap
 
+from dagster_lake.model.batching import batched_by_size
 from dagster_lake.model.errors import DamagedTableError, MissingFileError
 from dagster_lake.model.file_slice import Slice
 from dagster_lake.model.format import TableState
@@ -79,11 +80,9 @@ def update_key_index(store: Store, state: TableState, workers: Workers) -> None:
     if due_rows() >= FEWEST_ROWS:
         while kept and live_rows(kept[-1]) <= min(due := due_rows(), _SEGMENT_ROWS - due):
             kept.pop()
-        known, batches, room = {path for each in kept for path in each.rows}, list[list[Slice]](), 0
-        for piece in (piece for path, piece in slices.items() if path not in known):
-            if (room := room - piece.row_count()) < 0:
-                batches, room = [*batches, []], _SEGMENT_ROWS - piece.row_count()
-            batches[-1].append(piece)
+        known = {path for each in kept for path in each.rows}
+        fresh = (piece for path, piece in slices.items() if path not in known)
+        batches = list(batched_by_size(fresh, lambda piece: piece.row_count(), _SEGMENT_ROWS, strict=True))
         workers.map(partial(_write, store, _prefix(table), project(table.schema, table.primary_key)), batches)
     store.delete(_all_but(kept, names))
 

@@ -13,6 +13,7 @@ import pyarrow as pa
 from polars.io.plugins import register_io_source
 from pyroaring import BitMap
 
+from dagster_lake.model.batching import batched_by_size
 from dagster_lake.model.errors import DamagedTableError, concerning
 from dagster_lake.model.file_slice import Block, Slice
 from dagster_lake.model.schema import columns, polars_schema
@@ -109,20 +110,15 @@ def read_blocks(
                 if positions := span - dead if selection.positions is None else span & selection.positions:
                     yield _Task(block, positions, selection.labels)
 
-    def errands() -> Iterator[list[_Task]]:
-        """Handing a small local block to a thread costs more than reading it."""
-        some, rows = [], 0
-        for task in tasks():
-            some.append(task)
-            if lanes or (rows := rows + task.block.rows) >= most_rows or len(some) >= _ERRAND_BLOCKS:
-                yield some
-                some, rows = [], 0
-        yield from [some] if some else []
+    def weight(task: _Task) -> float:
+        """Handing a small local block to a thread costs more than reading it, so several go together."""
+        return 1 if lanes or not most_rows else task.block.rows / most_rows
 
     most_rows = 0  # Until a frame has shown how wide the rows are: a file's size does not tell.
     if meter:
         meter.add(0)
-    for frame in ordered_map(partial(_read, schema, with_positions), errands(), lanes or None):
+    read_tasks = batched_by_size(tasks(), weight, 1, max_items=_ERRAND_BLOCKS)
+    for frame in ordered_map(partial(_read, schema, with_positions), read_tasks, lanes or None):
         most_rows = min(_ERRAND_ROWS, _ERRAND_BYTES * frame.height // (int(frame.estimated_size()) + 1))
         if meter:
             meter.add(frame.height)
@@ -160,13 +156,7 @@ def shares_of(workers: Workers, selections: Sequence[Selection]) -> list[Sequenc
 
 def in_lumps(frames: Iterable[pl.DataFrame], size: int = 32 * 2**20) -> Iterator[pl.DataFrame]:
     """Joined until they have that many bytes, since each step on a frame has a fixed cost."""
-    waiting, held = [], 0
-    for frame in filter(len, frames):
-        waiting.append(frame)
-        if (held := held + int(frame.estimated_size())) >= size:
-            yield pl.concat(waiting)
-            waiting, held = [], 0
-    yield from [pl.concat(waiting)] if waiting else []
+    return map(pl.concat, batched_by_size(filter(len, frames), pl.DataFrame.estimated_size, size))
 
 
 def collect(frames: Iterable[pl.DataFrame], schema: pa.Schema, **extra: pl.DataType) -> pl.DataFrame:

@@ -16,6 +16,7 @@ import polars as pl
 import pyarrow as pa
 
 from dagster_lake.model import errors
+from dagster_lake.model.batching import batched_by_size
 from dagster_lake.model.errors import ClusterError, LakeError, MissingFileError, StorageError, concerning
 from dagster_lake.model.format import DRAFTS
 from dagster_lake.model.workers import Item, Result, Workers
@@ -70,13 +71,7 @@ class Cluster(Workers):
         return [found[number] for number in range(len(items))]
 
     def shares(self, items: Sequence[Item], size: Callable[[Item], int]) -> list[Sequence[Item]]:
-        shares, room = list[list[Item]](), 0
-        for item in items:
-            if (room := room - size(item)) < 0 or not shares:
-                shares.append([])
-                room = TASK_BYTES - size(item)
-            shares[-1].append(item)
-        return list(shares)
+        return list(batched_by_size(items, size, TASK_BYTES, strict=True))
 
     @contextmanager
     def writing_to(self, store: Store) -> Iterator[None]:
