@@ -3,7 +3,7 @@
 import gc
 import io
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -55,6 +55,19 @@ def split_avro(content: bytes) -> AvroFile:
     if count > len(records) or len(sync) < SYNC_BYTES:
         raise ValueError("it has fewer bytes than it promises")
     return AvroFile(header, count, bytes(records))
+
+
+def without_logical_types(schema: Any, keep: Collection[str] = ()) -> Any:
+    """Python's dates and times cannot hold every value. Defaults go too, since they are of the old types."""
+    if isinstance(schema, list):
+        return [without_logical_types(each, keep) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    return {
+        key: without_logical_types(value, keep)
+        for key, value in schema.items()
+        if key != "default" and (key != "logicalType" or value in keep)
+    }
 
 
 @contextmanager

@@ -31,16 +31,6 @@ def encode_metadata(kind: str, value: Json) -> bytes:
     return content.getvalue()
 
 
-def with_raw_times(schema: Any) -> Any:
-    """Python's dates and times cannot hold every value, so only decimals keep their logical type."""
-    if isinstance(schema, list):
-        return [with_raw_times(each) for each in schema]
-    if not isinstance(schema, dict):
-        return schema
-    kept = {key: value for key, value in schema.items() if key != "logicalType" or value == "decimal"}
-    return {key: with_raw_times(value) for key, value in kept.items() if key != "default"}
-
-
 @cache
 def _parsed(kind: str) -> Any:
     return fastavro.parse_schema(_SCHEMAS[kind])

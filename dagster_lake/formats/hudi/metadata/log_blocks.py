@@ -17,9 +17,9 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dagster_lake.formats.hudi.metadata.avro import with_raw_times
 from dagster_lake.formats.hudi.metadata.config import damaged
 from dagster_lake.model.errors import unsupported
+from dagster_lake.storage.avro_files import without_logical_types
 from dagster_lake.storage.limits import check_avro_schema
 
 _MAGIC = b"#HUDI#"
@@ -75,7 +75,7 @@ def avro_count(block: LogBlock) -> int:
 def avro_records(block: LogBlock) -> list[Any]:
     try:
         check_avro_schema(written := json.loads(block.header[Header.SCHEMA]))
-        schema = fastavro.parse_schema(with_raw_times(written))
+        schema = fastavro.parse_schema(without_logical_types(written, keep=["decimal"]))
         content = io.BytesIO(block.content)
         content.seek(8)
         # Each record follows its length, which the decoder does not need.

@@ -12,7 +12,7 @@ from dagster_lake.formats.iceberg.metadata.entry_columns import EntryColumns
 from dagster_lake.formats.iceberg.metadata.schemas import Json
 from dagster_lake.formats.iceberg.metadata.table import damaged
 from dagster_lake.storage.avro_columns import avro_columns
-from dagster_lake.storage.avro_files import split_avro
+from dagster_lake.storage.avro_files import split_avro, without_logical_types
 
 _PARTITION = 102
 
@@ -20,7 +20,7 @@ _PARTITION = 102
 def read_records(content: bytes, path: str, names: Mapping[int, str]) -> list[Any]:
     """`names` gives our name for each field id."""
     with _parsing(path):
-        return split_avro(content).decoded(partial(_bare, names=names))
+        return split_avro(content).decoded(partial(_for_reading, names=names))
 
 
 def read_entries(
@@ -28,7 +28,7 @@ def read_entries(
 ) -> tuple[list[Any], EntryColumns | None, dict[str, str]]:
     """The records, their metrics if those are kept apart, and the header. A partition field is `p<id>`."""
     with _parsing(path):
-        file, adapt = split_avro(content), partial(_bare, names=names)
+        file, adapt = split_avro(content), partial(_for_reading, names=names)
         if (entries := avro_columns(file, adapt)) is None:
             return file.decoded(adapt), None, file.header
         return (columns := EntryColumns(entries)).records(), columns, file.header
@@ -79,25 +79,28 @@ def field_names(schema: Any) -> dict[int, str]:
     return own | {number: name for each in inner for number, name in field_names(each).items()}
 
 
-def _bare(schema: Any, names: Mapping[int, str], *, is_partition: bool = False) -> Any:
-    """Without logical types, as Python's dates and times cannot hold every value."""
+def _for_reading(schema: Any, names: Mapping[int, str]) -> Any:
+    return _renamed(without_logical_types(schema), names)
+
+
+def _renamed(schema: Any, names: Mapping[int, str], *, is_partition: bool = False) -> Any:
     if isinstance(schema, list):
-        return [_bare(each, names, is_partition=is_partition) for each in schema]
+        return [_renamed(each, names, is_partition=is_partition) for each in schema]
     if not isinstance(schema, dict):
         return schema
-    bare = {key: value for key, value in schema.items() if key != "logicalType"}
-    if "items" in bare:
-        bare["items"] = _bare(bare["items"], names)
-    if "fields" in bare:
-        bare["fields"] = [
+    renamed = dict(schema)
+    if "items" in renamed:
+        renamed["items"] = _renamed(renamed["items"], names)
+    if "fields" in renamed:
+        renamed["fields"] = [
             {
                 "name": f"p{each.get('field-id', 1000 + at)}"
                 if is_partition
                 else names.get(each.get("field-id"), each["name"]),
-                "type": _bare(
+                "type": _renamed(
                     each["type"], names, is_partition=each.get("field-id") == _PARTITION and not is_partition
                 ),
             }
-            for at, each in enumerate(bare["fields"])
+            for at, each in enumerate(renamed["fields"])
         ]
-    return bare
+    return renamed
