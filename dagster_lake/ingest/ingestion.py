@@ -10,12 +10,12 @@ from dagster_lake.ingest.file_log import COLUMNS, LEDGER, landed_files, read_led
 from dagster_lake.ingest.settings import ReadSettings
 from dagster_lake.model.errors import InputError
 from dagster_lake.storage.store import Store
-from dagster_lake.table.incremental.cursors import CursorsMovedError
 from dagster_lake.table.incremental.refresh import NoRows, Outcome
 from dagster_lake.table.metadata.handle import Access
 from dagster_lake.table.metadata.schema_merge import SchemaMode
 from dagster_lake.table.metadata.state_store import read_state
-from dagster_lake.table.transaction.commit import Attempt, Terms, WriteResult, commit
+from dagster_lake.table.transaction.commit import Attempt, Terms
+from dagster_lake.table.transaction.progress import ProgressMovedError, commit_with_progress
 from dagster_lake.table.write.append import Append
 from dagster_lake.table.write.expectations import Gate
 
@@ -65,23 +65,20 @@ class Ingestion:
             return None
         number = head.records.get(LEDGER) if head else None
         if head and number is not None and self._rows is None and self._after.equals(self._before):
-            return Outcome(WriteResult(head.version, False), "unchanged", "No file is new.")
+            return Outcome.unchanged(head, "No file is new.")
 
         def records(attempt: Attempt) -> dict[str, int]:
             if (current := attempt.base.records.get(LEDGER) if attempt.base else None) != number:
                 theirs = read_state(attempt.store, current)["path"] if current is not None else ()
-                raise CursorsMovedError(covers_ours=set(self.loaded) <= set(theirs))
+                raise ProgressMovedError(covers_ours=set(self.loaded) <= set(theirs))
             return {LEDGER: attempt.write_state(self._after)}
 
         write = NoRows() if self._rows is None else Append(gate.checked(self._rows), self._schema_mode)
-        try:
-            result = commit(self._table, write, replace(terms, records=records, refresh="incremental"))
-        except CursorsMovedError as error:
-            if not error.covers_ours:
-                raise
-            return Outcome(
-                WriteResult(self._table.head().version, False), "unchanged", "Another run loaded them."
-            )
+        result = commit_with_progress(
+            self._table, write, replace(terms, records=records, refresh="incremental")
+        )
+        if result is None:
+            return Outcome.unchanged(self._table.head(), "Another run loaded them.")
         if not self.loaded:
             return Outcome(result, "unchanged", "No file is new.")
         return Outcome(result, "incremental", "The rows of the new files were appended.")

@@ -21,7 +21,7 @@ from dagster_lake.table.metadata.schema_merge import SchemaMode
 from dagster_lake.table.metadata.spec import Declaration
 from dagster_lake.table.metadata.state_store import digest, read_state
 from dagster_lake.table.scan.scan import narrowed, scan_state
-from dagster_lake.table.transaction.commit import Attempt, Terms, Write, WriteResult
+from dagster_lake.table.transaction.commit import Attempt, Terms, Write
 from dagster_lake.table.write.append import Append, ReplaceWhere
 from dagster_lake.table.write.apply_delta import Patch
 from dagster_lake.table.write.expectations import Gate
@@ -133,7 +133,7 @@ class ViewRefresh:
         if decision.kind == "full":
             return self._rebuild(decision.reason)
         assert self._cursors.base is not None
-        return Outcome(WriteResult(self._cursors.base.version, False), "unchanged", decision.reason)
+        return Outcome.unchanged(self._cursors.base, decision.reason)
 
     def _analyse(self) -> Operator:
         if is_spark_frame(type(self._result)):

@@ -24,7 +24,8 @@ from dagster_lake.formats.hudi.write import lock
 from dagster_lake.storage import store
 from dagster_lake.storage.clients.local import LocalClient
 from dagster_lake.table.frames.source import Rows
-from dagster_lake.table.transaction.commit import Terms, WriteIdentity, commit
+from dagster_lake.table.transaction.commit import Terms, commit
+from dagster_lake.table.transaction.idempotency import WriteIdentity
 from dagster_lake.table.write import alter
 from dagster_lake.table.write.append import Append
 from dagster_lake.table.write.delete_update import Update

@@ -22,7 +22,7 @@ from dagster_lake.table.incremental.refresh import (
 from dagster_lake.table.merge.scd2 import HistoryMerge
 from dagster_lake.table.merge.upsert import Merge
 from dagster_lake.table.metadata.partition_scope import Scope
-from dagster_lake.table.transaction.commit import Terms, Write, WriteResult, commit
+from dagster_lake.table.transaction.commit import Terms, Write, commit
 from dagster_lake.table.write.append import Append, ReplaceWhere
 from dagster_lake.table.write.expectations import Gate
 from dagster_lake.table.write.quarantine import Quarantine
@@ -53,12 +53,7 @@ def commit_result(
     if result is None:
         if (head := target.access.format.latest()) is None:
             return None
-        return Outcome(
-            WriteResult(head.version, False),
-            "unchanged",
-            "The function returned None, so nothing was written or consumed.",
-        )
-
+        return Outcome.unchanged(head, "The function returned None, so nothing was written or consumed.")
     declaration = replace(
         options.declaration, prefers_partition_by=target.scope.columns if target.scope else ()
     )

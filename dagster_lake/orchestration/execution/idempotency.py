@@ -7,7 +7,7 @@ import dagster as dg
 from dagster_lake.orchestration.compat.step import Step
 from dagster_lake.orchestration.execution.step_state import state_of
 from dagster_lake.table.metadata.partition_scope import Scope
-from dagster_lake.table.transaction.commit import WriteIdentity
+from dagster_lake.table.transaction.idempotency import WriteIdentity
 
 _AUTOMATIC_RETRY = "dagster/retry_number"
 _FROM_FAILURE = "dagster/is_resume_retry"

@@ -35,6 +35,7 @@ from dagster_lake.table.metadata.state_store import STATE, digest
 from dagster_lake.table.scan.reader import RowMeter
 from dagster_lake.table.scan.scan import has_rows, narrowed, scan_state
 from dagster_lake.table.transaction.commit import Attempt
+from dagster_lake.table.transaction.progress import ProgressMovedError
 
 PinnedBy = Literal["user", "upstream"] | None
 
@@ -196,7 +197,7 @@ class Cursors:
             # Another partition's refresh may have dropped progress that a rebuild does not need.
             if now != then and not (self.scope and self._is_full and now.items() <= then.items()):
                 is_covered = all(ours.items() <= each.items() for each in current)
-                raise CursorsMovedError(covers_ours=(self._needs_empty or not self._is_full) and is_covered)
+                raise ProgressMovedError(covers_ours=(self._needs_empty or not self._is_full) and is_covered)
         if base and self.base and base.version != self.base.version and not self._is_full:
             drift = drift_of(self._target, base)
             if drift not in (self.drift, "none") and (drift != "edited" or QUERY in current[0]):
@@ -281,12 +282,6 @@ class Cursors:
                 or (drift != "none" and plain == QUERY)
             )
         ]
-
-
-class CursorsMovedError(ConflictError):
-    def __init__(self, covers_ours: bool) -> None:
-        super().__init__("another run refreshed it meanwhile, so this one committed nothing. Run it again.")
-        self.covers_ours = covers_ours
 
 
 def is_behind(source: Source, consumed: TableState) -> bool:

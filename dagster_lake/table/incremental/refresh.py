@@ -5,27 +5,19 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cached_property
-from typing import Literal, cast
+from typing import Literal, Self, cast
 
 from dagster_lake.model.commit import Edit, Operation
 from dagster_lake.model.errors import ConflictError, GapError, InputError, VersionNotFoundError, concerning
 from dagster_lake.model.format import TableState
 from dagster_lake.table.changes.feed import Feed, JoinedFeed
 from dagster_lake.table.changes.snapshot_feed import full_feed
-from dagster_lake.table.incremental.cursors import Cursors, CursorsMovedError, Source, in_step
+from dagster_lake.table.incremental.cursors import Cursors, Source, in_step
 from dagster_lake.table.metadata.handle import Access
-from dagster_lake.table.metadata.history import commit_of_write
 from dagster_lake.table.metadata.partition_scope import Scope
-from dagster_lake.table.metadata.state_store import digest
-from dagster_lake.table.transaction.commit import (
-    Attempt,
-    Terms,
-    Write,
-    WriteIdentity,
-    WriteResult,
-    commit,
-    result_of,
-)
+from dagster_lake.table.transaction.commit import Attempt, Terms, Write, WriteResult, result_of
+from dagster_lake.table.transaction.idempotency import WriteIdentity, find_earlier_attempt
+from dagster_lake.table.transaction.progress import ProgressMovedError, commit_with_progress
 
 RefreshKind = Literal["incremental", "full", "unchanged"]
 
@@ -39,6 +31,10 @@ class Outcome:
     result: WriteResult
     kind: RefreshKind
     reason: str
+
+    @classmethod
+    def unchanged(cls, state: TableState, reason: str) -> Self:
+        return cls(WriteResult(state.version, False), "unchanged", reason)
 
 
 @dataclass(frozen=True)
@@ -121,7 +117,11 @@ class ChangeRefresh:
         cursors = [part.cursors for part in self._parts]
 
         def records(attempt: Attempt) -> dict[str, int | None]:
-            pairs = [pair for each in cursors for pair in each.records(attempt).items()]
+            try:
+                pairs = [pair for each in cursors for pair in each.records(attempt).items()]
+            except ProgressMovedError as error:
+                error.covers_ours &= len(cursors) == 1  # It speaks of only one group of partitions.
+                raise
             return dict(sorted(pairs, key=lambda pair: pair[1] is not None))  # One part may drop another's.
 
         plans = [part.plan for part in self._parts]
@@ -228,14 +228,8 @@ class NoRows(Write):
 def commit_refresh(
     target: Access, cursors: Sequence[Cursors], write: Write, terms: Terms, kind: RefreshKind, reason: str
 ) -> Outcome:
-    try:
-        result = commit(target, write, replace(terms, refresh=kind))
-    except CursorsMovedError as error:
-        if not error.covers_ours or len(cursors) > 1:
-            raise
-        return Outcome(
-            WriteResult(target.head().version, False), "unchanged", "Another run applied these changes."
-        )
+    if (result := commit_with_progress(target, write, replace(terms, refresh=kind))) is None:
+        return Outcome.unchanged(target.head(), "Another run applied these changes.")
     committed = target.format.state(result.version).records
     for each in cursors:
         each.settle(committed)
@@ -247,15 +241,16 @@ def earlier_outcome(target: Access, identity: WriteIdentity, *, is_repeatable: b
     reason = "An earlier attempt had committed this write, so nothing was written again."
     if (head := target.format.latest()) is None:
         return None
-    last = commit_of_write(target, head, identity.id, identity.first_tried - _CLOCK_SKEW)
-    note = last.note if last and last.note and last.note.write_id == identity.id else None
-    if last and note:
+    earlier = find_earlier_attempt(target, head, identity, _CLOCK_SKEW)
+    if (found := earlier.commit) and found.note:
         with suppress(VersionNotFoundError):  # A commit can outlast its version's files.
-            target.format.state(last.version)
-            return Outcome(result_of(last.version, note), cast(RefreshKind, note.refresh), reason)
-    if note or head.records.get(identity.record) == digest(identity.id):
-        return Outcome(WriteResult(head.version, False), "unchanged", reason)
-    if is_repeatable or (last and (last.is_first or last.timestamp < identity.first_tried)):
+            target.format.state(found.version)
+            return Outcome(
+                result_of(found.version, found.note), cast(RefreshKind, found.note.refresh), reason
+            )
+    if earlier.has_committed:
+        return Outcome.unchanged(head, reason)
+    if is_repeatable or earlier.is_ruled_out:
         return None
     raise ConflictError(
         "its history since this step was first tried has expired, so a retry might write twice. "

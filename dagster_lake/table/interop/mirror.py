@@ -23,11 +23,8 @@ from dagster_lake.table.metadata.handle import Access
 from dagster_lake.table.metadata.history import drift_of, rows_as_of
 from dagster_lake.table.metadata.holds import hold_if_writable, holding, release_hold
 from dagster_lake.table.metadata.time_travel import resolve_state
-from dagster_lake.table.transaction.commit import Attempt, Terms, WriteResult, commit
-
-
-class _AheadError(Exception):
-    """The mirror shows a later version than this run was given."""
+from dagster_lake.table.transaction.commit import Attempt, Terms
+from dagster_lake.table.transaction.progress import ProgressMovedError, commit_with_progress
 
 
 def refresh_mirror(target: Access, source: Source, terms: Terms, *, may_go_back: bool) -> Outcome:
@@ -41,14 +38,14 @@ def refresh_mirror(target: Access, source: Source, terms: Terms, *, may_go_back:
         with concerning(source.access.name), suppress(AccessDeniedError):
             run.enter_context(holding(source.access, "mirror run", source.state))
         try:
-            result = commit(target, write, replace(terms, records=write.records, refresh=kind))
-        except _AheadError:
-            result = WriteResult(target.head().version, False)
+            result = commit_with_progress(target, write, replace(terms, records=write.records, refresh=kind))
         except (InputError, UnsupportedError):
             if write.is_holding and target.format.latest() is None:
                 release_hold(source.access, _holder(target))
             raise
         _let_go(target, source, before)
+    if result is None:
+        return Outcome.unchanged(target.head(), NOTHING_NEW)
     if not result.committed:
         return Outcome(result, "unchanged", NOTHING_NEW)
     return Outcome(result, kind, "It lists the files of its source. No row was copied.")
@@ -86,7 +83,7 @@ class _Mirroring(Adoption):
             with suppress(VersionNotFoundError):
                 self._shown = self._source.format.state(version)
         if self._shown and not self._may_go_back and is_behind(self._input, self._shown):
-            raise _AheadError
+            raise ProgressMovedError(covers_ours=True)  # The mirror shows a later version already.
         if base and drift_of(self._target, base) != "none":
             self._shown = None  # Another engine wrote to it, so every mask is compared.
         shown = by_url(self._source, self._shown) if self._shown else {}

@@ -1,8 +1,6 @@
 """What history says about a table's rows. Our own commits sum up what came before, so walks are short."""
 
-from datetime import datetime
-
-from dagster_lake.model.commit import Commit, Drift, Operation
+from dagster_lake.model.commit import Drift, Operation
 from dagster_lake.model.format import TableState
 from dagster_lake.table.metadata.handle import Access
 from dagster_lake.table.metadata.holds import floor_of
@@ -44,12 +42,3 @@ def drift_from(operation: Operation) -> Drift:
 
 def worse(one: Drift, other: Drift) -> Drift:
     return max(one, other, key=_SEVERITY.index)
-
-
-def commit_of_write(access: Access, state: TableState, write_id: str, since: datetime) -> Commit | None:
-    """The write's commit, or else the one at which the search back to `since` ended."""
-    commit = None
-    for commit in access.format.commits(state):
-        if commit.timestamp < since or (commit.note and commit.note.write_id == write_id):
-            break
-    return commit

@@ -11,7 +11,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from itertools import count, takewhile
 
 import polars as pl
@@ -35,14 +35,15 @@ from dagster_lake.storage.parallel import THREADS
 from dagster_lake.storage.store import Store
 from dagster_lake.table.metadata.file_options import has_key_index, tuned
 from dagster_lake.table.metadata.handle import Access
-from dagster_lake.table.metadata.history import commit_of_write, drift_from, drift_of, rows_as_of, worse
+from dagster_lake.table.metadata.history import drift_from, drift_of, rows_as_of, worse
 from dagster_lake.table.metadata.holds import floor_of
-from dagster_lake.table.metadata.partition_scope import Scope, for_each, record_name
+from dagster_lake.table.metadata.partition_scope import Scope, for_each
 from dagster_lake.table.metadata.spec import Declaration, check_definition
 from dagster_lake.table.metadata.state_store import digest, state_path, write_state
 from dagster_lake.table.scan.key_index import update_key_index
 from dagster_lake.table.transaction.constraints import check_stored_rows
 from dagster_lake.table.transaction.file_writer import discard, stage, stage_each
+from dagster_lake.table.transaction.idempotency import WriteIdentity, find_earlier_attempt
 
 ROWS = "rows"
 """A partition's record that changes whenever a write to it changes rows."""
@@ -119,20 +120,6 @@ class Write(ABC):
     def lasting_files(self) -> Iterable[str]:
         """Files that the write keeps from one attempt to the next."""
         return ()
-
-
-@dataclass(frozen=True)
-class WriteIdentity:
-    id: str
-    """Shared by every attempt at one write, in whichever process."""
-    first_tried: datetime
-    partition: str | None = None
-    """The first that it writes."""
-
-    @property
-    def record(self) -> str:
-        """Names the last write, for when its commit has expired from history."""
-        return record_name("write", self.partition)
 
 
 @dataclass(frozen=True)
@@ -226,14 +213,8 @@ def _twin(access: Access, base: TableState | None, identity: WriteIdentity | Non
     """A worker that was given up for dead can still be running beside its own retry."""
     if base is None or identity is None or identity.record not in base.records:
         return None
-    is_last = base.records[identity.record] == digest(identity.id)
-    since = datetime.min.replace(tzinfo=UTC) if is_last else identity.first_tried - _TWIN_CLOCK_SKEW
-    found = commit_of_write(access, base, identity.id, since)
-    return (
-        result_of(found.version, found.note)
-        if found and found.note and found.note.write_id == identity.id
-        else None
-    )
+    found = find_earlier_attempt(access, base, identity, _TWIN_CLOCK_SKEW).commit
+    return result_of(found.version, found.note) if found and found.note else None
 
 
 def present_layout(access: Access, state: TableState) -> Layout:

@@ -5,7 +5,6 @@ are delivered from there, with a receipt. Whoever writes next delivers what is s
 """
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import count
@@ -19,16 +18,13 @@ from dagster_lake.table.frames.source import Rows
 from dagster_lake.table.metadata.handle import Access
 from dagster_lake.table.metadata.spec import Declaration
 from dagster_lake.table.metadata.state_store import STATE, read_state
-from dagster_lake.table.transaction.commit import Attempt, Terms, commit
+from dagster_lake.table.transaction.commit import Attempt, Terms
+from dagster_lake.table.transaction.progress import ProgressMovedError, commit_with_progress
 from dagster_lake.table.write.append import Append
 
 QUARANTINED_AT = "_quarantined_at"
 
 _OUTBOX = f"{STATE}quarantine/"
-
-
-class _DeliveredError(Exception):
-    pass
 
 
 @dataclass(frozen=True)
@@ -59,12 +55,12 @@ class Quarantine:
             if (
                 attempt.base and attempt.base.records.get(receipt) == number
             ) or self.source.head().records.get(slot) != number:
-                raise _DeliveredError
+                raise ProgressMovedError(covers_ours=True)
             return {receipt: number}
 
         rows = Rows.of(read_state(self.source.store, number))
-        with concerning(self.table.name), suppress(_DeliveredError):
-            commit(self.table, Append(rows, "merge"), Terms(Declaration(), records))
+        with concerning(self.table.name):
+            commit_with_progress(self.table, Append(rows, "merge"), Terms(Declaration(), records))
 
     def _due(self, source: TableState | None) -> Records:
         if source is None or not (outbox := _outbox(source)):

@@ -19,7 +19,8 @@ from dagster_lake import (
 from dagster_lake.storage.commit_lease import CommitLease
 from dagster_lake.storage.store import Store
 from dagster_lake.table.frames.source import Rows
-from dagster_lake.table.transaction.commit import Terms, WriteIdentity, commit
+from dagster_lake.table.transaction.commit import Terms, commit
+from dagster_lake.table.transaction.idempotency import WriteIdentity
 from dagster_lake.table.write.append import Append
 from tests.checks import assert_others_agree, before_publish, data_files, files_of, tuples
 
