@@ -4,9 +4,10 @@ from dataclasses import asdict
 
 import polars as pl
 
+from dagster_lake.model.capabilities import ListedFile, file_tree
 from dagster_lake.model.commit import CommitFiles
 from dagster_lake.model.errors import GapError
-from dagster_lake.model.format import ListedFile, TableState
+from dagster_lake.model.format import TableState
 from dagster_lake.model.types import type_name
 from dagster_lake.table.api.table import Table
 from dagster_lake.table.metadata.handle import Access
@@ -57,7 +58,7 @@ def history(table: Table, limit: int | None) -> pl.DataFrame:
 def files(state: TableState, *, indents: bool) -> pl.DataFrame:
     kinds = [pl.String if name in ("kind", "path") else pl.Int64 for name in ListedFile._fields]
     rows = pl.DataFrame(
-        list(state.file_tree()), dict(zip(ListedFile._fields, kinds, strict=True)), orient="row"
+        list(file_tree(state)), dict(zip(ListedFile._fields, kinds, strict=True)), orient="row"
     )
     if not indents:
         return rows

@@ -101,6 +101,20 @@ class NewFile:
 
 
 @dataclass
+class RowPlacement:
+    """The part of a commit that only a format with `places_rows` reads."""
+
+    rewritten: list[tuple[Slice, BitMap]] = field(default_factory=list)
+    """Slices to write anew, without these positions."""
+    seen: Mapping[str, pl.DataFrame] = field(default_factory=dict)
+    """By path, what was read of the rows to delete, with their positions. It can save reading them again."""
+    repacked: list[tuple[list[Slice], list[NewFile]]] = field(default_factory=list)
+    """For a compaction: which of the added files hold the rows of which removed slices."""
+    reorders: bool = False
+    """Whether a compaction sorted or clustered some of them."""
+
+
+@dataclass
 class Edit:
     """One commit's worth of changes."""
 
@@ -109,14 +123,7 @@ class Edit:
     removed: list[Slice] = field(default_factory=list)
     masked: list[tuple[Slice, BitMap]] = field(default_factory=list)
     """Slices that stay, each with all of its dead positions, old and new."""
-    rewritten: list[tuple[Slice, BitMap]] = field(default_factory=list)
-    """Slices that a format which places rows is to write anew, without these positions."""
-    seen: Mapping[str, pl.DataFrame] = field(default_factory=dict)
-    """By path, what was read of rows that die, with their positions. It can save reading them again."""
-    repacked: list[tuple[list[Slice], list[NewFile]]] = field(default_factory=list)
-    """For a compaction: which of the added files hold the rows of which removed slices."""
-    reorders: bool = False
-    """Whether a compaction sorted or clustered some of them."""
+    placement: RowPlacement = field(default_factory=RowPlacement)
     revived: list[Slice] = field(default_factory=list)
     """Slices of an earlier version that return."""
     feed: list[NewFile] = field(default_factory=list)
@@ -130,7 +137,7 @@ class Edit:
 
     @property
     def changes_files(self) -> bool:
-        return bool(self.added or self.removed or self.masked or self.rewritten or self.revived)
+        return bool(self.added or self.removed or self.masked or self.placement.rewritten or self.revived)
 
     @property
     def changes_rows(self) -> bool:

@@ -60,11 +60,6 @@ class Slice(ABC):
         """Whether some of its changes are told by value and not by position, until it is compacted."""
         return False
 
-    @property
-    def has_scattered_mask(self) -> bool:
-        """Whether its dead rows are told by several or shared files, which one mask could replace."""
-        return False
-
     @abstractmethod
     def blocks(self, schema: pa.Schema) -> list[Block]:
         """The rows, with the fields of `schema`, which may be that of another version."""

@@ -1,4 +1,4 @@
-"""What shared code asks of a table format."""
+"""What shared code asks of every table format."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,8 +10,7 @@ from uuid import UUID
 import polars as pl
 import pyarrow as pa
 
-from dagster_lake.model.commit import Commit, CommitFiles, Edit, Note, Records, Unfinished
-from dagster_lake.model.errors import UnsupportedError
+from dagster_lake.model.commit import Commit, CommitFiles, Edit, Note, Records
 from dagster_lake.model.file_slice import Slice
 from dagster_lake.model.schema import FieldPath
 from dagster_lake.model.statistics import Bounds
@@ -26,20 +25,6 @@ DRAFTS = "_lake/drafts"
 """Where rows wait for a format that places them."""
 
 
-class ListedFile(NamedTuple):
-    depth: int
-    kind: str
-    path: str
-    size: int | None = None
-    rows: int | None = None
-    dead_rows: int | None = None
-
-
-def files_of(piece: Slice, depth: int) -> Iterator[ListedFile]:
-    yield ListedFile(depth, "data", piece.path, piece.size, piece.row_count(), piece.dead_rows)
-    yield from (ListedFile(depth + 1, kind, path) for kind, path in piece.companions())
-
-
 class TableState(ABC):
     """A table at one version. Immutable."""
 
@@ -48,8 +33,6 @@ class TableState(ABC):
     order: int
     definition: Definition
     records: Records
-    schema_id: int | None = None
-    """Given by formats whose schema can change without a new version."""
     outlives_expiry = False
     """Whether a tag or a branch keeps this version."""
 
@@ -57,30 +40,6 @@ class TableState(ABC):
         index = self.slice_index()
         uncounted = sum(piece.row_count() for piece in self.slices(index["rows"].is_null()))
         return int(index["rows"].sum()) + uncounted - int(index["dead_rows"].sum())
-
-    def earlier_schema(self, schema_id: int) -> pa.Schema | None:
-        return None
-
-    def has_idle_deletes(self) -> bool:
-        """Whether it lists deleted values that hit no row, and that any compaction's commit would drop."""
-        return False
-
-    def without_logs(self) -> "TableState":
-        """As readers see it that skip the changes logged beside the files."""
-        return self
-
-    def with_meta_columns(self) -> "TableState":
-        """With the columns that the format adds to each row."""
-        return self
-
-    def narrowed(self, paths: Sequence[FieldPath], may_match: Callable[[Bounds], pl.Series]) -> "TableState":
-        """Without the groups of slices that `may_match` rules out by their joint bounds."""
-        return self
-
-    def file_tree(self) -> Iterator[ListedFile]:
-        """The files that make up the version, each after the one that leads to it."""
-        for piece in self.slices():
-            yield from files_of(piece, 0)
 
     @abstractmethod
     def slice_index(self) -> pl.DataFrame:
@@ -132,6 +91,21 @@ class Retention(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
+class WriteFeatures:
+    """What only some formats, or some of their tables, ask of a write."""
+
+    append_only: bool = False
+    wants_feed: bool = False
+    """Whether a commit that changes stored rows must come with change files."""
+    is_clustered_elsewhere: bool = False
+    """Whether another engine's clustering owns the order of the rows."""
+    revives_files: bool = False
+    """Whether a file that was removed may be added again. If not, a restore copies its rows."""
+    places_rows: bool = False
+    """Whether new files are only staged, and `publish` moves their rows to where their keys belong."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Layout(ABC):
     """Where and how new rows go, and what the table demands of them."""
 
@@ -147,15 +121,7 @@ class Layout(ABC):
     """Asked for only when rows are written, since upkeep and deletes do without."""
     sort_keys: Sequence[SortKey] = ()
     """The order of the rows in each file."""
-    is_clustered_elsewhere: bool = False
-    """Whether another engine's clustering owns the order of the rows."""
-    revives_files: bool = True
-    """Whether a file that was removed may be added again. If not, a restore copies its rows."""
-    places_rows: bool = False
-    """Whether new files are only drafts, whose rows `publish` moves to where their keys belong."""
-    append_only: bool = False
-    wants_feed: bool = False
-    """Whether a commit that changes stored rows must come with change files."""
+    features: WriteFeatures = field(default_factory=WriteFeatures)
     lineage: Sequence[pa.Field]
     """Hidden fields to keep when rows are rewritten. An updated row keeps only ROW_ID."""
 
@@ -216,36 +182,9 @@ class TableFormat(ABC):
         None means that another commit came first. A StorageError means that the outcome is unknown.
         """
 
-    def adopted(
-        self, base: TableState | None, foreign: Definition, hidden: Sequence[str], *, keeps_files: bool
-    ) -> Definition:
-        """The definition to want, in order to list files that were written under another format's.
-
-        `hidden` are the columns that those files hold and the table has not.
-        """
-        raise UnsupportedError(
-            f"a {self.name} table cannot list files that it did not write. Choose delta or iceberg."
-        )
-
     def tidy(self, version: int, layout: Layout) -> None:
         """Do the optional work that follows a commit, such as a checkpoint."""
         return
-
-    def mend(self) -> None:
-        """Finish what an interrupted commit left undone. For a write that finds nothing to commit."""
-        return
-
-    def unfinished(self) -> list[Unfinished]:
-        """Newest first."""
-        return []
-
-    def named_versions(self) -> dict[str, int]:
-        """Tags and branches."""
-        return {}
-
-    def set_tag(self, name: str, version: int | None) -> None:
-        """None drops the tag."""
-        raise UnsupportedError(f"a {self.name} table has no tags. Pin the version by its number.")
 
     @abstractmethod
     def retention(self, state: TableState) -> Retention: ...

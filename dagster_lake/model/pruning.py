@@ -6,6 +6,7 @@ from typing import Any
 import polars as pl
 from polars.exceptions import PolarsError
 
+from dagster_lake.model.capabilities import SupportsManifests
 from dagster_lake.model.expressions import (
     function_name,
     has_node,
@@ -53,7 +54,8 @@ def _kept(state: TableState, paths: Sequence[FieldPath], keep: Callable[["_Prune
 
     if not paths:
         return state.slices()
-    state = state.narrowed(paths, may_match)
+    if isinstance(state, SupportsManifests):
+        state = state.narrowed(paths, may_match)
     return state.slices(may_match(state.bounds(paths)))
 
 

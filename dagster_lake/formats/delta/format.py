@@ -14,6 +14,7 @@ from dagster_lake.formats.delta.write.add_files import adopted
 from dagster_lake.formats.delta.write.context import CHECKPOINT_INTERVAL, DeltaLayout, delta_layout
 from dagster_lake.formats.delta.write.publish import publish
 from dagster_lake.formats.located import LocatedFormat
+from dagster_lake.model.capabilities import SupportsAddFiles
 from dagster_lake.model.commit import Commit, CommitFiles, Edit, Note
 from dagster_lake.model.errors import MissingFileError, VersionNotFoundError
 from dagster_lake.model.format import Layout, Retention, TableState
@@ -22,7 +23,7 @@ from dagster_lake.model.workers import Workers
 from dagster_lake.storage.store import Store
 
 
-class DeltaFormat(LocatedFormat):
+class DeltaFormat(LocatedFormat, SupportsAddFiles):
     name = "delta"
     icon = "deltalake"
     folder = LOG

@@ -20,6 +20,7 @@ from dagster_lake.formats.hudi.write.evolution import fitted_config
 from dagster_lake.formats.hudi.write.lock import TableLock
 from dagster_lake.formats.hudi.write.publish import Publication
 from dagster_lake.formats.located import LocatedFormat
+from dagster_lake.model.capabilities import SupportsPendingCommits
 from dagster_lake.model.commit import Commit, CommitFiles, Edit, Note, Unfinished
 from dagster_lake.model.errors import GapError, MissingFileError, VersionNotFoundError
 from dagster_lake.model.format import NO_VERSION, Layout, Retention, TableState
@@ -28,7 +29,7 @@ from dagster_lake.model.workers import Workers
 from dagster_lake.storage.store import Store
 
 
-class HudiFormat(LocatedFormat):
+class HudiFormat(LocatedFormat, SupportsPendingCommits):
     name = "hudi"
     icon = "hudi"
     folder = META

@@ -23,6 +23,7 @@ from dagster_lake.formats.iceberg.write.context import IcebergLayout, iceberg_la
 from dagster_lake.formats.iceberg.write.evolution import blank_metadata, evolve_metadata
 from dagster_lake.formats.iceberg.write.publish import with_snapshot
 from dagster_lake.formats.located import LocatedFormat
+from dagster_lake.model.capabilities import SupportsAddFiles, SupportsRecovery, SupportsRefs
 from dagster_lake.model.commit import Commit, CommitFiles, Edit, Note, Operation
 from dagster_lake.model.errors import (
     ConflictError,
@@ -41,7 +42,7 @@ from dagster_lake.storage.commit_lease import COMMIT_TIMEOUT, CommitLease
 from dagster_lake.storage.store import Store
 
 
-class IcebergFormat(LocatedFormat):
+class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsRecovery, SupportsRefs):
     name = "iceberg"
     icon = "iceberg"
     folder = "metadata"

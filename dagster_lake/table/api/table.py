@@ -10,7 +10,13 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import polars as pl
 import pyarrow as pa
 
-from dagster_lake.model.errors import InputError, VersionNotFoundError, concerning
+from dagster_lake.model.capabilities import (
+    SupportsPendingCommits,
+    SupportsQueryTypes,
+    SupportsRefs,
+    named_versions,
+)
+from dagster_lake.model.errors import InputError, UnsupportedError, VersionNotFoundError, concerning
 from dagster_lake.model.format import NO_VERSION
 from dagster_lake.model.predicate import Where
 from dagster_lake.model.schema import listed, plain
@@ -142,8 +148,10 @@ class Table:
             meta_columns: Show Hudi's `_hoodie_*` columns.
         """
         state = resolve_state(self._access, version, timestamp)
-        state = state.without_logs() if read_optimized else state
-        return Snapshot(self._access.name, state.with_meta_columns() if meta_columns else state)
+        if isinstance(state, SupportsQueryTypes):
+            state = state.without_logs() if read_optimized else state
+            state = state.with_meta_columns() if meta_columns else state
+        return Snapshot(self._access.name, state)
 
     def scan(self, version: int | str | None = None, timestamp: datetime | str | None = None) -> pl.LazyFrame:
         """The rows, lazily. The version is pinned now, not when the frame is collected."""
@@ -309,17 +317,17 @@ class Table:
         """Name a version, by default the newest. Expiry keeps it, and the name can stand for its number."""
         state = resolve_state(self._access, version, None)
         with holding(self._access, "tag", state):
-            self._access.format.set_tag(name, state.version)
+            self._refs().set_tag(name, state.version)
 
     @_named_in_errors
     def drop_tag(self, name: str) -> None:
         version_number(self._access, name)
-        self._access.format.set_tag(name, None)
+        self._refs().set_tag(name, None)
 
     @_named_in_errors
     def named_versions(self) -> dict[str, int]:
         """The version of each tag and branch."""
-        return self._access.format.named_versions()
+        return named_versions(self._access.format)
 
     @_named_in_errors
     def changes(
@@ -355,12 +363,12 @@ class Table:
     @_named_in_errors
     def history(self) -> list[HistoryEntry]:
         """Unfinished commits, then those that have landed and not expired, newest first."""
-        head = self._access.head()
+        head, format = self._access.head(), self._access.format
         unfinished = [
             HistoryEntry(
                 each.version, each.timestamp, each.operation.value, False, None, None, None, each.state
             )
-            for each in self._access.format.unfinished()
+            for each in (format.unfinished() if isinstance(format, SupportsPendingCommits) else ())
         ]
         return unfinished + [
             HistoryEntry(
@@ -443,6 +451,11 @@ class Table:
         if holder not in (holders := [hold.holder for hold in self.holds()]):
             raise InputError(f"{holder!r} has no hold. The holders are: {listed(holders) or 'none'}.")
         release_hold(self._access, holder)
+
+    def _refs(self) -> SupportsRefs:
+        if not isinstance(format := self._access.format, SupportsRefs):
+            raise UnsupportedError(f"a {format.name} table has no tags. Pin the version by its number.")
+        return format
 
     def _alter(self, change: Callable[[Definition], Definition]) -> WriteResult:
         return commit(self._access, alter.Alter(change))

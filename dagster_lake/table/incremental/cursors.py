@@ -13,6 +13,7 @@ from urllib.parse import quote
 
 import polars as pl
 
+from dagster_lake.model.capabilities import schema_id_of, schema_with_id
 from dagster_lake.model.commit import Drift, Operation, Records
 from dagster_lake.model.errors import (
     ConflictError,
@@ -163,7 +164,7 @@ class Cursors:
             until = self._reached[source.name] = since if is_behind(source, since) else source.state
             commits = CommitRange(source.access, since.version, until)
             fields = [each for each in until.definition.schema if consumed is None or each.name in consumed]
-            consumed_schema = source.state.earlier_schema(self.stored.get(source.schema_name, -1))
+            consumed_schema = schema_with_id(source.state, self.stored.get(source.schema_name))
             check_columns_carry_over(consumed_schema or since.definition.schema, fields, by_name_too=True)
             if not may_be_restored and any(
                 files.commit.operation is Operation.RESTORE and files.commit.changes_rows
@@ -206,7 +207,7 @@ class Cursors:
             raise ConflictError("another writer added rows during its first refresh. Run it again.")
         own: dict[str, int | None] = {name: None for each in current for name in each} | ours
         for source in self._sources:
-            own[source.schema_name] = self._reached[source.name].schema_id
+            own[source.schema_name] = schema_id_of(self._reached[source.name])
             own[source.keys_name] = self._partitions_digest(source)
             if source.start_version is not None:
                 own[source.start_name] = source.start_version

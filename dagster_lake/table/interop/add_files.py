@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import polars as pl
 import pyarrow as pa
 
+from dagster_lake.model.capabilities import SupportsAddFiles
 from dagster_lake.model.commit import Edit, NewFile, Operation
 from dagster_lake.model.errors import TableExistsError, UnsupportedError
 from dagster_lake.model.file_slice import Slice
@@ -125,7 +126,11 @@ class Adoption(Write):
         )
         filed = {name for footer in self._footers.values() for name in footer.schema.names}
         hidden = sorted(filed - set(map(stored_name, source.schema)))
-        return self._target.format.adopted(self._base, wanted, hidden, keeps_files=not self.replaces_rows)
+        if not isinstance(format := self._target.format, SupportsAddFiles):
+            raise UnsupportedError(
+                f"a {format.name} table cannot list files that it did not write. Choose delta or iceberg."
+            )
+        return format.adopted(self._base, wanted, hidden, keeps_files=not self.replaces_rows)
 
     def _described(self, attempt: Attempt) -> list[NewFile]:
         store, source, layout = self._source.store, self._state.definition.schema, attempt.layout

@@ -4,6 +4,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from datetime import timedelta
 
+from dagster_lake.model.capabilities import named_versions, schema_id_of, schema_with_id
 from dagster_lake.model.commit import Edit, Operation
 from dagster_lake.model.errors import (
     AccessDeniedError,
@@ -56,7 +57,7 @@ def _let_go(target: Access, source: Source, before: TableState | None) -> None:
     head = target.head()
     is_outdated = before is not None and not _columns(before) <= _columns(head)
     expire(target, timedelta(0) if is_outdated else MINIMUM_AGE, 1, dry_run=False, force=is_outdated)
-    tagged = map(target.format.state, target.format.named_versions().values())
+    tagged = map(target.format.state, named_versions(target.format).values())
     records = [*(each.records for each in retained_commits(target, head)), *(each.records for each in tagged)]
     shown = [source.state]
     with concerning(source.access.name):
@@ -72,13 +73,13 @@ class _Mirroring(Adoption):
         super().__init__(target, source.access, source.state)
         self._input, self._may_go_back = source, may_go_back
         self._shown: TableState | None = None
-        self._shown_schema_id = -1
+        self._shown_schema_id: int | None = None
         self.is_holding = False
         self._masks: dict[str, str | None] = {}
 
     def prepare(self, base: TableState | None) -> None:
         self._shown = None
-        self._shown_schema_id = base.records.get(self._input.schema_name, -1) if base else -1
+        self._shown_schema_id = base.records.get(self._input.schema_name) if base else None
         if base and (version := base.records.get(self._input.cursor_name)) is not None:
             with suppress(VersionNotFoundError):
                 self._shown = self._source.format.state(version)
@@ -93,7 +94,10 @@ class _Mirroring(Adoption):
     def records(self, attempt: Attempt) -> dict[str, int | None]:
         former = attempt.base.records if attempt.base else {}
         stale = (name for name in former if name.startswith(self._input.cursor_prefix))
-        own = {self._input.cursor_name: self._state.version, self._input.schema_name: self._state.schema_id}
+        own = {
+            self._input.cursor_name: self._state.version,
+            self._input.schema_name: schema_id_of(self._state),
+        }
         return {**dict.fromkeys(stale), **own}
 
     def edit(self, attempt: Attempt) -> Edit:
@@ -116,7 +120,7 @@ class _Mirroring(Adoption):
     def _has_same_columns(self) -> bool:
         if self._shown is None:
             return False
-        then = self._shown.earlier_schema(self._shown_schema_id) or self._shown.definition.schema
+        then = schema_with_id(self._shown, self._shown_schema_id) or self._shown.definition.schema
         return then.equals(self._state.definition.schema, check_metadata=True)
 
     def _may_differ(self, url: str) -> bool:

@@ -98,8 +98,8 @@ class _Compaction(Write):
                 slices = [current[piece.path, piece.mask_id] for piece in group.slices]
                 edit.removed += slices
                 edit.added += files
-                edit.repacked.append((slices, files))
-                edit.reorders |= group.order is not None
+                edit.placement.repacked.append((slices, files))
+                edit.placement.reorders |= group.order is not None
         untouched = (current.get((piece.path, piece.mask_id)) for piece in plan.remasked)
         edit.masked = [(piece, piece.dead_positions()) for piece in untouched if piece]
         edit.records = purged_state(self._access, attempt) if self._rule.purge else {}

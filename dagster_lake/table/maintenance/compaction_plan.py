@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from dagster_lake.model.batching import batched_by_size
+from dagster_lake.model.capabilities import SupportsDeleteFiles
 from dagster_lake.model.errors import InputError
 from dagster_lake.model.file_slice import Slice
 from dagster_lake.model.format import Layout, TableState
@@ -65,7 +66,11 @@ class CompactionPlan:
         self.groups = due if rule.max_bytes is None else list(self._within(rule.max_bytes, due))
         self.files_due = sum(len(group.slices) for group in due)
         taken = {piece for group in self.groups for piece in group.slices}
-        self.remasked = [piece for piece in slices if piece not in taken and piece.has_scattered_mask]
+        self.remasked = [
+            piece
+            for piece in slices
+            if piece not in taken and isinstance(piece, SupportsDeleteFiles) and piece.has_scattered_mask
+        ]
 
     def for_tasks(self, group: Group) -> Iterator[Group]:
         """Rows that are put in order must all meet. Others are packed a few files' worth at a time."""

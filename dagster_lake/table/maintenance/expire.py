@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from itertools import takewhile
 
+from dagster_lake.model.capabilities import named_versions
 from dagster_lake.model.commit import Commit
 from dagster_lake.model.errors import DamagedTableError, InputError, VersionNotFoundError
 from dagster_lake.model.format import TableState
@@ -178,7 +179,7 @@ def _state_of(access: Access, commits: Sequence[Commit]) -> set[str]:
 
 def _superseded_state(access: Access, floor: TableState, spent: set[str], cutoff: datetime) -> list[str]:
     """The `spent` files go whatever their time, which a bucket tells by its own clock and in seconds."""
-    named = [access.format.state(version) for version in access.format.named_versions().values()]
+    named = [access.format.state(version) for version in named_versions(access.format).values()]
     needed = {path for state in [floor, *named] for path in state_paths(state.records)}
     for each in access.format.commits(access.head()):
         needed |= state_paths(each.records)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from dagster_lake.model.capabilities import SupportsEqualityDeletes, named_versions
 from dagster_lake.model.commit import Commit, Operation
 from dagster_lake.model.format import TableState
 from dagster_lake.table.incremental.cursors import QUERY, QUERY_STATE
@@ -27,7 +28,9 @@ def purged_state(access: Access, attempt: Attempt) -> dict[str, int | None]:
     spent = (name for name, key in groups.items() if is_edited or record_name(QUERY, key) not in records)
     # The newest commit never expires, and another engine's may spell out the values that it deleted.
     last = next(access.format.commits(attempt.base), None)
-    is_telling = bool(last and last.note is None and _may_remove(last)) or attempt.base.has_idle_deletes()
+    is_telling = bool(last and last.note is None and _may_remove(last)) or (
+        isinstance(attempt.base, SupportsEqualityDeletes) and attempt.base.has_idle_deletes()
+    )
     seal = {_PURGED: attempt.base.version} if is_telling else {}
     return {**dict.fromkeys(spent), **purged_events(attempt), **seal}
 
@@ -58,9 +61,7 @@ def still_stored(
             (hold.order, hold.version, hold.holder) for hold in holds if hold.order < kept[removal].order
         )
         places += [f"Version {version}, which {holder} holds." for _, version, holder in earlier]
-    named = {
-        name: number for name, number in access.format.named_versions().items() if number != head.version
-    }
+    named = {name: number for name, number in named_versions(access.format).items() if number != head.version}
     live = _files(head) if named else set()
     return places + [
         f"Version {number}, which the tag or branch {name!r} keeps."

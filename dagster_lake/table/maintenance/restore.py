@@ -55,7 +55,7 @@ class _Restore(Write):
             deleted=sum(map(len, died.values())),
             drift=self._drift,
         )
-        if attempt.layout.revives_files:
+        if attempt.layout.features.revives_files:
             edit.removed, edit.revived = removed, revived
         else:
             edit.added = attempt.stage(read_selections(selections_of(born), with_lineage(attempt.layout)))

@@ -162,7 +162,7 @@ class _MergePlan(KeyedPlan):
             is_first = pl.struct(columns(key)).is_first_distinct()
             deleted, replaced = pl.concat([deleted, replaced.remove(is_first)]), replaced.filter(is_first)
         kept = places_of(named, slices) if rule.delete_missing else {}
-        seen = by_path(pl.concat([deleted, replaced]), slices) if self.layout.places_rows else {}
+        seen = by_path(pl.concat([deleted, replaced]), slices) if self.layout.features.places_rows else {}
         return RowChanges(
             inserts, updates, places_of(deleted, slices), places_of(replaced, slices), kept, news, seen=seen
         )

@@ -78,7 +78,7 @@ def cluster_paths(layout: Layout, names: Sequence[str]) -> list[FieldPath]:
             f"its files are sorted by {listed(table.sort_by)}, and can have only one order. "
             "Drop that first, with `set_layout(sort_by=[])`."
         )
-    if names and layout.is_clustered_elsewhere:
+    if names and layout.features.is_clustered_elsewhere:
         raise InputError("another engine clusters it. Reorder its rows there, or drop its CLUSTER BY.")
     if taken := [name for name in names if name in table.partition_by]:
         raise InputError(f"it is partitioned by {listed(taken)} already. Order its rows by other columns.")

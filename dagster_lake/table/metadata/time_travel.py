@@ -3,6 +3,7 @@
 import re
 from datetime import UTC, datetime
 
+from dagster_lake.model.capabilities import named_versions
 from dagster_lake.model.errors import InputError, VersionNotFoundError
 from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import listed
@@ -31,7 +32,7 @@ def version_number(access: Access, version: object) -> int:
         raise InputError(
             f"a version is a whole number or a name, not {version!r}. Take one from `history()`."
         )
-    if version in (named := access.format.named_versions()):
+    if version in (named := named_versions(access.format)):
         return named[version]
     if not re.fullmatch(r"-?\d+", version):
         raise VersionNotFoundError(

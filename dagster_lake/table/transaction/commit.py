@@ -16,6 +16,7 @@ from itertools import count, takewhile
 
 import polars as pl
 
+from dagster_lake.model.capabilities import SupportsRecovery
 from dagster_lake.model.commit import Commit, Edit, NewFile, Note, Operation
 from dagster_lake.model.errors import (
     CommitUnknownError,
@@ -163,7 +164,7 @@ def _try_until_it_lands(
         for tries in count():
             started = time.monotonic()
             if twin := _twin(access, base, terms.identity):
-                access.format.mend()
+                _recover(access)
                 return twin
             attempt = Attempt(access.store, base, _layout(access, base, write, terms), write.workers)
             if not access.format.catalog_name:
@@ -175,14 +176,18 @@ def _try_until_it_lands(
                     raise  # Otherwise the base was expired under us, which is one more way to lose.
             else:
                 if base and not (edit.changes_files or edit.records or attempt.layout.is_changed):
-                    access.format.mend()
+                    _recover(access)
                     return WriteResult(base.version, committed=False)
                 if terms.identity:
                     edit.records[terms.identity.record] = digest(terms.identity.id)
                 note = _note(access, base, edit, commit_id, terms)
                 # From here on the files may be the table's, until we know that they are not.
                 added = {file.path for file in edit.added}
-                keep = {*attempt.paths} - added if attempt.layout.places_rows else {*attempt.paths, *added}
+                keep = (
+                    {*attempt.paths} - added
+                    if attempt.layout.features.places_rows
+                    else {*attempt.paths, *added}
+                )
                 if (version := _publish(access, attempt, edit, note)) is not None:
                     lease.release()
                     _tidy(access, version, attempt)
@@ -254,7 +259,7 @@ def _plan(attempt: Attempt, write: Write, terms: Terms) -> Edit:
     if attempt.base and not write.replaces_rows:
         check_stored_rows(attempt.base, attempt.layout)
     edit = write.edit(attempt)
-    if attempt.layout.append_only and edit.changes_rows and (edit.removed or edit.masked):
+    if attempt.layout.features.append_only and edit.changes_rows and (edit.removed or edit.masked):
         raise ConstraintError(
             "it is append-only, and this write changes stored rows. Append, or lift the rule."
         )
@@ -306,7 +311,7 @@ def _publish(access: Access, attempt: Attempt, edit: Edit, note: Note) -> int | 
             continue
         for each in later:
             if each.note and each.note.id == note.id:
-                access.format.mend()
+                _recover(access)
                 return each.version
         if may_be_expired:
             break
@@ -317,6 +322,11 @@ def _publish(access: Access, attempt: Attempt, edit: Edit, note: Note) -> int | 
         f"storage failed while commit {note.id} was published, so it may or may not land ({failure}). "
         "Nothing was deleted. Look at `history()` before writing the same rows again."
     ) from failure
+
+
+def _recover(access: Access) -> None:
+    if isinstance(access.format, SupportsRecovery):
+        access.format.mend()
 
 
 def _commits_after(access: Access, base: TableState | None) -> list[Commit]:

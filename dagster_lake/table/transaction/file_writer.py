@@ -168,7 +168,7 @@ class _Staging:
     def _write(self, partition: _Partition, rows: pl.DataFrame) -> None:
         """A file ends with a row group, so its last one is cut to what the target leaves room for."""
         # A draft shrinks a little when it is placed, since its row groups are joined.
-        target = self._layout.tuning.target_size * (1.04 if self._layout.places_rows else 1)
+        target = self._layout.tuning.target_size * (1.04 if self._layout.features.places_rows else 1)
         while rows.height:
             before = partition.writer.size if partition.writer else 0
             bytes_a_row = self._stored_bytes_a_row or rows.estimated_size() / rows.height

@@ -26,8 +26,8 @@ def remove_rows(attempt: Attempt, edit: Edit, doomed: Places) -> None:
         rows = piece.row_count()
         if attempt.layout.definition.merge_on_read and rows >= SMALL_FILE_ROWS and len(dead) * 2 <= rows:
             edit.masked.append((piece, dead))
-        elif attempt.layout.places_rows:
-            edit.rewritten.append((piece, dead))
+        elif attempt.layout.features.places_rows:
+            edit.placement.rewritten.append((piece, dead))
         else:
             edit.removed.append(piece)
             if len(dead) < rows:
@@ -45,7 +45,7 @@ def with_lineage(layout: Layout) -> pa.Schema:
 
 def feed_stored_rows(attempt: Attempt, edit: Edit, kind: str, places: Places) -> None:
     """Write change files, if the table wants them."""
-    if attempt.layout.wants_feed:
+    if attempt.layout.features.wants_feed:
         schema, shares = attempt.layout.definition.schema, shares_of(attempt.workers, selections_of(places))
         edit.feed += attempt.stage_each(
             lambda share: as_changes(kind, read_selections(share, schema)), shares, feed=True
@@ -53,7 +53,7 @@ def feed_stored_rows(attempt: Attempt, edit: Edit, kind: str, places: Places) ->
 
 
 def feed_new_rows(attempt: Attempt, edit: Edit, kind: str, files: Sequence[NewFile]) -> None:
-    if attempt.layout.wants_feed:
+    if attempt.layout.features.wants_feed:
         store, schema = attempt.store, attempt.layout.definition.schema
         shares = attempt.workers.shares(files, lambda file: file.size)
         edit.feed += attempt.stage_each(

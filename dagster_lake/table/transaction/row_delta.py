@@ -8,7 +8,7 @@ from typing import Self
 import polars as pl
 from pyroaring import BitMap
 
-from dagster_lake.model.commit import Edit, NewFile, Operation
+from dagster_lake.model.commit import Edit, NewFile, Operation, RowPlacement
 from dagster_lake.model.file_slice import Slice
 from dagster_lake.model.format import Layout
 from dagster_lake.storage.store import Store
@@ -87,7 +87,7 @@ def write_changes(
                 _add(getattr(written, name), {piece.path: each for piece, each in places.items()})
             if part.news is not None and part.news.height:
                 written.states.append(write_state(store, part.news))
-            if layout.wants_feed and (only_inserts_feed or part.deleted or part.replaced):
+            if layout.features.wants_feed and (only_inserts_feed or part.deleted or part.replaced):
                 rows = chain(
                     as_changes("update_postimage", [part.updates]), as_changes("insert", [part.inserts])
                 )
@@ -118,7 +118,7 @@ def as_edit(attempt: Attempt, parts: Sequence[WrittenChanges], cleared: Places |
         inserted=sum(part.inserts for part in parts) - swaps,
         updated=sum(part.updates for part in parts) + swaps,
         deleted=sum(map(len, deleted.values())) - swaps,
-        seen={path: rows for part in parts for path, rows in part.seen.items()},
+        placement=RowPlacement(seen={path: rows for part in parts for path, rows in part.seen.items()}),
     )
     remove_rows(
         attempt, edit, {slices[path]: each for path, each in joined_positions([deleted, replaced]).items()}

@@ -23,7 +23,7 @@ from dagster_lake.formats.delta.snapshot.state import DeltaState
 from dagster_lake.formats.delta.write.evolution import evolve_metadata
 from dagster_lake.formats.delta.write.row_rules import check_rules_keep_their_columns, row_rules
 from dagster_lake.model.errors import InputError, UnsupportedError, unsupported
-from dagster_lake.model.format import TARGET_FILE_SIZE, FileTuning, Layout
+from dagster_lake.model.format import TARGET_FILE_SIZE, FileTuning, Layout, WriteFeatures
 from dagster_lake.model.schema import (
     CHANGE_COLUMNS,
     ROW_ID,
@@ -121,10 +121,13 @@ def delta_layout(base: DeltaState | None, wanted: Definition, *, keeps_files: bo
             packed,
             target_size=byte_size(metadata.configuration.get("delta.targetFileSize")) or TARGET_FILE_SIZE,
         ),
-        is_clustered_elsewhere=bool(clustering),
         rules=partial(row_rules, definition),
-        append_only=metadata.is_on("appendOnly"),
-        wants_feed=metadata.is_on("changeDataFeed"),
+        features=WriteFeatures(
+            append_only=metadata.is_on("appendOnly"),
+            wants_feed=metadata.is_on("changeDataFeed"),
+            is_clustered_elsewhere=bool(clustering),
+            revives_files=True,
+        ),
         lineage=lineage,
     )
 

@@ -16,6 +16,7 @@ from dagster_lake.formats.hudi.metadata.timeline import Timeline
 from dagster_lake.formats.hudi.snapshot.bounds import Footers, group_bounds
 from dagster_lake.formats.hudi.snapshot.replay import Replay
 from dagster_lake.formats.hudi.snapshot.slices import HudiSlice
+from dagster_lake.model.capabilities import SupportsQueryTypes
 from dagster_lake.model.file_slice import Slice
 from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import FieldPath
@@ -23,7 +24,7 @@ from dagster_lake.model.statistics import Bounds
 from dagster_lake.storage.parallel import ordered_map
 
 
-class HudiState(TableState):
+class HudiState(SupportsQueryTypes):
     def __init__(self, timeline: Timeline, replay: Replay, footers: Footers) -> None:
         self.store = timeline.store
         self.config = timeline.config
@@ -41,13 +42,13 @@ class HudiState(TableState):
     def options(self) -> Config:
         return self.config.overlaid(self.definition.properties)
 
-    def without_logs(self) -> TableState:
+    def without_logs(self) -> "HudiState":
         bare = copy(self)
         bare.groups = [each.without_logs() for each in self.groups if each.base]
         bare.groups = [group for group in bare.groups if group.rows != 0]
         return bare
 
-    def with_meta_columns(self) -> TableState:
+    def with_meta_columns(self) -> "HudiState":
         wide = copy(self)
         wide.definition = replace(self.definition, schema=with_meta_fields(self.definition.schema))
         return wide

@@ -68,14 +68,14 @@ class Action:
 
 def action_of(base: HudiState | None, config: Config, edit: Edit, url: str) -> Action:
     groups = list(base.replay.groups.values()) if base else []
-    if edit.repacked:
+    if edit.placement.repacked:
         return _repacking(edit, [group for group in groups if group.rows == 0], url)
     if edit.operation is Operation.OVERWRITE or (
         edit.operation is Operation.RESTORE and _empties(edit, groups)
     ):
         return _overwriting("INSERT_OVERWRITE_TABLE", groups)
-    if edit.operation is Operation.REPLACE_WHERE and edit.rewritten:
-        partitions = {piece.partition for piece, _ in edit.rewritten}
+    if edit.operation is Operation.REPLACE_WHERE and edit.placement.rewritten:
+        partitions = {piece.partition for piece, _ in edit.placement.rewritten}
         if _empties(edit, inside := [group for group in groups if group.partition in partitions]):
             return _overwriting("INSERT_OVERWRITE", inside)
     return Action(
@@ -92,7 +92,11 @@ def planned_groups(instant: Instant) -> set[str]:
 
 
 def _empties(edit: Edit, groups: Sequence[FileGroup]) -> bool:
-    gone = {hudi_slice(piece).group.key for piece, dead in edit.rewritten if len(dead) == piece.row_count()}
+    gone = {
+        hudi_slice(piece).group.key
+        for piece, dead in edit.placement.rewritten
+        if len(dead) == piece.row_count()
+    }
     return (
         edit.changes_files and not edit.masked and gone == {group.key for group in groups if group.rows != 0}
     )
@@ -105,9 +109,10 @@ def _overwriting(operation: str, groups: Sequence[FileGroup]) -> Action:
 
 def _repacking(edit: Edit, empty: Sequence[FileGroup], url: str) -> Action:
     """One commit is one action, so logs are folded in place only when no files are joined or split."""
-    inputs = [[hudi_slice(piece).group for piece in slices] for slices, _ in edit.repacked]
-    if not edit.reorders and all(
-        len(slices) == 1 and slices[0].has_logs and len(files) <= 1 for slices, files in edit.repacked
+    inputs = [[hudi_slice(piece).group for piece in slices] for slices, _ in edit.placement.repacked]
+    if not edit.placement.reorders and all(
+        len(slices) == 1 and slices[0].has_logs and len(files) <= 1
+        for slices, files in edit.placement.repacked
     ):
         operations = [
             _slice_info(group, "") | {"baseInstantTime": (group.base or group.logs[0]).time, "metrics": {}}
@@ -116,7 +121,7 @@ def _repacking(edit: Edit, empty: Sequence[FileGroup], url: str) -> Action:
         plan = {"operations": operations, "extraMetadata": {}, "version": 2}
         return Action(COMPACTION, "COMPACT", plan=encode_metadata("HoodieCompactionPlan", plan))
     inputs += [[group] for group in empty]
-    outputs = [*(len(files) for _, files in edit.repacked), *(0 for _ in empty)]
+    outputs = [*(len(files) for _, files in edit.placement.repacked), *(0 for _ in empty)]
     clustering = {
         "inputGroups": [
             {

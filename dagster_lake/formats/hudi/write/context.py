@@ -28,7 +28,15 @@ from dagster_lake.formats.hudi.write.evolution import (
     new_config,
 )
 from dagster_lake.model.errors import InputError
-from dagster_lake.model.format import DRAFTS, TARGET_FILE_SIZE, FileTuning, Layout, RowRules, SortKey
+from dagster_lake.model.format import (
+    DRAFTS,
+    TARGET_FILE_SIZE,
+    FileTuning,
+    Layout,
+    RowRules,
+    SortKey,
+    WriteFeatures,
+)
 from dagster_lake.model.schema import ROW_ID, STORED_NAME, column, struct_leaves
 from dagster_lake.model.sizes import byte_size
 from dagster_lake.model.table_metadata import Definition
@@ -100,8 +108,7 @@ def hudi_layout(base: HudiState | None, name: str, wanted: Definition, *, keeps_
         lineage=[
             pa.field(each, pa.string(), metadata={STORED_NAME: stored}) for each, stored in carried.items()
         ],
-        places_rows=True,
-        revives_files=False,
+        features=WriteFeatures(places_rows=True),
     )
 
 

@@ -55,7 +55,9 @@ class Publication:
         if self._base is None and not self._create():
             return None
         action = action_of(self._base, self._layout.config, edit, self._store.url)
-        size = sum(file.size for file in edit.added) + sum(piece.size for piece, _ in edit.rewritten)
+        size = sum(file.size for file in edit.added) + sum(
+            piece.size for piece, _ in edit.placement.rewritten
+        )
         with TableLock(self._store, self._note.id) as lock:
             if (timeline := self._timeline()) is None:
                 return None
@@ -128,14 +130,15 @@ class Publication:
 
     def _jobs(self, action: Action) -> Iterable[Job]:
         edit = self._edit
-        if edit.repacked:
+        if edit.placement.repacked:
             return [
-                methodcaller("repack", *pair, in_place=action.name == COMPACTION) for pair in edit.repacked
+                methodcaller("repack", *pair, in_place=action.name == COMPACTION)
+                for pair in edit.placement.repacked
             ]
         replaced = {group.key for group in action.replaced}
         changes = [
-            Change(hudi_slice(piece), dead, may_log, edit.seen.get(piece.path))
-            for may_log, pairs in ((True, edit.masked), (False, edit.rewritten))
+            Change(hudi_slice(piece), dead, may_log, edit.placement.seen.get(piece.path))
+            for may_log, pairs in ((True, edit.masked), (False, edit.placement.rewritten))
             for piece, dead in pairs
             if hudi_slice(piece).group.key not in replaced
         ]

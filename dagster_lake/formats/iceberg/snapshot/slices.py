@@ -18,6 +18,7 @@ from dagster_lake.formats.iceberg.snapshot.deletes import (
     equal_positions,
     file_blocks,
 )
+from dagster_lake.model.capabilities import SupportsDeleteFiles
 from dagster_lake.model.errors import UnsupportedError
 from dagster_lake.model.file_slice import Block, PlainFile, Slice
 from dagster_lake.model.schema import STORED_NAME, FieldPath, SchemaKey, annotated, identity, leaf
@@ -26,7 +27,7 @@ from dagster_lake.storage.row_lineage import with_lineage_defaults
 
 
 @dataclass(frozen=True, eq=False)
-class IcebergSlice(Slice):
+class IcebergSlice(SupportsDeleteFiles):
     files: Files
     entry: Entry
     deletes: Sequence[Entry]

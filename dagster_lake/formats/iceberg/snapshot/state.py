@@ -17,14 +17,21 @@ from dagster_lake.formats.iceberg.metadata.table import Metadata, damaged
 from dagster_lake.formats.iceberg.snapshot.bounds import file_bounds, manifest_bounds
 from dagster_lake.formats.iceberg.snapshot.deletes import DeleteIndex
 from dagster_lake.formats.iceberg.snapshot.slices import IcebergSlice, SliceContext, iceberg_slice
+from dagster_lake.model.capabilities import (
+    ListedFile,
+    SupportsEqualityDeletes,
+    SupportsManifests,
+    SupportsSchemaIds,
+    files_of,
+)
 from dagster_lake.model.commit import Records
 from dagster_lake.model.file_slice import Slice
-from dagster_lake.model.format import NO_VERSION, ListedFile, TableState, files_of
+from dagster_lake.model.format import NO_VERSION, TableState
 from dagster_lake.model.schema import FieldPath
 from dagster_lake.model.statistics import Bounds
 
 
-class IcebergState(TableState):
+class IcebergState(SupportsEqualityDeletes, SupportsManifests, SupportsSchemaIds):
     def __init__(
         self, reader: Manifests, metadata: Metadata, snapshot: Json | None, *, is_head: bool
     ) -> None:

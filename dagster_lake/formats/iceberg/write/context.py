@@ -15,7 +15,7 @@ from dagster_lake.formats.iceberg.metadata.transforms import Transform
 from dagster_lake.formats.iceberg.metadata.values import parse_json_value
 from dagster_lake.formats.iceberg.write.metrics import metrics_mode
 from dagster_lake.model.errors import UnsupportedError, unsupported
-from dagster_lake.model.format import TARGET_FILE_SIZE, FileTuning, Layout, RowRules, SortKey
+from dagster_lake.model.format import TARGET_FILE_SIZE, FileTuning, Layout, RowRules, SortKey, WriteFeatures
 from dagster_lake.model.schema import ROW_ID, ROW_VERSION, STORED_NAME, leaf, map_fields, struct_leaves, walk
 from dagster_lake.model.sizes import byte_size
 
@@ -100,7 +100,7 @@ def iceberg_layout(metadata: Metadata, *, is_changed: bool) -> IcebergLayout:
         rules=lambda: RowRules({}, {}, defaults),
         lineage=_LINEAGE if metadata.format_version >= 3 else [],
         # Java's expiry deletes a file that a snapshot removed, even if a later one brought it back.
-        revives_files=False,
+        features=WriteFeatures(revives_files=False),
     )
 
 

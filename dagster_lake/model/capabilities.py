@@ -1,0 +1,139 @@
+"""What only some formats can do. A format, its states and its slices inherit the capabilities they have."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import polars as pl
+import pyarrow as pa
+
+from dagster_lake.model.commit import Unfinished
+from dagster_lake.model.file_slice import Slice
+from dagster_lake.model.format import TableFormat, TableState
+from dagster_lake.model.schema import FieldPath
+from dagster_lake.model.statistics import Bounds
+from dagster_lake.model.table_metadata import Definition
+
+
+class SupportsRefs(TableFormat):
+    """Versions can have names: tags and branches."""
+
+    @abstractmethod
+    def named_versions(self) -> dict[str, int]: ...
+
+    @abstractmethod
+    def set_tag(self, name: str, version: int | None) -> None:
+        """None drops the tag."""
+
+
+def named_versions(format: TableFormat) -> dict[str, int]:
+    return format.named_versions() if isinstance(format, SupportsRefs) else {}
+
+
+class SupportsAddFiles(TableFormat):
+    """A table can list data files that were written for another."""
+
+    @abstractmethod
+    def adopted(
+        self, base: TableState | None, foreign: Definition, hidden: Sequence[str], *, keeps_files: bool
+    ) -> Definition:
+        """The metadata under which this format's readers find the columns of `foreign`'s files.
+
+        `hidden` are the columns that those files hold and the table does not have.
+        """
+
+
+class SupportsPendingCommits(TableFormat):
+    """A commit is announced before it completes."""
+
+    @abstractmethod
+    def unfinished(self) -> list[Unfinished]:
+        """Newest first."""
+
+
+class SupportsRecovery(TableFormat):
+    """A commit has a second step, which a crash can leave undone."""
+
+    @abstractmethod
+    def mend(self) -> None:
+        """Finish that step. It is called by a write that has nothing to publish."""
+
+
+class SupportsSchemaIds(TableState):
+    """The schema can change without a new version, and has an id of its own."""
+
+    schema_id: int
+
+    @abstractmethod
+    def earlier_schema(self, schema_id: int) -> pa.Schema | None: ...
+
+
+def schema_id_of(state: TableState) -> int | None:
+    return state.schema_id if isinstance(state, SupportsSchemaIds) else None
+
+
+def schema_with_id(state: TableState, schema_id: int | None) -> pa.Schema | None:
+    if schema_id is None or not isinstance(state, SupportsSchemaIds):
+        return None
+    return state.earlier_schema(schema_id)
+
+
+class ListedFile(NamedTuple):
+    depth: int
+    kind: str
+    path: str
+    size: int | None = None
+    rows: int | None = None
+    dead_rows: int | None = None
+
+
+def files_of(piece: Slice, depth: int) -> Iterator[ListedFile]:
+    yield ListedFile(depth, "data", piece.path, piece.size, piece.row_count(), piece.dead_rows)
+    yield from (ListedFile(depth + 1, kind, path) for kind, path in piece.companions())
+
+
+class SupportsManifests(TableState):
+    """Slices are listed in groups, each of which has statistics of its own."""
+
+    @abstractmethod
+    def narrowed(self, paths: Sequence[FieldPath], may_match: Callable[[Bounds], pl.Series]) -> TableState:
+        """Without the groups that `may_match` rules out by their bounds."""
+
+    @abstractmethod
+    def file_tree(self) -> Iterator[ListedFile]: ...
+
+
+def file_tree(state: TableState) -> Iterator[ListedFile]:
+    """The files that make up a version, each after the file that lists it."""
+    if isinstance(state, SupportsManifests):
+        return state.file_tree()
+    return (file for piece in state.slices() for file in files_of(piece, 0))
+
+
+class SupportsEqualityDeletes(TableState):
+    """Rows can be deleted by their values."""
+
+    @abstractmethod
+    def has_idle_deletes(self) -> bool:
+        """Whether it lists deleted values that match no row, which any compaction's commit would drop."""
+
+
+class SupportsQueryTypes(TableState):
+    """A version can be read in other ways than as its current rows."""
+
+    @abstractmethod
+    def without_logs(self) -> "SupportsQueryTypes":
+        """As read-optimized queries see it, which skip the log files."""
+
+    @abstractmethod
+    def with_meta_columns(self) -> "SupportsQueryTypes":
+        """With the columns that the format adds to each row."""
+
+
+class SupportsDeleteFiles(Slice):
+    """A slice's dead rows can be spread over several files, which other slices may share."""
+
+    @property
+    @abstractmethod
+    def has_scattered_mask(self) -> bool:
+        """Whether one file of its own could replace them."""
