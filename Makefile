@@ -13,7 +13,7 @@ AZURITE := $(SERVERS)/azurite/node_modules/.bin/azurite-blob
 WITH_SERVERS := PATH="$$PATH:$(dir $(SEAWEEDFS)):$(dir $(POSTGRESQL)):$(dir $(AZURITE))"
 
 # docs/testing.md says what each part covers and needs.
-PLAIN_PARTS := test-formats test-pipelines test-processes test-stores test-catalogs test-interop test-neighbours test-browser
+PLAIN_PARTS := test-formats test-pipelines test-processes test-stores test-catalogs test-interop test-neighbours test-browser test-typing
 PARTS := $(PLAIN_PARTS) test-spark test-install
 TOOLS := spark-jars spark-hudi neighbours sail
 
@@ -40,7 +40,7 @@ $(PLAIN_PARTS): test-%:
 	$(WITH_SERVERS) LAKE_TEST_PART=$* $(PYTEST) $(PYTEST_ARGS)
 
 test-formats test-processes: $(VENV)/.test
-test-pipelines test-browser: $(VENV)/.ci
+test-pipelines test-browser test-typing: $(VENV)/.ci
 test-stores: $(VENV)/.ci $(SEAWEEDFS) $(AZURITE)
 test-catalogs: $(VENV)/.ci $(SEAWEEDFS) $(POSTGRESQL)
 test-interop: $(VENV)/.ci spark-jars spark-hudi

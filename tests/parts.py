@@ -21,6 +21,7 @@ PARTS = {
     "spark": "need Spark or Sail",
     "neighbours": "need dg or other integrations",
     "browser": "need Chromium",
+    "typing": "need mypy",
 }
 """The values of `pytest.mark.part`, each with the reason why a quick run skips its tests."""
 

@@ -14,8 +14,8 @@ import pytest
 import dagster_lake
 from dagster_lake import LakeError, Table, create_table
 from dagster_lake.cli.main import main
-from dagster_lake.orchestration.config.options import OPTION_NAMES, InputOptions
-from dagster_lake.orchestration.maintenance.policy import Policy
+from dagster_lake.orchestration.config.dagster_arguments import AssetArguments, SpecArguments
+from dagster_lake.orchestration.config.options import InputOptions
 
 PROJECT = Path(__file__).parent.parent
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(PROJECT.glob("docs/*.md")))]
@@ -119,8 +119,12 @@ def test_the_reference_has_every_option():
         for name, each in things.items()
         if not (isinstance(each, type) and issubclass(each, LakeError))
     }
-    wanted |= {"lake_asset": OPTION_NAMES, "AssetIn": options_of(InputOptions)}
-    wanted["build_maintenance_defs"] |= options_of(Policy)
+    wanted["AssetIn"] = set(InputOptions.__annotations__)
+    # The reference names these by the calls that they come from.
+    wanted["lake_view"] -= wanted["lake_asset"]
+    wanted["build_ingest_asset"] -= wanted["lake_asset"]
+    for name in ("lake_asset", "build_mirror_asset", "lake_source"):
+        wanted[name] -= {*AssetArguments.__annotations__, *SpecArguments.__annotations__}
     assert {name: lack for name in wanted if (lack := wanted[name] - listed[name])} == {}
 
     page = (PROJECT / "docs/cli.md").read_text()

@@ -72,10 +72,17 @@ def run_query(query: Query, scan: Callable[[str], pl.LazyFrame]) -> Any:
 
 
 def union(*frames: pl.LazyFrame, how: str = "vertical") -> pl.LazyFrame:
-    """All rows of the frames, as by `pl.concat`, in a way that a view can follow.
+    """Concatenate frames, as `pl.concat` does, in a way that a view can refresh from changes.
 
     Args:
+        frames: The frames, one by one.
         how: "vertical", "vertical_relaxed", "diagonal" or "diagonal_relaxed".
+
+    Example::
+
+        @lake_view()
+        def sales(web: pl.LazyFrame, store: pl.LazyFrame) -> pl.LazyFrame:
+            return union(web, store, how="diagonal")
     """
     if (
         not frames

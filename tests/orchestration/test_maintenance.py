@@ -81,7 +81,7 @@ def test_a_policy_applies_to_its_selection_and_runs_report_sizes(pipeline):
     ("options", "message"),
     [
         ({"older_then": timedelta(1)}, "older_than"),
-        ({"older_than": 7}, "`older_than` is not valid"),
+        ({"older_than": 7}, "older_than is 7. Input should be a valid timedelta"),
         ({"older_than": timedelta(0)}, "force=True"),
         ({"policies": {"shop/a": {"keep_last": 0}}}, "shop/a: .*keep_last"),
         ({"policies": {"shop/b": {}}}, "matches none"),

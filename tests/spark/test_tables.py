@@ -13,6 +13,7 @@ from dagster_lake.table.transaction import row_deletes
 from tests.checks import assert_others_agree, assert_rows, tuples
 from tests.spark.conftest import ENGINE
 from tests.table.samples import EVERY_TYPE
+from tests.test_public_api import run_example
 
 pytestmark = pytest.mark.part("spark")
 
@@ -156,3 +157,8 @@ if ENGINE == "cluster":
         monkeypatch.setattr(pl, "__version__", "2.0.0")
         with pytest.raises(ClusterError, match="Install the driver's versions on every executor"):
             table.append(frame)
+
+
+@pytest.mark.parametrize("name", ["Snapshot.to_spark", "Changes.to_spark"])
+def test_a_docstrings_example_runs(session, name, tmp_path, monkeypatch):
+    run_example(name, tmp_path, monkeypatch, spark=session)

@@ -9,7 +9,7 @@ import dagster as dg
 from dagster_lake.model.errors import InputError, concerning
 from dagster_lake.orchestration.assets.checks import EXPECTATIONS
 from dagster_lake.orchestration.config.locations import asset_table
-from dagster_lake.orchestration.config.options import VIEW, InputOptions
+from dagster_lake.orchestration.config.table_options import VIEW, parse_input_options, table_spec
 from dagster_lake.orchestration.execution.target import Target
 from dagster_lake.orchestration.resources.resource import LakeResource
 from dagster_lake.table.incremental.cursors import Source
@@ -20,9 +20,12 @@ from dagster_lake.views.refresh import view_input
 
 
 def explain_view(view: dg.AssetsDefinition, lake: LakeResource, **arguments: Any) -> str:
-    """How the view would refresh now, and why, in the words of its materializations. It reads only metadata.
+    """Say how a view would refresh now, and why. Only metadata is read.
 
-    `arguments` are for its function's parameters that are not tables, such as `config`.
+    Args:
+        view: A `lake_view` without partitions.
+        lake: The resource that holds its tables.
+        arguments: For the parameters of its function that are not tables, such as `config`.
 
     Example::
 
@@ -37,11 +40,11 @@ def explain_view(view: dg.AssetsDefinition, lake: LakeResource, **arguments: Any
         for each in view.op.input_defs:
             if not each.dagster_type.is_nothing and each.name not in arguments:
                 options, access = (
-                    InputOptions.of(each.metadata),
+                    parse_input_options(each.metadata),
                     lake.table(view.keys_by_input_name[each.name])._access,
                 )
-                state = resolve_state(access, options.version, options.timestamp)
-                sources.append(Source(each.name, access, state, None, options.columns, options.where))
+                state = resolve_state(access, options["version"], options["timestamp"])
+                sources.append(Source(each.name, access, state, None, options["columns"], options["where"]))
         function: Any = view.op.compute_fn.decorated_fn  # type: ignore[union-attr]
         expectations: Sequence[Any] = getattr(function, EXPECTATIONS, ())
         try:
@@ -54,6 +57,6 @@ def explain_view(view: dg.AssetsDefinition, lake: LakeResource, **arguments: Any
             **{each.name: view_input(each) for each in sources}, **arguments
         )
         decision = target.view_refresh(
-            sources, result, Terms(target.options.declaration), Gate(expectations), force_full=False
+            sources, result, Terms(table_spec(target.options)), Gate(expectations), force_full=False
         ).decide()
     return f"{decision.kind}: {decision.reason}"

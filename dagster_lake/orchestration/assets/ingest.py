@@ -1,21 +1,23 @@
 """An asset that loads the files which land in a folder."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Any, Literal, Unpack
 
 import dagster as dg
 from pydantic import ValidationError
 
 from dagster_lake.ingest.settings import ReadSettings
 from dagster_lake.model.errors import InputError, concerning
-from dagster_lake.orchestration.assets.decorators import lake_asset
+from dagster_lake.model.keyword_options import showing_options
+from dagster_lake.orchestration.assets.decorators import define_asset
 from dagster_lake.orchestration.compat.step import Step
+from dagster_lake.orchestration.config.dagster_arguments import AssetKeyLike, StepArguments, key_of
 from dagster_lake.orchestration.config.locations import lake_store
-from dagster_lake.orchestration.config.options import invalid_option, refuse_options
+from dagster_lake.orchestration.config.options import ExpectOption, WriteOptions
+from dagster_lake.orchestration.config.validation import invalid_option, refuse_options
 from dagster_lake.orchestration.execution.commit import OwnRefresh
 from dagster_lake.orchestration.execution.progress import reporting_progress
 from dagster_lake.orchestration.execution.target import own_target
-from dagster_lake.orchestration.resources.resource import key_of
 from dagster_lake.storage.store import Location
 from dagster_lake.table.frames.source import table_schema
 
@@ -23,8 +25,13 @@ _CHECK = "files_loaded"
 _MOST_FILES_SHOWN = 50
 
 
+class IngestOptions(WriteOptions, ExpectOption, StepArguments):
+    pass
+
+
+@showing_options
 def build_ingest_asset(
-    key: str | Sequence[str] | dg.AssetKey,
+    key: AssetKeyLike,
     source: Location,
     *,
     pattern: str = "*",
@@ -38,24 +45,27 @@ def build_ingest_asset(
     day_first: bool | None = None,
     time_zone: str | None = None,
     source_options: Mapping[str, str] | None = None,
-    **arguments: Any,
+    **options: Unpack[IngestOptions],
 ) -> dg.AssetsDefinition:
-    """An asset that appends the new CSV, JSON Lines and Parquet files of a folder, each exactly once.
+    """Define an asset that appends the new CSV, JSON Lines and Parquet files of a folder, each exactly once.
 
-    Other arguments go to `lake_asset`. A setting that is left out is found from each file, and where a file
-    could be read in two ways, the error names the setting that decides.
+    A setting that is left out is worked out from each file. If a file could be read in two ways, the error
+    names the setting that decides. It also takes the options of `lake_asset` that suit an append.
 
     Args:
+        key: The asset's key.
         source: A folder or a bucket prefix. Its files are never changed or moved.
-        pattern: Which paths below it to take, as in "orders/*.csv".
+        pattern: Which paths below `source` to load, as in "orders/*.csv".
         schema_overrides: Polars types for some or all columns.
-        file_column: The column for each row's file.
-        on_bad_file: "fail" loads nothing. "set_aside" loads the others, and reports the bad ones.
-        header_line: The line that holds a CSV file's column names, from 1.
+        file_column: The name of the column that holds each row's file.
+        on_bad_file: "fail" loads nothing. "set_aside" loads the other files, and reports the bad ones.
+        encoding: The encoding of text files, such as "cp1250".
+        delimiter: The character between a CSV file's cells.
+        header_line: The line that holds a CSV file's column names, counted from 1.
         decimal: The decimal mark.
         day_first: Whether 01/02/2025 is in February.
-        time_zone: That of times which name none.
-        source_options: The `storage_options` of the source, if they are not the lake's.
+        time_zone: The zone of times that name none.
+        source_options: The `storage_options` of `source`, if they are not the lake's.
 
     Example::
 
@@ -63,7 +73,7 @@ def build_ingest_asset(
     """
     asset_key = key_of(key)
     with concerning(asset_key.to_user_string()):
-        refuse_options(arguments, ["mode", "partitions_def", "partition_expr"], "an ingest asset")
+        refuse_options(options, ["mode", "partitions_def", "partition_expr"], "an ingest asset")
         try:
             settings = ReadSettings(
                 pattern=pattern,
@@ -80,7 +90,7 @@ def build_ingest_asset(
         except ValidationError as error:
             raise invalid_option(error) from None
         table_schema(settings.schema_overrides)
-        if arguments.get("schema_mode") == "overwrite":
+        if options.get("schema_mode") == "overwrite":
             raise InputError('an ingest asset only appends. Give schema_mode="merge" to add columns.')
 
     # With a check, Dagster takes no annotation of the result that lets it have a value.
@@ -92,7 +102,7 @@ def build_ingest_asset(
             folder = lake_store(lake, source, source_options)
             if f"{target.access.name}/".startswith(f"{folder.uri}/"):
                 raise InputError(f"it lies within {folder.uri}, and would load its own files. Move one.")
-            run = Ingestion(target.access, folder, settings, target.options.schema_mode or "strict")
+            run = Ingestion(target.access, folder, settings, target.options["schema_mode"] or "strict")
         problems = [
             *run.set_aside.values(),
             *(f"{path!r} has changed since it was loaded, and was not loaded again." for path in run.changed),
@@ -118,5 +128,8 @@ def build_ingest_asset(
         return dg.MaterializeResult(value=OwnRefresh(run.commit), metadata=metadata, check_results=[check])
 
     told = "No file was set aside, changed after it was loaded, or left out."
-    checks = [*arguments.pop("check_specs", ()), dg.AssetCheckSpec(_CHECK, asset=asset_key, description=told)]
-    return lake_asset(ingest, key=asset_key, mode="append", check_specs=checks, **arguments)
+    checks = [
+        *(options.get("check_specs") or ()),
+        dg.AssetCheckSpec(_CHECK, asset=asset_key, description=told),
+    ]
+    return define_asset(ingest, {**options, "key": asset_key, "mode": "append", "check_specs": checks})

@@ -1,45 +1,52 @@
 """An asset that publishes a table in a second format."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import dagster as dg
 
 from dagster_lake.model.errors import concerning
-from dagster_lake.orchestration.assets.decorators import lake_asset
+from dagster_lake.model.keyword_options import showing_options
+from dagster_lake.orchestration.assets.decorators import define_asset
 from dagster_lake.orchestration.compat.step import Step
-from dagster_lake.orchestration.config.options import OPTION_NAMES, refuse_options
+from dagster_lake.orchestration.config.dagster_arguments import AssetKeyLike, AssetName, StepArguments, key_of
+from dagster_lake.orchestration.config.options import LocationOptions, PropertiesOption
+from dagster_lake.orchestration.config.table_options import OPTION_NAMES
 from dagster_lake.orchestration.config.tags import RunTags
+from dagster_lake.orchestration.config.validation import refuse_options
 from dagster_lake.orchestration.execution.commit import OwnRefresh
 from dagster_lake.orchestration.execution.step_state import state_of
 from dagster_lake.orchestration.execution.target import own_target
-from dagster_lake.orchestration.resources.resource import AssetName, key_of
 from dagster_lake.table.api.snapshot import Snapshot
 from dagster_lake.table.interop.mirror import refresh_mirror
 
 _OWN_OPTIONS = {"format", "uri", "catalog_table", "table_properties"}
 
 
-def build_mirror_asset(
-    source: AssetName, format: str, *, key: str | Sequence[str] | dg.AssetKey | None = None, **arguments: Any
-) -> dg.AssetsDefinition:
-    """An asset whose read-only table lists the Parquet files of `source` in another format.
+class MirrorOptions(LocationOptions, PropertiesOption, StepArguments):
+    pass
 
-    Other arguments are those of `dg.asset`, and `uri`, `catalog_table` and `table_properties`.
+
+@showing_options
+def build_mirror_asset(
+    source: AssetName, format: str, *, key: AssetKeyLike | None = None, **options: Unpack[MirrorOptions]
+) -> dg.AssetsDefinition:
+    """Define an asset whose read-only table lists the Parquet files of `source` in another format.
+
+    No row is copied. It also takes the arguments of `dg.asset`.
 
     Args:
         source: The asset of a Delta, Iceberg or Hudi copy-on-write table, or its key.
         format: "delta" or "iceberg".
-        key: By default the source's, with the format added, as in "orders_iceberg".
+        key: By default the key of `source` with the format added, as in "orders_iceberg".
 
     Example::
 
-        orders_iceberg = build_mirror_asset(orders, format="iceberg")
+        orders_iceberg = build_mirror_asset("orders", format="iceberg")
     """
     *prefix, name = (source_key := key_of(source)).path
     asset_key = dg.AssetKey([*prefix, f"{name}_{format}"]) if key is None else key_of(key)
     with concerning(asset_key.to_user_string()):
-        refuse_options(arguments, [*OPTION_NAMES - _OWN_OPTIONS, "expect", "partitions_def"], "a mirror")
+        refuse_options(options, [*OPTION_NAMES - _OWN_OPTIONS, "expect", "partitions_def"], "a mirror")
 
     def mirror(context: dg.AssetExecutionContext, source: Snapshot) -> Any:
         _, target = own_target(step := Step(context.op_execution_context))
@@ -48,6 +55,6 @@ def build_mirror_asset(
             lambda terms, _: refresh_mirror(target.access, pinned, terms, may_go_back=may_go_back)
         )
 
-    arguments.setdefault("description", f"The files of `{source_key.to_user_string()}`, as a {format} table.")
+    options.setdefault("description", f"The files of `{source_key.to_user_string()}`, as a {format} table.")
     ins = {"source": dg.AssetIn(source_key)}
-    return lake_asset(mirror, key=asset_key, format=format, ins=ins, **arguments)
+    return define_asset(mirror, dict(key=asset_key, format=format, ins=ins, **options))

@@ -1,64 +1,50 @@
 """Tables that others write, as observable source assets."""
 
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import dagster as dg
 
 from dagster_lake.formats.registry import format_icon
 from dagster_lake.model.errors import InputError, concerning
 from dagster_lake.model.format import TableState
+from dagster_lake.model.keyword_options import options_of, showing_options
+from dagster_lake.orchestration.config.dagster_arguments import AssetKeyLike, SpecArguments, key_of
 from dagster_lake.orchestration.config.locations import AssetTable, asset_table
-from dagster_lake.orchestration.config.options import TableOptions
-from dagster_lake.orchestration.config.partitions import PartitionExpr
+from dagster_lake.orchestration.config.options import SourceOptions
+from dagster_lake.orchestration.config.table_options import parse_table_options
 from dagster_lake.orchestration.execution import reporting
-from dagster_lake.orchestration.resources.resource import key_of
-from dagster_lake.storage.store import Location
 
 
+class LakeSourceOptions(SourceOptions, SpecArguments):
+    pass
+
+
+@showing_options
 def lake_source(
-    key: str | Sequence[str] | dg.AssetKey,
-    *,
-    uri: Location | None = None,
-    catalog_table: str | None = None,
-    format: str | None = None,
-    partition_expr: PartitionExpr | None = None,
-    resource_key: str = "lake",
-    io_manager_key: str | None = None,
-    **spec: Any,
+    key: AssetKeyLike, *, resource_key: str = "lake", **options: Unpack[LakeSourceOptions]
 ) -> dg.AssetsDefinition:
-    """A table that something else writes. It can feed any input, and observing it reads only metadata.
+    """Define an asset for a table that something else writes. Any input can read it.
 
-    Other arguments go to `dg.AssetSpec`.
+    Observing the asset reads only the table's metadata. It also takes the arguments of `dg.AssetSpec`, and
+    the `io_manager_key` of the `LakeIOManager` if that is not the default one.
 
     Args:
-        uri: Where the table is. With neither this nor `catalog_table`, it is looked for under the root.
-        catalog_table: Its name in the resource's catalog, as in "sales.orders".
-        format: The format that it must have. Naming it shows its icon.
-        partition_expr: The column by which partitioned assets take their share of its rows.
+        key: The asset's key.
         resource_key: The key under which the definitions hold the `LakeResource`.
-        io_manager_key: That of the `LakeIOManager`, if it is not the default one.
 
     Example::
 
         payments = lake_source("payments", uri="s3://finance/payments", partition_expr="paid_at")
     """
-    asset_key = key_of(key)
+    asset_key, spec = key_of(key), dict[str, Any](options)
+    io_manager_key, format = spec.pop("io_manager_key", None), options.get("format")
     with concerning(asset_key.to_user_string()):
         if "partitions_def" in spec:
             raise InputError("an outside table has no partitions of its own. Give `partition_expr` alone.")
-        given = {
-            "uri": uri,
-            "catalog_table": catalog_table,
-            "format": format,
-            "partition_expr": partition_expr,
-        }
-        metadata = {
-            **(spec.pop("metadata", None) or {}),
-            **{name: value for name, value in given.items() if value},
-        }
-        TableOptions.of(metadata)
+        given = {name: value for name in options_of(SourceOptions) if (value := spec.pop(name, None))}
+        metadata = {**(spec.pop("metadata", None) or {}), **given}
+        parse_table_options(metadata)
         kinds = {*(spec.pop("kinds", None) or ()), *([format_icon(format)] if format else [])}
     declared = dg.AssetSpec(asset_key, metadata=metadata, kinds=kinds, **spec)
 

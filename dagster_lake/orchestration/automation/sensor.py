@@ -12,11 +12,13 @@ from dagster_lake.model.stored import StoredRecord
 from dagster_lake.orchestration.assets.sources import observed
 from dagster_lake.orchestration.compat.asset_graph import Lineage
 from dagster_lake.orchestration.compat.step import UNFINISHED
-from dagster_lake.orchestration.config.locations import AssetTable, Lake, asset_table
+from dagster_lake.orchestration.config.dagster_arguments import AssetName, key_of
+from dagster_lake.orchestration.config.locations import AssetTable, asset_table, find_table
 from dagster_lake.orchestration.config.partitions import Partitioning
+from dagster_lake.orchestration.config.settings import Lake
 from dagster_lake.orchestration.config.tags import RunTags
 from dagster_lake.orchestration.maintenance.assets import UPKEEP
-from dagster_lake.orchestration.resources.resource import AssetName, LakeResource, key_of
+from dagster_lake.orchestration.resources.resource import LakeResource
 from dagster_lake.table.changes.affected_partitions import touched_keys
 from dagster_lake.table.metadata.state_store import digest
 
@@ -52,20 +54,25 @@ def build_lake_sensor(
     run_tags: Mapping[str, str] | None = None,
     resource_key: str = "lake",
 ) -> dg.SensorDefinition:
-    """Watch tables, record an observation when their rows change, and run what depends on them.
+    """Define a sensor that watches tables, and runs what depends on them when their rows change.
 
-    A partitioned asset is run for only the partitions that the changes touch.
+    It records each change as an observation. A partitioned asset is run for only the partitions that the
+    changes touch.
 
     Args:
         sources: The tables to watch, such as those of `lake_source`.
-        target: The assets that it may run. By default all downstream, but for upkeep and for those with an
-            automation condition, which follow the observations by themselves.
+        target: The assets that it may run. By default all downstream, except for maintenance and for assets
+            with an automation condition, which follow the observations by themselves.
+        name: Each sensor needs its own.
+        minimum_interval_seconds: The least time between two looks at the tables.
+        default_status: Whether the sensor starts switched on.
         run_tags: Tags for the runs.
         resource_key: The key under which the definitions hold the `LakeResource`.
 
     Example::
 
-        dg.Definitions(assets=[payments, daily_totals], sensors=[build_lake_sensor([payments])], ...)
+        payments = lake_source("payments", uri="s3://finance/payments")
+        sensor = build_lake_sensor([payments])
     """
     if isinstance(sources, str | dg.AssetsDefinition) or not (keys := [key_of(each) for each in sources]):
         raise InputError("A lake sensor needs tables to watch. Give a list of them as `sources`.")
@@ -132,7 +139,9 @@ class _Tick:
         for key, children in lineage.watched(self._sources).items():
             # Work that was held back goes first, or a busy source would hold it back for good.
             if not (before.held and key in self._sources):
-                table = asset_table(self._lake, key, lineage.metadata(key))
+                table = find_table(
+                    self._lake, key, lineage.metadata(key), is_defined_here=lineage.defines(key)
+                )
                 with concerning(table.access.name):
                     self._look_at(table, children)
         ready, waiting = self._existing()
@@ -236,10 +245,10 @@ class _Tick:
         lineage = self._lineage
         if (definition := lineage.partitions(child)) is None:
             return {None}
-        expr = lineage.input_options(child, table.key).partition_expr or table.options.partition_expr
+        expr = lineage.input_options(child, table.key)["partition_expr"] or table.options["partition_expr"]
         upstream = lineage.partitions(table.key)
         if upstream is None and expr is None:
-            expr = asset_table(self._lake, child, lineage.metadata(child)).options.partition_expr
+            expr = asset_table(self._lake, child, lineage.metadata(child)).options["partition_expr"]
             if expr is None or not set(Partitioning.of(definition, expr).columns) <= set(
                 state.definition.schema.names
             ):

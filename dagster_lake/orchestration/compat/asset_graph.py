@@ -1,4 +1,4 @@
-"""The asset graph as a sensor needs it. Dagster does not mark these calls public."""
+"""The asset graph as a sensor needs it."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -6,8 +6,10 @@ from typing import Any
 import dagster as dg
 
 from dagster_lake.model.errors import InputError
-from dagster_lake.orchestration.config.options import InputOptions, plain_values
+from dagster_lake.orchestration.config.options import InputOptions
 from dagster_lake.orchestration.config.partitions import Definition
+from dagster_lake.orchestration.config.table_options import parse_input_options
+from dagster_lake.orchestration.config.validation import plain_values
 
 
 class Lineage:
@@ -33,6 +35,10 @@ class Lineage:
     def partitions(self, key: dg.AssetKey) -> Definition | None:
         return self._graph.get(key).partitions_def
 
+    def defines(self, key: dg.AssetKey) -> bool:
+        """Whether this code location materializes or observes the asset."""
+        return self._graph.get(key).is_executable
+
     def is_materializable(self, key: dg.AssetKey) -> bool:
         return self._graph.get(key).is_materializable
 
@@ -43,7 +49,7 @@ class Lineage:
     def input_options(self, child: dg.AssetKey, parent: dg.AssetKey) -> InputOptions:
         assets = self._graph.get(child).assets_def
         name = assets.input_names_by_node_key.get(parent)
-        return InputOptions.of(assets.node_def.input_def_named(name).metadata if name else None)
+        return parse_input_options(assets.node_def.input_def_named(name).metadata if name else None)
 
     def child_partitions(self, parent: dg.AssetKey, partition: str, child: dg.AssetKey) -> Sequence[str]:
         return self._graph.get_child_partition_keys_of_parent(partition, parent, child)

@@ -1,9 +1,10 @@
 """Where an asset's table is."""
 
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 from urllib.parse import quote
 
 import dagster as dg
@@ -12,29 +13,23 @@ from dagster_lake.formats.registry import CATALOG_FORMAT, DEFAULT_FORMAT
 from dagster_lake.model.errors import InputError, MissingFileError, TableNotFoundError, concerning
 from dagster_lake.model.stored import StoredRecord
 from dagster_lake.orchestration.config import migration
-from dagster_lake.orchestration.config.options import TableOptions, plain_values
+from dagster_lake.orchestration.config.options import TableOptions
+from dagster_lake.orchestration.config.settings import Lake
+from dagster_lake.orchestration.config.table_options import ParsedTableOptions, parse_table_options
+from dagster_lake.orchestration.config.validation import plain_values
 from dagster_lake.storage.store import Location, Store
 from dagster_lake.table.metadata.handle import Access
 from dagster_lake.table.metadata.state_store import digest
 
-LOCATING_KEYS = {"uri", "catalog_table", "schema", "root_name"}
-
-
-class Lake(Protocol):
-    root: str | None
-    format: str | None
-    catalog: dict[str, str] | None
-    storage_options: dict[str, str]
-    spark_remote: str | None
-    layout: str | None
-    namespace: str | None
+_LOCATING_KEYS = {"uri", "catalog_table"}
+_LOCATING_KEYS_OF_LAYOUTS = {"schema", "root_name"}
 
 
 @dataclass(frozen=True)
 class AssetTable:
     key: dg.AssetKey
     access: Access
-    options: TableOptions
+    options: ParsedTableOptions
     is_elsewhere: bool
     """Than where its key alone would put it."""
 
@@ -51,17 +46,31 @@ class _Signpost(StoredRecord):
     is_catalog_name: bool = False
 
 
+def find_table(
+    lake: Lake, key: dg.AssetKey, metadata: Mapping[str, Any] | None, *, is_defined_here: bool
+) -> AssetTable:
+    """An asset's table, for reading. Of an asset that is defined elsewhere, only the key may be known."""
+    metadata = metadata or {}
+    locating = _LOCATING_KEYS | (_LOCATING_KEYS_OF_LAYOUTS if lake.layout else set())
+    if not is_defined_here and locating.isdisjoint(metadata):
+        metadata = {**metadata, **_signposted(lake, key)}
+    return asset_table(lake, key, metadata)
+
+
 def asset_table(lake: Lake, key: dg.AssetKey, metadata: Mapping[str, Any] | None) -> AssetTable:
+    """Where the asset's own definition puts its table."""
     with concerning(key.to_user_string()):
         values = migration.translated(lake.layout, plain_values(metadata))
-        options = TableOptions.of(values)
+        options = parse_table_options(values)
         path, usual = (migration.table_path(lake.layout, lake.namespace, key, each) for each in (values, {}))
         access = _access(lake, path, options)
-        if options.format not in (None, access.format.name):
+        if options["format"] not in (None, access.format.name):
             raise InputError(
-                f"its format is {access.format.name}, not {options.format}. Change `format`.", access.name
+                f"its format is {access.format.name}, not {options['format']}. Change `format`.", access.name
             )
-        return AssetTable(key, access, options, bool(options.uri or options.catalog_table) or path != usual)
+        return AssetTable(
+            key, access, options, bool(options["uri"] or options["catalog_table"]) or path != usual
+        )
 
 
 def quarantine_table(lake: Lake, table: AssetTable) -> AssetTable:
@@ -73,7 +82,7 @@ def quarantine_table(lake: Lake, table: AssetTable) -> AssetTable:
     return found
 
 
-def signposted(lake: Lake, key: dg.AssetKey) -> dict[str, str]:
+def _signposted(lake: Lake, key: dg.AssetKey) -> dict[str, str]:
     """The metadata that leads to the table."""
     if place := _signpost_place(lake, key):
         store, path = place
@@ -85,7 +94,7 @@ def signposted(lake: Lake, key: dg.AssetKey) -> dict[str, str]:
 
 def update_signpost(lake: Lake, table: AssetTable) -> None:
     wanted = [table.access.name] if table.is_elsewhere else []
-    if (place := _signpost_place(lake, table.key)) and list(signposted(lake, table.key).values()) != wanted:
+    if (place := _signpost_place(lake, table.key)) and list(_signposted(lake, table.key).values()) != wanted:
         store, path = place
         if wanted:
             signpost = _Signpost(uri=wanted[0], is_catalog_name=table.access.format.catalog_name is not None)
@@ -114,20 +123,20 @@ def lake_name(lake: Lake) -> str:
 
 def _access(lake: Lake, path: list[str], options: TableOptions) -> Access:
     default = DEFAULT_FORMAT if lake.catalog is None else CATALOG_FORMAT
-    new_format = options.format or _resolved(lake.format or default)
-    uri, storage_options = options.uri, _all_resolved(lake.storage_options)
-    if options.catalog_table is not None:
+    new_format = options["format"] or _resolved(lake.format or default)
+    uri, storage_options = options["uri"], _all_resolved(lake.storage_options)
+    if options["catalog_table"] is not None:
         if lake.catalog is None:
             raise InputError("`catalog_table` names a table in a catalog. Give the LakeResource a `catalog`.")
         return Access.in_catalog(
-            _all_resolved(lake.catalog), options.catalog_table.split("."), storage_options
+            _all_resolved(lake.catalog), options["catalog_table"].split("."), storage_options
         )
     if uri is None and lake.root is not None:
         if any(part in {"", ".", ".."} or {"/", "\\"} & set(part) for part in path):
             raise InputError(f"the asset key {path} cannot be a path under the root. Give the asset a `uri`.")
-        uri = "/".join([_resolved(lake.root).rstrip("/"), *path])
-    if lake.catalog is not None and options.uri is None:
-        location = uri and Store(uri, storage_options).url
+        uri = "/".join([_resolved(os.fspath(lake.root)).rstrip("/"), *path])
+    if lake.catalog is not None and options["uri"] is None:
+        location = Store(uri, storage_options).url if uri else None
         listed = Access.in_catalog(_all_resolved(lake.catalog), path, storage_options, location)
         # `lake.table(key)` does not know the asset's format, so a table that exists decides.
         if listed.format.latest() is not None or (

@@ -1,203 +1,121 @@
-"""The table options in an asset's metadata, and the read options in an input's."""
+"""The options of assets and of their inputs. Each is declared once, here."""
 
 import os
-import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
-from difflib import get_close_matches
-from enum import Enum
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal
 
-import dagster as dg
-import polars as pl
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BeforeValidator
+from typing_extensions import TypedDict
 
-from dagster_lake.formats.registry import check_format
-from dagster_lake.model.errors import InputError
-from dagster_lake.orchestration.config import migration
+from dagster_lake.model.column_names import Names
+from dagster_lake.model.keyword_options import Default
+from dagster_lake.model.predicate import Where
+from dagster_lake.orchestration.config.partitions import PartitionExpr
+from dagster_lake.storage.store import Location
 from dagster_lake.table.changes.commit_range import FeedKind
-from dagster_lake.table.merge.scd2 import VALID_FROM, HistoryRule
 from dagster_lake.table.merge.tombstones import DEFAULT_RETENTION
-from dagster_lake.table.merge.upsert import MergeRule
-from dagster_lake.table.metadata.file_options import FileOptions
+from dagster_lake.table.metadata.file_options import FileKeywords
 from dagster_lake.table.metadata.holds import DEFAULT_HOLD_AGE
 from dagster_lake.table.metadata.schema_merge import SchemaMode
-from dagster_lake.table.metadata.spec import Declaration, RowUpdates, names_of
-
-VIEW = "lake/view"
-
-_Names = Annotated[
-    tuple[str, ...] | None, BeforeValidator(lambda v: names_of(v) if isinstance(v, str) else v)
-]
-_OF_MODES = {
-    **dict.fromkeys(("sequence_by", "delete_when", "tombstone_retention"), ("merge", "scd2")),
-    **dict.fromkeys(("skip_unchanged", "update_columns", "insert_only", "delete_missing"), ("merge",)),
-    "track_columns": ("scd2",),
-}
+from dagster_lake.table.metadata.spec import RowUpdates
+from dagster_lake.table.write.expectations import Expect
 
 
-def plain_values(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
-    values = {
-        k: v.value if isinstance(v, dg.MetadataValue | Enum) else v for k, v in (metadata or {}).items()
-    }
-    return {key: value for key, value in values.items() if value is not None}
+class LocationOptions(TypedDict, total=False):
+    uri: Annotated[Location | None, BeforeValidator(os.fspath)]
+    """The folder or URL of the table. By default it is under the resource's root."""
+    catalog_table: str | None
+    """The table's name in the resource's catalog, as in "sales.orders". By default the asset's key."""
 
 
-def suggestion(given: object, known: Iterable[str], cutoff: float = 0.6) -> str:
-    close = get_close_matches(str(given).lower(), list(known), 1, cutoff)
-    return f" Did you mean {close[0]!r}?" if close else ""
+class FormatOption(TypedDict, total=False):
+    format: str | None
+    """One of "delta", "iceberg" and "hudi". An existing table must have this format, and a new table gets it.
+    By default a new table gets the resource's format. Naming the format shows its icon in the UI."""
 
 
-def check_names(given: Iterable[str], known: Collection[str], what: str) -> None:
-    for name in given:
-        if name not in known:
-            raise InputError(f"there is no {what} {name!r}.{suggestion(name, known)}")
+class PartitionOption(TypedDict, total=False):
+    partition_expr: PartitionExpr | None
+    """The column that holds each row's Dagster partition, or a column for each dimension."""
 
 
-def invalid_option(error: ValidationError) -> InputError:
-    first = error.errors()[0]
-    choices = re.findall(r"'(\w+)'", first.get("ctx", {}).get("expected", ""))
-    return InputError(
-        f"the option {first['loc'][0]} is {first['input']!r}. "
-        f"{first['msg']}.{suggestion(first['input'], choices)}"
-    )
+class PropertiesOption(TypedDict, total=False):
+    table_properties: Annotated[Mapping[str, str] | None, Default({})]
+    """Properties of the table's format, as text."""
 
 
-def refuse_options(arguments: Mapping[str, Any], names: Iterable[str], asset: str) -> None:
-    if given := arguments.keys() & set(names):
-        raise InputError(f"{asset} takes no `{min(given)}`. Leave it out.")
+class ExpectOption(TypedDict, total=False):
+    expect: Sequence[Expect] | None
+    """Rules for new rows. Each becomes an asset check."""
 
 
-class _Options(BaseModel):
-    model_config = ConfigDict(frozen=True, arbitrary_types_allowed=True)
-
-    @classmethod
-    def _parse(cls, metadata: Mapping[str, Any] | None) -> Self:
-        try:
-            return cls.model_validate(plain_values(metadata))
-        except ValidationError as error:
-            raise invalid_option(error) from None
+class SourceOptions(LocationOptions, FormatOption, PartitionOption):
+    """Of a table that something else writes."""
 
 
-class TableOptions(_Options):
-    mode: Literal["overwrite", "append", "merge", "scd2"] = "overwrite"
-    format: str | None = None
-    uri: Annotated[str | None, BeforeValidator(os.fspath)] = None
-    catalog_table: str | None = None
-    partition_expr: str | dict[str, str] | None = None
-    primary_key: _Names = None
-    partition_by: _Names = None
-    sort_by: _Names = None
-    cluster_by: _Names = None
-    bloom_filters: _Names = None
-    target_size: int | None = Field(None, gt=0)
-    key_index: bool | None = None
-    sequence_by: str | None = None
-    delete_when: str | pl.Expr | None = None
-    skip_unchanged: bool = False
-    tombstone_retention: timedelta = DEFAULT_RETENTION
-    update_columns: _Names = None
-    insert_only: bool = False
-    delete_missing: bool = False
-    track_columns: _Names = None
-    schema_mode: SchemaMode | None = None
-    row_updates: RowUpdates | None = None
-    on_gap: Literal["fail", "rebuild"] = "fail"
-    allow_full_refresh: bool = True
-    max_hold_age: timedelta = DEFAULT_HOLD_AGE
-    table_properties: dict[str, str] = Field(default_factory=dict)
-    view: Literal["auto", "require"] | None = Field(None, alias="lake/view")
+class WriteOptions(LocationOptions, FormatOption, PropertiesOption, FileKeywords, total=False):
+    """Of any table that an asset writes."""
 
-    @classmethod
-    def of(cls, metadata: Mapping[str, Any] | None) -> Self:
-        migration.check_keys(plain_values(metadata), migration.TABLE_KEYS)
-        options = cls._parse(metadata)
-        if options.cluster_by and options.sort_by:
-            raise InputError("rows can have only one order. Give `cluster_by` or `sort_by`.")
-        if options.uri and options.catalog_table:
-            raise InputError("a table is found by `uri` or by `catalog_table`, not both. Drop one.")
-        if options.format is not None:
-            check_format(options.format)
-        if options.mode in ("merge", "scd2") and not options.primary_key:
-            raise InputError(f'mode="{options.mode}" needs a key. Give `primary_key`.')
-        if options.key_index and not options.primary_key:
-            raise InputError("`key_index` needs a key. Give `primary_key`.")
-        if options.mode == "scd2" and (not options.sequence_by or options.partition_expr):
-            raise InputError('mode="scd2" needs `sequence_by`, and takes no Dagster partitions.')
-        for name in sorted(options.model_fields_set):
-            if options.mode not in (modes := _OF_MODES.get(name, (options.mode,))):
-                raise InputError(f'{name!r} can only be used with mode="{modes[0]}". Add that, or drop it.')
-        options.merge_rule  # noqa: B018  It checks itself.
-        if options.view and (options.mode != "overwrite" or not options.allow_full_refresh):
-            raise InputError("a view always equals its query, so it takes no `mode` or `allow_full_refresh`.")
-        if options.on_gap == "rebuild" and not options.allow_full_refresh:
-            raise InputError(
-                'on_gap="rebuild" is a full refresh, which allow_full_refresh=False forbids. Drop one.'
-            )
-        return options
-
-    @property
-    def declaration(self) -> Declaration:
-        key = (
-            (*self.primary_key, VALID_FROM) if self.primary_key and self.mode == "scd2" else self.primary_key
-        )
-        files = FileOptions(self.cluster_by, self.bloom_filters, self.target_size, self.key_index)
-        return Declaration(
-            key, self.partition_by, self.row_updates, self.table_properties, self.sort_by, files
-        )
-
-    @property
-    def merge_rule(self) -> MergeRule:
-        return MergeRule(
-            self.primary_key,
-            self.sequence_by,
-            self.delete_when,
-            self.skip_unchanged,
-            self.tombstone_retention,
-            update_columns=self.update_columns,
-            insert_only=self.insert_only,
-            delete_missing=self.delete_missing,
-        )
-
-    @property
-    def history_rule(self) -> HistoryRule:
-        assert self.sequence_by is not None
-        return HistoryRule(
-            self.primary_key, self.sequence_by, self.delete_when, self.track_columns, self.tombstone_retention
-        )
+    primary_key: Names
+    """The columns that identify a row."""
+    partition_by: Names
+    """The columns by which the table's files are partitioned."""
+    sort_by: Names
+    """The order of the rows in each file, in formats that keep one."""
+    schema_mode: SchemaMode | None
+    """What a frame with other columns does. "strict" refuses it, "merge" adds and widens columns, and
+    "overwrite" replaces the schema. The default is "strict", or "overwrite" for a view."""
+    row_updates: RowUpdates | None
+    """How stored rows are changed: "merge_on_read" marks them as deleted, and "copy_on_write" rewrites their
+    files."""
 
 
-class InputOptions(_Options):
-    version: int | str | None = None
-    timestamp: datetime | str | None = None
-    columns: _Names = None
-    where: str | None = None
-    changes: FeedKind = "net"
-    start_version: int | None = None
-    partition_expr: str | dict[str, str] | None = None
-
-    @classmethod
-    def of(cls, metadata: Mapping[str, Any] | None) -> Self:
-        migration.check_keys(metadata or {}, migration.INPUT_KEYS)
-        for key in (metadata or {}).keys() - cls.model_fields.keys():
-            if hint := suggestion(key, cls.model_fields, cutoff=0.85):
-                raise InputError(f"an input has no option {key!r}.{hint}")
-        return cls._parse(metadata)
+class ViewOptions(WriteOptions, PartitionOption, total=False):
+    max_hold_age: Annotated[timedelta, Default(DEFAULT_HOLD_AGE)]
+    """How long the asset can go without a run before the history of its inputs may expire."""
 
 
-OPTION_NAMES = frozenset(TableOptions.model_fields.keys() - {"view"})
+class TableOptions(ViewOptions, total=False):
+    """All that an asset's metadata can say about its table."""
+
+    mode: Annotated[Literal["overwrite", "append", "merge", "scd2"], Default("overwrite")]
+    """How the rows are written. "merge" keeps one row for each key, and "scd2" each version of a key."""
+    sequence_by: str | None
+    """The column that orders a key's events. A merge ignores an event that is older than the stored row."""
+    delete_when: Where | None
+    """A condition for the rows that delete their key."""
+    tombstone_retention: Annotated[timedelta, Default(DEFAULT_RETENTION)]
+    """How long a delete is remembered, so that an older event that arrives late cannot undo it."""
+    skip_unchanged: Annotated[bool, Default(False)]
+    """Whether a merge compares rows, and leaves equal ones alone."""
+    update_columns: Names
+    """The only columns that a merge changes in a stored row."""
+    insert_only: Annotated[bool, Default(False)]
+    """Whether a merge only adds the first row of each new key."""
+    delete_missing: Annotated[bool, Default(False)]
+    """Whether a merge deletes the keys that its rows lack."""
+    track_columns: Names
+    """With "scd2", the columns whose change starts a new version of a key."""
+    on_gap: Annotated[Literal["fail", "rebuild"], Default("fail")]
+    """What to do when the changes since the asset's last run cannot be known."""
+    allow_full_refresh: Annotated[bool, Default(True)]
+    """False keeps the table's rows even in a run with the tag lake/full_refresh."""
 
 
-def check_takes_changes(options: TableOptions, input_name: str, table: str) -> None:
-    if options.delete_missing:
-        raise InputError(
-            f"input {input_name!r} is Changes, so `delete_missing` would delete all that did not change. "
-            "Annotate it as pl.LazyFrame.",
-            table,
-        )
-    if options.mode == "overwrite":
-        raise InputError(
-            f"input {input_name!r} is Changes, so writing only what comes of it would lose the other rows. "
-            'Use `lake_asset` with mode="append" or mode="merge", or annotate the input as pl.LazyFrame.',
-            table,
-        )
+class InputOptions(PartitionOption, total=False):
+    """All that an input's metadata can say."""
+
+    version: int | str | None
+    """Read this version, tag or branch."""
+    timestamp: datetime | str | None
+    """Read the version that was current at this time."""
+    columns: Names
+    """Read only these columns, and ignore changes to the others."""
+    where: str | None
+    """Read only the rows that meet this SQL condition."""
+    changes: Annotated[FeedKind, Default("net")]
+    """For `Changes`: the difference since the last run ("net"), each commit's changes ("all"), or only the
+    appended rows ("appends")."""
+    start_version: int | None
+    """For `Changes` without a usable cursor: the version of the input that the table already reflects."""

@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Self
 
 from dagster_lake.model.errors import InputError
-from dagster_lake.orchestration.config.options import suggestion
+from dagster_lake.orchestration.config.validation import suggestion
 from dagster_lake.table.metadata.time_travel import parse_timestamp
 
 FULL_REFRESH, AS_OF, VERSIONS = "lake/full_refresh", "lake/as_of", "lake/versions"

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from dagster_lake.model.errors import InputError
 from dagster_lake.orchestration.compat.step import Step
+from dagster_lake.orchestration.config.table_options import history_rule, merge_rule, table_spec
 from dagster_lake.orchestration.config.tags import RunTags
 from dagster_lake.orchestration.execution.idempotency import write_identity
 from dagster_lake.orchestration.execution.step_state import StepState, state_of
@@ -46,7 +47,7 @@ def commit_result(
     """None if nothing was written and there is no table."""
     options, inputs, tags = target.options, state_of(step), RunTags.of(step.context.run.tags)
     follows_changes = target.key in inputs.followers
-    is_repeatable = follows_changes or options.mode == "overwrite" or isinstance(result, OwnRefresh)
+    is_repeatable = follows_changes or options["mode"] == "overwrite" or isinstance(result, OwnRefresh)
     identity, is_retry = write_identity(step, target.key, target.scope, is_repeatable=is_repeatable)
     if is_retry and (earlier := earlier_outcome(target.access, identity, is_repeatable=is_repeatable)):
         return earlier
@@ -55,14 +56,14 @@ def commit_result(
             return None
         return Outcome.unchanged(head, "The function returned None, so nothing was written or consumed.")
     declaration = replace(
-        options.declaration, prefers_partition_by=target.scope.columns if target.scope else ()
+        table_spec(options), prefers_partition_by=target.scope.columns if target.scope else ()
     )
     terms = Terms(declaration, identity=identity, scope=target.scope)
     if quarantine:
         terms = replace(terms, late_records=lambda attempt: quarantine.records(attempt, gate.quarantined))
     if isinstance(result, OwnRefresh):
         return result.run(terms, gate)
-    if options.view:
+    if options["incremental"]:
         view = target.view_refresh(
             list(inputs.sources.values()), result, terms, gate, force_full=tags.full_refresh
         )
@@ -70,7 +71,7 @@ def commit_result(
         return view.run()
     if not follows_changes:
         return _store_whole(target, result, gate, terms)
-    if tags.full_refresh and not options.allow_full_refresh:
+    if tags.full_refresh and not options["allow_full_refresh"]:
         step.context.log.warning(
             f"{target.key.to_user_string()} has allow_full_refresh=False, and keeps its rows."
         )
@@ -90,7 +91,7 @@ def commit_result(
 
 
 def _store_whole(target: Target, result: Frame, gate: Gate, terms: Terms) -> Outcome:
-    overwrites = target.options.mode == "overwrite"
+    overwrites = target.options["mode"] == "overwrite"
     kind: RefreshKind = "full" if overwrites else "incremental"
     written = commit(
         target.access,
@@ -105,7 +106,7 @@ def _store_whole(target: Target, result: Frame, gate: Gate, terms: Terms) -> Out
         "merge": "were merged in",
         "scd2": "were added to the history",
     }
-    return Outcome(written, kind, f"The function's rows {done[target.options.mode]}.")
+    return Outcome(written, kind, f"The function's rows {done[target.options['mode']]}.")
 
 
 def _write(
@@ -113,16 +114,16 @@ def _write(
 ) -> Write:
     """`replaces` is some partitions, or whether it is the whole table."""
     replaces_rows, replaced = replaces is True, replaces if isinstance(replaces, Scope) else None
-    schema_mode = target.options.schema_mode or "strict"
+    schema_mode = target.options["schema_mode"] or "strict"
     if schema_mode == "overwrite" and not replaces_rows:
         schema_mode = "strict"  # The schema can be replaced only along with the rows.
     rows = gate.checked(rows_of(result))
-    if target.options.mode == "scd2":
-        return HistoryMerge(rows, target.options.history_rule, schema_mode, replaces_rows=replaces_rows)
-    if target.options.mode == "merge":
+    if target.options["mode"] == "scd2":
+        return HistoryMerge(rows, history_rule(target.options), schema_mode, replaces_rows=replaces_rows)
+    if target.options["mode"] == "merge":
         return Merge(
             rows,
-            replace(target.options.merge_rule, by_commit=by_commit),
+            replace(merge_rule(target.options), by_commit=by_commit),
             schema_mode,
             replaces_rows=replaces_rows,
             within=target.scope,
@@ -134,7 +135,7 @@ def _write(
 
 
 def _check_nothing_overlooked(target: Target, inputs: StepState) -> None:
-    appends = target.options.mode == "append"
+    appends = target.options["mode"] == "append"
     for name, changes in inputs.changes.items():
         if overlooked(changes, updates_matter=appends):
             raise InputError(

@@ -9,9 +9,12 @@ import polars as pl
 from dagster_lake.model.errors import InputError, TableNotFoundError, concerning
 from dagster_lake.model.format import TableState
 from dagster_lake.orchestration.compat.step import Step
-from dagster_lake.orchestration.config.locations import AssetTable, Lake, lake_name, spark_remote
-from dagster_lake.orchestration.config.options import VIEW, InputOptions, check_takes_changes
+from dagster_lake.orchestration.config.locations import AssetTable, lake_name, spark_remote
+from dagster_lake.orchestration.config.options import InputOptions
 from dagster_lake.orchestration.config.partitions import Definition, Partitioning
+from dagster_lake.orchestration.config.settings import Lake
+from dagster_lake.orchestration.config.table_options import VIEW, check_takes_changes, parse_input_options
+from dagster_lake.orchestration.config.validation import plain_values
 from dagster_lake.orchestration.execution.change_inputs import step_refreshes
 from dagster_lake.orchestration.execution.progress import reporting_progress
 from dagster_lake.orchestration.execution.step_state import state_of
@@ -47,8 +50,8 @@ def load_input(
     """With `stores_itself`, the step's assets go to `lake`, whatever their IO manager."""
     table = upstream.table
     with concerning(table.access.name):
-        options = InputOptions.of(metadata)
-        if form is not Changes and (stray := options.model_fields_set & {"changes", "start_version"}):
+        options = parse_input_options(metadata)
+        if form is not Changes and (stray := plain_values(metadata).keys() & {"changes", "start_version"}):
             raise InputError(f"input {name!r} has `{min(stray)}`, so annotate it as Changes.")
         try:
             state, pinned_by = pinned_state(table.access, table.key, options, step)
@@ -65,10 +68,10 @@ def load_input(
             table.access,
             state,
             pinned_by,
-            options.columns,
-            options.where,
-            options.changes,
-            options.start_version,
+            options["columns"],
+            options["where"],
+            options["changes"],
+            options["start_version"],
             scope,
             matches_target,
         )
@@ -81,7 +84,7 @@ def load_input(
                 f"the changes of {name!r} are loaded already. Load them once, and after its other forms."
             )
         state_of(step).sources[name], state_of(step).asset_keys[name] = source, table.key
-        if options.version is not None or options.timestamp is not None:
+        if options["version"] is not None or options["timestamp"] is not None:
             holder = f"{step.key} in {lake_name(lake)} (pin of input {name})"
             hold_if_writable(table.access, holder, state, None, releases_older=True)
         if form is Changes:
@@ -94,7 +97,7 @@ def _partitions(
     step: Step | None, upstream: Upstream, options: InputOptions, state: TableState, *, follows: bool
 ) -> tuple[Scope | None, bool]:
     """The partitions to read, and whether they are simply the step's own."""
-    expr = options.partition_expr or upstream.table.options.partition_expr
+    expr = options["partition_expr"] or upstream.table.options["partition_expr"]
     own = step.partitions() if step else None
     if upstream.partitions is None or upstream.keys is None:
         return (Partitioning.of(own[0], expr).scope(own[1]), True) if own and expr else (None, False)

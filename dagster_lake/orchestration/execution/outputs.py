@@ -7,8 +7,9 @@ import dagster as dg
 
 from dagster_lake.model.errors import InputError, SchemaError, concerning
 from dagster_lake.orchestration.compat.step import Step
-from dagster_lake.orchestration.config.locations import Lake, quarantine_table, update_signpost
-from dagster_lake.orchestration.config.options import TableOptions
+from dagster_lake.orchestration.config.locations import quarantine_table, update_signpost
+from dagster_lake.orchestration.config.settings import Lake
+from dagster_lake.orchestration.config.table_options import parse_table_options
 from dagster_lake.orchestration.execution import reporting
 from dagster_lake.orchestration.execution.change_inputs import step_refreshes
 from dagster_lake.orchestration.execution.commit import commit_result
@@ -23,8 +24,8 @@ from dagster_lake.table.write.quarantine import Quarantine
 
 def gate_for(spec: dg.AssetSpec, expectations: Sequence[Expect]) -> Gate:
     with concerning(spec.key.to_user_string()):
-        options = TableOptions.of(spec.metadata)
-    return Gate(expectations, options.delete_when, merges=options.mode in ("merge", "scd2"))
+        options = parse_table_options(spec.metadata)
+    return Gate(expectations, options["delete_when"], merges=options["mode"] in ("merge", "scd2"))
 
 
 def store_output(

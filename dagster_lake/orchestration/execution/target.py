@@ -7,8 +7,9 @@ import dagster as dg
 
 from dagster_lake.model.errors import InputError, concerning
 from dagster_lake.orchestration.compat.step import Step
-from dagster_lake.orchestration.config.locations import AssetTable, Lake, asset_table
+from dagster_lake.orchestration.config.locations import AssetTable, asset_table
 from dagster_lake.orchestration.config.partitions import Partitioning
+from dagster_lake.orchestration.config.settings import Lake
 from dagster_lake.orchestration.config.tags import RunTags
 from dagster_lake.table.frames.source import Frame
 from dagster_lake.table.incremental.cursors import Source
@@ -28,11 +29,11 @@ class Target(AssetTable):
     def change_refresh(self, sources: Sequence[Source], tags: RunTags) -> ChangeRefresh:
         options = self.options
         policy = RefreshPolicy(
-            max_hold_age=options.max_hold_age,
-            force_full=tags.full_refresh and options.allow_full_refresh,
-            rebuild_on_gap=options.on_gap == "rebuild",
-            is_sequenced=options.sequence_by is not None,
-            appends=options.mode == "append",
+            max_hold_age=options["max_hold_age"],
+            force_full=tags.full_refresh and options["allow_full_refresh"],
+            rebuild_on_gap=options["on_gap"] == "rebuild",
+            is_sequenced=options["sequence_by"] is not None,
+            appends=options["mode"] == "append",
         )
         return ChangeRefresh(self.access, sources, policy, self.scope)
 
@@ -41,7 +42,10 @@ class Target(AssetTable):
     ) -> ViewRefresh:
         options = self.options
         policy = ViewPolicy(
-            options.max_hold_age, force_full, options.view == "require", options.schema_mode or "overwrite"
+            options["max_hold_age"],
+            force_full,
+            options["incremental"] == "require",
+            options["schema_mode"] or "overwrite",
         )
         return ViewRefresh(self.access, sources, result, policy, terms, gate)
 
@@ -59,7 +63,7 @@ def target_of(lake: Lake, step: Step, spec: dg.AssetSpec) -> Target:
     if spec.partitions_def is None:
         return Target(**vars(table), scope=None)
     with concerning(table.access.name):
-        partitioning = Partitioning.of(spec.partitions_def, table.options.partition_expr)
+        partitioning = Partitioning.of(spec.partitions_def, table.options["partition_expr"])
         if (own := step.partitions()) is None:
             raise InputError("the asset is partitioned, and the run has no partition. Give it one.")
     return Target(**vars(table), scope=partitioning.scope(own[1]))

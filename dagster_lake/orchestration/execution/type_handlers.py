@@ -10,7 +10,8 @@ import pyarrow as pa
 
 from dagster_lake.model.errors import InputError
 from dagster_lake.model.schema import plain, project
-from dagster_lake.orchestration.config.locations import Lake, spark_remote
+from dagster_lake.orchestration.config.locations import spark_remote
+from dagster_lake.orchestration.config.settings import Lake
 from dagster_lake.table.api.snapshot import Snapshot
 from dagster_lake.table.changes.snapshot_feed import snapshot_feed
 from dagster_lake.table.frames.source import is_spark_frame

@@ -11,8 +11,9 @@ from dagster_lake.model.commit import Commit
 from dagster_lake.model.errors import InputError, VersionNotFoundError
 from dagster_lake.model.format import TableState
 from dagster_lake.orchestration.compat.step import Step
-from dagster_lake.orchestration.config.options import InputOptions, suggestion
+from dagster_lake.orchestration.config.options import InputOptions
 from dagster_lake.orchestration.config.tags import VERSIONS, RunTags
+from dagster_lake.orchestration.config.validation import suggestion
 from dagster_lake.orchestration.execution.reporting import VERSION
 from dagster_lake.table.incremental.cursors import PinnedBy
 from dagster_lake.table.metadata.handle import Access
@@ -25,8 +26,8 @@ def pinned_state(
     access: Access, key: dg.AssetKey, options: InputOptions, step: Step | None
 ) -> tuple[TableState, PinnedBy]:
     """The state to read, and who chose it."""
-    if options.version is not None or options.timestamp is not None:
-        return resolve_state(access, options.version, options.timestamp), "user"
+    if options["version"] is not None or options["timestamp"] is not None:
+        return resolve_state(access, options["version"], options["timestamp"]), "user"
     if step is None:
         return access.head(), None
     tags = RunTags.of(step.context.run.tags)

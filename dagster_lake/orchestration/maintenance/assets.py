@@ -10,7 +10,8 @@ from dagster_lake.model.table_metadata import MIRROR_OF
 from dagster_lake.orchestration.compat.step import Step
 from dagster_lake.orchestration.execution.progress import reporting_progress
 from dagster_lake.orchestration.execution.reporting import VERSION, count
-from dagster_lake.orchestration.maintenance.policy import KeptTable
+from dagster_lake.orchestration.maintenance.policy import compaction_rule
+from dagster_lake.orchestration.maintenance.tables import KeptTable
 from dagster_lake.table.api.table import Table
 from dagster_lake.table.maintenance.compaction import compact
 from dagster_lake.table.maintenance.expire import lapse_warning
@@ -36,7 +37,7 @@ def _compact(table: Table, kept: KeptTable, context: dg.AssetExecutionContext) -
     if MIRROR_OF in table.properties:
         return {"lake/skipped": "A mirror follows the compactions of its source."}
     before = table.snapshot().files()["size"].to_list()
-    result = compact(table._access, kept.policy.compaction, kept.workers(context.resources))
+    result = compact(table._access, compaction_rule(kept.policy), kept.workers(context.resources))
     counts = ("files_removed", "files_added", "bytes_removed", "bytes_added", "masks_folded", "files_left")
     return {
         VERSION: str(result.version),
@@ -48,10 +49,10 @@ def _compact(table: Table, kept: KeptTable, context: dg.AssetExecutionContext) -
 def _expire(table: Table, kept: KeptTable, context: dg.AssetExecutionContext) -> dict[str, Any]:
     policy, log = kept.policy, context.log
     before = [entry.size for entry in stored_files(table._access)]
-    result, orphans = table.expire(policy.older_than, policy.keep_last, force=policy.force), []
-    if policy.orphans_older_than is not None:
+    result, orphans = table.expire(policy["older_than"], policy["keep_last"], force=policy["force"]), []
+    if policy["orphans_older_than"] is not None:
         try:
-            orphans = table.remove_orphans(policy.orphans_older_than, force=policy.force)
+            orphans = table.remove_orphans(policy["orphans_older_than"], force=policy["force"])
         except UnsupportedError as error:
             log.warning("Orphans were left in place. %s", error)
     for hold in table.holds():

@@ -8,7 +8,8 @@ import dagster as dg
 
 from dagster_lake.model.errors import concerning
 from dagster_lake.orchestration.maintenance.assets import EXPIRY
-from dagster_lake.orchestration.maintenance.policy import KeptTable, Policy
+from dagster_lake.orchestration.maintenance.policy import Policy
+from dagster_lake.orchestration.maintenance.tables import KeptTable
 from dagster_lake.table.maintenance import health
 from dagster_lake.table.maintenance.expire import lapse_warning
 from dagster_lake.table.metadata.handle import Access
@@ -21,9 +22,9 @@ _SMALL, _DEAD, _LAG, _LAPSE = "lake_small_files", "lake_dead_rows", "lake_consum
 def health_checks_of(kept: KeptTable) -> dg.AssetChecksDefinition:
     policy, key = kept.policy, kept.spec.key
     rules = {
-        _SMALL: f"At most {policy.max_small_files:,} small files wait to be packed.",
-        _DEAD: f"At most {policy.max_dead_share:.0%} of the stored rows are dead.",
-        _LAG: f"No consumer has left a change waiting for longer than {policy.max_lag}.",
+        _SMALL: f"At most {policy['max_small_files']:,} small files wait to be packed.",
+        _DEAD: f"At most {policy['max_dead_share']:.0%} of the stored rows are dead.",
+        _LAG: f"No consumer has left a change waiting for longer than {policy['max_lag']}.",
         _LAPSE: "No consumer's hold is about to lapse.",
     }
 
@@ -60,24 +61,24 @@ _Finding = tuple[bool, str, dict[str, Any]]
 
 def _findings(access: Access, policy: Policy) -> dict[str, _Finding]:
     head = access.head()
-    small = health.small_files(head, policy.target_size or present_layout(access, head).tuning.target_size)
+    small = health.small_files(head, policy["target_size"] or present_layout(access, head).tuning.target_size)
     dead = health.dead_share(head)
     holds = health.consumer_holds(active_holds(access, head.table_id))
     lags = health.lags(access, head, holds)
     late = [
         f"{lag.holder} is {lag.commits:,} commits and {lag.age / timedelta(hours=1):,.1f} hours behind."
         for lag in lags
-        if lag.age > policy.max_lag
+        if lag.age > policy["max_lag"]
     ]
     lapsing = [lapse_warning(hold) for hold in holds if hold.is_lapsing]
     return {
         _SMALL: (
-            small <= policy.max_small_files,
+            small <= policy["max_small_files"],
             f"{small:,} small files could be packed.",
             {"lake/small_files": small},
         ),
         _DEAD: (
-            dead <= policy.max_dead_share,
+            dead <= policy["max_dead_share"],
             f"{dead:.1%} of the stored rows are dead.",
             {"lake/dead_share": dead},
         ),

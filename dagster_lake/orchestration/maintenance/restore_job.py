@@ -8,7 +8,7 @@ from pydantic import Field
 from dagster_lake.model.errors import InputError, concerning
 from dagster_lake.model.schema import listed
 from dagster_lake.orchestration.execution import reporting
-from dagster_lake.orchestration.maintenance.policy import KeptTable
+from dagster_lake.orchestration.maintenance.tables import KeptTable
 from dagster_lake.table.maintenance.restore import restore
 from dagster_lake.table.metadata.time_travel import resolve_state
 

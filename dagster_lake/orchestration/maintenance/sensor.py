@@ -9,7 +9,8 @@ import dagster as dg
 from dagster_lake.model.errors import LakeError, concerning
 from dagster_lake.orchestration.compat.step import UNFINISHED
 from dagster_lake.orchestration.maintenance.assets import COMPACTION, EXPIRY
-from dagster_lake.orchestration.maintenance.policy import KeptTable, Policy
+from dagster_lake.orchestration.maintenance.policy import Policy, compaction_rule
+from dagster_lake.orchestration.maintenance.tables import KeptTable
 from dagster_lake.table.maintenance import health
 from dagster_lake.table.maintenance.compaction_plan import CompactionPlan
 from dagster_lake.table.maintenance.expire import ExpiryPlan
@@ -52,7 +53,7 @@ def _requests(kept: KeptTable, resources: object) -> list[dg.RunRequest]:
         return []
     access, policy = table._access, kept.policy
     with concerning(access.name):
-        expiry = ExpiryPlan(access, policy.older_than, policy.keep_last, policy.force)
+        expiry = ExpiryPlan(access, policy["older_than"], policy["keep_last"], policy["force"])
         needs = {COMPACTION: _why_compact(access, expiry, policy), EXPIRY: _why_expire(expiry, policy)}
     if not (reasons := [reason for reason in needs.values() if reason]):
         return []
@@ -69,16 +70,16 @@ def _requests(kept: KeptTable, resources: object) -> list[dg.RunRequest]:
 
 def _why_compact(access: Access, expiry: ExpiryPlan, policy: Policy) -> str | None:
     head = expiry.head
-    plan = CompactionPlan(head, present_layout(access, head), policy.compaction)
+    plan = CompactionPlan(head, present_layout(access, head), compaction_rule(policy))
     if not plan.groups:
         return None
-    if (small := health.small_files(head, plan.target_size)) > policy.max_small_files:
+    if (small := health.small_files(head, plan.target_size)) > policy["max_small_files"]:
         return f"{small} small files"
-    return f"{dead:.0%} dead rows" if (dead := health.dead_share(head)) > policy.max_dead_share else None
+    return f"{dead:.0%} dead rows" if (dead := health.dead_share(head)) > policy["max_dead_share"] else None
 
 
 def _why_expire(expiry: ExpiryPlan, policy: Policy) -> str | None:
     if not (old := len(expiry.expired)):
         return None
     is_overdue = expiry.commits[-2].timestamp < expiry.cutoff - _OVERDUE
-    return f"{old} old versions" if old > policy.max_old_versions or is_overdue else None
+    return f"{old} old versions" if old > policy["max_old_versions"] or is_overdue else None

@@ -1,14 +1,15 @@
 """Load inputs from tables and commit outputs to them."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dagster as dg
-from pydantic import Field
 
 from dagster_lake.model.errors import InputError, UnsupportedError
 from dagster_lake.orchestration.compat.step import current_step
-from dagster_lake.orchestration.config.locations import asset_table
-from dagster_lake.orchestration.config.options import OPTION_NAMES, check_names
+from dagster_lake.orchestration.config.locations import find_table
+from dagster_lake.orchestration.config.settings import PreviewSettings
+from dagster_lake.orchestration.config.table_options import OPTION_NAMES
+from dagster_lake.orchestration.config.validation import check_names
 from dagster_lake.orchestration.execution.inputs import Upstream, load_input
 from dagster_lake.orchestration.execution.outputs import store_output
 from dagster_lake.orchestration.execution.step_state import Stored
@@ -17,36 +18,40 @@ from dagster_lake.orchestration.resources.resource import LakeResource
 from dagster_lake.table.write.expectations import Gate
 
 
-class LakeIOManager(dg.ConfigurableIOManager):
+class LakeIOManager(dg.ConfigurableIOManager, PreviewSettings):
     """Stores each asset as a table of the lake.
 
     Example::
 
         lake = LakeResource(root="lake")
-        dg.Definitions(assets=[...], resources={"lake": lake, "io_manager": LakeIOManager(lake=lake)})
+        dg.Definitions(resources={"lake": lake, "io_manager": LakeIOManager(lake=lake)})
     """
 
     lake: dg.ResourceDependency[LakeResource]
-    preview_rows: int = Field(
-        5, description="Rows to copy into each materialization. 0 keeps data out of Dagster."
-    )
+    """The lake that holds the tables."""
 
-    def __init__(self, **fields: Any) -> None:
-        # Dagster would pass over them, and an append would become an overwrite.
-        if misplaced := (fields.keys() & OPTION_NAMES) - type(self).model_fields.keys():
-            raise InputError(f"`{min(misplaced)}` is not a setting of LakeIOManager. Give it to each asset.")
-        check_names(fields, type(self).model_fields, "LakeIOManager setting")
-        super().__init__(**fields)
+    if not TYPE_CHECKING:  # Type checkers derive the constructor from the fields.
+
+        def __init__(self, **fields: Any) -> None:
+            # Dagster would pass over them, and an append would become an overwrite.
+            if misplaced := (fields.keys() & OPTION_NAMES) - type(self).model_fields.keys():
+                raise InputError(
+                    f"`{min(misplaced)}` is not a setting of LakeIOManager. Give it to each asset."
+                )
+            check_names(fields, type(self).model_fields, "LakeIOManager setting")
+            super().__init__(**fields)
 
     def load_input(self, context: dg.InputContext) -> Any:
         key = _asset_key(context)
         metadata = context.upstream_output.definition_metadata if context.upstream_output else None
-        upstream = Upstream(asset_table(self.lake, key, metadata))
+        step = current_step()
+        table = find_table(self.lake, key, metadata, is_defined_here=step is None or step.defines(key))
+        upstream = Upstream(table)
         if context.has_asset_partitions:
             upstream = Upstream(upstream.table, context.asset_partitions_def, context.asset_partition_keys)
         name = context.name if context.has_input_name else key.to_user_string()
         form = wanted_form(context.dagster_type.typing_type)
-        return load_input(self.lake, current_step(), upstream, name, context.definition_metadata, form)
+        return load_input(self.lake, step, upstream, name, context.definition_metadata, form)
 
     def handle_output(self, context: dg.OutputContext, obj: Any) -> None:
         if obj is None and not context.has_asset_key:

@@ -21,7 +21,9 @@ _PUBLIC_NAMES = {KIND: CHANGE_TYPE, VERSION: COMMIT_VERSION, TIME: COMMIT_TIMEST
 class Changes:
     """The rows that changed in a table, as lazy frames.
 
-    As the annotation of an asset's input, it asks for only what the asset has not consumed yet::
+    As the annotation of an asset's input, it asks for only what the asset has not consumed yet.
+
+    Example::
 
         @lake_asset(mode="merge", primary_key=["id"])
         def silver(bronze: Changes) -> pl.LazyFrame:
@@ -43,7 +45,16 @@ class Changes:
 
     @classmethod
     def of(cls, inserts: Frame | None = None, deletes: Frame | None = None) -> Self:
-        """Changes made of the given rows, for a unit test of an asset's function."""
+        """Make changes from the given rows, for a unit test of an asset's function.
+
+        Args:
+            inserts: The rows of `upserts`.
+            deletes: The rows of `deletes`.
+
+        Example::
+
+            changes = Changes.of(inserts=pl.DataFrame({"id": [1, 2]}))
+        """
         return cls(GivenFeed(_given_rows(inserts, deletes)))
 
     @property
@@ -82,7 +93,15 @@ class Changes:
         return self._feed.is_empty()
 
     def to_spark(self, session: Any = None) -> "SparkChanges":
-        """The same changes as Spark frames, on the given session, the resource's or the active one."""
+        """The same changes, as Spark frames.
+
+        Args:
+            session: By default the resource's `spark_remote`, or else the active Spark session.
+
+        Example::
+
+            table.changes().to_spark(spark).upserts.count()
+        """
         self._session = session or spark_session(self._spark_remote)
         return SparkChanges(self)
 

@@ -2,19 +2,21 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import pyarrow as pa
 
 from dagster_lake.formats.registry import CATALOG_FORMAT, DEFAULT_FORMAT, plain_folder
+from dagster_lake.model.column_names import names_of
 from dagster_lake.model.errors import InputError, TableExistsError, concerning
+from dagster_lake.model.keyword_options import showing_options
 from dagster_lake.storage.store import Location, Store
 from dagster_lake.table.api.table import Table
 from dagster_lake.table.frames.source import table_schema
 from dagster_lake.table.interop.add_files import Conversion
-from dagster_lake.table.metadata.file_options import FileOptions
+from dagster_lake.table.metadata.file_options import FileKeywords, FileOptions
 from dagster_lake.table.metadata.handle import Access
-from dagster_lake.table.metadata.spec import Declaration, RowUpdates, names_of
+from dagster_lake.table.metadata.spec import Declaration, RowUpdates
 from dagster_lake.table.transaction.commit import Terms, commit
 from dagster_lake.table.write.append import Create
 
@@ -30,8 +32,13 @@ def open_table(
     A folder of plain Parquet files, with or without `column=value` folders, opens as a read-only table.
 
     Args:
-        storage_options: Passed to fsspec.
-        catalog: The settings of a PyIceberg catalog. `uri` is then the table's name, as in "sales.orders".
+        uri: The table's folder or URL. With a `catalog`, its name, as in "sales.orders".
+        storage_options: Passed to fsspec, such as a bucket's credentials.
+        catalog: The settings of a PyIceberg catalog.
+
+    Example::
+
+        table = open_table("lake/orders")
     """
     folder_uri, _, name = os.fspath(uri).rpartition("/")
     if (
@@ -57,9 +64,20 @@ def convert_table(
     table_properties: Mapping[str, str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Table:
-    """Make a folder of plain Parquet files a "delta" or "iceberg" table, where it is and with no copy.
+    """Turn a folder of plain Parquet files into a table, in place and without copying.
 
-    From then on the table owns the files: its upkeep replaces and deletes them.
+    From then on the table owns the files: its maintenance replaces and deletes them.
+
+    Args:
+        uri: The folder or URL.
+        format: "delta" or "iceberg".
+        primary_key: The columns that identify a row.
+        table_properties: Properties of the table's format, as text.
+        storage_options: Passed to fsspec, such as a bucket's credentials.
+
+    Example::
+
+        table = convert_table("exports/orders", "iceberg")
     """
     access = Access.at(uri, storage_options, format)
     with concerning(access.name):
@@ -73,6 +91,7 @@ def convert_table(
     return Table(access)
 
 
+@showing_options
 def create_table(
     uri: Location,
     schema: pa.Schema | Mapping[str, Any],
@@ -81,27 +100,37 @@ def create_table(
     partition_by: str | Sequence[str] | None = None,
     *,
     sort_by: str | Sequence[str] | None = None,
-    cluster_by: str | Sequence[str] | None = None,
-    bloom_filters: str | Sequence[str] | None = None,
-    target_size: int | None = None,
-    key_index: bool | None = None,
     row_updates: RowUpdates | None = None,
     table_properties: Mapping[str, str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     catalog: Mapping[str, str] | None = None,
     location: str | None = None,
+    **options: Unpack[FileKeywords],
 ) -> Table:
-    """Create an empty table from a Polars or Arrow schema.
+    """Create an empty table.
 
-    `format` is "delta" (the default), "hudi" or "iceberg", which is the format of a `catalog`'s tables. In a
-    catalog, `uri` is the table's name, and `location` says where it goes if the catalog is not to choose.
-    A table with a `primary_key` defaults to `row_updates="merge_on_read"`, others to `"copy_on_write"`.
-    The options of its files are those of `Table.set_layout`.
+    Args:
+        uri: The table's folder or URL. With a `catalog`, its name, as in "sales.orders".
+        schema: A Polars or Arrow schema.
+        format: "delta", "iceberg" or "hudi". By default "delta", or "iceberg" in a `catalog`.
+        primary_key: The columns that identify a row.
+        partition_by: The columns by which files are partitioned.
+        sort_by: The order of the rows in each file, in formats that keep one.
+        row_updates: How stored rows are changed. By default "merge_on_read" for a table with a `primary_key`,
+            and otherwise "copy_on_write".
+        table_properties: Properties of the table's format, as text.
+        storage_options: Passed to fsspec, such as a bucket's credentials.
+        catalog: The settings of a PyIceberg catalog.
+        location: Where a catalog's table is stored. By default the catalog chooses.
+
+    Example::
+
+        table = create_table("lake/customers", {"id": pl.Int64, "name": pl.String}, primary_key="id")
     """
     access = _access(uri, storage_options, catalog, format, location)
     with concerning(access.name):
         key, properties = names_of(primary_key), table_properties or {}
-        files = FileOptions(names_of(cluster_by), names_of(bloom_filters), target_size, key_index)
+        files = FileOptions.given(options)
         declaration = Declaration(
             key, names_of(partition_by), row_updates, properties, names_of(sort_by), files
         )

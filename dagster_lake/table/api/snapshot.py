@@ -16,7 +16,13 @@ from dagster_lake.table.spark.read import on_spark
 
 
 class Snapshot:
-    """A table at one version. It never changes, whatever is written later."""
+    """A table at one version. It never changes, whatever is written later.
+
+    Example::
+
+        snapshot = table.snapshot()
+        snapshot.version, snapshot.schema
+    """
 
     def __init__(
         self, uri: str, state: TableState, meter: RowMeter | None = None, partitions: pl.Expr | None = None
@@ -35,22 +41,45 @@ class Snapshot:
         return plain(self._state.definition.schema)
 
     def scan(self) -> pl.LazyFrame:
-        """The rows. Collecting reads only the columns and files that the query needs."""
+        """Read the rows lazily. Collecting reads only the columns and files that the query needs.
+
+        Example::
+
+            table.snapshot().scan().select("amount").sum().collect()
+        """
         rows = scan_state(self._uri, self._state, self._meter)
         return rows if self._partitions is None else rows.filter(self._partitions)
 
     def to_arrow(self) -> pa.Table:
-        """The rows, with the table's exact types."""
+        """Read the rows, with the table's exact types.
+
+        Example::
+
+            table.snapshot().to_arrow()
+        """
         return exact_batches(self.scan(), self.schema).read_all()
 
     def to_spark(self, session: Any = None) -> Any:
-        """The rows as a Spark frame, on the given session or the active one."""
+        """The rows as a Spark frame, which the executors read from storage.
+
+        Args:
+            session: By default the active Spark session.
+
+        Example::
+
+            table.snapshot().to_spark(spark).count()
+        """
         with concerning(self._uri):
             feed = snapshot_feed(self._uri, self._state, None, self._partitions, None)
             return on_spark(session or spark_session(None), feed, "upserts", self._meter)
 
     def files(self) -> pl.DataFrame:
-        """One row a data file: `path`, `size` in bytes, `rows`, and the `dead_rows` among them."""
+        """One row for each data file: `path`, `size` in bytes, `rows`, and the `dead_rows` among them.
+
+        Example::
+
+            table.snapshot().files()["size"].sum()
+        """
         with concerning(self._uri):
             return self._state.slice_index()
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack
 
 import polars as pl
 import pyarrow as pa
@@ -16,8 +16,10 @@ from dagster_lake.model.capabilities import (
     SupportsRefs,
     named_versions,
 )
+from dagster_lake.model.column_names import names_of
 from dagster_lake.model.errors import InputError, UnsupportedError, VersionNotFoundError, concerning
 from dagster_lake.model.format import NO_VERSION
+from dagster_lake.model.keyword_options import showing_options
 from dagster_lake.model.predicate import Where
 from dagster_lake.model.schema import listed, plain
 from dagster_lake.model.table_metadata import Definition
@@ -36,12 +38,12 @@ from dagster_lake.table.maintenance.restore import restore
 from dagster_lake.table.merge.scd2 import HistoryMerge, HistoryRule
 from dagster_lake.table.merge.tombstones import DEFAULT_RETENTION
 from dagster_lake.table.merge.upsert import Merge, MergeRule
-from dagster_lake.table.metadata.file_options import FileOptions
+from dagster_lake.table.metadata.file_options import FileKeywords, FileOptions
 from dagster_lake.table.metadata.handle import Access
 from dagster_lake.table.metadata.holds import Hold, active_holds, holding, release_hold
 from dagster_lake.table.metadata.schema_compat import check_columns_carry_over
 from dagster_lake.table.metadata.schema_merge import SchemaMode
-from dagster_lake.table.metadata.spec import Declaration, names_of
+from dagster_lake.table.metadata.spec import Declaration
 from dagster_lake.table.metadata.time_travel import resolve_state, version_number
 from dagster_lake.table.spark.executor import Cluster
 from dagster_lake.table.transaction.commit import WriteResult, commit
@@ -80,7 +82,15 @@ class HistoryEntry:
 
 
 class Table:
-    """A live table: every call starts from the newest version. See `open_table` and `create_table`."""
+    """A live table: every call starts from its newest version.
+
+    `open_table`, `create_table` and `LakeResource.table` give one.
+
+    Example::
+
+        table = open_table("lake/orders")
+        table.version, table.schema
+    """
 
     def __init__(self, access: Access) -> None:
         self._access = access
@@ -141,11 +151,18 @@ class Table:
         read_optimized: bool = False,
         meta_columns: bool = False,
     ) -> Snapshot:
-        """The table at a version, at a time (UTC unless it has a zone), or now.
+        """The table at one version, which never changes.
 
         Args:
+            version: A version's number, or the name of a tag or a branch. By default the newest version.
+            timestamp: In place of `version`, the version that was current at this time. UTC unless it has a
+                zone.
             read_optimized: Skip Hudi's log files, and so the changes that await compaction.
             meta_columns: Show Hudi's `_hoodie_*` columns.
+
+        Example::
+
+            before = table.snapshot(timestamp=datetime.now(UTC))
         """
         state = resolve_state(self._access, version, timestamp)
         if isinstance(state, SupportsQueryTypes):
@@ -154,23 +171,63 @@ class Table:
         return Snapshot(self._access.name, state)
 
     def scan(self, version: int | str | None = None, timestamp: datetime | str | None = None) -> pl.LazyFrame:
-        """The rows, lazily. The version is pinned now, not when the frame is collected."""
+        """Read the rows lazily. The version is chosen now, not when the frame is collected.
+
+        Args:
+            version: A version's number, or the name of a tag or a branch. By default the newest version.
+            timestamp: In place of `version`, the version that was current at this time. UTC unless it has a
+                zone.
+
+        Example::
+
+            table.scan().filter(pl.col("region") == "EU").collect()
+        """
         return self.snapshot(version, timestamp).scan()
 
     def to_arrow(self, version: int | str | None = None, timestamp: datetime | str | None = None) -> pa.Table:
-        """The rows, with the table's exact types."""
+        """Read the rows, with the table's exact types.
+
+        Args:
+            version: A version's number, or the name of a tag or a branch. By default the newest version.
+            timestamp: In place of `version`, the version that was current at this time. UTC unless it has a
+                zone.
+
+        Example::
+
+            table.to_arrow(version=table.version)
+        """
         return self.snapshot(version, timestamp).to_arrow()
 
     @_named_in_errors
     def append(self, rows: Frame, *, schema_mode: SchemaMode = "strict") -> WriteResult:
-        """Add rows. Keys are not checked: use `merge` for that."""
+        """Add rows. Keys are not checked: use `merge` for that.
+
+        Args:
+            rows: A Polars, Arrow, pandas or Spark frame.
+            schema_mode: "strict" refuses a frame with other columns, and "merge" adds and widens columns.
+
+        Example::
+
+            table.append(rows)
+        """
         return commit(self._access, Append(rows_of(rows), schema_mode))
 
     @_named_in_errors
     def overwrite(
         self, rows: Frame, where: Where | None = None, *, schema_mode: SchemaMode = "strict"
     ) -> WriteResult:
-        """Replace all rows, or those that meet `where`, which every new row must meet too."""
+        """Replace all rows, or only those that meet a condition.
+
+        Args:
+            rows: A Polars, Arrow, pandas or Spark frame.
+            where: The rows to replace, as a Polars expression or SQL text. Every new row must meet it too.
+            schema_mode: "strict" refuses a frame with other columns, and "merge" adds and widens columns.
+                Without `where`, "overwrite" replaces the schema.
+
+        Example::
+
+            table.overwrite(rows.filter(region="EU"), where="region = 'EU'")
+        """
         if where is None:
             return commit(self._access, Append(rows_of(rows), schema_mode, replaces_rows=True))
         return commit(self._access, ReplaceWhere(rows_of(rows), where, schema_mode))
@@ -193,14 +250,21 @@ class Table:
         """Insert, replace or delete one row for each key.
 
         Args:
+            rows: A Polars, Arrow, pandas or Spark frame.
             on: The key. By default the table's primary key.
             sequence_by: The column that orders a key's events. An event older than the stored row is ignored.
-            delete_when: Rows that meet this condition delete their key.
+            delete_when: The rows that meet this condition delete their key.
             skip_unchanged: Compare whole rows, and leave equal ones alone.
-            tombstone_retention: How long a delete goes on outranking older events, with `sequence_by`.
-            update_columns: Change only these in a stored row. The frame may lack the others.
-            insert_only: Add the first row of each new key, and pass over all others.
-            delete_missing: The rows are a whole snapshot, so delete the keys that they lack.
+            tombstone_retention: With `sequence_by`, how long a delete is remembered, so that an older event
+                that arrives late cannot undo it.
+            schema_mode: "strict" refuses a frame with other columns, and "merge" adds and widens columns.
+            update_columns: Change only these columns in a stored row. The frame may lack the others.
+            insert_only: Add the first row of each new key, and ignore all other rows.
+            delete_missing: Treat the rows as a whole snapshot, and delete the keys that they lack.
+
+        Example::
+
+            table.merge(rows, sequence_by="updated_at", delete_when="amount = 0")
         """
         rule = MergeRule(
             names_of(on),
@@ -229,8 +293,18 @@ class Table:
         """Apply events to a table that keeps each version of a key, with `valid_from` and `valid_to`.
 
         Args:
-            track_columns: Those whose change starts a version. By default all but the key and the sequence.
-            tombstone_retention: How late an event can be and still be put in its exact place.
+            rows: A Polars, Arrow, pandas or Spark frame.
+            on: The key. By default the table's primary key.
+            sequence_by: The column that orders a key's events. Its values become `valid_from` and `valid_to`.
+            delete_when: The rows that meet this condition end their key's current version.
+            track_columns: The columns whose change starts a new version. By default all but the key and
+                `sequence_by`.
+            tombstone_retention: How late an event can arrive and still be put in its exact place.
+            schema_mode: "strict" refuses a frame with other columns, and "merge" adds and widens columns.
+
+        Example::
+
+            table.merge_history(rows, on="order_id", sequence_by="updated_at", schema_mode="merge")
         """
         rule = HistoryRule(
             names_of(on), sequence_by, delete_when, names_of(track_columns), tombstone_retention
@@ -239,94 +313,213 @@ class Table:
 
     @_named_in_errors
     def delete(self, where: Where) -> WriteResult:
-        """Delete the rows that meet a Polars expression or SQL condition."""
+        """Delete the rows that meet a condition.
+
+        Args:
+            where: A Polars expression, or a condition in SQL text.
+
+        Example::
+
+            table.delete("amount < 5")
+        """
         return commit(self._access, Delete(where))
 
     @_named_in_errors
     def update(self, values: Mapping[str, object], where: Where) -> WriteResult:
-        """Set columns to Polars expressions or plain values, in the rows that meet `where`."""
+        """Set columns in the rows that meet a condition.
+
+        Args:
+            values: For each column, a Polars expression or a plain value.
+            where: A Polars expression, or a condition in SQL text.
+
+        Example::
+
+            table.update({"amount": pl.col("amount") * 2}, where="region = 'EU'")
+        """
         return commit(self._access, Update(values, where))
 
     @_named_in_errors
     def restore(self, version: int | str) -> WriteResult:
-        """Commit a version's rows, schema and cursors anew. The history in between stays."""
+        """Commit an earlier version's rows, schema and cursors again. The history in between stays.
+
+        Args:
+            version: A version's number, or the name of a tag or a branch.
+
+        Example::
+
+            good = table.version
+            table.delete("amount > 0")
+            table.restore(good)
+        """
         return restore(self._access, resolve_state(self._access, version_number(self._access, version), None))
 
     @_named_in_errors
     def add_columns(
         self, schema: pa.Schema | Mapping[str, Any], inside: alter.ColumnName = ()
     ) -> WriteResult:
-        """Add columns, to the table or `inside` a struct. Stored rows read them as null."""
+        """Add columns. Stored rows have null in them.
+
+        Args:
+            schema: The new columns, as a Polars or Arrow schema.
+            inside: The struct to add them to. By default they are added to the table itself.
+
+        Example::
+
+            table.add_columns({"coupon": pl.String})
+        """
         return self._alter(lambda table: alter.add_columns(table, table_schema(schema), inside))
 
     @_named_in_errors
     def rename_column(self, column: alter.ColumnName, name: str) -> WriteResult:
-        """Rename a column, or a nested field given as "address.city" or ["address", "city"]."""
+        """Rename a column, without rewriting a file.
+
+        A Delta table needs the property `delta.columnMapping.mode` set to "name".
+
+        Args:
+            column: A column, or a nested field given as "address.city" or ["address", "city"].
+            name: The new name.
+
+        Example::
+
+            table.rename_column("region", "market")
+        """
         return self._alter(lambda table: alter.rename_column(table, column, name))
 
     @_named_in_errors
     def drop_column(self, column: alter.ColumnName) -> WriteResult:
-        """Drop a column. Its values stay in the files until they are rewritten and expired."""
+        """Drop a column. Its values stay in the files until they are rewritten and expired.
+
+        A Delta table needs the property `delta.columnMapping.mode` set to "name".
+
+        Args:
+            column: A column, or a nested field given as "address.city" or ["address", "city"].
+
+        Example::
+
+            table.drop_column("region")
+        """
         return self._alter(lambda table: alter.drop_column(table, column))
 
     @_named_in_errors
     def widen_column(self, column: alter.ColumnName, dtype: Any) -> WriteResult:
-        """Give a column a Polars or Arrow type that holds all values of its present one."""
+        """Give a column a type that holds all values of its present type.
+
+        A Delta table needs the property `delta.enableTypeWidening` set to "true".
+
+        Args:
+            column: A column, or a nested field given as "address.city" or ["address", "city"].
+            dtype: A Polars or Arrow type.
+
+        Example::
+
+            table.widen_column("order_id", pl.Int64)
+        """
         schema = pa.schema({"column": dtype}) if isinstance(dtype, pa.DataType) else {"column": dtype}
         return self._alter(lambda table: alter.widen_column(table, column, table_schema(schema).types[0]))
 
     @_named_in_errors
     def add_constraint(self, name: str, condition: str) -> WriteResult:
-        """Demand that a condition, in the format's own SQL, is true of every row, stored or new."""
+        """Demand that a condition is true of every row, stored or new.
+
+        Args:
+            name: Letters, digits and underscores.
+            condition: In the format's own SQL.
+
+        Example::
+
+            table.add_constraint("positive", "amount > 0")
+        """
         return self._alter(lambda table: alter.add_constraint(table, name, condition))
 
     @_named_in_errors
     def drop_constraint(self, name: str) -> WriteResult:
+        """Remove a constraint.
+
+        Args:
+            name: As `constraints` lists it.
+
+        Example::
+
+            table.add_constraint("positive", "amount > 0")
+            table.drop_constraint("positive")
+        """
         return self._alter(lambda table: alter.drop_constraint(table, name))
 
     @_named_in_errors
     def set_properties(self, properties: Mapping[str, str | None]) -> WriteResult:
-        """Set properties, or remove them with None. One that turns on a feature upgrades the protocol."""
+        """Set or remove the table's properties. One that turns on a feature upgrades the protocol.
+
+        Args:
+            properties: The new values, as text. None removes a property.
+
+        Example::
+
+            table.set_properties({"owner": "finance"})
+        """
         return self._alter(lambda table: alter.set_properties(table, properties))
 
     @_named_in_errors
+    @showing_options
     def set_layout(
         self,
         partition_by: str | Sequence[str] | None = None,
         sort_by: str | Sequence[str] | None = None,
-        *,
-        cluster_by: str | Sequence[str] | None = None,
-        bloom_filters: str | Sequence[str] | None = None,
-        target_size: int | None = None,
-        key_index: bool | None = None,
+        **options: Unpack[FileKeywords],
     ) -> WriteResult:
         """Change how new files are laid out, where the format allows. None keeps a setting.
 
         Args:
-            cluster_by: The columns by which `compact` arranges new rows.
-            bloom_filters: The columns that get a Parquet bloom filter.
-            target_size: The size in bytes that writes and compactions aim at.
-            key_index: Whether to keep an index of the primary key, for merges of few keys that have no order.
+            partition_by: The columns by which new files are partitioned.
+            sort_by: The order of the rows in each new file.
+
+        Example::
+
+            table.set_layout(cluster_by=["region", "updated_at"])
         """
-        files = FileOptions(names_of(cluster_by), names_of(bloom_filters), target_size, key_index)
+        files = FileOptions.given(options)
         declared = Declaration(partition_by=names_of(partition_by), sort_by=names_of(sort_by), files=files)
         return self._alter(lambda table: declared.over(table, replaces_rows=False))
 
     @_named_in_errors
     def create_tag(self, name: str, version: int | None = None) -> None:
-        """Name a version, by default the newest. Expiry keeps it, and the name can stand for its number."""
+        """Name a version. Expiry keeps that version, and the name can stand for its number.
+
+        Args:
+            name: The tag.
+            version: By default the newest.
+
+        Example::
+
+            table.create_tag("year_end")
+            table.scan("year_end")
+        """
         state = resolve_state(self._access, version, None)
         with holding(self._access, "tag", state):
             self._refs().set_tag(name, state.version)
 
     @_named_in_errors
     def drop_tag(self, name: str) -> None:
+        """Remove a tag, so that its version can expire.
+
+        Args:
+            name: The tag.
+
+        Example::
+
+            table.create_tag("year_end")
+            table.drop_tag("year_end")
+        """
         version_number(self._access, name)
         self._refs().set_tag(name, None)
 
     @_named_in_errors
     def named_versions(self) -> dict[str, int]:
-        """The version of each tag and branch."""
+        """The version of each tag and branch.
+
+        Example::
+
+            table.named_versions()
+        """
         return named_versions(self._access.format)
 
     @_named_in_errors
@@ -341,10 +534,16 @@ class Table:
         """What changed after `since`, up to and including `until`.
 
         Args:
-            since: None for the table's beginning.
-            until: None for the newest version.
-            net: Give the difference between the two versions. Otherwise give each commit's changes.
-            columns: Read only these, and ignore changes to the others.
+            since: A version. None for the table's beginning.
+            until: A version. None for the newest.
+            net: Give the difference between the two versions. If False, give each commit's changes.
+            columns: Read only these columns, and ignore changes to the others.
+
+        Example::
+
+            seen = table.version
+            table.delete("amount < 5")
+            table.changes(since=seen).frame.collect()
         """
         state, names = resolve_state(self._access, until, None), names_of(columns)
         if since is None and net:
@@ -362,7 +561,12 @@ class Table:
 
     @_named_in_errors
     def history(self) -> list[HistoryEntry]:
-        """Unfinished commits, then those that have landed and not expired, newest first."""
+        """The commits that have not expired, newest first. Unfinished commits come before them.
+
+        Example::
+
+            [(commit.version, commit.operation) for commit in table.history()]
+        """
         head, format = self._access.head(), self._access.format
         unfinished = [
             HistoryEntry(
@@ -398,17 +602,23 @@ class Table:
         max_bytes: int | None = None,
         spark: Any = None,
     ) -> CompactionResult:
-        """Pack small files and files with many dead rows, and cluster new ones if the table has `cluster_by`.
+        """Rewrite small files and files with many deleted rows.
+
+        If the table has `cluster_by`, new files are clustered too.
 
         Args:
-            target_size: Of the new files, in bytes. By default the table's, or 128 MiB.
+            target_size: The size of the new files, in bytes. By default the table's own, or 128 MiB.
             where: Take only the files that may hold rows that meet this condition.
             zorder_by: Arrange each partition so that a filter on any of these columns skips most files.
-            purge: Rewrite every file that has any dead row.
+            purge: Rewrite every file that has any deleted row.
             sort_by: Sort each partition by these columns, each of which may end in " desc".
             minor: Only fold Iceberg's delete files together, and Hudi's log files into their base files.
             max_bytes: Rewrite files of no more than this size in all.
             spark: A Spark session whose executors are to do the work.
+
+        Example::
+
+            table.compact(zorder_by=["region", "updated_at"])
         """
         orders = names_of(zorder_by), names_of(sort_by)
         rule = CompactionRule(target_size, where, *orders, purge, minor, max_bytes)
@@ -422,10 +632,18 @@ class Table:
         dry_run: bool = False,
         force: bool = False,
     ) -> ExpiryResult:
-        """Delete the versions superseded more than `older_than` ago, and the files that only they need.
+        """Delete old versions, and the files that only they need. A version that a hold needs stays.
 
-        The last `keep_last` versions stay, as does all that a hold needs. `force` waives the minimum age and
-        the table's own retention properties, never a hold.
+        Args:
+            older_than: A version expires this long after the next one replaced it.
+            keep_last: How many of the newest versions stay in any case.
+            dry_run: Only report what would be deleted.
+            force: Overrule the minimum age of an hour and the table's own retention properties, but never a
+                hold.
+
+        Example::
+
+            table.expire(older_than=timedelta(days=30), keep_last=10)
         """
         return expire(self._access, older_than, keep_last, dry_run, force)
 
@@ -433,21 +651,42 @@ class Table:
     def remove_orphans(
         self, older_than: timedelta = timedelta(days=3), dry_run: bool = False, force: bool = False
     ) -> list[str]:
-        """Delete the data files that failed writers left more than `older_than` ago, and name them.
+        """Delete the data files that failed writers left behind, and return their paths.
 
-        A running writer's files look the same, so the age must exceed your longest write. `force` waives the
-        minimum of an hour.
+        Args:
+            older_than: The least age of a file to delete. A running writer's files look like orphans, so this
+                must exceed your longest write.
+            dry_run: Only report what would be deleted.
+            force: Overrule the minimum age of an hour.
+
+        Example::
+
+            table.remove_orphans(dry_run=True)
         """
         return remove_orphans(self._access, older_than, dry_run, force)
 
     @_named_in_errors
     def holds(self) -> list[Hold]:
-        """Who keeps which version from expiry: each has a `holder`, a `version` and `lapses_at`."""
+        """Who keeps which version from expiry: each has a `holder`, a `version` and `lapses_at`.
+
+        Example::
+
+            [(hold.holder, hold.version) for hold in table.holds()]
+        """
         return sorted(active_holds(self._access, self._access.head().table_id), key=lambda hold: hold.order)
 
     @_named_in_errors
     def release_hold(self, holder: str) -> None:
-        """Let expiry pass a consumer that is gone for good."""
+        """Let expiry go past the version of a consumer that is gone for good.
+
+        Args:
+            holder: As `holds` lists it.
+
+        Example::
+
+            for hold in table.holds():
+                table.release_hold(hold.holder)
+        """
         if holder not in (holders := [hold.holder for hold in self.holds()]):
             raise InputError(f"{holder!r} has no hold. The holders are: {listed(holders) or 'none'}.")
         release_hold(self._access, holder)

@@ -3,8 +3,12 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Annotated, Self
 
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from dagster_lake.model.column_names import Names, names_of
 from dagster_lake.model.errors import InputError, SchemaError
 from dagster_lake.model.format import Layout
 from dagster_lake.model.schema import FieldPath, leaves_by_name, listed
@@ -16,6 +20,17 @@ _KEY_INDEX = "lake.keyIndex"
 _MOST_CLUSTER_COLUMNS = 8
 
 
+class FileKeywords(TypedDict, total=False):
+    cluster_by: Names
+    """The columns by which compaction arranges rows, so that a filter on any of them skips files."""
+    bloom_filters: Names
+    """The columns that get a Parquet bloom filter."""
+    target_size: Annotated[int | None, Field(gt=0)]
+    """The size in bytes that writes and compactions aim at for each data file."""
+    key_index: bool | None
+    """Whether to keep an index of the primary key. It speeds up merges of a few keys that have no order."""
+
+
 @dataclass(frozen=True)
 class FileOptions:
     """None leaves a table's setting as it is."""
@@ -24,6 +39,13 @@ class FileOptions:
     bloom_filters: Sequence[str] | None = None
     target_size: int | None = None
     key_index: bool | None = None
+
+    @classmethod
+    def given(cls, keywords: FileKeywords) -> Self:
+        options = cls(**keywords)  # A misspelt keyword is a TypeError, as in any call.
+        return replace(
+            options, cluster_by=names_of(options.cluster_by), bloom_filters=names_of(options.bloom_filters)
+        )
 
     @classmethod
     def of(cls, table: Definition) -> Self:

@@ -92,7 +92,3 @@ def check_definition(definition: Definition) -> None:
         raise SchemaError(
             f"the primary key needs the column {listed(unknown)}. Its columns are {listed(names)}."
         )
-
-
-def names_of(names: str | Sequence[str] | None) -> tuple[str, ...] | None:
-    return None if names is None else (names,) if isinstance(names, str) else tuple(names)

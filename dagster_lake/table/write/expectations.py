@@ -25,9 +25,17 @@ _SAMPLE_ROWS = 20
 class Expect:
     """A condition that each new row should meet. A null result is a violation.
 
+    Args:
+        name: The name of its asset check: letters, digits and underscores.
+        condition: A Polars expression, or SQL text.
+        on_violation: What happens to a row that breaks it. "warn" keeps the row, "drop" leaves it out,
+            "quarantine" moves it to a table of its own, and "fail" commits nothing.
+
     Example::
 
         @lake_asset(mode="append", expect=[Expect("has_amount", "amount > 0", on_violation="quarantine")])
+        def payments(raw_payments: Changes) -> pl.LazyFrame:
+            return raw_payments.upserts
     """
 
     name: str

@@ -72,6 +72,23 @@ class Watch:
         )
 
 
+def test_a_table_with_a_uri_is_found_by_its_key_from_another_code_location(pipeline, tmp_path):
+    pipeline.run(lake_asset(name="orders")(lambda: events(1)))
+    moved = lake_asset(name="orders", uri=tmp_path / "moved", mode="append")(lambda: events(2))
+    pipeline.run(moved)
+
+    @lake_asset
+    def copy(orders):
+        return orders
+
+    watch = Watch(pipeline, [dg.AssetSpec("orders"), copy], build_lake_sensor(["orders"]))
+    watch.settle()
+    assert pipeline.rows("copy", "id") == pipeline.rows("orders", "id") == [(2,)]
+    pipeline.run(moved)
+    assert watch.tick() == [("copy", None)]
+    assert pipeline.rows("copy", "id") == [(2,), (2,)]
+
+
 def test_a_read_only_table_is_observed_and_followed(pipeline, outside):
     source = lake_source("events", uri=outside.uri)
 
