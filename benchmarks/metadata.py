@@ -17,10 +17,11 @@ from benchmarks.data import SCHEMA, built, parts
 from benchmarks.pipelines import medallion
 from benchmarks.soak import QUIET
 from dagster_lake import LakeIOManager, LakeResource, create_table, open_table
-from dagster_lake.model.commit import Edit, Operation
+from dagster_lake.model.commit import FileChanges, Operation
 from dagster_lake.model.pruning import matching_slices
 from dagster_lake.model.statistics import statistic
-from dagster_lake.table.transaction.commit import Write, commit
+from dagster_lake.table.transaction.attempt import Write
+from dagster_lake.table.transaction.commit import commit
 
 COMMITS, FILES, WANTED = 10_000, 100_000, 5_000_050
 
@@ -31,7 +32,7 @@ class Described(Write):
     def __init__(self, numbers):
         self._numbers = numbers
 
-    def edit(self, attempt):
+    def file_changes(self, attempt):
         [file] = attempt.stage([next(parts(100, 100))])
         ends = [pl.col(statistic(end, ("id",))) for end in ("min", "max")]
         statistics = pl.concat([file.statistics] * len(self._numbers))
@@ -40,20 +41,20 @@ class Described(Write):
             replace(file, path=f"data/{uuid.uuid4()}.parquet", statistics=row)
             for row in statistics.iter_slices(1)
         ]
-        return Edit(Operation.APPEND, added=files)
+        return FileChanges(Operation.APPEND, added=files)
 
 
 def long_history(format, uri):
     """A hundred commits bring the files. The others are written by hand, since they change nothing."""
     table = create_table(uri, SCHEMA, format, table_properties={"delta.checkpointInterval": str(COMMITS)})
     for start in range(0, FILES, 1_000):
-        commit(table._access, Described(range(start, start + 1_000)))
+        commit(table._handle, Described(range(start, start + 1_000)))
     if format == "delta":
         for version in range(table.version + 1, COMMITS):
             (uri / f"_delta_log/{version:020}.json").write_text('{"commitInfo":{"operation":"WRITE"}}')
         table.set_properties({"a": "checkpoint"})
         return
-    metadata = table._access.head().metadata
+    metadata = table._handle.head().native
     first = metadata.json["snapshots"][0]
     older = [{**first, "snapshot-id": number, "sequence-number": 0} for number in range(1, COMMITS - 99)]
     (uri / metadata.path).write_text(
@@ -63,7 +64,7 @@ def long_history(format, uri):
 
 def our_plan(clock, uri):
     with clock:
-        return len(matching_slices(open_table(uri)._access.head(), pl.col("id") == WANTED))
+        return len(matching_slices(open_table(uri)._handle.head(), pl.col("id") == WANTED))
 
 
 def deltalake_plan(clock, uri):

@@ -1,4 +1,4 @@
-"""Hundreds of ticks of bronze, silver and gold, with upkeep and a consumer that lags behind."""
+"""Hundreds of ticks of bronze, silver and gold, with maintenance and a consumer that lags behind."""
 
 import statistics
 import sys
@@ -23,7 +23,7 @@ class Report:
     seconds: list[float] = field(default_factory=list)
     """Of the processor, so that other work on the machine does not count."""
     files: list[int] = field(default_factory=list)
-    """After each upkeep."""
+    """After each maintenance."""
     bytes: list[int] = field(default_factory=list)
     wrong: list[str] = field(default_factory=list)
 
@@ -69,7 +69,7 @@ def expected_orders(ticks):
     return events.unique("id", keep="last").remove(op="D")
 
 
-def soak(root, format, ticks, lag, upkeep_every):
+def soak(root, format, ticks, lag, maintenance_every):
     """Versions expire as soon as no hold needs them, so that minutes stand for years."""
 
     @lake_asset(mode="append")
@@ -91,13 +91,13 @@ def soak(root, format, ticks, lag, upkeep_every):
         return silver.frame
 
     lake, tables = LakeResource(root=root, format=format), [bronze, silver, gold, laggard]
-    upkeep = build_maintenance_defs(
+    maintenance = build_maintenance_defs(
         tables, "0 * * * *", older_than=timedelta(0), force=True, health_checks=False
     )
     jobs = [dg.define_asset_job("tick", tables[:3]), dg.define_asset_job("lag", [laggard])]
     resources = {"lake": lake, "io_manager": LakeIOManager(lake=lake)}
-    defs = dg.Definitions.merge(dg.Definitions(tables, jobs=jobs, resources=resources), upkeep)
-    jobs = {name: defs.resolve_job_def(name) for name in ("tick", "lag", upkeep.schedules[0].job_name)}
+    defs = dg.Definitions.merge(dg.Definitions(tables, jobs=jobs, resources=resources), maintenance)
+    jobs = {name: defs.resolve_job_def(name) for name in ("tick", "lag", maintenance.schedules[0].job_name)}
     report, versions, instance = Report(), [], dg.DagsterInstance.ephemeral()
 
     def run(job, **tags):
@@ -118,8 +118,8 @@ def soak(root, format, ticks, lag, upkeep_every):
         versions.append(lake.table(silver).version)
         if tick == 0 or tick > lag:
             run("lag", **{"lake/versions": f"silver={versions[max(0, tick - lag)]}"})
-        if tick % upkeep_every == upkeep_every - 1:
-            lake.table(bronze).delete(f"at < {(tick - upkeep_every) * BATCH}")
+        if tick % maintenance_every == maintenance_every - 1:
+            lake.table(bronze).delete(f"at < {(tick - maintenance_every) * BATCH}")
             run("lake_maintenance")
             sizes = [path.stat().st_size for path in Path(root).rglob("*") if path.is_file()]
             report.files.append(len(sizes))
@@ -137,7 +137,7 @@ def main():
     faults = []
     for format in sys.argv[1:] or ("delta", "iceberg", "hudi"):
         with tempfile.TemporaryDirectory() as folder:
-            report = soak(folder, format, ticks=500, lag=100, upkeep_every=10)
+            report = soak(folder, format, ticks=500, lag=100, maintenance_every=10)
         first, last = report.ends()
         print(
             f"{format:8} ticks {first:.3f} s, then {last:.3f} s ({last / first:.2f} times); "

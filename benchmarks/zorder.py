@@ -20,7 +20,7 @@ def zorder(_):
             before = digest(table.scan())
             table.compact(table.snapshot().files()["size"].sum() // 100, zorder_by=COLUMNS)
             assert digest(table.scan()) == before
-            state = table._access.head()
+            state = table._handle.head()
             files = len(state.slices())
             for name in COLUMNS:
                 read = pl.Series(len(matching_slices(state, pl.col(name) == v)) for v in rows[name].head(200))

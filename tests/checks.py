@@ -47,7 +47,7 @@ def _duckdb():
 
 
 def duckdb_rows(table):
-    is_moved = table.format == "iceberg" and table._access.head().reader.files.is_moved
+    is_moved = table.format == "iceberg" and table._handle.head().reader.files.is_moved
     query = f"SELECT * FROM {table.format}_scan(?{', allow_moved_paths = true' * is_moved})"
     return _duckdb().execute(query, [table.uri]).to_arrow_table()
 
@@ -72,7 +72,7 @@ def pyiceberg_rows(table):
 def hudi_rows(table, options=None):
     if pa.timestamp("us") in table.schema.types:
         # Its table reader panics on a zoneless timestamp, so it is handed the slices.
-        slices = [group.paths for group in table._access.head().groups]
+        slices = [group.paths for group in table._handle.head().groups]
         batches = [
             HudiFileGroupReader(table.uri).read_file_slice_from_paths(base, logs) for base, *logs in slices
         ]
@@ -159,7 +159,7 @@ def data_files_read():
 @contextmanager
 def before_publish(table, interloper):
     """Run another writer just before the table's next commit is published."""
-    format, pending = table._access.format, [interloper]
+    format, pending = table._handle.format, [interloper]
     real = format.publish
 
     def publish(*arguments):

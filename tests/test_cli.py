@@ -88,7 +88,7 @@ def test_describe_history_changes_and_holds(sales, format):
         str(sales.version),
     )
 
-    place_hold(sales._access, "reader", sales._access.head(), None)
+    place_hold(sales._handle, "reader", sales._handle.head(), None)
     assert told("holds", sales.uri) == [
         {"holder": "reader", "version": str(sales.version), "lapses_at": None}
     ]
@@ -118,7 +118,7 @@ def test_history_shows_an_unfinished_instant(sales, format):
     assert [each["state"] for each in told("history", sales.uri)][:2] == ["requested", "completed"]
 
 
-def test_upkeep_does_what_its_dry_run_says(sales):
+def test_maintenance_does_what_its_dry_run_says(sales):
     forced = ["--older-than", "0s", "--force"]
     with untouched(sales):
         assert told("restore", sales.uri, "--version", sales.before, "--dry-run")["rows_inserted"] == 1
@@ -126,9 +126,9 @@ def test_upkeep_does_what_its_dry_run_says(sales):
     assert told("compact", sales.uri, "--purge", "--target-size", "64mb")["files_removed"] == 1
     assert told("restore", sales.uri, "--version", sales.before)["committed"]
     with untouched(sales):
-        doomed = told("expire", sales.uri, *forced, "--dry-run")
-    assert doomed["versions_expired"]
-    assert told("expire", sales.uri, *forced)["files_deleted"] == doomed["files_deleted"]
+        to_delete = told("expire", sales.uri, *forced, "--dry-run")
+    assert to_delete["versions_expired"]
+    assert told("expire", sales.uri, *forced)["files_deleted"] == to_delete["files_deleted"]
     assert tuples(sales.scan()) == tuples(SALES.lazy())
 
 

@@ -13,7 +13,7 @@ import polars as pl
 from dagster_lake.cli import queries, reports
 from dagster_lake.cli.output import OUTPUTS, printable, progress, show, show_record
 from dagster_lake.formats.registry import DEFAULT_FORMAT
-from dagster_lake.model.errors import LakeError, concerning
+from dagster_lake.model.errors import LakeError, error_context
 from dagster_lake.model.schema import COMMIT_VERSION
 from dagster_lake.model.sizes import byte_size
 from dagster_lake.table.api.open import convert_table, open_table
@@ -21,7 +21,7 @@ from dagster_lake.table.api.table import Table
 from dagster_lake.table.maintenance.compaction_plan import CompactionPlan, CompactionRule, live_size
 from dagster_lake.table.maintenance.restore import restoration
 from dagster_lake.table.metadata.time_travel import resolve_state
-from dagster_lake.table.transaction.commit import writable_layout
+from dagster_lake.table.transaction.commit import checked_write_context
 
 _Command = Callable[..., None]
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
@@ -78,7 +78,7 @@ def _command(function: _Command) -> click.Command:
     def run(output: str, storage_option: dict[str, str], catalog: dict[str, str], **options: Any) -> None:
         session = _Session(output, storage_option, catalog)
         try:
-            with concerning(place := options.pop("table", "")):
+            with error_context(place := options.pop("table", "")):
                 function(session, *([session.open(place)] if place else []), **options)
         except LakeError as error:
             told = str(error).replace("force=True", "--force").replace("`convert_table`", "`convert`")
@@ -116,7 +116,7 @@ def sql(session: _Session, query: str) -> None:
 @_timestamp
 def describe(session: _Session, table: Table, version: str | None, timestamp: str | None) -> None:
     """Show a table's columns, size and settings."""
-    show_record(reports.description(table, resolve_state(table._access, version, timestamp)), session.output)
+    show_record(reports.description(table, resolve_state(table._handle, version, timestamp)), session.output)
 
 
 @_command
@@ -133,7 +133,7 @@ def history(session: _Session, table: Table, limit: int | None) -> None:
 @_timestamp
 def files(session: _Session, table: Table, version: str | None, timestamp: str | None) -> None:
     """List the files of a version, each under the one that leads to it."""
-    state = resolve_state(table._access, version, timestamp)
+    state = resolve_state(table._handle, version, timestamp)
     show(reports.files(state, indents=session.output == "table"), session.output)
 
 
@@ -169,15 +169,15 @@ def holds(session: _Session, table: Table, release: str | None) -> None:
 @_dry_run
 def compact(session: _Session, table: Table, dry_run: bool, **options: Any) -> None:
     """Pack small files, and those with many dead rows."""
-    head = table._access.head()
-    plan = CompactionPlan(head, writable_layout(table._access, head), CompactionRule(**options))
-    taken = [piece for group in plan.groups for piece in group.slices]
+    head = table._handle.head()
+    plan = CompactionPlan(head, checked_write_context(table._handle, head), CompactionRule(**options))
+    taken = [each for group in plan.groups for each in group.slices]
     if dry_run:
-        sizes = {"files_to_rewrite": len(taken), "bytes_to_rewrite": sum(piece.size for piece in taken)}
+        sizes = {"files_to_rewrite": len(taken), "bytes_to_rewrite": sum(each.size for each in taken)}
         left = {"masks_to_fold": len(plan.remasked), "files_left": plan.files_due - len(taken)}
         show_record({"dry_run": True, **sizes, **left}, session.output)
         return
-    with progress("Compacting", int(sum(map(live_size, taken))), lambda: table._access.store.bytes_written):
+    with progress("Compacting", int(sum(map(live_size, taken))), lambda: table._handle.store.bytes_written):
         result = table.compact(**options)
     session.tell(result)
 
@@ -208,9 +208,9 @@ def restore(
     """Commit an earlier version's rows, schema and cursors anew."""
     if version is None and timestamp is None:
         raise click.UsageError("Give --version or --timestamp.")
-    wanted = resolve_state(table._access, version, timestamp)
+    wanted = resolve_state(table._handle, version, timestamp)
     with progress("Restoring"):
-        result = restoration(table._access, wanted) if dry_run else table.restore(wanted.version)
+        result = restoration(table._handle, wanted) if dry_run else table.restore(wanted.version)
     session.tell(result, dry_run=dry_run)
 
 
@@ -222,4 +222,4 @@ def convert(session: _Session, folder: str, format: str, primary_key: tuple[str,
     """Make a folder of Parquet files a table, with no copy."""
     with progress("Converting"):
         table = convert_table(folder, format, primary_key or None, storage_options=session.storage_options)
-    show_record(reports.description(table, table._access.head()), session.output)
+    show_record(reports.description(table, table._handle.head()), session.output)

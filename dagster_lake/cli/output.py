@@ -29,9 +29,9 @@ def show(rows: pl.DataFrame | pl.LazyFrame, output: str) -> None:
         _show_table(rows.head(_MOST_TABLE_ROWS + 1).collect())
         return
     schema, stream = rows.collect_schema(), sys.stdout.buffer
-    rows = rows.with_columns(_writable(column(name), kind).alias(name) for name, kind in schema.items())
+    rows = rows.with_columns(_writable(column(name), dtype).alias(name) for name, dtype in schema.items())
     if output == "csv":
-        rows = rows.with_columns(_as_json(name) for name, kind in schema.items() if kind.is_nested())
+        rows = rows.with_columns(_as_json(name) for name, dtype in schema.items() if dtype.is_nested())
     batches = filter(len, rows.collect_batches())
     first = next(batches, rows.clear().collect())  # Before any output, since a query may fail.
     if output == "csv":
@@ -77,8 +77,8 @@ def progress(work: str, total: int | None = None, done: Callable[[], int] = int)
 
 def _show_table(rows: pl.DataFrame) -> None:
     table, shown = Table(box=None, pad_edge=False), rows.head(_MOST_TABLE_ROWS)
-    for name, kind in rows.schema.items():
-        table.add_column(_cell(name), justify="right" if kind.is_numeric() else "left", overflow="fold")
+    for name, dtype in rows.schema.items():
+        table.add_column(_cell(name), justify="right" if dtype.is_numeric() else "left", overflow="fold")
     cells = (each.to_list() if each.dtype == pl.List(pl.String) else texts(each) for each in shown)
     for row in zip(*cells, strict=True):
         table.add_row(*map(_cell, row))
@@ -98,16 +98,16 @@ def _cell(value: object) -> Text:
     return Text("\n".join(printable(str(each)) for each in lines))
 
 
-def _writable(value: pl.Expr, kind: pl.DataType) -> pl.Expr:
+def _writable(value: pl.Expr, dtype: pl.DataType) -> pl.Expr:
     """Neither CSV nor JSON has bytes."""
-    if kind == pl.Binary:
+    if dtype == pl.Binary:
         return value.bin.encode("hex")
-    if isinstance(kind, pl.List):
-        return value.list.eval(_writable(pl.element(), kind.inner))  # type: ignore[arg-type]
-    if isinstance(kind, pl.Struct):
-        fields = (_writable(pl.field(name), inner).alias(name) for name, inner in kind.to_schema().items())  # type: ignore[arg-type]
+    if isinstance(dtype, pl.List):
+        return value.list.eval(_writable(pl.element(), dtype.inner))  # type: ignore[arg-type]
+    if isinstance(dtype, pl.Struct):
+        fields = (_writable(pl.field(name), inner).alias(name) for name, inner in dtype.to_schema().items())  # type: ignore[arg-type]
         return value.struct.with_fields(*fields)
-    return value.dt.to_string() if kind == pl.Duration else value
+    return value.dt.to_string() if dtype == pl.Duration else value
 
 
 def _as_json(name: str) -> pl.Expr:

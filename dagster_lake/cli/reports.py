@@ -10,13 +10,13 @@ from dagster_lake.model.errors import GapError
 from dagster_lake.model.format import TableState
 from dagster_lake.model.types import type_name
 from dagster_lake.table.api.table import Table
-from dagster_lake.table.metadata.handle import Access
+from dagster_lake.table.metadata.handle import TableHandle
 
 _TIME, _PATHS = pl.Datetime("us", "UTC"), pl.List(pl.String)
 
 
 def description(table: Table, state: TableState) -> dict[str, object]:
-    definition, files = state.definition, state.slice_index()
+    metadata, files = state.metadata, state.slice_index()
     return {
         "location": table.uri,
         "format": table.format,
@@ -25,15 +25,13 @@ def description(table: Table, state: TableState) -> dict[str, object]:
         "files": files.height,
         "bytes": int(files["size"].sum()),
         "dead_rows": int(files["dead_rows"].sum()),
-        "columns": {
-            f.name: type_name(f.type) + ("" if f.nullable else " not null") for f in definition.schema
-        },
-        "primary_key": list(definition.primary_key),
-        "partition_by": list(definition.partition_by),
-        "sort_by": list(definition.sort_by),
-        "row_updates": "merge_on_read" if definition.merge_on_read else "copy_on_write",
-        "constraints": dict(definition.constraints),
-        "properties": dict(definition.properties),
+        "columns": {f.name: type_name(f.type) + ("" if f.nullable else " not null") for f in metadata.schema},
+        "primary_key": list(metadata.primary_key),
+        "partition_by": list(metadata.partition_by),
+        "sort_by": list(metadata.sort_by),
+        "row_updates": "merge_on_read" if metadata.merge_on_read else "copy_on_write",
+        "constraints": dict(metadata.constraints),
+        "properties": dict(metadata.properties),
         "named_versions": {name: str(number) for name, number in table.named_versions().items()},
     }
 
@@ -42,7 +40,7 @@ def history(table: Table, limit: int | None) -> pl.DataFrame:
     entries = table.history()
     landed = [each.version for each in entries if each.state == "completed"]
     shown = entries[:limit]
-    files = _files_by_version(table._access, landed, sum(each.state == "completed" for each in shown))
+    files = _files_by_version(table._handle, landed, sum(each.state == "completed" for each in shown))
     rows = [
         asdict(each)
         | {"version": str(each.version)}
@@ -56,9 +54,9 @@ def history(table: Table, limit: int | None) -> pl.DataFrame:
 
 
 def files(state: TableState, *, indents: bool) -> pl.DataFrame:
-    kinds = [pl.String if name in ("kind", "path") else pl.Int64 for name in ListedFile._fields]
+    dtypes = [pl.String if name in ("kind", "path") else pl.Int64 for name in ListedFile._fields]
     rows = pl.DataFrame(
-        list(file_tree(state)), dict(zip(ListedFile._fields, kinds, strict=True)), orient="row"
+        list(file_tree(state)), dict(zip(ListedFile._fields, dtypes, strict=True)), orient="row"
     )
     if not indents:
         return rows
@@ -72,11 +70,11 @@ def holds(table: Table) -> pl.DataFrame:
     return pl.DataFrame(rows, {"holder": pl.String, "version": pl.String, "lapses_at": _TIME}, orient="row")
 
 
-def _files_by_version(access: Access, versions: list[int], count: int) -> dict[int, CommitFiles]:
+def _files_by_version(handle: TableHandle, versions: list[int], count: int) -> dict[int, CommitFiles]:
     """Of the newest `count`. What the oldest retained commit changed may have expired."""
     for since in [versions[count]] if count < len(versions) else [None, *versions[-1:]]:
         try:
-            found = access.format.commit_files(since, access.head()) if count else []
+            found = handle.format.commit_files(since, handle.head()) if count else []
         except GapError:
             continue
         return {each.commit.version: each for each in found}
@@ -85,7 +83,7 @@ def _files_by_version(access: Access, versions: list[int], count: int) -> dict[i
 
 def _changed_paths(commit: CommitFiles) -> dict[str, list[str]]:
     added, removed = (
-        {path for piece in slices for path in [piece.path, *(path for _, path in piece.companions())]}
+        {path for each in slices for path in [each.path, *(path for _, path in each.companions())]}
         for slices in (commit.added, commit.removed)
     )
     return {"files_added": sorted(added - removed), "files_removed": sorted(removed - added)}

@@ -9,7 +9,7 @@ from dagster_lake.formats.hudi.format import HudiFormat
 from dagster_lake.formats.iceberg.format import IcebergFormat
 from dagster_lake.formats.located import LocatedFormat
 from dagster_lake.formats.parquet.format import FolderFormat
-from dagster_lake.model.errors import InputError, concerning
+from dagster_lake.model.errors import InputError, error_context
 from dagster_lake.model.schema import listed
 from dagster_lake.storage.store import Location, Store
 
@@ -18,9 +18,9 @@ CATALOG_FORMAT = IcebergFormat.name
 """The format of the tables that a catalog keeps."""
 
 _FORMATS: dict[str, type[DeltaFormat | IcebergFormat | HudiFormat]] = {
-    kind.name: kind for kind in (DeltaFormat, IcebergFormat, HudiFormat)
+    format_class.name: format_class for format_class in (DeltaFormat, IcebergFormat, HudiFormat)
 }
-METADATA_FOLDERS = {kind.folder: name for name, kind in _FORMATS.items()}
+METADATA_FOLDERS = {format_class.folder: name for name, format_class in _FORMATS.items()}
 """The format that each is the sign of."""
 
 
@@ -40,8 +40,8 @@ def format_at(uri: Location, storage_options: Mapping[str, Any] | None, new_form
     if pinned := IcebergFormat.at_file(os.fspath(uri), storage_options):
         return pinned
     store = Store(uri, storage_options)
-    candidates = (kind(store) for kind in _FORMATS.values())
-    with concerning(store.uri):
+    candidates = (format_class(store) for format_class in _FORMATS.values())
+    with error_context(store.uri):
         if found := next((each for each in candidates if each.exists()), None):
             return found
     store.check_bucket()

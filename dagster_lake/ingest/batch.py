@@ -22,9 +22,9 @@ from dagster_lake.model.errors import InputError, SchemaError
 from dagster_lake.model.schema import listed, map_fields, plain, polars_schema, walk
 from dagster_lake.storage.store import Store
 from dagster_lake.table.frames.source import Rows, table_schema
-from dagster_lake.table.frames.spill import Spool
+from dagster_lake.table.frames.spill import SpillFile
 from dagster_lake.table.metadata.schema_merge import fit_schema
-from dagster_lake.table.scan.reader import in_lumps
+from dagster_lake.table.scan.reader import in_batches
 from dagster_lake.table.transaction.constraints import typed
 
 _Reader = Callable[[Path, ReadSettings, Collection[str]], Chunks]
@@ -56,7 +56,7 @@ class Batch:
         self._known = {**polars_schema(self._table or pa.schema([])), **declared}
         self._files: dict[str, _File] = {}
         self._seen: dict[str, None] = {}
-        self._read = Spool()
+        self._read = SpillFile()
         self.bad: dict[str, BadFileError] = {}
 
     def add(self, store: Store, path: str, size: int) -> str:
@@ -95,17 +95,17 @@ class Batch:
         if self._table is None and not any(file.rows for file in self._files.values()):
             return None
         while self._files:
-            schema, spool, count = self._schema(), Spool(), len(self._files)
-            pages = {path: self._converted(path, schema, spool) for path in list(self._files)}
+            schema, spill, count = self._schema(), SpillFile(), len(self._files)
+            pages = {path: self._converted(path, schema, spill) for path in list(self._files)}
             # A bad file must have no say in the columns of the others.
             if len(self._files) == count or (self._files and self._schema() == schema):
                 frames = (
-                    spool.read(page).with_columns(pl.lit(path).alias(self._settings.file_column))
+                    spill.read(page).with_columns(pl.lit(path).alias(self._settings.file_column))
                     for path in self._files
                     for page in pages[path]
                 )
                 return Rows(
-                    schema.append(pa.field(self._settings.file_column, pa.string())), in_lumps(frames)
+                    schema.append(pa.field(self._settings.file_column, pa.string())), in_batches(frames)
                 )
         return None
 
@@ -117,7 +117,7 @@ class Batch:
             self.bad[path] = error
         except SchemaError as error:
             cause = error.message.replace("the frame", "the file").partition(". ")[0]
-            self.bad[path] = BadFileError(f"{cause}. Mend the file, or change the table's columns to fit.")
+            self.bad[path] = BadFileError(f"{cause}. Correct the file, or change the table's columns to fit.")
         except PolarsError as error:
             cause = str(error).partition("\n")[0]
             self.bad[path] = BadFileError(f"a column mixes kinds of values ({cause}). Give it one kind.")
@@ -126,12 +126,12 @@ class Batch:
 
     def _held(self, file: _File) -> list[str]:
         columns = file.columns
-        return [name for name in columns.kinds if not (name.startswith(UNNAMED) and columns.is_empty(name))]
+        return [name for name in columns.dtypes if not (name.startswith(UNNAMED) and columns.is_empty(name))]
 
     def _check_storable(self, file: _File) -> None:
-        if (own := self._settings.file_column) in file.columns.kinds:
+        if (own := self._settings.file_column) in file.columns.dtypes:
             raise BadFileError(f"it has a column {own!r}, which is to hold its name. Set `file_column`.")
-        for path, each in walk(table_schema(file.columns.kinds)):
+        for path, each in walk(table_schema(file.columns.dtypes)):
             if each.type == pa.struct([]) and path[0] not in self._known:
                 raise BadFileError(
                     f"{'.'.join(path)!r} is an empty object. Give its type in `schema_overrides`."
@@ -155,7 +155,7 @@ class Batch:
                 f"{verb} {listed(names)}" for verb, names in (("adds", extra), ("lacks", missing)) if names
             ]
             raise BadFileError(
-                f'it {" and ".join(causes)}. Mend its columns, or allow this with schema_mode="merge".'
+                f'it {" and ".join(causes)}. Correct its columns, or allow this with schema_mode="merge".'
             )
 
     def _schema(self) -> pa.Schema:
@@ -169,39 +169,39 @@ class Batch:
                 f"`schema_overrides` names {listed(sorted(unknown))}, and the columns are "
                 f"{listed(dict.fromkeys(names))}. Correct it."
             )
-        kinds = {name: self._kind(name, files) for name in dict.fromkeys(names)}
-        fields = table_schema(kinds)
+        dtypes = {name: self._dtype(name, files) for name in dict.fromkeys(names)}
+        fields = table_schema(dtypes)
         return pa.schema(map_fields(fields, lambda f: f.with_type(pa.string()) if f.type == pa.null() else f))
 
-    def _kind(self, name: str, files: list[_File]) -> pl.DataType:
-        options = [each.columns.possible_kinds(name) for each in files if name in each.columns.kinds]
+    def _dtype(self, name: str, files: list[_File]) -> pl.DataType:
+        options = [each.columns.possible_dtypes(name) for each in files if name in each.columns.dtypes]
         choices = [each for each in options if each is not None]
         if name in self._known and not (self._may_grow and self._known[name].is_nested()):
             return self._known[name]
-        if shared := [kind for kind in next(iter(choices), []) if all(kind in each for each in choices)]:
+        if shared := [dtype for dtype in next(iter(choices), []) if all(dtype in each for each in choices)]:
             choices = [shared]
-        kind = self._known.get(name) or (choices[0][0] if choices else pl.String())
+        dtype = self._known.get(name) or (choices[0][0] if choices else pl.String())
         for each in choices:
             try:
-                kind = widest({name: kind}, {name: each[0]})[name]
+                dtype = widest({name: dtype}, {name: each[0]})[name]
             except PolarsError:
                 continue  # That file is found out when it is converted.
-        return kind
+        return dtype
 
-    def _converted(self, path: str, schema: pa.Schema, spool: Spool) -> list[int]:
-        file, kinds = self._files[path], polars_schema(schema)
+    def _converted(self, path: str, schema: pa.Schema, spill: SpillFile) -> list[int]:
+        file, dtypes = self._files[path], polars_schema(schema)
         with self._judging(path):
-            return [spool.write(_fitted(each, schema, kinds)) for each in self._frames(file, kinds)]
+            return [spill.write(_fitted(each, schema, dtypes)) for each in self._frames(file, dtypes)]
         return []
 
-    def _frames(self, file: _File, kinds: Mapping[str, pl.DataType]) -> Iterator[pl.DataFrame]:
+    def _frames(self, file: _File, dtypes: Mapping[str, pl.DataType]) -> Iterator[pl.DataFrame]:
         pages = filter(len, map(self._read.read, file.pages))
-        return (file.columns.converted(each, kinds) for each in pages)
+        return (file.columns.converted(each, dtypes) for each in pages)
 
 
-def _fitted(frame: pl.DataFrame, schema: pa.Schema, kinds: Mapping[str, pl.DataType]) -> pl.DataFrame:
+def _fitted(frame: pl.DataFrame, schema: pa.Schema, dtypes: Mapping[str, pl.DataType]) -> pl.DataFrame:
     rows = Rows.of(frame)
     fit_schema(schema, rows.schema, "strict", schema.names)
     fitted = pl.concat(typed(rows.batches, schema))
-    absent = {name: pl.lit(None, kind) for name, kind in kinds.items() if name not in fitted.columns}
-    return fitted.with_columns(**absent).select(pl.selectors.by_name(*kinds))
+    absent = {name: pl.lit(None, dtype) for name, dtype in dtypes.items() if name not in fitted.columns}
+    return fitted.with_columns(**absent).select(pl.selectors.by_name(*dtypes))

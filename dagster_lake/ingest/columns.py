@@ -41,11 +41,11 @@ class ColumnReader:
     def __init__(self, settings: ReadSettings, known: Mapping[str, pl.DataType]) -> None:
         self._settings, self._known = settings, known
         self._texts: dict[str, _Text] = {}
-        self.kinds: dict[str, pl.DataType] = {}
+        self.dtypes: dict[str, pl.DataType] = {}
         """As the file has them."""
 
     def note(self, chunk: Chunk) -> None:
-        self.kinds = dict(widest(self.kinds, chunk.rows.drop(LINE).schema))
+        self.dtypes = dict(widest(self.dtypes, chunk.rows.drop(LINE).schema))
         for name, spelling in chunk.spellings.items():
             text, values = self._texts.setdefault(name, _Text()), chunk.rows.get_column(name).drop_nulls()
             known = self._known.get(name)
@@ -62,43 +62,43 @@ class ColumnReader:
     def is_empty(self, name: str) -> bool:
         return name in self._texts and not self._texts[name].has_values
 
-    def possible_kinds(self, name: str) -> list[pl.DataType] | None:
+    def possible_dtypes(self, name: str) -> list[pl.DataType] | None:
         """For a new column of text. None if it has no value to go by."""
-        if name not in self._texts or self.kinds[name] != pl.String:
-            return [self.kinds[name]]
+        if name not in self._texts or self.dtypes[name] != pl.String:
+            return [self.dtypes[name]]
         readings = self._texts[name].readings
         if readings is None:
             return None
         # 1.234 is a whole number only if it cannot be a fraction.
-        is_whole = set(self._ways(name, pl.Float64())) <= {r.way for r in readings if r.kind == pl.Int64}
-        return [*dict.fromkeys(r.kind for r in readings if is_whole or r.kind != pl.Int64), pl.String()]
+        is_whole = set(self._ways(name, pl.Float64())) <= {r.way for r in readings if r.dtype == pl.Int64}
+        return [*dict.fromkeys(r.dtype for r in readings if is_whole or r.dtype != pl.Int64), pl.String()]
 
     def converted(self, rows: pl.DataFrame, wanted: Mapping[str, pl.DataType]) -> pl.DataFrame:
         """Text becomes the wanted type. Other values are left for the table to widen."""
         done = []
         for values in rows.drop(LINE):
-            kind = wanted.get(values.name)
-            if kind is None:
+            dtype = wanted.get(values.name)
+            if dtype is None:
                 continue
             if values.null_count() == len(values):
-                values = pl.Series(values.name, [], kind).clear(len(values))
-            elif values.dtype == pl.String and values.name in self._texts and can_be_spelled(kind):
+                values = pl.Series(values.name, [], dtype).clear(len(values))
+            elif values.dtype == pl.String and values.name in self._texts and can_be_spelled(dtype):
                 values = self._read(rows, values.name, wanted)
-            elif values.dtype.is_nested() and kind.is_nested():
-                values = _as_wide(values, kind)
+            elif values.dtype.is_nested() and dtype.is_nested():
+                values = _as_wide(values, dtype)
             done.append(values)
         return pl.DataFrame(done)
 
-    def _readings(self, name: str, kind: pl.DataType | None) -> list[Reading]:
+    def _readings(self, name: str, dtype: pl.DataType | None) -> list[Reading]:
         def ways(each: pl.DataType) -> tuple[str | bool | None, ...]:
             given = getattr(self._settings, setting) if (setting := setting_of(each)) else None
             return _WAYS[setting] if given is None else (given,)
 
-        kinds = GUESSED if kind is None else [kind] if can_be_spelled(kind) else []
+        dtypes = GUESSED if dtype is None else [dtype] if can_be_spelled(dtype) else []
         zone = self._settings.time_zone
         return [
-            Reading(each, way, kind is None, zone)
-            for each in kinds
+            Reading(each, way, dtype is None, zone)
+            for each in dtypes
             for way in (
                 _WAYS["decimal"][:1]
                 if "literal" in self._texts[name].spellings and each.is_numeric()
@@ -106,14 +106,14 @@ class ColumnReader:
             )
         ]
 
-    def _ways(self, name: str, kind: pl.DataType) -> list[str | bool | None]:
-        return [each.way for each in self._texts[name].readings or () if each.kind == _loosest(kind)]
+    def _ways(self, name: str, dtype: pl.DataType) -> list[str | bool | None]:
+        return [each.way for each in self._texts[name].readings or () if each.dtype == _loosest(dtype)]
 
     def _read(self, rows: pl.DataFrame, name: str, wanted: Mapping[str, pl.DataType]) -> pl.Series:
-        kind, setting = wanted[name], setting_of(wanted[name])
+        dtype, setting = wanted[name], setting_of(wanted[name])
         text = rows.select(pl.when(~column(name).is_in(MISSING)).then(column(name))).to_series()
-        readings = self._readings(name, kind)
-        readings = [each for each in readings if each.way in self._ways(name, kind)] or readings
+        readings = self._readings(name, dtype)
+        readings = [each for each in readings if each.way in self._ways(name, dtype)] or readings
         # The file's other columns may show its way.
         shown = {
             ways[0]
@@ -125,7 +125,7 @@ class ColumnReader:
             shown = set() if text.str.contains(",", literal=True).any() else {"."}
         if len(shown) == 1:
             readings = [each for each in readings if each.way in shown] or readings
-        results = [each.of(text) for each in (readings if depends_on_way(text, kind) else readings[:1])]
+        results = [each.of(text) for each in (readings if depends_on_way(text, dtype) else readings[:1])]
         values = min(results, key=lambda each: each.null_count())
 
         def check(is_wrong: pl.Series, cause: str) -> None:
@@ -133,7 +133,7 @@ class ColumnReader:
                 value = wrong.get_column(name)[0][:60]
                 raise BadFileError(f"column {name!r} has {value!r}, which {cause}.", wrong[LINE][0])
 
-        check(text.is_not_null() & values.is_null(), _misfit(kind))
+        check(text.is_not_null() & values.is_null(), _misfit(dtype))
         if setting and getattr(self._settings, setting) is None:
             cause = f"can be read in two ways. Set {_WAYS_OUT[setting]}"
             check(results[0].ne_missing(results[-1]) | has_short_year(text), cause)
@@ -143,8 +143,8 @@ class ColumnReader:
 def widest(one: Mapping[str, pl.DataType], other: Mapping[str, pl.DataType]) -> pl.Schema:
     """The columns of both, and within objects the fields of both."""
     # A key that was null all through a chunk is noted as text.
-    nested = {name: kind for name, kind in {**one, **other}.items() if kind.is_nested()}
-    nested = {name: kind for name, kind in one.items() if kind.is_nested()} | nested
+    nested = {name: dtype for name, dtype in {**one, **other}.items() if dtype.is_nested()}
+    nested = {name: dtype for name, dtype in one.items() if dtype.is_nested()} | nested
     frames = [
         pl.DataFrame(schema={n: nested.get(n, k) if k == pl.String else k for n, k in each.items()})
         for each in (one, other)
@@ -152,14 +152,14 @@ def widest(one: Mapping[str, pl.DataType], other: Mapping[str, pl.DataType]) -> 
     return pl.concat(frames, how="diagonal_relaxed").schema
 
 
-def _loosest(kind: pl.DataType) -> pl.DataType:
+def _loosest(dtype: pl.DataType) -> pl.DataType:
     """That a column is of whole numbers says nothing about the decimal mark of a file."""
-    return pl.Float64() if kind.is_numeric() else kind
+    return pl.Float64() if dtype.is_numeric() else dtype
 
 
-def _as_wide(values: pl.Series, kind: pl.DataType) -> pl.Series:
+def _as_wide(values: pl.Series, dtype: pl.DataType) -> pl.Series:
     return pl.concat(
-        [pl.DataFrame(schema={values.name: kind}), values.to_frame()], how="vertical_relaxed"
+        [pl.DataFrame(schema={values.name: dtype}), values.to_frame()], how="vertical_relaxed"
     ).to_series()
 
 
@@ -167,18 +167,20 @@ def _fitting(
     readings: list[Reading], values: pl.Series, spelling: Spelling, *, is_guess: bool
 ) -> list[Reading]:
     if is_guess and spelling == "quoted":  # JSON has numbers and truth values of its own, but no dates.
-        readings = [each for each in readings if each.kind.is_temporal()]
+        readings = [each for each in readings if each.dtype.is_temporal()]
     for part in filter(len, (values.head(_GLANCE_ROWS), values.slice(_GLANCE_ROWS))):
-        firsts = {each.kind: each for each in reversed(readings)}
+        firsts = {each.dtype: each for each in reversed(readings)}
         # Where the way makes no difference, one reading stands for its type.
-        tried = {each: each if depends_on_way(part, each.kind) else firsts[each.kind] for each in readings}
+        tried = {each: each if depends_on_way(part, each.dtype) else firsts[each.dtype] for each in readings}
         fitting = {each for each in set(tried.values()) if not each.of(part).has_nulls()}
         readings = [each for each in readings if tried[each] in fitting]
     return readings
 
 
-def _misfit(kind: pl.DataType) -> str:
-    if getattr(kind, "time_zone", None):
-        return "is not one certain instant. Mend it, or for times with no zone set `time_zone`"
-    name = f"Decimal({kind.precision}, {kind.scale})" if isinstance(kind, pl.Decimal) else kind.base_type()
-    return f"{name} cannot keep as it is. Mend it, or give the column a wider type or text"
+def _misfit(dtype: pl.DataType) -> str:
+    if getattr(dtype, "time_zone", None):
+        return "is not one certain instant. Correct it, or for times with no zone set `time_zone`"
+    name = (
+        f"Decimal({dtype.precision}, {dtype.scale})" if isinstance(dtype, pl.Decimal) else dtype.base_type()
+    )
+    return f"{name} cannot keep as it is. Correct it, or give the column a wider type or text"

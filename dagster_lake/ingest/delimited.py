@@ -74,7 +74,9 @@ def _rows(file: Iterator[str], delimiter: str, skipped: int, *, strict: bool) ->
             yield from [(line, cells)] if any(map(str.strip, cells)) else []
             line = skipped + reader.line_num + 1
     except csv.Error as error:
-        raise BadFileError(f"a quote is not closed where it should be ({error}). Mend it.", line) from error
+        raise BadFileError(
+            f"a quote is not closed where it should be ({error}). Correct it.", line
+        ) from error
 
 
 def _usual_width(rows: Sequence[_Row]) -> int:
@@ -168,7 +170,7 @@ def _cells(path: Path, delimiter: str, skipped: int, names: list[str]) -> Chunks
                 yield Chunk(rows, spellings)
     except pa.ArrowInvalid as error:
         _check_strictly(path, delimiter, skipped, len(names))
-        raise BadFileError(f"it cannot be read as CSV ({str(error)[:200]}). Mend it.") from error
+        raise BadFileError(f"it cannot be read as CSV ({str(error)[:200]}). Correct it.") from error
     if breaks:  # Arrow lets a stray quote swallow the rows after it.
         _check_strictly(path, delimiter, skipped, len(names))
     _check_no_total(last)
@@ -181,7 +183,7 @@ def _check_strictly(path: Path, delimiter: str, skipped: int, width: int) -> Non
             if len(cells) != width:
                 raise BadFileError(
                     f"the row has {len(cells)} cells between {delimiter!r}, and should have {width}. "
-                    "Mend it, or set `delimiter` or `header_line`.",
+                    "Correct it, or set `delimiter` or `header_line`.",
                     line,
                 )
 

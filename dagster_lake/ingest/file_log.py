@@ -8,12 +8,12 @@ from dagster_lake.model.errors import GapError, InputError
 from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import column
 from dagster_lake.storage.store import Store
-from dagster_lake.table.metadata.handle import Access
-from dagster_lake.table.metadata.history import drift_of
+from dagster_lake.table.metadata.handle import TableHandle
+from dagster_lake.table.metadata.history import external_changes_of
 from dagster_lake.table.metadata.state_store import STATE, read_state
 from dagster_lake.table.scan.scan import scan_state
 
-LEDGER = f"{STATE}landed"
+FILE_LOG = f"{STATE}landed"
 
 _SEEN = {"path": pl.String(), "size": pl.Int64(), "modified": pl.Datetime("us", "UTC")}
 COLUMNS = pl.Schema({**_SEEN, "digest": pl.String(), "is_changed": pl.Boolean()})
@@ -33,26 +33,26 @@ def landed_files(store: Store, pattern: str) -> pl.DataFrame:
     return pl.DataFrame(files, _SEEN, orient="row").sort("path")
 
 
-def read_ledger(table: Access, head: TableState | None, file_column: str) -> pl.DataFrame:
+def read_file_log(table: TableHandle, head: TableState | None, file_column: str) -> pl.DataFrame:
     """Where the record may not go with the rows, the rows themselves say which files they came from."""
-    ledger = pl.DataFrame(schema=COLUMNS)
+    file_log = pl.DataFrame(schema=COLUMNS)
     if head is None:
-        return ledger
-    if file_column not in head.definition.schema.names:
+        return file_log
+    if file_column not in head.metadata.schema.names:
         raise InputError(
             f"it has no column {file_column!r} to say where its rows came from. Add it, or set `file_column`."
         )
-    if LEDGER in head.records:
+    if FILE_LOG in head.records:
         try:
-            ledger = read_state(table.store, head.records[LEDGER])
-            if drift_of(table, head) in ("none", "edited"):
-                return ledger
+            file_log = read_state(table.store, head.records[FILE_LOG])
+            if external_changes_of(table, head) in ("none", "edited"):
+                return file_log
         except GapError:
             pass  # The state file is gone.
     paths = (
         scan_state(table.name, head).select(path=column(file_column).cast(pl.String)).drop_nulls().unique()
     )
-    return paths.collect(engine="streaming").join(ledger, "path", "left").fill_null(False).sort("path")
+    return paths.collect(engine="streaming").join(file_log, "path", "left").fill_null(False).sort("path")
 
 
 def _is_hidden(name: str) -> bool:

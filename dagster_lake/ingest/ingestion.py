@@ -6,18 +6,19 @@ import polars as pl
 
 from dagster_lake.ingest.batch import Batch, reader_of
 from dagster_lake.ingest.fetching import download
-from dagster_lake.ingest.file_log import COLUMNS, LEDGER, landed_files, read_ledger
+from dagster_lake.ingest.file_log import COLUMNS, FILE_LOG, landed_files, read_file_log
 from dagster_lake.ingest.settings import ReadSettings
 from dagster_lake.model.errors import InputError
 from dagster_lake.storage.store import Store
 from dagster_lake.table.incremental.refresh import NoRows, Outcome
-from dagster_lake.table.metadata.handle import Access
+from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.schema_merge import SchemaMode
 from dagster_lake.table.metadata.state_store import read_state
-from dagster_lake.table.transaction.commit import Attempt, Terms
+from dagster_lake.table.transaction.attempt import Attempt
+from dagster_lake.table.transaction.commit import CommitOptions
 from dagster_lake.table.transaction.progress import ProgressMovedError, commit_with_progress
 from dagster_lake.table.write.append import Append
-from dagster_lake.table.write.expectations import Gate
+from dagster_lake.table.write.expectations import ExpectationValidator
 
 _MOST_FAULTS_TOLD = 10
 
@@ -25,16 +26,18 @@ _MOST_FAULTS_TOLD = 10
 class Ingestion:
     """Reads the new files as it is made. `commit` stores their rows together with their names."""
 
-    def __init__(self, table: Access, folder: Store, settings: ReadSettings, schema_mode: SchemaMode) -> None:
+    def __init__(
+        self, table: TableHandle, folder: Store, settings: ReadSettings, schema_mode: SchemaMode
+    ) -> None:
         self._table, self._folder, self._schema_mode = table, folder, schema_mode
         self._head = head = table.format.latest()
-        self._before = read_ledger(table, head, settings.file_column)
+        self._before = read_file_log(table, head, settings.file_column)
         landed = landed_files(folder, settings.pattern)
         is_known = landed["path"].is_in(self._before["path"].implode())
         is_readable = pl.Series([reader_of(path) is not None for path in landed["path"]], dtype=pl.Boolean)
         self.ignored: list[str] = landed.filter(~is_readable & ~is_known)["path"].to_list()
 
-        batch = Batch(settings, head and head.definition.schema, may_grow=schema_mode == "merge")
+        batch = Batch(settings, head and head.metadata.schema, may_grow=schema_mode == "merge")
         new = [
             (path, size, modified, batch.add(folder, path, size), False)
             for path, size, modified in landed.filter(is_readable & ~is_known).iter_rows()
@@ -59,23 +62,23 @@ class Ingestion:
         present = self._after.join(landed, "path", "semi")
         self.changed: list[str] = present.filter("is_changed")["path"].sort().to_list()
 
-    def commit(self, terms: Terms, gate: Gate) -> Outcome | None:
+    def commit(self, options: CommitOptions, validator: ExpectationValidator) -> Outcome | None:
         head = self._head
         if head is None and self._rows is None:
             return None
-        number = head.records.get(LEDGER) if head else None
+        number = head.records.get(FILE_LOG) if head else None
         if head and number is not None and self._rows is None and self._after.equals(self._before):
             return Outcome.unchanged(head, "No file is new.")
 
         def records(attempt: Attempt) -> dict[str, int]:
-            if (current := attempt.base.records.get(LEDGER) if attempt.base else None) != number:
+            if (current := attempt.base.records.get(FILE_LOG) if attempt.base else None) != number:
                 theirs = read_state(attempt.store, current)["path"] if current is not None else ()
                 raise ProgressMovedError(covers_ours=set(self.loaded) <= set(theirs))
-            return {LEDGER: attempt.write_state(self._after)}
+            return {FILE_LOG: attempt.write_state(self._after)}
 
-        write = NoRows() if self._rows is None else Append(gate.checked(self._rows), self._schema_mode)
+        write = NoRows() if self._rows is None else Append(validator.checked(self._rows), self._schema_mode)
         result = commit_with_progress(
-            self._table, write, replace(terms, records=records, refresh="incremental")
+            self._table, write, replace(options, records=records, refresh="incremental")
         )
         if result is None:
             return Outcome.unchanged(self._table.head(), "Another run loaded them.")

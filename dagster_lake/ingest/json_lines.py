@@ -35,7 +35,7 @@ def _chunk(lines: pl.DataFrame, known: Collection[str]) -> Chunk:
     try:
         rows = _parsed(text.str.replace_all(_TOKEN, '"${1}${2}"'))
         strings = _parsed(text.str.replace_all(_TOKEN, '"${1}"'))  # Here a literal is an empty string.
-        nested = [key for key, kind in rows.schema.items() if kind.is_nested()]
+        nested = [key for key, dtype in rows.schema.items() if dtype.is_nested()]
         values = _parsed(text).select(columns(nested)) if nested else pl.DataFrame()
     except PolarsError as error:
         _raise_fault(lines, str(error).partition("\n")[0])

@@ -33,7 +33,7 @@ _MOMENT = (
 class Reading:
     """One way to take a column's text."""
 
-    kind: pl.DataType
+    dtype: pl.DataType
     way: str | bool | None
     """The decimal mark of a number, or whether a date has its day first."""
     is_guess: bool = False
@@ -41,12 +41,12 @@ class Reading:
     time_zone: str | None = None
 
     def of(self, text: pl.Series) -> pl.Series:
-        if self.kind == pl.Boolean:
+        if self.dtype == pl.Boolean:
             known = _TRUTH if self.is_guess else _DECLARED_TRUTH
             return text.str.to_lowercase().replace_strict(known, default=None, return_dtype=pl.Boolean)
-        if self.kind.is_numeric():
+        if self.dtype.is_numeric():
             return self._number(text)
-        return self._time(text) if self.kind == pl.Time else self._moment(text)
+        return self._time(text) if self.dtype == pl.Time else self._moment(text)
 
     def _number(self, text: pl.Series) -> pl.Series:
         point, other = (r"\.", ",") if self.way == "." else (",", r"\.")
@@ -54,7 +54,7 @@ class Reading:
         grouped = f"{first}(?:(?:{other}[0-9]{{3}})+|(?:[{_GAPS}][0-9]{{3}})+)"
         sign, whole = "-?" if self.is_guess else "[+-]?", f"(?:0|[1-9][0-9]*|{grouped})"
         fraction, power = f"{point}[0-9]+", "[eE][+-][0-9]+" if self.is_guess else "[eE][+-]?[0-9]+"
-        if self.kind.is_integer():
+        if self.dtype.is_integer():
             shape = f"{whole}(?:{point}0+)?" if not self.is_guess else whole
         else:
             shape = f"(?:{whole}|{whole}?{fraction})(?:{power})?|{whole}{fraction}[eE][0-9]+"
@@ -62,18 +62,18 @@ class Reading:
         if self.is_guess:  # Groups that no fraction follows may be a telephone number or an address.
             is_number &= ~text.str.contains(f"^[0-9]+([{_GAPS}][0-9]+)+$|^[0-9]+(\\.[0-9]+){{2,}}$")
         plain = text.str.replace_all(f"[{_GAPS}]|{other}", "").str.replace(",", ".", literal=True)
-        if self.kind.is_integer():
-            values = plain.str.replace(r"\.0+$", "").cast(self.kind, strict=False)
-        elif isinstance(self.kind, pl.Decimal):
-            values = plain.cast(self.kind, strict=False)
+        if self.dtype.is_integer():
+            values = plain.str.replace(r"\.0+$", "").cast(self.dtype, strict=False)
+        elif isinstance(self.dtype, pl.Decimal):
+            values = plain.cast(self.dtype, strict=False)
             power_of = plain.str.extract("[eE](.*)").cast(pl.Int32, strict=False).fill_null(0)
             places = plain.str.extract(r"\.([0-9]*?)0*(?:[eE]|$)").str.len_bytes().fill_null(0)
-            is_number &= places.cast(pl.Int32) - power_of <= self.kind.scale
+            is_number &= places.cast(pl.Int32) - power_of <= self.dtype.scale
         else:
-            values = plain.cast(self.kind, strict=False)
+            values = plain.cast(self.dtype, strict=False)
             digits = plain.str.replace_all(r"[eE].*|[^0-9]", "").str.strip_chars("0").str.len_bytes()
             is_exact = plain.str.contains("[.eE]") | (
-                values.abs() <= 2 ** (53 if self.kind == pl.Float64 else 24) - 1
+                values.abs() <= 2 ** (53 if self.dtype == pl.Float64 else 24) - 1
             )
             is_number &= is_exact & values.is_finite()
             is_number &= digits <= 17 if self.is_guess else is_number
@@ -94,10 +94,10 @@ class Reading:
             found = self._parts(text.str.extract_groups(_MOMENT).struct.unnest())
         local, offset = pl.col("local"), pl.col("offset")
         value: pl.Expr
-        if self.kind == pl.Date:
+        if self.dtype == pl.Date:
             is_day = ~pl.col("has_time") if self.is_guess else local == local.dt.truncate("1d")
             value = pl.when(is_day & offset.is_null()).then(local.dt.date())
-        elif getattr(self.kind, "time_zone", None):
+        elif getattr(self.dtype, "time_zone", None):
             value = (local - offset).dt.replace_time_zone("UTC")
             if self.time_zone:
                 zone = "UTC" if self.is_guess else self.time_zone  # A change of clocks must not make it text.
@@ -148,17 +148,17 @@ class Reading:
         )
 
 
-def can_be_spelled(kind: pl.DataType) -> bool:
-    return kind == pl.Boolean or kind.is_numeric() or kind in (pl.Date, pl.Datetime, pl.Time)
+def can_be_spelled(dtype: pl.DataType) -> bool:
+    return dtype == pl.Boolean or dtype.is_numeric() or dtype in (pl.Date, pl.Datetime, pl.Time)
 
 
-def setting_of(kind: pl.DataType) -> str | None:
+def setting_of(dtype: pl.DataType) -> str | None:
     """The one that decides between a type's ways."""
-    return "decimal" if kind.is_numeric() else "day_first" if kind in (pl.Date, pl.Datetime) else None
+    return "decimal" if dtype.is_numeric() else "day_first" if dtype in (pl.Date, pl.Datetime) else None
 
 
-def depends_on_way(text: pl.Series, kind: pl.DataType) -> bool:
-    return bool(text.str.contains("[.,]" if kind.is_numeric() else r"^\d\d?[-/.]\d").any())
+def depends_on_way(text: pl.Series, dtype: pl.DataType) -> bool:
+    return bool(text.str.contains("[.,]" if dtype.is_numeric() else r"^\d\d?[-/.]\d").any())
 
 
 def has_short_year(text: pl.Series) -> pl.Series:

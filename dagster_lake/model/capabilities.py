@@ -8,11 +8,11 @@ import polars as pl
 import pyarrow as pa
 
 from dagster_lake.model.commit import Unfinished
-from dagster_lake.model.file_slice import Slice
+from dagster_lake.model.file_slice import FileSlice
 from dagster_lake.model.format import TableFormat, TableState
 from dagster_lake.model.schema import FieldPath
 from dagster_lake.model.statistics import Bounds
-from dagster_lake.model.table_metadata import Definition
+from dagster_lake.model.table_metadata import TableMetadata
 
 
 class SupportsRefs(TableFormat):
@@ -34,9 +34,9 @@ class SupportsAddFiles(TableFormat):
     """A table can list data files that were written for another."""
 
     @abstractmethod
-    def adopted(
-        self, base: TableState | None, foreign: Definition, hidden: Sequence[str], *, keeps_files: bool
-    ) -> Definition:
+    def for_added_files(
+        self, base: TableState | None, foreign: TableMetadata, hidden: Sequence[str], *, keeps_files: bool
+    ) -> TableMetadata:
         """The metadata under which this format's readers find the columns of `foreign`'s files.
 
         `hidden` are the columns that those files hold and the table does not have.
@@ -55,7 +55,7 @@ class SupportsRecovery(TableFormat):
     """A commit has a second step, which a crash can leave undone."""
 
     @abstractmethod
-    def mend(self) -> None:
+    def recover(self) -> None:
         """Finish that step. It is called by a write that has nothing to publish."""
 
 
@@ -87,9 +87,11 @@ class ListedFile(NamedTuple):
     dead_rows: int | None = None
 
 
-def files_of(piece: Slice, depth: int) -> Iterator[ListedFile]:
-    yield ListedFile(depth, "data", piece.path, piece.size, piece.row_count(), piece.dead_rows)
-    yield from (ListedFile(depth + 1, kind, path) for kind, path in piece.companions())
+def files_of(file_slice: FileSlice, depth: int) -> Iterator[ListedFile]:
+    yield ListedFile(
+        depth, "data", file_slice.path, file_slice.size, file_slice.row_count(), file_slice.dead_rows
+    )
+    yield from (ListedFile(depth + 1, kind, path) for kind, path in file_slice.companions())
 
 
 class SupportsManifests(TableState):
@@ -107,7 +109,7 @@ def file_tree(state: TableState) -> Iterator[ListedFile]:
     """The files that make up a version, each after the file that lists it."""
     if isinstance(state, SupportsManifests):
         return state.file_tree()
-    return (file for piece in state.slices() for file in files_of(piece, 0))
+    return (file for each in state.slices() for file in files_of(each, 0))
 
 
 class SupportsEqualityDeletes(TableState):
@@ -130,7 +132,7 @@ class SupportsQueryTypes(TableState):
         """With the columns that the format adds to each row."""
 
 
-class SupportsDeleteFiles(Slice):
+class SupportsDeleteFiles(FileSlice):
     """A slice's dead rows can be spread over several files, which other slices may share."""
 
     @property

@@ -1,22 +1,22 @@
-"""Commits as history tells them, and the edits that become commits."""
+"""Commits as history tells them, and the file changes that become commits."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
-from typing import Literal
+from typing import Annotated, Literal
 
 import polars as pl
 import pyarrow as pa
 from pyroaring import BitMap
 
-from dagster_lake.model.file_slice import Slice
-from dagster_lake.model.stored import StoredRecord
+from dagster_lake.model.file_slice import FileSlice
+from dagster_lake.model.stored import StoredRecord, stored_as
 
 Records = Mapping[str, int]
 """Named numbers that a commit stores with its rows, and that stay until a later commit changes them."""
 
-Drift = Literal["none", "edited", "replaced", "unknown"]
+ExternalChanges = Literal["none", "edited", "replaced", "unknown"]
 """What other writes have done to a table's rows since a refresh last moved its cursors."""
 
 
@@ -34,7 +34,7 @@ class Operation(StrEnum):
     OTHER = "other"
 
 
-class Note(StoredRecord):
+class CommitInfo(StoredRecord):
     """What this package says about a commit of its own."""
 
     id: str
@@ -47,7 +47,7 @@ class Note(StoredRecord):
     # These two sum up the history before the commit, so that nobody has to read further back.
     rows_as_of: int | None = None
     """For a commit that changes no rows, the last version that did."""
-    drift: Drift = "none"
+    external_changes: Annotated[ExternalChanges, stored_as("drift")] = "none"
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Commit:
     is_first: bool
     records: Records
     """Those that the commit set."""
-    note: Note | None
+    info: CommitInfo | None
 
 
 @dataclass(frozen=True)
@@ -79,9 +79,9 @@ class CommitFiles:
     """The slices that one commit changed. One whose mask changed is both removed and added."""
 
     commit: Commit
-    added: Sequence[Slice]
-    removed: Sequence[Slice]
-    feed: Sequence[Slice] | None = None
+    added: Sequence[FileSlice]
+    removed: Sequence[FileSlice]
+    change_files: Sequence[FileSlice] | None = None
     """The writer's own change files, whose rows have a `_change_type` column.
 
     Empty where the writer keeps a feed but the added and removed slices say it all. None where it keeps none.
@@ -104,36 +104,36 @@ class NewFile:
 class RowPlacement:
     """The part of a commit that only a format with `places_rows` reads."""
 
-    rewritten: list[tuple[Slice, BitMap]] = field(default_factory=list)
+    rewritten: list[tuple[FileSlice, BitMap]] = field(default_factory=list)
     """Slices to write anew, without these positions."""
     seen: Mapping[str, pl.DataFrame] = field(default_factory=dict)
     """By path, what was read of the rows to delete, with their positions. It can save reading them again."""
-    repacked: list[tuple[list[Slice], list[NewFile]]] = field(default_factory=list)
+    repacked: list[tuple[list[FileSlice], list[NewFile]]] = field(default_factory=list)
     """For a compaction: which of the added files hold the rows of which removed slices."""
     reorders: bool = False
     """Whether a compaction sorted or clustered some of them."""
 
 
 @dataclass
-class Edit:
+class FileChanges:
     """One commit's worth of changes."""
 
     operation: Operation
     added: list[NewFile] = field(default_factory=list)
-    removed: list[Slice] = field(default_factory=list)
-    masked: list[tuple[Slice, BitMap]] = field(default_factory=list)
+    removed: list[FileSlice] = field(default_factory=list)
+    masked: list[tuple[FileSlice, BitMap]] = field(default_factory=list)
     """Slices that stay, each with all of its dead positions, old and new."""
     placement: RowPlacement = field(default_factory=RowPlacement)
-    revived: list[Slice] = field(default_factory=list)
+    revived: list[FileSlice] = field(default_factory=list)
     """Slices of an earlier version that return."""
-    feed: list[NewFile] = field(default_factory=list)
+    change_files: list[NewFile] = field(default_factory=list)
     records: dict[str, int | None] = field(default_factory=dict)
     """None removes a record."""
     inserted: int = 0
     updated: int = 0
     deleted: int = 0
-    drift: Drift | None = None
-    """Given by an edit that sets the rows and the cursors together."""
+    external_changes: ExternalChanges | None = None
+    """Given by a write that sets the rows and the cursors together."""
 
     @property
     def changes_files(self) -> bool:

@@ -88,7 +88,7 @@ def unsupported(what: str, verb: str) -> UnsupportedError:
 
 
 @contextmanager
-def concerning(table: str) -> Iterator[None]:
+def error_context(table: str) -> Iterator[None]:
     """Name `table` in the errors raised inside, so that inner code need not carry the name."""
     try:
         yield

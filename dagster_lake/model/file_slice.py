@@ -30,7 +30,7 @@ class PlainFile:
 
 
 @dataclass(frozen=True, eq=False)
-class Slice(ABC):
+class FileSlice(ABC):
     """Rows have positions, which never change while the slice's `path` is in the table.
 
     A format whose updates are logged beside the file numbers the logged rows after the file's own, and
@@ -52,7 +52,7 @@ class Slice(ABC):
 
     @property
     @abstractmethod
-    def lanes(self) -> int:
+    def io_concurrency(self) -> int:
         """How many requests its storage takes at once."""
 
     @property

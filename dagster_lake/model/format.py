@@ -10,18 +10,18 @@ from uuid import UUID
 import polars as pl
 import pyarrow as pa
 
-from dagster_lake.model.commit import Commit, CommitFiles, Edit, Note, Records
-from dagster_lake.model.file_slice import Slice
+from dagster_lake.model.commit import Commit, CommitFiles, CommitInfo, FileChanges, Records
+from dagster_lake.model.file_slice import FileSlice
 from dagster_lake.model.schema import FieldPath
 from dagster_lake.model.statistics import Bounds
-from dagster_lake.model.table_metadata import Definition
+from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.model.workers import Workers
 
 NO_VERSION = -1
 """The version of a table that exists and has no commit yet."""
 
 TARGET_FILE_SIZE = 128 * 2**20
-DRAFTS = "_lake/drafts"
+STAGING_FOLDER = "_lake/drafts"
 """Where rows wait for a format that places them."""
 
 
@@ -31,14 +31,14 @@ class TableState(ABC):
     table_id: str
     version: int
     order: int
-    definition: Definition
+    metadata: TableMetadata
     records: Records
     outlives_expiry = False
     """Whether a tag or a branch keeps this version."""
 
     def row_count(self) -> int:
         index = self.slice_index()
-        uncounted = sum(piece.row_count() for piece in self.slices(index["rows"].is_null()))
+        uncounted = sum(each.row_count() for each in self.slices(index["rows"].is_null()))
         return int(index["rows"].sum()) + uncounted - int(index["dead_rows"].sum())
 
     @abstractmethod
@@ -50,7 +50,7 @@ class TableState(ABC):
         """The pruning statistics of these fields, row by row with `slice_index`."""
 
     @abstractmethod
-    def slices(self, chosen: pl.Series | None = None) -> list[Slice]:
+    def slices(self, chosen: pl.Series | None = None) -> list[FileSlice]:
         """The slices whose rows of `slice_index` the mask `chosen` picks."""
 
 
@@ -95,7 +95,7 @@ class WriteFeatures:
     """What only some formats, or some of their tables, ask of a write."""
 
     append_only: bool = False
-    wants_feed: bool = False
+    wants_change_files: bool = False
     """Whether a commit that changes stored rows must come with change files."""
     is_clustered_elsewhere: bool = False
     """Whether another engine's clustering owns the order of the rows."""
@@ -106,23 +106,23 @@ class WriteFeatures:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout(ABC):
+class WriteContext(ABC):
     """Where and how new rows go, and what the table demands of them."""
 
-    definition: Definition
+    metadata: TableMetadata
     """The table as it will be after the commit."""
     is_changed: bool
-    """Whether committing this layout alters the table, even with no rows."""
+    """Whether committing this context alters the table, even with no rows."""
     file_schema: pa.Schema
     """The fields that data files hold."""
     partition_values: Mapping[str, pl.Expr]
     tuning: FileTuning
     rules: Callable[[], RowRules]
-    """Asked for only when rows are written, since upkeep and deletes do without."""
+    """Asked for only when rows are written, since maintenance and deletes do without."""
     sort_keys: Sequence[SortKey] = ()
     """The order of the rows in each file."""
     features: WriteFeatures = field(default_factory=WriteFeatures)
-    lineage: Sequence[pa.Field]
+    row_lineage: Sequence[pa.Field]
     """Hidden fields to keep when rows are rewritten. An updated row keeps only ROW_ID."""
 
     def reads_as(self, stored: pa.DataType, wanted: pa.DataType) -> bool:
@@ -130,7 +130,7 @@ class Layout(ABC):
         return stored == wanted or pa.types.is_null(stored)
 
     @abstractmethod
-    def new_path(self, partition: Mapping[str, pa.Scalar], name: UUID, *, feed: bool) -> str:
+    def new_path(self, partition: Mapping[str, pa.Scalar], name: UUID, *, is_change_file: bool) -> str:
         """Relative to the table's folder. A compaction's files must keep `name` in theirs."""
 
 
@@ -167,22 +167,29 @@ class TableFormat(ABC):
         """The commits in (since, until], oldest first. Raises GapError if some are unknown."""
 
     @abstractmethod
-    def layout(self, base: TableState | None, wanted: Definition, *, keeps_files: bool) -> Layout:
-        """Prepare to write under the `wanted` definition, or refuse. Writes nothing.
+    def write_context(
+        self, base: TableState | None, wanted: TableMetadata, *, keeps_files: bool
+    ) -> WriteContext:
+        """Prepare to write under the `wanted` metadata, or refuse. Writes nothing.
 
         Fields without a stored name are new. With `keeps_files`, the files of `base` must stay readable.
         """
 
     @abstractmethod
     def publish(
-        self, base: TableState | None, layout: Layout, edit: Edit, note: Note, workers: Workers
+        self,
+        base: TableState | None,
+        context: WriteContext,
+        changes: FileChanges,
+        info: CommitInfo,
+        workers: Workers,
     ) -> int | None:
         """Commit on top of exactly `base`, atomically, and return the new version.
 
         None means that another commit came first. A StorageError means that the outcome is unknown.
         """
 
-    def tidy(self, version: int, layout: Layout) -> None:
+    def post_commit(self, version: int, context: WriteContext) -> None:
         """Do the optional work that follows a commit, such as a checkpoint."""
         return
 
@@ -190,11 +197,11 @@ class TableFormat(ABC):
     def retention(self, state: TableState) -> Retention: ...
 
     @abstractmethod
-    def expire(self, floor: TableState, *, force: bool, dry_run: bool) -> Sequence[str]:
-        """Delete what only versions before `floor` need, by the newest state. Returns the data files."""
+    def expire(self, min_retained: TableState, *, force: bool, dry_run: bool) -> Sequence[str]:
+        """Delete what only versions before `min_retained` need, by the newest state. Returns data files."""
 
-    def outlasting(self, floor: TableState, *, force: bool) -> list[str]:
-        """In words, what such an expiry leaves that may hold values of the versions before `floor`."""
+    def outlasting(self, min_retained: TableState, *, force: bool) -> list[str]:
+        """In words, what such an expiry leaves that may hold values of the versions before `min_retained`."""
         return []
 
     @abstractmethod

@@ -15,7 +15,7 @@ from dagster_lake.model.expressions import (
     is_row_wise,
     parse_node,
 )
-from dagster_lake.model.file_slice import Slice
+from dagster_lake.model.file_slice import FileSlice
 from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import FieldPath, polars_schema, struct_leaves
 from dagster_lake.model.statistics import Bounds, Measure, statistic
@@ -25,25 +25,27 @@ _NEGATED = {"Lt": "GtEq", "LtEq": "Gt", "Gt": "LtEq", "GtEq": "Lt", "Eq": "NotEq
 _MAYBE = pl.lit(True)
 
 
-def matching_slices(state: TableState, predicate: pl.Expr | None) -> list[Slice]:
+def matching_slices(state: TableState, predicate: pl.Expr | None) -> list[FileSlice]:
     if predicate is None:
         return state.slices()
-    schema, named = state.definition.schema, set(predicate.meta.root_names())
+    schema, named = state.metadata.schema, set(predicate.meta.root_names())
     paths = [path for path, _ in struct_leaves(field for field in schema if field.name in named)]
     return _kept(state, paths, lambda pruner: pruner.may_be(True, predicate))
 
 
-def slices_holding(state: TableState, keys: pl.DataFrame) -> list[Slice]:
+def slices_holding(state: TableState, keys: pl.DataFrame) -> list[FileSlice]:
     """The slices that may hold a row equal to one of `keys`."""
-    leaves = struct_leaves(state.definition.schema)
+    leaves = struct_leaves(state.metadata.schema)
     paths = [path for path, _ in leaves if len(path) == 1 and path[0] in keys.schema]
     return _kept(
         state, paths, lambda pruner: pl.all_horizontal(pruner.one_of(path, keys[path[0]]) for path in paths)
     )
 
 
-def _kept(state: TableState, paths: Sequence[FieldPath], keep: Callable[["_Pruner"], pl.Expr]) -> list[Slice]:
-    schema = polars_schema(state.definition.schema)
+def _kept(
+    state: TableState, paths: Sequence[FieldPath], keep: Callable[["_Pruner"], pl.Expr]
+) -> list[FileSlice]:
+    schema = polars_schema(state.metadata.schema)
 
     def may_match(bounds: Bounds) -> pl.Series:
         try:
@@ -108,10 +110,10 @@ class _Pruner:
         return _MAYBE
 
     def one_of(self, path: FieldPath, values: pl.Series) -> pl.Expr:
-        kind = self._bounds.get(statistic("min", path), pl.Boolean())
-        if values.dtype.is_integer() and kind.is_integer():
-            values = values.cast(kind, strict=False)
-        if values.dtype != kind or kind.is_float() or kind == pl.Boolean:
+        dtype = self._bounds.get(statistic("min", path), pl.Boolean())
+        if values.dtype.is_integer() and dtype.is_integer():
+            values = values.cast(dtype, strict=False)
+        if values.dtype != dtype or dtype.is_float() or dtype == pl.Boolean:
             return _MAYBE
         ordered = pl.lit(values.drop_nulls().sort())
         low, high = _measure("min", path), _measure("max", path)

@@ -56,31 +56,31 @@ def with_default(field: pa.Field, value: pa.Array) -> pa.Field:
 def absent_values(field: pa.Field, rows: int) -> pa.Array:
     """What a file that lacks the field holds."""
     if (default := annotation(field, DEFAULT)) is None:
-        return pa.nulls(rows, roomy(field.type))
+        return pa.nulls(rows, with_large_offsets(field.type))
     batch = pa.ipc.read_record_batch(
-        pa.py_buffer(bytes.fromhex(default)), pa.schema({"value": roomy(field.type)})
+        pa.py_buffer(bytes.fromhex(default)), pa.schema({"value": with_large_offsets(field.type)})
     )
     return batch.column(0).take(pa.repeat(0, rows))
 
 
-def roomy(kind: pa.DataType) -> pa.DataType:
-    """The type that `reshape_column` gives for `kind`: nullable, bare, and not limited to 2 GB an array."""
-    if shape(kind) == "leaf":
-        return _LARGE.get(kind.id, kind)
-    inner = [pa.field(field.name, roomy(field.type)) for field in children(kind)]
-    return pa.large_list(inner[0].type) if is_list(kind) else with_children(kind, inner)
+def with_large_offsets(dtype: pa.DataType) -> pa.DataType:
+    """The type that `reshape_column` gives for `dtype`: nullable, bare, and not limited to 2 GB an array."""
+    if shape(dtype) == "leaf":
+        return _LARGE.get(dtype.id, dtype)
+    inner = [pa.field(field.name, with_large_offsets(field.type)) for field in children(dtype)]
+    return pa.large_list(inner[0].type) if is_list(dtype) else with_children(dtype, inner)
 
 
-def relabel(values: pa.Array, kind: pa.DataType) -> pa.Array:
+def relabel(values: pa.Array, dtype: pa.DataType) -> pa.Array:
     """The same buffers under other names, ids and nullability. `values` must not be a slice."""
-    if shape(kind) == "leaf":
+    if shape(dtype) == "leaf":
         return values
-    if types.is_map(kind):
-        entries = [relabel(values.values, kind.field(0).type)]
-        return pa.Array.from_buffers(kind, len(values), values.buffers()[:2], children=entries)
-    parts = [values.values] if shape(kind) == "list" else [values.field(i) for i in range(kind.num_fields)]
-    inner = [relabel(part, field.type) for part, field in zip(parts, children(kind), strict=True)]
-    return pa.Array.from_buffers(kind, len(values), values.buffers()[: kind.num_buffers], children=inner)
+    if types.is_map(dtype):
+        entries = [relabel(values.values, dtype.field(0).type)]
+        return pa.Array.from_buffers(dtype, len(values), values.buffers()[:2], children=entries)
+    parts = [values.values] if shape(dtype) == "list" else [values.field(i) for i in range(dtype.num_fields)]
+    inner = [relabel(part, field.type) for part, field in zip(parts, children(dtype), strict=True)]
+    return pa.Array.from_buffers(dtype, len(values), values.buffers()[: dtype.num_buffers], children=inner)
 
 
 def _reshape(values: pa.Array, wanted: pa.Field, match: Matcher, path: str) -> pa.Array:
@@ -89,7 +89,7 @@ def _reshape(values: pa.Array, wanted: pa.Field, match: Matcher, path: str) -> p
     if types.is_dictionary(values.type):
         values = values.dictionary_decode()
     if types.is_null(values.type) or types.is_null(wanted.type):
-        return pa.nulls(len(values), roomy(wanted.type))
+        return pa.nulls(len(values), with_large_offsets(wanted.type))
     if shape(values.type) != shape(wanted.type):
         raise _mismatch(values, wanted, path)
     if match is by_stored_field and types.is_integer(values.type) and annotation(wanted, SPELLS_INTEGERS):
@@ -125,7 +125,7 @@ def _reshape(values: pa.Array, wanted: pa.Field, match: Matcher, path: str) -> p
 
 
 def _cast(values: pa.Array, wanted: pa.Field, path: str) -> pa.Array:
-    target = roomy(wanted.type)
+    target = with_large_offsets(wanted.type)
     if values.type == target:
         return values
     if not _convertible(storable(values.type), storable(wanted.type)):

@@ -1,8 +1,8 @@
 """The base of the JSON records that this package leaves in tables."""
 
-from typing import Self
+from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from dagster_lake.model.errors import DamagedTableError, UnsupportedError
 
@@ -10,7 +10,7 @@ FORMAT_VERSION = 1
 
 
 class _Versioned(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
+    model_config = ConfigDict(frozen=True, defer_build=True, validate_by_name=True, serialize_by_alias=True)
 
     format_version: int = FORMAT_VERSION
 
@@ -25,6 +25,11 @@ class StoredRecord(_Versioned):
             raise DamagedTableError(
                 f"{place} is not a valid record ({error.errors()[0]['msg']}). Restore it from a backup."
             ) from error
+
+
+def stored_as(key: str) -> Any:
+    """For a field whose key in the JSON is not its name. A key never changes."""
+    return Field(validation_alias=key, serialization_alias=key)
 
 
 def check_format_version(version: int, place: str) -> None:

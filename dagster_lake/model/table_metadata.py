@@ -10,7 +10,7 @@ MIRROR_OF = "lake.mirrorOf"
 
 
 @dataclass(frozen=True, eq=False)
-class Definition:
+class TableMetadata:
     schema: pa.Schema
     partition_by: tuple[str, ...] = ()
     primary_key: tuple[str, ...] = ()
@@ -25,7 +25,7 @@ class Definition:
     """The key is a fact about a query, not a choice, so it may be null or of any type."""
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Definition):
+        if not isinstance(other, TableMetadata):
             return NotImplemented
         ignored = {"schema": None, "key_is_derived": None}
         same_options = vars(self) | ignored == vars(other) | ignored

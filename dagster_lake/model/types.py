@@ -14,7 +14,7 @@ _DIGITS = {pa.int8(): 10, pa.int16(): 10, pa.int32(): 10, pa.int64(): 20}
 _SHAPES = {
     pa.struct([]).id: "struct",
     pa.map_(pa.int8(), pa.int8()).id: "map",
-    **{kind.id: "list" for kind in (pa.list_(pa.int8()), pa.large_list(pa.int8()), pa.list_(pa.int8(), 1))},
+    **{dtype.id: "list" for dtype in (pa.list_(pa.int8()), pa.large_list(pa.int8()), pa.list_(pa.int8(), 1))},
 }
 
 _STORED_AS = {
@@ -31,48 +31,48 @@ _STORED_AS = {
 }
 
 
-def is_list(kind: pa.DataType) -> bool:
-    return shape(kind) == "list"
+def is_list(dtype: pa.DataType) -> bool:
+    return shape(dtype) == "list"
 
 
-def children(kind: pa.DataType) -> list[pa.Field]:
+def children(dtype: pa.DataType) -> list[pa.Field]:
     """The fields directly inside a struct, a list or a map."""
-    if types.is_struct(kind):
-        return list(kind)
-    if types.is_map(kind):
-        return [kind.key_field, kind.item_field]
-    return [kind.value_field] if is_list(kind) else []
+    if types.is_struct(dtype):
+        return list(dtype)
+    if types.is_map(dtype):
+        return [dtype.key_field, dtype.item_field]
+    return [dtype.value_field] if is_list(dtype) else []
 
 
-def with_children(kind: pa.DataType, fields: list[pa.Field]) -> pa.DataType:
-    if types.is_struct(kind):
+def with_children(dtype: pa.DataType, fields: list[pa.Field]) -> pa.DataType:
+    if types.is_struct(dtype):
         return pa.struct(fields)
-    if types.is_map(kind):
+    if types.is_map(dtype):
         return pa.map_(fields[0].with_name("key").with_nullable(False), fields[1].with_name("value"))
-    return pa.list_(fields[0].with_name("element")) if is_list(kind) else kind
+    return pa.list_(fields[0].with_name("element")) if is_list(dtype) else dtype
 
 
-def shape(kind: pa.DataType) -> str:
-    return _SHAPES.get(kind.id, "leaf")
+def shape(dtype: pa.DataType) -> str:
+    return _SHAPES.get(dtype.id, "leaf")
 
 
-def storable(kind: pa.DataType) -> pa.DataType:
-    """The type under which a table keeps values of `kind`."""
-    if types.is_dictionary(kind):
-        return storable(kind.value_type)
-    if isinstance(kind, pa.BaseExtensionType):
-        return storable(kind.storage_type)
-    if shape(kind) != "leaf":
-        return with_children(kind, [pa.field(f.name, storable(f.type), f.nullable) for f in children(kind)])
-    if types.is_timestamp(kind):
-        return pa.timestamp("us", "UTC" if kind.tz else None)
-    if types.is_time(kind):
+def storable(dtype: pa.DataType) -> pa.DataType:
+    """The type under which a table keeps values of `dtype`."""
+    if types.is_dictionary(dtype):
+        return storable(dtype.value_type)
+    if isinstance(dtype, pa.BaseExtensionType):
+        return storable(dtype.storage_type)
+    if shape(dtype) != "leaf":
+        return with_children(dtype, [pa.field(f.name, storable(f.type), f.nullable) for f in children(dtype)])
+    if types.is_timestamp(dtype):
+        return pa.timestamp("us", "UTC" if dtype.tz else None)
+    if types.is_time(dtype):
         return pa.time64("us")
-    if types.is_fixed_size_binary(kind):
+    if types.is_fixed_size_binary(dtype):
         return pa.binary()
-    if types.is_decimal(kind) and kind.precision <= 38:
-        return pa.decimal128(kind.precision, kind.scale)
-    return _STORED_AS.get(kind, kind)
+    if types.is_decimal(dtype) and dtype.precision <= 38:
+        return pa.decimal128(dtype.precision, dtype.scale)
+    return _STORED_AS.get(dtype, dtype)
 
 
 def widens(narrow: pa.DataType, wide: pa.DataType) -> bool:
@@ -99,18 +99,18 @@ def parse_primitive(text: str, known: Mapping[str, pa.DataType]) -> pa.DataType:
     return known[text]
 
 
-def no_such_type(column: str, kind: pa.DataType, format_name: str) -> UnsupportedError:
+def no_such_type(column: str, dtype: pa.DataType, format_name: str) -> UnsupportedError:
     return UnsupportedError(
-        f"column {column!r} is {type_name(kind)}, a type that {format_name} does not have. "
+        f"column {column!r} is {type_name(dtype)}, a type that {format_name} does not have. "
         "Cast it to a number or to text."
     )
 
 
-def type_name(kind: pa.DataType) -> str:
+def type_name(dtype: pa.DataType) -> str:
     """A type as messages and the UI show it."""
-    inner = children(kind)
-    if types.is_struct(kind):
+    inner = children(dtype)
+    if types.is_struct(dtype):
         return f"struct<{', '.join(f'{f.name}: {type_name(f.type)}' for f in inner)}>"
     if inner:
-        return f"{shape(kind)}<{', '.join(type_name(f.type) for f in inner)}>"
-    return {pa.float32(): "float32", pa.float64(): "float64", pa.date32(): "date"}.get(kind, str(kind))
+        return f"{shape(dtype)}<{', '.join(type_name(f.type) for f in inner)}>"
+    return {pa.float32(): "float32", pa.float64(): "float64", pa.date32(): "date"}.get(dtype, str(dtype))

@@ -17,7 +17,7 @@ class Workers(ABC):
     def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]: ...
 
     @abstractmethod
-    def shares(self, items: Sequence[Item], size: Callable[[Item], int]) -> list[Sequence[Item]]:
+    def splits(self, items: Sequence[Item], size: Callable[[Item], int]) -> list[Sequence[Item]]:
         """The items in order, cut into what one task should take. `size` is in bytes of storage."""
 
     def writing_to(self, store: Any) -> AbstractContextManager[None]:

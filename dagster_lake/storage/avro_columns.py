@@ -34,9 +34,9 @@ def avro_columns(file: AvroFile, adapt: Callable[[Any], Any]) -> pl.DataFrame | 
         return None
 
 
-def _is_simple(kind: Any) -> bool:
+def _is_simple(avro_type: Any) -> bool:
     """Polars misreads other unions than with a null first, and knows no maps and no types by name."""
-    match kind:
+    match avro_type:
         case ["null", {"type": "record"}] | {"logicalType": _}:
             return False
         case ["null", inner] | {"type": "array", "items": inner}:
@@ -45,4 +45,4 @@ def _is_simple(kind: Any) -> bool:
             return all(_is_simple(each["type"]) for each in fields)
         case {"type": name}:
             return name in (*_PLAIN, "fixed")
-    return kind in _PLAIN
+    return avro_type in _PLAIN

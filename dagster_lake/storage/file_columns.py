@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from dagster_lake.model.errors import DamagedTableError, SchemaError
-from dagster_lake.model.reshape import absent_values, by_stored_field, reshape_column, roomy
+from dagster_lake.model.reshape import absent_values, by_stored_field, reshape_column, with_large_offsets
 from dagster_lake.model.schema import SchemaKey, identity
 from dagster_lake.model.types import children, shape
 
@@ -82,13 +82,13 @@ def _matched(file: SchemaKey, table: SchemaKey, constant: frozenset[str]) -> _Ma
     wanted = set(sources.values())
     owners = (index for index, field in enumerate(stored) for _ in range(_leaf_count(field.type)))
     leaves = [leaf for leaf, owner in enumerate(owners) if owner in wanted]
-    targets = {field.name: roomy(field.type) for field in schema if shape(field.type) == "leaf"}
+    targets = {field.name: with_large_offsets(field.type) for field in schema if shape(field.type) == "leaf"}
     is_as_stored = len(sources) == len(schema) and list(sources.values()) == sorted(wanted)
     is_as_stored &= all(stored[index].type == targets.get(name) for name, index in sources.items())
     return _Match(sources, sorted(wanted), leaves, targets, is_as_stored)
 
 
-def _leaf_count(kind: pa.DataType) -> int:
-    if isinstance(kind, pa.BaseExtensionType):
-        kind = kind.storage_type
-    return sum(_leaf_count(field.type) for field in children(kind)) or 1
+def _leaf_count(dtype: pa.DataType) -> int:
+    if isinstance(dtype, pa.BaseExtensionType):
+        dtype = dtype.storage_type
+    return sum(_leaf_count(field.type) for field in children(dtype)) or 1

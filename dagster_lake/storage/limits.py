@@ -52,23 +52,30 @@ def check_avro_schema(schema: Any) -> None:
     check_depth(schema)
     finished: dict[str, bool] = {}
 
-    def has_width(kind: Any) -> bool:
-        if isinstance(kind, list):
-            return bool([has_width(each) for each in kind])
-        if isinstance(kind, str):
-            if kind != "null" and kind not in _PRIMITIVES and kind.rpartition(".")[2] not in finished:
-                raise ValueError(f"the type {kind!r} is unknown, or holds itself")
-            return finished.get(kind.rpartition(".")[2], kind != "null")
-        if kind["type"] in ("array", "map"):
-            if not has_width(kind.get("items", kind.get("values"))) and kind["type"] == "array":
+    def has_width(avro_type: Any) -> bool:
+        if isinstance(avro_type, list):
+            return bool([has_width(each) for each in avro_type])
+        if isinstance(avro_type, str):
+            if (
+                avro_type != "null"
+                and avro_type not in _PRIMITIVES
+                and avro_type.rpartition(".")[2] not in finished
+            ):
+                raise ValueError(f"the type {avro_type!r} is unknown, or holds itself")
+            return finished.get(avro_type.rpartition(".")[2], avro_type != "null")
+        if avro_type["type"] in ("array", "map"):
+            if (
+                not has_width(avro_type.get("items", avro_type.get("values")))
+                and avro_type["type"] == "array"
+            ):
                 raise ValueError("an array's items take no bytes")
             return True
-        if kind["type"] == "record":
-            widths = [has_width(each["type"]) for each in kind["fields"]]
+        if avro_type["type"] == "record":
+            widths = [has_width(each["type"]) for each in avro_type["fields"]]
         else:
-            widths = [kind["size"] > 0 if kind["type"] == "fixed" else has_width(kind["type"])]
-        if "name" in kind:
-            finished[kind["name"].rpartition(".")[2]] = any(widths)
+            widths = [avro_type["size"] > 0 if avro_type["type"] == "fixed" else has_width(avro_type["type"])]
+        if "name" in avro_type:
+            finished[avro_type["name"].rpartition(".")[2]] = any(widths)
         return any(widths)
 
     if not has_width(schema):

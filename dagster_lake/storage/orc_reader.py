@@ -25,8 +25,10 @@ def orc_blocks(store: Store, path: str, schema: pa.Schema, constants: Mapping[st
             held = (
                 file.read([stored[index].name for index in columns.wanted]).columns if columns.wanted else []
             )
-        kinds = (stored[index].type for index in columns.wanted)
-        labelled = [relabel(values.combine_chunks(), kind) for values, kind in zip(held, kinds, strict=True)]
+        dtypes = (stored[index].type for index in columns.wanted)
+        labelled = [
+            relabel(values.combine_chunks(), dtype) for values, dtype in zip(held, dtypes, strict=True)
+        ]
         return columns.assemble([pa.chunked_array([values]) for values in labelled], rows)
 
     return [Block(0, rows, read)]

@@ -18,7 +18,7 @@ class _Threads(Workers):
     def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         return list(ordered_map(work, items))
 
-    def shares(self, items: Sequence[Item], size: Callable[[Item], int]) -> list[Sequence[Item]]:
+    def splits(self, items: Sequence[Item], size: Callable[[Item], int]) -> list[Sequence[Item]]:
         return [items] if items else []
 
 
@@ -26,19 +26,19 @@ THREADS = _Threads()
 
 
 def ordered_map(
-    work: Callable[[Item], Result], items: Iterable[Item], lanes: int | None = None
+    work: Callable[[Item], Result], items: Iterable[Item], io_concurrency: int | None = None
 ) -> Iterator[Result]:
     """Like `map`, working a few items ahead and no more, so that memory stays bounded.
 
-    `lanes` is for work that mostly waits for a network, and so gains by more threads than cores. A disk
-    has none: there, handing such work to a thread costs more than doing it.
+    `io_concurrency` is for work that mostly waits for a network, and so gains by more threads than cores.
+    A disk has none: there, handing such work to a thread costs more than doing it.
     """
     remaining = iter(items)
     first = list(islice(remaining, 2))
-    if len(first) < 2 or lanes == 0:
+    if len(first) < 2 or io_concurrency == 0:
         yield from map(work, chain(first, remaining))
         return
-    workers = max(2, lanes or 0, pl.thread_pool_size())
+    workers = max(2, io_concurrency or 0, pl.thread_pool_size())
     # A pool for each call: work that waited for a shared pool from inside that pool would deadlock.
     with ThreadPoolExecutor(workers) as pool:
         running: deque[Future[Result]] = deque()

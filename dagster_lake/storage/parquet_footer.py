@@ -24,7 +24,7 @@ class Extent(NamedTuple):
     low: int | str
     high: int | str
     nulls: int
-    kind: pa.DataType
+    dtype: pa.DataType
 
 
 @dataclass(frozen=True)
@@ -53,21 +53,24 @@ def read_footer(store: Store, path: str) -> Footer:
     return Footer(footer.num_rows, pa.schema(map_fields(stored, measured)), extents)
 
 
-def extent_columns(extents: Sequence[Extent | None], kind: pa.DataType) -> tuple[pl.Series, ...]:
-    """The lows, highs and null counts of several files, for a column that a table has as `kind`."""
-    dtype = polars_schema(pa.schema({"value": kind}))["value"]
+def extent_columns(extents: Sequence[Extent | None], dtype: pa.DataType) -> tuple[pl.Series, ...]:
+    """The lows, highs and null counts of several files, for a column that a table has as `dtype`."""
+    polars_type = polars_schema(pa.schema({"value": dtype}))["value"]
     # Only a wider integer leaves the meaning of a bound as it is.
     extents = [
-        each if each and (storable(each.kind) == kind or dtype.is_integer()) else None for each in extents
+        each if each and (storable(each.dtype) == dtype or polars_type.is_integer()) else None
+        for each in extents
     ]
     low, high, nulls = (pl.Series([each and each[at] for each in extents]) for at in range(3))
-    return low.cast(dtype), high.cast(dtype), nulls.cast(pl.Int64)
+    return low.cast(polars_type), high.cast(polars_type), nulls.cast(pl.Int64)
 
 
-def _extent(footer: pq.FileMetaData, column: int, kind: pa.DataType) -> Extent | None:
-    is_text = types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind)
-    is_number = types.is_signed_integer(kind) or types.is_date32(kind)
-    scale = _MICROSECONDS.get(kind.unit) if types.is_timestamp(kind) else 1 if is_text or is_number else None
+def _extent(footer: pq.FileMetaData, column: int, dtype: pa.DataType) -> Extent | None:
+    is_text = types.is_string(dtype) or types.is_large_string(dtype) or types.is_string_view(dtype)
+    is_number = types.is_signed_integer(dtype) or types.is_date32(dtype)
+    scale = (
+        _MICROSECONDS.get(dtype.unit) if types.is_timestamp(dtype) else 1 if is_text or is_number else None
+    )
     parts = [footer.row_group(group).column(column).statistics for group in range(footer.num_row_groups)]
     if not (scale and parts and all(each and each.has_min_max and each.has_null_count for each in parts)):
         return None
@@ -76,4 +79,4 @@ def _extent(footer: pq.FileMetaData, column: int, kind: pa.DataType) -> Extent |
     except UnicodeDecodeError:
         return None  # Some writers cut a bound within a character.
     lows, highs = zip(*ends, strict=True)
-    return Extent(min(lows) * scale, max(highs) * scale, sum(each.null_count for each in parts), kind)
+    return Extent(min(lows) * scale, max(highs) * scale, sum(each.null_count for each in parts), dtype)

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from dagster_lake.model.errors import DamagedTableError, StorageError
 from dagster_lake.model.file_slice import Block, PlainFile
-from dagster_lake.model.reshape import roomy
+from dagster_lake.model.reshape import with_large_offsets
 from dagster_lake.model.schema import is_pattern
 from dagster_lake.model.types import children
 from dagster_lake.storage.file_columns import FileColumns
@@ -73,7 +73,10 @@ def plain_parquet(
     read = {name: stored[index] for name, index in columns.sources.items()}
     if not read or has_int96 or any(is_pattern(field.name) for field in (*schema, *stored)):
         return None
-    if any(roomy(field.type) != roomy(schema.field(name).type) for name, field in read.items()):
+    if any(
+        with_large_offsets(field.type) != with_large_offsets(schema.field(name).type)
+        for name, field in read.items()
+    ):
         return None
     fillers = {field.name: columns.filler(field) for field in schema if field.name not in read}
     return PlainFile(place, rows, {name: field.name for name, field in read.items()}, fillers)
@@ -103,8 +106,8 @@ def _as_parquet(
                 page_checksum_verification=True,
             )
         except (pa.ArrowException, OSError) as error:
-            kind = StorageError if getattr(error, "errno", None) else DamagedTableError
-            raise kind(
+            error_class = StorageError if getattr(error, "errno", None) else DamagedTableError
+            raise error_class(
                 f"{path} cannot be read as Parquet ({error}). If it is damaged, restore it from a backup.",
                 store.uri,
             ) from error

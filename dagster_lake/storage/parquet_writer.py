@@ -149,9 +149,9 @@ def _prepared(key: SchemaKey, measured: Sequence[FieldPath]) -> tuple[pa.Schema,
     return pa.schema(stored), _measures(key.schema, measured)
 
 
-def _converted(values: pl.Series, field: pa.Field, kind: pa.DataType) -> pa.ChunkedArray:
+def _converted(values: pl.Series, field: pa.Field, dtype: pa.DataType) -> pa.ChunkedArray:
     reshaped = reshape_column(values.to_frame().to_arrow().column(0), field, by_name)
-    return pa.chunked_array([relabel(chunk, kind) for chunk in reshaped.chunks])
+    return pa.chunked_array([relabel(chunk, dtype) for chunk in reshaped.chunks])
 
 
 def _measures(schema: pa.Schema, measured: Sequence[FieldPath]) -> dict[str, pl.Expr]:
@@ -172,27 +172,27 @@ def _measures(schema: pa.Schema, measured: Sequence[FieldPath]) -> dict[str, pl.
 def _repetitive_leaves(schema: pa.Schema, sample: pl.DataFrame) -> Iterator[str]:
     """A dictionary of values that hardly repeat slows both writing and reading."""
     sample = sample.head(_SAMPLE_ROWS)
-    plain = [name for name, kind in sample.schema.items() if not kind.is_nested()]
+    plain = [name for name, dtype in sample.schema.items() if not dtype.is_nested()]
     distinct = sample.select(each.n_unique() for each in columns(plain)).row(0, named=True) if plain else {}
     for field in schema:
         if field.name not in distinct or distinct[field.name] < 0.9 * sample.height:
             yield from _leaf_names(stored_name(field), field.type)
 
 
-def _leaf_names(name: str, kind: pa.DataType) -> Iterator[str]:
-    if shape(kind) == "leaf":
+def _leaf_names(name: str, dtype: pa.DataType) -> Iterator[str]:
+    if shape(dtype) == "leaf":
         yield name
-    between = {"list": ".list", "map": ".key_value"}.get(shape(kind), "")
-    for child in children(kind):
+    between = {"list": ".list", "map": ".key_value"}.get(shape(dtype), "")
+    for child in children(dtype):
         yield from _leaf_names(f"{name}{between}.{stored_name(child)}", child.type)
 
 
 def _as_stored(field: pa.Field) -> pa.Field:
     inner = [_as_stored(child) for child in children(field.type)]
     if shape(field.type) == "list":
-        kind = pa.large_list(inner[0])
+        dtype = pa.large_list(inner[0])
     else:
         large = {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}
-        kind = large.get(field.type) or with_children(field.type, inner)
+        dtype = large.get(field.type) or with_children(field.type, inner)
     field_id = annotation(field, FIELD_ID)
-    return pa.field(stored_name(field), kind, field.nullable, {FIELD_ID: field_id} if field_id else None)
+    return pa.field(stored_name(field), dtype, field.nullable, {FIELD_ID: field_id} if field_id else None)

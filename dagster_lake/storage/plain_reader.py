@@ -12,7 +12,7 @@ from polars.exceptions import PanicException, PolarsError
 from pyroaring import BitMap
 
 from dagster_lake.model.errors import DamagedTableError, MissingFileError
-from dagster_lake.model.file_slice import PlainFile, Slice
+from dagster_lake.model.file_slice import FileSlice, PlainFile
 from dagster_lake.model.schema import polars_schema
 from dagster_lake.storage.bitmaps import as_numbers
 
@@ -27,10 +27,10 @@ _GAP_ROWS = 50_000
 
 def scan_plain(files: Sequence[PlainFile], schema: pa.Schema, *, numbered: bool) -> pl.LazyFrame:
     """The files have the same names and constants. POSITION counts across them."""
-    kinds, first = polars_schema(schema), files[0]
+    dtypes, first = polars_schema(schema), files[0]
     rows = pl.scan_parquet(
         [file.path for file in files],
-        schema={stored: kinds[name] for name, stored in first.stored_names.items()},
+        schema={stored: dtypes[name] for name, stored in first.stored_names.items()},
         extra_columns="ignore",
         glob=False,
         hive_partitioning=False,
@@ -39,7 +39,7 @@ def scan_plain(files: Sequence[PlainFile], schema: pa.Schema, *, numbered: bool)
     constants = {
         name: pl.lit(pl.Series(pa.repeat(value, 1))).first() for name, value in first.constants.items()
     }
-    wanted = (constants.get(name, pl.col(first.stored_names.get(name, name))).alias(name) for name in kinds)
+    wanted = (constants.get(name, pl.col(first.stored_names.get(name, name))).alias(name) for name in dtypes)
     return rows.select(*wanted, *[POSITION] * numbered)
 
 
@@ -56,12 +56,14 @@ def batches(rows: pl.LazyFrame, path: str) -> Iterator[pl.DataFrame]:
         ) from error
 
 
-def few_rows(piece: Slice, schema: pa.Schema, positions: BitMap) -> pl.DataFrame | None:
+def few_rows(file_slice: FileSlice, schema: pa.Schema, positions: BitMap) -> pl.DataFrame | None:
     """Only the rows at these, with their POSITION. None unless they are few, of a large and plain file."""
-    if not positions or (piece.rows or 0) < max(FEWEST_ROWS, _SPARSE * len(positions)):
+    if not positions or (file_slice.rows or 0) < max(FEWEST_ROWS, _SPARSE * len(positions)):
         return None
-    file = None if piece.has_logs else piece.plain_file(schema)  # Logged rows need no look at the file.
-    if file is None or file.rows != piece.rows or positions.max() >= file.rows:
+    file = (
+        None if file_slice.has_logs else file_slice.plain_file(schema)
+    )  # Logged rows need no look at the file.
+    if file is None or file.rows != file_slice.rows or positions.max() >= file.rows:
         return None
     rows, at, parts = scan_plain([file], schema, numbered=False), as_numbers(positions), []
     # A slice decodes only its own pages, and picking from them is faster than any filter on the row's number.

@@ -14,11 +14,11 @@ _REQUEST_BYTES = 16 * 2**20
 
 class RangeFile(io.RawIOBase):
     def __init__(
-        self, fetch: Callable[[int, int], bytes], size: int, wanted: Iterable[Range], lanes: int
+        self, fetch: Callable[[int, int], bytes], size: int, wanted: Iterable[Range], io_concurrency: int
     ) -> None:
         self._fetch, self._size, self._at = fetch, size, 0
         ranges = _joined(wanted)
-        contents = ordered_map(lambda each: fetch(*each), ranges, lanes)
+        contents = ordered_map(lambda each: fetch(*each), ranges, io_concurrency)
         self._held = [(start, content) for (start, _), content in zip(ranges, contents, strict=True)]
 
     def readable(self) -> bool:

@@ -82,8 +82,8 @@ class Store:
         return f"file://{self._resolve(path)}" if self._client.is_local else path
 
     @property
-    def lanes(self) -> int:
-        return self._client.lanes
+    def io_concurrency(self) -> int:
+        return self._client.io_concurrency
 
     def read(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
         with self._attempt("read", path):
@@ -113,7 +113,7 @@ class Store:
         """Every folder that `enters` lets in by its parent and name. Unlike fsspec's, it hides no failure."""
         level = [""]
         while level:
-            found = list(ordered_map(self._folder, level, self.lanes))
+            found = list(ordered_map(self._folder, level, self.io_concurrency))
             yield from found
             level = [each.child(name) for each in found for name in each.folders if enters(each, name)]
 
@@ -185,9 +185,9 @@ class Store:
 
     def purge(self, paths: Sequence[str], *, dry_run: bool = False) -> Sequence[str]:
         """Delete those of the files that exist, side by side, and name them."""
-        present = list(compress(paths, ordered_map(self.exists, paths, self.lanes)))
+        present = list(compress(paths, ordered_map(self.exists, paths, self.io_concurrency)))
         if not dry_run:
-            list(ordered_map(lambda path: self.delete([path]), present, self.lanes))
+            list(ordered_map(lambda path: self.delete([path]), present, self.io_concurrency))
         return present
 
     def drop_emptied_folders(self, deleted: Iterable[str]) -> None:
@@ -276,7 +276,7 @@ class Reader:
                 return pa.OSFile(store._resolve(path))
             self._size = self._size or store._client.entry(store._resolve(path)).size
         if self._size > _WHOLE_BYTES:
-            return RangeFile(partial(store.read, path), self._size, wanted, store.lanes)
+            return RangeFile(partial(store.read, path), self._size, wanted, store.io_concurrency)
         self._content = self._content or store.read(path)
         return pa.BufferReader(self._content)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import polars as pl
 
 from dagster_lake.model.schema import column, columns
-from dagster_lake.table.changes.feed import Feed
+from dagster_lake.table.changes.feed import ChangeFeed
 from dagster_lake.views.lookup import with_keys
 from dagster_lake.views.operators import Delta, Evaluation, Operator
 from dagster_lake.views.planning import final_recompute
@@ -19,7 +19,7 @@ def widened(schema: pl.Schema, used: Sequence[str], rows: pl.LazyFrame) -> pl.La
     )
 
 
-def input_changes(schema: pl.Schema, used: Sequence[str], feed: Feed) -> Delta:
+def input_changes(schema: pl.Schema, used: Sequence[str], feed: ChangeFeed) -> Delta:
     return Delta(*(widened(schema, used, side.lazy()).collect() for side in feed.difference()))
 
 

@@ -9,22 +9,23 @@ import polars as pl
 from polars.exceptions import PolarsError
 
 from dagster_lake.model.commit import Operation
-from dagster_lake.model.errors import GapError, InputError, concerning
+from dagster_lake.model.errors import GapError, InputError, error_context
 from dagster_lake.table.api.rows import rows_of
 from dagster_lake.table.changes.commit_range import CommitRange
 from dagster_lake.table.frames.source import Frame, is_spark_frame
 from dagster_lake.table.incremental.cursors import QUERY, QUERY_STATE, Cursors, Source
 from dagster_lake.table.incremental.refresh import NOTHING_NEW, NoRows, Outcome, RefreshKind, commit_refresh
-from dagster_lake.table.metadata.handle import Access
+from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.partition_scope import for_each
 from dagster_lake.table.metadata.schema_merge import SchemaMode
-from dagster_lake.table.metadata.spec import Declaration
+from dagster_lake.table.metadata.spec import TableSpec
 from dagster_lake.table.metadata.state_store import digest, read_state
 from dagster_lake.table.scan.scan import narrowed, scan_state
-from dagster_lake.table.transaction.commit import Attempt, Terms, Write
+from dagster_lake.table.transaction.attempt import Attempt, Write
+from dagster_lake.table.transaction.commit import CommitOptions
 from dagster_lake.table.write.append import Append, ReplaceWhere
 from dagster_lake.table.write.apply_delta import Patch
-from dagster_lake.table.write.expectations import Gate
+from dagster_lake.table.write.expectations import ExpectationValidator
 from dagster_lake.views.aggregation import for_storage, from_storage
 from dagster_lake.views.columns import Origins, column_origins, used_columns
 from dagster_lake.views.fingerprint import NotIncrementalError, spell_expression, spell_query
@@ -62,19 +63,19 @@ def view_input(source: Source) -> pl.LazyFrame:
 class ViewRefresh:
     def __init__(
         self,
-        target: Access,
+        target: TableHandle,
         sources: Sequence[Source],
         result: Frame,
         policy: ViewPolicy,
-        terms: Terms,
-        gate: Gate,
+        options: CommitOptions,
+        validator: ExpectationValidator,
     ) -> None:
         self._target = target
         self._sources = {source.name: source for source in sources}
         self._schemas = {source.name: source.scan().collect_schema() for source in sources}
         self._result = result
         self._policy = policy
-        self._gate = gate
+        self._validator = validator
         self._fingerprint: int | None = None
         self._plan: Operator | None = None
         self._used: Mapping[str, Sequence[str]] = {name: each.names() for name, each in self._schemas.items()}
@@ -89,10 +90,10 @@ class ViewRefresh:
                     "Change the query, or leave the option out."
                 ) from error
             self._obstacle = f"The query is computed in full because {error}."
-        self._cursors = Cursors(target, target.format.latest(), sources, policy.max_hold_age, terms.scope)
-        declared = terms.declaration or Declaration()
+        self._cursors = Cursors(target, target.format.latest(), sources, policy.max_hold_age, options.scope)
+        declared = options.spec or TableSpec()
         # A query's key holds only within the partition that it was run for.
-        key = declared.primary_key or (unique_key(self._plan) if self._plan and not terms.scope else ())
+        key = declared.primary_key or (unique_key(self._plan) if self._plan and not options.scope else ())
         declared = replace(
             declared,
             primary_key=key,
@@ -100,9 +101,9 @@ class ViewRefresh:
             prefers_merge_on_read=True,
             key_is_derived=not declared.primary_key,
         )
-        if terms.scope:  # Only a write that replaces all rows may change these.
+        if options.scope:  # Only a write that replaces all rows may change these.
             declared = replace(declared, primary_key=key or None, partition_by=declared.partition_by or None)
-        self._terms = replace(terms, declaration=declared)
+        self._options = replace(options, spec=declared)
         if self._spelled is not None:
             self._fingerprint = digest(
                 repr([self._spelled, self._inputs(), list(key), declared.partition_by])
@@ -145,7 +146,7 @@ class ViewRefresh:
                 "its result does not come from an input by LazyFrame methods alone. "
                 "For `pl.concat`, use `union`"
             )
-        rules = [spell_expression(each) for each in self._gate.filters(self._result.collect_schema())]
+        rules = [spell_expression(each) for each in self._validator.filters(self._result.collect_schema())]
         self._spelled = spell_query(query) + "".join(rules)
         try:
             plan = plan_query(query, self._schemas)
@@ -181,7 +182,7 @@ class ViewRefresh:
             return f"The partition is new, or was last computed with others. {self._obstacle}".strip()
         if cursors.stored.get(QUERY) != self._fingerprint:
             return f"The query, or a column that it uses, has changed. {self._obstacle}".strip()
-        if cursors.drift != "none":
+        if cursors.external_changes != "none":
             return "Another writer has changed the view's rows, or may have."
         return None
 
@@ -222,25 +223,25 @@ class ViewRefresh:
         changes = {}
         for name, commits in pending.items():
             source, used = self._sources[name], self._used[name]
-            with concerning(source.access.name):
+            with error_context(source.handle.name):
                 changes[name] = input_changes(
                     self._schemas[name], used, commits.feed("net", used, source.condition, source.meter)
                 )
         if self._is_too_many(sum(side.height for delta in changes.values() for side in delta)):
             return None
         run = Evaluation(self._scans(pending), changes, cache(self._state))
-        base, scope = self._cursors.base, self._terms.scope
+        base, scope = self._cursors.base, self._options.scope
         stored = scan_state(self._target.name, base)
-        stored = stored.filter(scope.condition(base.definition.schema)) if scope else stored
+        stored = stored.filter(scope.condition(base.metadata.schema)) if scope else stored
         old, new = view_changes(self._plan, run, stored)
-        patch = Patch(self._gate.passed(old), self._gate.checked_frame(new), scope)
+        patch = Patch(self._validator.passed(old), self._validator.checked_frame(new), scope)
         return self._commit(patch, run.new_states, decision)
 
     def _rebuild(self, reason: str) -> Outcome:
         self._cursors.start_over()
         run = Evaluation(self._scans({}))
-        rows = self._gate.checked(rows_of(self._plan.rows(run) if self._plan else self._result))
-        mode, scope = self._policy.schema_mode, self._terms.scope
+        rows = self._validator.checked(rows_of(self._plan.rows(run) if self._plan else self._result))
+        mode, scope = self._policy.schema_mode, self._options.scope
         if scope:
             write: Write = ReplaceWhere(rows, scope, "merge" if mode == "overwrite" else mode, within=scope)
         else:
@@ -254,8 +255,8 @@ class ViewRefresh:
             source = self._sources[name]
             state = pending[name].until if name in pending else source.state
             rows = narrowed(
-                scan_state(source.access.name, state, source.meter),
-                state.definition.schema,
+                scan_state(source.handle.name, state, source.meter),
+                state.metadata.schema,
                 None,
                 source.condition,
             )
@@ -265,7 +266,7 @@ class ViewRefresh:
     def _state(self, slot: int) -> pl.DataFrame:
         if (number := self._cursors.stored.get(_state_name(slot))) is None:
             raise GapError("its state is missing.", self._target.name)
-        with concerning(self._target.name):
+        with error_context(self._target.name):
             return from_storage(read_state(self._target.store, number))
 
     def _commit(self, write: Write, states: Mapping[int, pl.DataFrame], decision: Decision) -> Outcome:
@@ -276,10 +277,10 @@ class ViewRefresh:
             own |= {
                 _state_name(slot): attempt.write_state(for_storage(state)) for slot, state in states.items()
             }
-            return {**moved, **for_each(own, self._terms.scope)}
+            return {**moved, **for_each(own, self._options.scope)}
 
-        terms = replace(self._terms, records=records)
-        return commit_refresh(self._target, [self._cursors], write, terms, decision.kind, decision.reason)
+        options = replace(self._options, records=records)
+        return commit_refresh(self._target, [self._cursors], write, options, decision.kind, decision.reason)
 
 
 def _state_name(slot: int) -> str:
@@ -290,8 +291,8 @@ def _known_changes(commits: CommitRange) -> int:
     """At least about how many rows changed. Another engine's rewrite may be a copy of all but a few."""
     known = 0
     for files in commits.files:
-        if note := files.commit.note:
-            known += note.inserted + note.deleted + 2 * note.updated
+        if info := files.commit.info:
+            known += info.inserted + info.deleted + 2 * info.updated
         elif files.commit.operation in (Operation.APPEND, Operation.OVERWRITE):
-            known += sum(piece.rows or 0 for piece in (*files.added, *files.removed))
+            known += sum(each.rows or 0 for each in (*files.added, *files.removed))
     return known

@@ -97,7 +97,7 @@ def test_turns_on_a_pipelines_tables(spark, pipeline):
     assert tick() == ["incremental", "incremental"]
     silvers.agrees()
 
-    # Spark's upkeep, down to its own checkpoint being all that is left of our commits.
+    # Spark's maintenance, down to its own checkpoint being all that is left of our commits.
     kept = {path for each in (silvers, golds) for path in Path(each.uri, "_lake").rglob("*.*")}
     assert len(kept) >= 3
     for each in (silvers, golds):
@@ -270,7 +270,7 @@ def test_spark_reads_and_filters_every_type(theirs):
         assert frame.where(" OR ".join(f"{name} = {each}" for each in literals)).count() == len(texts), name
 
 
-def test_odd_partition_values_survive_sparks_upkeep(theirs):
+def test_odd_partition_values_survive_sparks_maintenance(theirs):
     odd = (
         pl.DataFrame({"da#a": [*ODD_TEXTS, None]})
         .with_row_index("id")

@@ -196,11 +196,11 @@ def test_a_table_that_spark_has_cleaned_and_archived(spark, tmp_path, version):
         table.scan(first)
 
 
-def test_our_records_outlast_sparks_upkeep(spark, tmp_path):
+def test_our_records_outlast_sparks_maintenance(spark, tmp_path):
     table = create_table(tmp_path, rows([], 0).schema, "hudi", "id")
     table.append(rows(range(200), 5))
     table.merge(rows([0], 6), sequence_by="v", delete_when="v = 6")
-    upkeep = {
+    maintenance = {
         "hoodie__compact__inline": "true",
         "hoodie__compact__inline__max__delta__commits": 1,
         "hoodie__clean__commits__retained": 1,
@@ -208,7 +208,7 @@ def test_our_records_outlast_sparks_upkeep(spark, tmp_path):
         "hoodie__keep__max__commits": 3,
     }
     for step in range(3):
-        spark.write(tmp_path, rows([1], step), **upkeep)
+        spark.write(tmp_path, rows([1], step), **maintenance)
     assert list(Path(tmp_path, ".hoodie/timeline/history").glob("*.parquet"))
     assert not open_table(tmp_path).merge(rows([0], 5), sequence_by="v").committed
 

@@ -95,7 +95,7 @@ def test_turns_on_a_pipelines_tables(theirs, pipeline, version):
     assert tick() == ["incremental", "incremental"]
     theirs.agrees("silver")
 
-    # Spark's upkeep, down to none of our snapshots being left.
+    # Spark's maintenance, down to none of our snapshots being left.
     silvers = pipeline.lake.table("silver")
     now = f"older_than => TIMESTAMP '{datetime.now(UTC) + timedelta(days=1):%Y-%m-%d}'"
     theirs.call("rewrite_data_files", "silver", "options => map('rewrite-all', 'true')")

@@ -18,7 +18,7 @@ from dagster_lake.orchestration.config.locations import asset_table
 from dagster_lake.orchestration.execution.inputs import Upstream, load_input
 from dagster_lake.orchestration.execution.outputs import store_output
 from dagster_lake.orchestration.execution.type_handlers import wanted_form
-from dagster_lake.table.write.expectations import Gate
+from dagster_lake.table.write.expectations import ExpectationValidator
 from tests.orchestration.harness import Pipeline
 
 
@@ -42,7 +42,7 @@ class PipelineBelowDagster(Pipeline):
             arguments[name] = load_input(lake, step, upstream, name, declared.metadata, form)
         if "context" in inspect.signature(function).parameters:
             arguments["context"] = context
-        stored = store_output(lake, step, specs[asset.key], function(**arguments), 0, Gate())
+        stored = store_output(lake, step, specs[asset.key], function(**arguments), 0, ExpectationValidator())
         tags = {"dagster/data_version": stored.data_version}
         return dg.AssetMaterialization(asset.key, metadata=stored.metadata, tags=tags)
 

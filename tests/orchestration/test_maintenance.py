@@ -32,7 +32,7 @@ def run(pipeline, defs, job="lake_maintenance", config=None, **options):
     )
 
 
-def test_each_table_gets_upkeep_assets_a_job_and_a_schedule(pipeline):
+def test_each_table_gets_maintenance_assets_a_job_and_a_schedule(pipeline):
     used, unused = appending("a"), appending("b")
     defs = definitions(pipeline, [used, unused], cron_schedule="0 3 * * *")
     parents = {
@@ -123,7 +123,7 @@ def test_the_sensor_runs_only_what_a_table_needs(pipeline):
     assert tick() == {}
 
 
-def test_health_checks_warn_and_upkeep_starts_no_work(pipeline):
+def test_health_checks_warn_and_maintenance_starts_no_work(pipeline):
     events = lake_asset(name="events", mode="append", primary_key="id")(lambda: ROWS)
 
     @lake_asset(mode="append")
@@ -142,7 +142,7 @@ def test_health_checks_warn_and_upkeep_starts_no_work(pipeline):
     pipeline.run(events, copy, select=[copy])
     table = pipeline.lake.table(events)
     table.delete("id < 100")
-    place_hold(table._access, "absent", table._access.head(), timedelta(hours=1))
+    place_hold(table._handle, "absent", table._handle.head(), timedelta(hours=1))
     [hold] = [path for path in files_of(table) if b'"absent"' in path.read_bytes()]
     aged = table.holds()[-1].model_copy(update={"renewed_at": datetime.now(UTC) - timedelta(days=1)})
     hold.write_text(aged.model_dump_json())
@@ -177,5 +177,5 @@ def test_the_restore_job_brings_back_a_version_and_says_so(pipeline):
 
 @pytest.mark.part("pipelines")
 def test_a_short_soak_levels_off(tmp_path, format):
-    report = soak(tmp_path, format, ticks=18, lag=3, upkeep_every=3)
+    report = soak(tmp_path, format, ticks=18, lag=3, maintenance_every=3)
     assert report.faults(timed=False, slack=1.5) == []

@@ -92,14 +92,14 @@ def read_all(uri, since):
     table.expire(dry_run=True)
 
 
-def fuzz(uri, since, paths, rounds, note):
+def fuzz(uri, since, paths, rounds, info):
     read_all(uri, since)
     outcomes, faults, peak = Counter(), {}, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     for seed in range(rounds):
         path = Path(paths[seed % len(paths)])
         whole = path.read_bytes()
         path.write_bytes(damaged(whole, random.Random(seed)))
-        Path(note).write_text(f"seed {seed} on {path}")
+        Path(info).write_text(f"seed {seed} on {path}")
         faulthandler.dump_traceback_later(SECONDS, exit=True)
         try:
             read_all(uri, since)

@@ -28,16 +28,16 @@ def test_damaged_metadata_ends_in_a_lake_error(make_table, format, tmp_path):
     table = make_table(ROWS, primary_key="id", partition_by="part", table_properties=properties)
     since = table.merge(ROWS[:2]).version
     table.expire(**NOW)
-    place_hold(table._access, "consumer", table._access.head(), timedelta(1))
+    place_hold(table._handle, "consumer", table._handle.head(), timedelta(1))
     table.merge(ROWS[2:6], sequence_by="part", delete_when="id = 3")
     table.delete("id = 7")
     paths = sorted(str(path) for path, size in files_of(table).items() if size and _is_parsed_by_us(path))
-    rounds, note = 600 if IS_STRESS else 30, tmp_path / "note"
+    rounds, info = 600 if IS_STRESS else 30, tmp_path / "note"
     with ProcessPoolExecutor(1, PROCESSES) as pool:
         try:
-            outcomes, faults = pool.submit(fuzz, table.uri, since, paths, rounds, note).result()
+            outcomes, faults = pool.submit(fuzz, table.uri, since, paths, rounds, info).result()
         except BrokenProcessPool:
-            pytest.fail(f"The process crashed or hung at {note.read_text()}.")
+            pytest.fail(f"The process crashed or hung at {info.read_text()}.")
     assert not faults, "\n".join(f"{case}\n{text}" for text, case in faults.items())
     assert outcomes["refused"] > rounds / 10
     report(f"fuzz {format}", files=len(paths), **outcomes)
@@ -70,14 +70,14 @@ def test_types_nested_without_end_are_refused(make_table, format):
     for _ in range(500):
         kind = {"type": "array", "elementType": kind, "containsNull": True}
     schema = {"type": "struct", "fields": [{"name": "a", "type": kind, "nullable": True}]}
-    action = table._access.head().metadata.action | {"schemaString": json.dumps(schema)}
+    action = table._handle.head().native.action | {"schemaString": json.dumps(schema)}
     Path(table.uri, f"_delta_log/{2:020}.json").write_text(json.dumps({"metaData": action}))
     with pytest.raises(DamagedTableError, match="nested more than"):
         open_table(table.uri)
 
 
 def test_nothing_outside_the_folder_is_ever_changed(make_table, tmp_path):
-    store, outside = make_table(ROWS)._access.store, tmp_path / "table0-sibling"
+    store, outside = make_table(ROWS)._handle.store, tmp_path / "table0-sibling"
     outside.write_text("mine")
     for path in (
         f"../{outside.name}",

@@ -24,7 +24,7 @@ from dagster_lake.formats.hudi.write import lock
 from dagster_lake.storage import store
 from dagster_lake.storage.clients.local import LocalClient
 from dagster_lake.table.frames.source import Rows
-from dagster_lake.table.transaction.commit import Terms, commit
+from dagster_lake.table.transaction.commit import CommitOptions, commit
 from dagster_lake.table.transaction.idempotency import WriteIdentity
 from dagster_lake.table.write import alter
 from dagster_lake.table.write.append import Append
@@ -46,7 +46,7 @@ class Faults:
 
     def client(self, local):
         client = LocalClient(local.fs)
-        client.is_local, client._through_draft = False, local._through_draft
+        client.is_local, client._through_temporary_file = False, local._through_temporary_file
         client.create = lambda path: self._File(local.create(path), self)
         for name in set(CALLS) - {"write"}:
             setattr(client, name, self.failing(name, getattr(client, name)))
@@ -91,7 +91,7 @@ def rows(ids, v):
 def once(write):
     """As a step does it. The others may simply be done twice."""
     identity = WriteIdentity("the write", datetime.now(UTC))
-    return lambda uri: commit(open_table(uri)._access, write(), Terms(identity=identity))
+    return lambda uri: commit(open_table(uri)._handle, write(), CommitOptions(identity=identity))
 
 
 def restore(uri):
@@ -138,7 +138,7 @@ def seen(uri, or_else=None):
 @pytest.mark.parametrize("name", [*OPERATIONS, "create"])
 def test_after_any_fault_the_table_is_old_or_new_and_a_retry_lands_once(tmp_path, format, name, monkeypatch):
     monkeypatch.setattr(lock, "LEASE_SECONDS", 0.05)
-    monkeypatch.setattr("dagster_lake.table.transaction.commit._PUBLISH_PAUSE_SECONDS", 0)
+    monkeypatch.setattr("dagster_lake.table.transaction.publish._PUBLISH_PAUSE_SECONDS", 0)
     uri, template, real = str(tmp_path / "table"), tmp_path / "template", store.connect
 
     def create(uri):

@@ -46,7 +46,7 @@ def write(where, worker):
         elif (
             result := table.compact() if kind == "compact" else getattr(table, kind)(rows(ids, stamp))
         ).committed:
-            seconds, order = time.monotonic() - started, table._access.format.state(result.version).order
+            seconds, order = time.monotonic() - started, table._handle.format.state(result.version).order
             done.append((order, kind, ids, stamp, getattr(result, "rows_updated", 0), seconds))
     return done
 
@@ -77,7 +77,7 @@ def test_racing_writers_end_as_if_they_had_taken_turns(format, store, place, tmp
         table = create_table(uri, rows([0], 0).schema, format, "id", catalog=catalog)
         table.append(rows(range(200), 0))
         first, where, started = (
-            table._access.head().order,
+            table._handle.head().order,
             (uri, catalog, dict(fsspec.config.conf)),
             time.monotonic(),
         )

@@ -42,9 +42,9 @@ def indexed(make_table, monkeypatch):
 
 def test_with_a_key_index_only_the_rows_that_may_match_are_read(indexed, monkeypatch):
     monkeypatch.setattr(key_index, "FEWEST_ROWS", 100)  # Or the merge's own file is read, to be indexed.
-    state = indexed._access.head()
+    state = indexed._handle.head()
     keys = keyed([5, 450, 9_000]).select("id")
-    found = key_index.candidates(indexed._access.store, state.definition, list(state.slices()), keys)
+    found = key_index.candidates(indexed._handle.store, state.metadata, list(state.slices()), keys)
     assert sum(len(each.positions) for each in found) == 2
     if indexed.format != "hudi":  # It reads a group's keys to place new rows.
         with data_files_read() as opened:
@@ -153,22 +153,22 @@ def test_a_key_index_finds_keys_in_large_and_small_files_at_once(uneven):
 
 
 def test_both_readers_give_places_in_the_same_columns(uneven):
-    state = uneven._access.head()
-    slices, schema = list(state.slices()), state.definition.schema
+    state = uneven._handle.head()
+    slices, schema = list(state.slices()), state.metadata.schema
     label = {executor.SLICE: pl.lit(0, pl.UInt32)}
-    firsts = [reader.Selection(piece, BitMap([0]), label) for piece in slices]
+    firsts = [reader.Selection(each, BitMap([0]), label) for each in slices]
     frames = [
-        *executor.live_rows(slices, schema, None, placed=True),
+        *executor.live_rows(slices, schema, None, with_positions=True),
         *executor.selected_rows(firsts, schema, with_positions=True),
     ]
     assert pl.concat(frames).height == 1020 + len(slices)
 
 
 def test_small_files_of_wide_rows_are_not_all_read_at_once(make_table, monkeypatch):
-    monkeypatch.setattr(reader, "_ERRAND_BYTES", 50_000)
+    monkeypatch.setattr(reader, "_READ_TASK_BYTES", 50_000)
     frame = pl.DataFrame({"id": range(40)}).with_columns(part="id", text=pl.lit("x" * 10_000))
-    state = make_table(frame, partition_by="part")._access.head()
-    read = reader.read_selections(map(reader.Selection, state.slices()), state.definition.schema)
+    state = make_table(frame, partition_by="part")._handle.head()
+    read = reader.read_selections(map(reader.Selection, state.slices()), state.metadata.schema)
     heights = [frame.height for frame in read]
     assert sum(heights) == 40
     assert max(heights) <= 5

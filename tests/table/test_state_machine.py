@@ -1,4 +1,4 @@
-"""Any history of writes and upkeep agrees with a model kept in memory."""
+"""Any history of writes and maintenance agrees with a model kept in memory."""
 
 import uuid
 from collections import Counter

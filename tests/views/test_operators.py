@@ -13,13 +13,13 @@ from polars.testing import assert_frame_equal
 from dagster_lake import InputError, create_table, explain_view, lake_view, union
 from dagster_lake.table.api.table import Table
 from dagster_lake.table.incremental.cursors import Source
-from dagster_lake.table.metadata.handle import Access
+from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.holds import DEFAULT_HOLD_AGE
-from dagster_lake.table.metadata.spec import Declaration
+from dagster_lake.table.metadata.spec import TableSpec
 from dagster_lake.table.metadata.time_travel import resolve_state
 from dagster_lake.table.transaction import commit
-from dagster_lake.table.transaction.commit import Terms
-from dagster_lake.table.write.expectations import Gate
+from dagster_lake.table.transaction.commit import CommitOptions
+from dagster_lake.table.write.expectations import ExpectationValidator
 from dagster_lake.views.refresh import ViewPolicy, ViewRefresh, view_input
 from tests.checks import assert_rows, data_files_read
 from tests.parts import FORMATS, IS_THOROUGH
@@ -103,12 +103,12 @@ def change(chance, table, versions):
 def refresh(target, tables, query, pins=(None, None)):
     """As a step would, without Dagster's overhead."""
     sources = [
-        Source(f"t{at}", each._access, resolve_state(each._access, pins[at], None))
+        Source(f"t{at}", each._handle, resolve_state(each._handle, pins[at], None))
         for at, each in enumerate(tables)
     ]
     policy = ViewPolicy(DEFAULT_HOLD_AGE, False, True, "overwrite")
     result = query(*map(view_input, sources))
-    view = ViewRefresh(target, sources, result, policy, Terms(Declaration()), Gate())
+    view = ViewRefresh(target, sources, result, policy, CommitOptions(TableSpec()), ExpectationValidator())
     assert list(view.origins()) == result.collect_schema().names()
     return view.run()
 
@@ -125,7 +125,7 @@ def check_history(tmp_path, format, chance, query, steps):
     histories = [
         [table.append(random_rows(chance, size)).version] for table, size in zip(tables, (14, 6), strict=True)
     ]
-    target = Access.at(tmp_path / "view", None, format)
+    target = TableHandle.at(tmp_path / "view", None, format)
     assert refresh(target, tables, query).kind == "full"
     kinds = []
     while len(kinds) < steps or "incremental" not in kinds:  # Random changes may miss the query's input.
@@ -134,7 +134,7 @@ def check_history(tmp_path, format, chance, query, steps):
             change(chance, tables[side], histories[side])
         if chance.random() < 0.2:  # A crash between the state and the commit.
             with (
-                patch.object(commit, "_publish", side_effect=KeyboardInterrupt),
+                patch.object(commit, "publish", side_effect=KeyboardInterrupt),
                 suppress(KeyboardInterrupt),
             ):
                 refresh(target, tables, query)
@@ -163,7 +163,7 @@ def test_random_queries_follow_random_histories(tmp_path, seed):
 
 def test_a_join_with_one_input_behind_its_cursor_still_follows_the_other(make_table, tmp_path):
     left, right = tables = [make_table(pl.DataFrame({"k": [1]})) for _ in range(2)]
-    target, old = Access.at(tmp_path / "view", None), left.version
+    target, old = TableHandle.at(tmp_path / "view", None), left.version
     left.append(pl.DataFrame({"k": [2]}))
     refresh(target, tables, lambda left, right: left.join(right, "k"))
     right.append(pl.DataFrame({"k": [2]}))
@@ -257,7 +257,10 @@ def test_column_lineage_follows_the_query(pipeline):
 
 @pytest.mark.parametrize("value", [k / 49, k.cast(pl.Float32) / 10, (k / 10) // 0.1, (k * 0.1) % 0.3])
 def test_a_row_that_is_divided_alone_gets_the_value_that_it_had_among_others(make_table, tmp_path, value):
-    table, target = make_table(pl.DataFrame({"k": [49, 3, 35, 98, 7]})), Access.at(tmp_path / "view", None)
+    table, target = (
+        make_table(pl.DataFrame({"k": [49, 3, 35, 98, 7]})),
+        TableHandle.at(tmp_path / "view", None),
+    )
     query = lambda rows: rows.group_by(y=value).agg(pl.len(), pl.sum("k")).with_columns(pl.col("k") / 10)  # noqa: E731
     refresh(target, [table], query)
     for write in (
@@ -296,7 +299,7 @@ SORTED = {
 def test_an_order_is_kept_or_the_query_is_not_incremental(tmp_path, name):
     query, is_incremental = SORTED[name]
     rows = pl.DataFrame({"k": range(24)}).with_columns(g=k % 3, n=k * 7 % 24)
-    table, target = create_table(tmp_path / "source", rows.schema), Access.at(tmp_path / "view", None)
+    table, target = create_table(tmp_path / "source", rows.schema), TableHandle.at(tmp_path / "view", None)
     table.append(rows)
     if not is_incremental:
         with pytest.raises(InputError, match='incremental="require"'):

@@ -5,20 +5,26 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 
 from dagster_lake.formats.delta.maintenance import expire
+from dagster_lake.formats.delta.maintenance.orphans import unnamed_files
 from dagster_lake.formats.delta.metadata.listing import LOG
+from dagster_lake.formats.delta.metadata.table import FILE_RETENTION, LOG_RETENTION
 from dagster_lake.formats.delta.snapshot.changed_files import changed_files
-from dagster_lake.formats.delta.snapshot.checkpoints import FILE_RETENTION, write_checkpoint
+from dagster_lake.formats.delta.snapshot.checkpoints import write_checkpoint
 from dagster_lake.formats.delta.snapshot.log import Log
 from dagster_lake.formats.delta.snapshot.state import delta_state
-from dagster_lake.formats.delta.write.add_files import adopted
-from dagster_lake.formats.delta.write.context import CHECKPOINT_INTERVAL, DeltaLayout, delta_layout
+from dagster_lake.formats.delta.write.add_files import for_added_files
+from dagster_lake.formats.delta.write.context import (
+    CHECKPOINT_INTERVAL,
+    DeltaWriteContext,
+    delta_write_context,
+)
 from dagster_lake.formats.delta.write.publish import publish
 from dagster_lake.formats.located import LocatedFormat
 from dagster_lake.model.capabilities import SupportsAddFiles
-from dagster_lake.model.commit import Commit, CommitFiles, Edit, Note
+from dagster_lake.model.commit import Commit, CommitFiles, CommitInfo, FileChanges
 from dagster_lake.model.errors import MissingFileError, VersionNotFoundError
-from dagster_lake.model.format import Layout, Retention, TableState
-from dagster_lake.model.table_metadata import Definition
+from dagster_lake.model.format import Retention, TableState, WriteContext
+from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.model.workers import Workers
 from dagster_lake.storage.store import Store
 
@@ -48,10 +54,7 @@ class DeltaFormat(LocatedFormat, SupportsAddFiles):
         listing = self._log.listing()
         versions = [version for version in listing.commits if version >= listing.oldest]
         # A copied table's file times may be later than the in-commit times that follow them.
-        if (
-            versions
-            and (since := self._log.state(listing, versions[-1]).metadata.timestamps_since) in versions
-        ):
+        if versions and (since := self._log.state(listing, versions[-1]).native.timestamps_since) in versions:
             index = versions.index(since)
             is_stamped = self._log.commit(listing, since).timestamp <= timestamp
             versions = versions[index:] if is_stamped or not index else versions[:index]
@@ -76,30 +79,37 @@ class DeltaFormat(LocatedFormat, SupportsAddFiles):
     def commit_files(self, since: int | None, until: TableState) -> list[CommitFiles]:
         return changed_files(self._log, -1 if since is None else since, delta_state(until))
 
-    def layout(self, base: TableState | None, wanted: Definition, *, keeps_files: bool) -> Layout:
-        return delta_layout(delta_state(base) if base else None, wanted, keeps_files=keeps_files)
+    def write_context(
+        self, base: TableState | None, wanted: TableMetadata, *, keeps_files: bool
+    ) -> WriteContext:
+        return delta_write_context(delta_state(base) if base else None, wanted, keeps_files=keeps_files)
 
     def publish(
-        self, base: TableState | None, layout: Layout, edit: Edit, note: Note, workers: Workers
+        self,
+        base: TableState | None,
+        context: WriteContext,
+        changes: FileChanges,
+        info: CommitInfo,
+        workers: Workers,
     ) -> int | None:
-        assert isinstance(layout, DeltaLayout)
-        return publish(self._log, delta_state(base) if base else None, layout, edit, note)
+        assert isinstance(context, DeltaWriteContext)
+        return publish(self._log, delta_state(base) if base else None, context, changes, info)
 
-    def adopted(
-        self, base: TableState | None, foreign: Definition, hidden: Sequence[str], *, keeps_files: bool
-    ) -> Definition:
-        return adopted(base.definition if base else None, foreign)
+    def for_added_files(
+        self, base: TableState | None, foreign: TableMetadata, hidden: Sequence[str], *, keeps_files: bool
+    ) -> TableMetadata:
+        return for_added_files(base.metadata if base else None, foreign)
 
-    def tidy(self, version: int, layout: Layout) -> None:
-        assert isinstance(layout, DeltaLayout)
-        if version and version % layout.metadata.number(CHECKPOINT_INTERVAL, 10, least=1) == 0:
+    def post_commit(self, version: int, context: WriteContext) -> None:
+        assert isinstance(context, DeltaWriteContext)
+        if version and version % context.native.number(CHECKPOINT_INTERVAL, 10, least=1) == 0:
             write_checkpoint(self._log.state(self._log.recent(version), version), is_newest=True)
 
     def retention(self, state: TableState) -> Retention:
-        return Retention(delta_state(state).metadata.duration(FILE_RETENTION) or timedelta(0))
+        return Retention(delta_state(state).native.duration(FILE_RETENTION) or timedelta(0))
 
-    def expire(self, floor: TableState, *, force: bool, dry_run: bool) -> Sequence[str]:
-        oldest, head = delta_state(floor), self._log.latest()
+    def expire(self, min_retained: TableState, *, force: bool, dry_run: bool) -> Sequence[str]:
+        oldest, head = delta_state(min_retained), self._log.latest()
         assert head is not None
         # The files go first, since the log is how a second try finds them.
         deleted = self.store.purge(expire.expired_files(self._log, oldest, head), dry_run=dry_run)
@@ -107,12 +117,12 @@ class DeltaFormat(LocatedFormat, SupportsAddFiles):
             expire.drop_history(self._log, oldest, head, force=force)
         return deleted
 
-    def outlasting(self, floor: TableState, *, force: bool) -> list[str]:
-        listing, head = self._log.listing(), delta_state(self.latest() or floor)
-        start = expire.log_start(listing, delta_state(floor), head, force=force)
-        if (start := max(start, min(listing.commits, default=start))) >= floor.version:
+    def outlasting(self, min_retained: TableState, *, force: bool) -> list[str]:
+        listing, head = self._log.listing(), delta_state(self.latest() or min_retained)
+        start = expire.log_start(listing, delta_state(min_retained), head, force=force)
+        if (start := max(start, min(listing.commits, default=start))) >= min_retained.version:
             return []
-        return [f"The log of versions {start} to {floor.version - 1}, which {expire.LOG_RETENTION} keeps."]
+        return [f"The log of versions {start} to {min_retained.version - 1}, which {LOG_RETENTION} keeps."]
 
     def orphans(self, paths: Sequence[str], before: datetime, *, dry_run: bool) -> Sequence[str]:
-        return expire.unnamed_files(self._log, paths)
+        return unnamed_files(self._log, paths)

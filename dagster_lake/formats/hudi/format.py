@@ -6,8 +6,8 @@ from datetime import datetime, timedelta
 from itertools import dropwhile, takewhile
 
 from dagster_lake.formats.hudi.maintenance import expire
+from dagster_lake.formats.hudi.maintenance.orphans import orphaned_files
 from dagster_lake.formats.hudi.metadata.config import CONFIG, META, read_config, replace_file
-from dagster_lake.formats.hudi.metadata.file_groups import FileName, parse_name
 from dagster_lake.formats.hudi.metadata.operations import commit_of, unfinished_of
 from dagster_lake.formats.hudi.snapshot import checkpoints
 from dagster_lake.formats.hudi.snapshot.bounds import Footers
@@ -15,16 +15,16 @@ from dagster_lake.formats.hudi.snapshot.history import History, available
 from dagster_lake.formats.hudi.snapshot.replay import Replay
 from dagster_lake.formats.hudi.snapshot.state import HudiState, hudi_state
 from dagster_lake.formats.hudi.write import rollback
-from dagster_lake.formats.hudi.write.context import HudiLayout, hudi_layout, whole_number
+from dagster_lake.formats.hudi.write.context import HudiWriteContext, hudi_write_context, whole_number
 from dagster_lake.formats.hudi.write.evolution import fitted_config
 from dagster_lake.formats.hudi.write.lock import TableLock
 from dagster_lake.formats.hudi.write.publish import Publication
 from dagster_lake.formats.located import LocatedFormat
 from dagster_lake.model.capabilities import SupportsPendingCommits
-from dagster_lake.model.commit import Commit, CommitFiles, Edit, Note, Unfinished
+from dagster_lake.model.commit import Commit, CommitFiles, CommitInfo, FileChanges, Unfinished
 from dagster_lake.model.errors import GapError, MissingFileError, VersionNotFoundError
-from dagster_lake.model.format import NO_VERSION, Layout, Retention, TableState
-from dagster_lake.model.table_metadata import Definition
+from dagster_lake.model.format import NO_VERSION, Retention, TableState, WriteContext
+from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.model.workers import Workers
 from dagster_lake.storage.store import Store
 
@@ -97,30 +97,37 @@ class HudiFormat(LocatedFormat, SupportsPendingCommits):
             files.append(CommitFiles(commit_of(timeline, instant), added, state.slices_of(before.values())))
         return files
 
-    def layout(self, base: TableState | None, wanted: Definition, *, keeps_files: bool) -> Layout:
+    def write_context(
+        self, base: TableState | None, wanted: TableMetadata, *, keeps_files: bool
+    ) -> WriteContext:
         name = self.store.uri.rpartition("/")[2]
-        return hudi_layout(hudi_state(base) if base else None, name, wanted, keeps_files=keeps_files)
+        return hudi_write_context(hudi_state(base) if base else None, name, wanted, keeps_files=keeps_files)
 
     def publish(
-        self, base: TableState | None, layout: Layout, edit: Edit, note: Note, workers: Workers
+        self,
+        base: TableState | None,
+        context: WriteContext,
+        changes: FileChanges,
+        info: CommitInfo,
+        workers: Workers,
     ) -> int | None:
-        assert isinstance(layout, HudiLayout)
+        assert isinstance(context, HudiWriteContext)
         publication = Publication(
-            self._history, hudi_state(base) if base else None, layout, edit, note, workers
+            self._history, hudi_state(base) if base else None, context, changes, info, workers
         )
-        version = publication.run(keeps_lock=self._beaten == note.id)
+        version = publication.run(keeps_lock=self._beaten == info.id)
         if version is None and publication.has_written:
-            self._beaten = note.id
+            self._beaten = info.id
         return version
 
-    def tidy(self, version: int, layout: Layout) -> None:
+    def post_commit(self, version: int, context: WriteContext) -> None:
         timeline = self._history.timeline()
         if commit := timeline.find(version):
             replay = self._history.replayed(timeline, commit)
             if replay.since_checkpoint is None or replay.since_checkpoint >= checkpoints.INTERVAL:
                 checkpoints.write_checkpoint(self.store, replay)
                 replay.since_checkpoint = 0
-        if fitted_config(timeline.config, layout.definition) != timeline.config:
+        if fitted_config(timeline.config, context.metadata) != timeline.config:
             self._follow_with_config()
         if rollback.overtaken(timeline):
             rollback.roll_back(self._history, rollback.overtaken)
@@ -129,7 +136,7 @@ class HudiFormat(LocatedFormat, SupportsPendingCommits):
         """`hoodie.properties` cannot change along with a commit. If this fails, the next one does it."""
         with TableLock(self.store, uuid.uuid4().hex):
             if head := self.latest():
-                config = fitted_config(hudi_state(head).config, head.definition)
+                config = fitted_config(hudi_state(head).config, head.metadata)
                 replace_file(self.store, CONFIG, config.content())
 
     def retention(self, state: TableState) -> Retention:
@@ -137,34 +144,18 @@ class HudiFormat(LocatedFormat, SupportsPendingCommits):
         hours = whole_number(options, "hoodie.clean.hours.retained", 0)
         return Retention(timedelta(hours=hours), whole_number(options, "hoodie.clean.commits.retained", 1))
 
-    def expire(self, floor: TableState, *, force: bool, dry_run: bool) -> Sequence[str]:
-        oldest = hudi_state(floor)
+    def expire(self, min_retained: TableState, *, force: bool, dry_run: bool) -> Sequence[str]:
+        oldest = hudi_state(min_retained)
         files = expire.superseded_files(self._history, oldest)
         if not dry_run:
             if files:
                 expire.clean(self._history, oldest, files)
-            expire.archive(self._history, oldest, hudi_state(self.latest() or floor).options)
+            expire.archive(self._history, oldest, hudi_state(self.latest() or min_retained).options)
         return [file.path for file in files]
 
-    def outlasting(self, floor: TableState, *, force: bool) -> list[str]:
-        older = (time for time in self._history.timeline().savepoints if int(time) < floor.version)
+    def outlasting(self, min_retained: TableState, *, force: bool) -> list[str]:
+        older = (time for time in self._history.timeline().savepoints if int(time) < min_retained.version)
         return [f"Version {time}, which a savepoint keeps." for time in sorted(older)]
 
     def orphans(self, paths: Sequence[str], before: datetime, *, dry_run: bool) -> Sequence[str]:
-        timeline = self._history.timeline()
-        dead = {each.time for each in rollback.abandoned(timeline, before)}
-        if dead and not dry_run:
-            rollback.roll_back(self._history, lambda now: rollback.abandoned(now, before))
-            dead -= {each.time for each in self._history.timeline().instants}  # Those came back to life.
-        known = {each.time for each in (*timeline.instants, *timeline.archived)}
-        groups = self._history.replayed(timeline, timeline.head).groups.values() if timeline.head else ()
-        live = {path for group in groups for path in group.paths}
-
-        def is_orphan(file: FileName) -> bool:
-            # What is older than the timeline was committed, as far as anyone can tell.
-            is_stray = (
-                bool(timeline.unbroken) and file.time > timeline.unbroken[0].time and file.time not in known
-            )
-            return file.path not in live and (is_stray or file.time in dead)
-
-        return [file.path for file in filter(None, map(parse_name, paths)) if is_orphan(file)]
+        return orphaned_files(self._history, paths, before, dry_run=dry_run)

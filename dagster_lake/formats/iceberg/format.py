@@ -7,24 +7,22 @@ from datetime import datetime, timedelta
 from itertools import count, pairwise
 from typing import Any, Self
 
-from dagster_lake.formats.iceberg.maintenance.expire import (
-    unreachable_files,
-    unreached_files,
-    without_expired,
-)
+from dagster_lake.formats.iceberg.maintenance.expire import unreachable_files, without_expired
+from dagster_lake.formats.iceberg.maintenance.orphans import unreached_files
 from dagster_lake.formats.iceberg.metadata.manifests import Files, Manifests
 from dagster_lake.formats.iceberg.metadata.pointers import METADATA_FILE, FolderPointer, Pointer
 from dagster_lake.formats.iceberg.metadata.schemas import Json
 from dagster_lake.formats.iceberg.metadata.snapshots import commit_of, is_first, moment
-from dagster_lake.formats.iceberg.metadata.table import Metadata
+from dagster_lake.formats.iceberg.metadata.table import IcebergMetadata
+from dagster_lake.formats.iceberg.snapshot.changed_files import changed_files
 from dagster_lake.formats.iceberg.snapshot.state import IcebergState, iceberg_state
-from dagster_lake.formats.iceberg.write.add_files import adopted
-from dagster_lake.formats.iceberg.write.context import IcebergLayout, iceberg_layout
+from dagster_lake.formats.iceberg.write.add_files import for_added_files
+from dagster_lake.formats.iceberg.write.context import IcebergWriteContext, iceberg_write_context
 from dagster_lake.formats.iceberg.write.evolution import blank_metadata, evolve_metadata
 from dagster_lake.formats.iceberg.write.publish import with_snapshot
 from dagster_lake.formats.located import LocatedFormat
 from dagster_lake.model.capabilities import SupportsAddFiles, SupportsRecovery, SupportsRefs
-from dagster_lake.model.commit import Commit, CommitFiles, Edit, Note, Operation
+from dagster_lake.model.commit import Commit, CommitFiles, CommitInfo, FileChanges, Operation
 from dagster_lake.model.errors import (
     ConflictError,
     GapError,
@@ -35,8 +33,8 @@ from dagster_lake.model.errors import (
     UnsupportedError,
     VersionNotFoundError,
 )
-from dagster_lake.model.format import NO_VERSION, Layout, Retention, TableState
-from dagster_lake.model.table_metadata import MIRROR_OF, Definition
+from dagster_lake.model.format import NO_VERSION, Retention, TableState, WriteContext
+from dagster_lake.model.table_metadata import MIRROR_OF, TableMetadata
 from dagster_lake.model.workers import Workers
 from dagster_lake.storage.commit_lease import COMMIT_TIMEOUT, CommitLease
 from dagster_lake.storage.store import Store
@@ -87,7 +85,7 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsRecovery, SupportsR
     def latest(self) -> TableState | None:
         if (metadata := self._pointer.load()) is None:
             return None
-        if (head := self._head) is None or head.metadata is not metadata:
+        if (head := self._head) is None or head.native is not metadata:
             self._head = head = IcebergState(self._reader(metadata), metadata, metadata.current, is_head=True)
         return head
 
@@ -113,7 +111,7 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsRecovery, SupportsR
         return {name: ref["snapshot-id"] for name, ref in self._metadata().refs.items()}
 
     def set_tag(self, name: str, version: int | None) -> None:
-        def tagged(metadata: Metadata) -> Json:
+        def tagged(metadata: IcebergMetadata) -> Json:
             held = metadata.refs.get(name, {})
             if name == "main" or held.get("type") == "branch":
                 raise InputError(f"{name!r} is a branch, not a tag. Choose another name.")
@@ -130,11 +128,11 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsRecovery, SupportsR
 
     def commits(self, until: TableState) -> Iterator[Commit]:
         state = iceberg_state(until)
-        return map(commit_of, state.metadata.ancestry(state.snapshot))
+        return map(commit_of, state.native.ancestry(state.snapshot))
 
     def commit_files(self, since: int | None, until: TableState) -> list[CommitFiles]:
         state = iceberg_state(until)
-        metadata, line = state.metadata, list(state.metadata.ancestry(state.snapshot))[::-1]
+        metadata, line = state.native, list(state.native.ancestry(state.snapshot))[::-1]
         versions = [snapshot["snapshot-id"] for snapshot in line]
         if since in versions:
             start = versions.index(since) + 1
@@ -147,34 +145,41 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsRecovery, SupportsR
             )
         states = [IcebergState(state.reader, metadata, each, is_head=False) for each in [None, *line][start:]]
         try:
-            return [_difference(before, after) for before, after in pairwise(states)]
+            return [changed_files(before, after) for before, after in pairwise(states)]
         except MissingFileError as error:
             raise GapError(f"its changes cannot be read: {error.message}") from error
 
-    def layout(self, base: TableState | None, wanted: Definition, *, keeps_files: bool) -> Layout:
+    def write_context(
+        self, base: TableState | None, wanted: TableMetadata, *, keeps_files: bool
+    ) -> WriteContext:
         if base is None:
             before = blank_metadata("" if self.catalog_name else self.store.url)
         else:
-            before = iceberg_state(base).metadata
+            before = iceberg_state(base).native
             self._check_writable(before)
-        metadata = evolve_metadata(before, base.definition if base else None, wanted, keeps_files=keeps_files)
+        metadata = evolve_metadata(before, base.metadata if base else None, wanted, keeps_files=keeps_files)
         self._pointer.check_writable(metadata)
-        return iceberg_layout(metadata, is_changed=metadata is not before)
+        return iceberg_write_context(metadata, is_changed=metadata is not before)
 
     def publish(
-        self, base: TableState | None, layout: Layout, edit: Edit, note: Note, workers: Workers
+        self,
+        base: TableState | None,
+        context: WriteContext,
+        changes: FileChanges,
+        info: CommitInfo,
+        workers: Workers,
     ) -> int | None:
-        assert isinstance(layout, IcebergLayout)
-        old = iceberg_state(base).metadata if base else None
-        if edit.operation is Operation.CREATE:
-            return NO_VERSION if self._pointer.swap(None, layout.metadata.json) else None
+        assert isinstance(context, IcebergWriteContext)
+        old = iceberg_state(base).native if base else None
+        if changes.operation is Operation.CREATE:
+            return NO_VERSION if self._pointer.swap(None, context.native.json) else None
         parent = (
             iceberg_state(base)
             if base
-            else IcebergState(self._reader(layout.metadata), layout.metadata, None, is_head=True)
+            else IcebergState(self._reader(context.native), context.native, None, is_head=True)
         )
         try:
-            new, written = with_snapshot(parent, layout, edit, note)
+            new, written = with_snapshot(parent, context, changes, info)
         except MissingFileError:
             if old is None or self._metadata().path == old.path:
                 raise
@@ -186,18 +191,18 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsRecovery, SupportsR
             self.store.delete(written)
         return None
 
-    def adopted(
-        self, base: TableState | None, foreign: Definition, hidden: Sequence[str], *, keeps_files: bool
-    ) -> Definition:
-        return adopted(
-            iceberg_state(base).metadata if base else None, foreign, hidden, keeps_files=keeps_files
+    def for_added_files(
+        self, base: TableState | None, foreign: TableMetadata, hidden: Sequence[str], *, keeps_files: bool
+    ) -> TableMetadata:
+        return for_added_files(
+            iceberg_state(base).native if base else None, foreign, hidden, keeps_files=keeps_files
         )
 
-    def mend(self) -> None:
-        self._pointer.mend()
+    def recover(self) -> None:
+        self._pointer.recover()
 
     def retention(self, state: TableState) -> Retention:
-        properties = iceberg_state(state).metadata.properties
+        properties = iceberg_state(state).native.properties
         age, fewest = (
             properties.get(f"history.expire.{name}", "0")
             for name in ("max-snapshot-age-ms", "min-snapshots-to-keep")
@@ -211,13 +216,13 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsRecovery, SupportsR
             )
         return Retention(timedelta(milliseconds=int(age)), int(fewest))
 
-    def expire(self, floor: TableState, *, force: bool, dry_run: bool) -> Sequence[str]:
-        snapshot, doomed = iceberg_state(floor).snapshot, list[list[str]]()
+    def expire(self, min_retained: TableState, *, force: bool, dry_run: bool) -> Sequence[str]:
+        snapshot, to_delete = iceberg_state(min_retained).snapshot, list[list[str]]()
         assert snapshot is not None
 
-        def trimmed(metadata: Metadata) -> Json:
-            after = without_expired(metadata, snapshot, 1 if force else self.retention(floor).versions)
-            doomed[:] = unreachable_files(self._reader(metadata), metadata, Metadata(after))
+        def trimmed(metadata: IcebergMetadata) -> Json:
+            after = without_expired(metadata, snapshot, 1 if force else self.retention(min_retained).versions)
+            to_delete[:] = unreachable_files(self._reader(metadata), metadata, IcebergMetadata(after))
             return (
                 after if len(after["snapshots"]) < len(metadata.snapshots) and not dry_run else metadata.json
             )
@@ -225,10 +230,10 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsRecovery, SupportsR
         # The metadata goes first, so that no snapshot that an engine can see lacks a file.
         self._swap(trimmed)
         if not dry_run:
-            self.mend()  # The hint must not name a file that goes.
-        deleted = self.store.purge(doomed[0], dry_run=dry_run)
+            self.recover()  # The hint must not name a file that goes.
+        deleted = self.store.purge(to_delete[0], dry_run=dry_run)
         if not dry_run:
-            self.store.purge(doomed[1])
+            self.store.purge(to_delete[1])
             self._drop_metadata_files(moment(snapshot["timestamp-ms"]))
         return deleted
 
@@ -236,7 +241,7 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsRecovery, SupportsR
         current = self._metadata()
         for name in self.store.names("metadata") if self.catalog_name else ():
             if METADATA_FILE.fullmatch(name):
-                other = Metadata.parse(self.store.read(f"metadata/{name}"), name)
+                other = IcebergMetadata.parse(self.store.read(f"metadata/{name}"), name)
                 if other.json.get("table-uuid") != current.json.get("table-uuid"):
                     raise UnsupportedError(
                         f"its folder also holds {name}, of another table, whose files would look like "
@@ -258,12 +263,12 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsRecovery, SupportsR
                     # A catalog may have put another table in the same folder.
                     if (
                         self.catalog_name is None
-                        or Metadata.parse(self.store.read(path), path).json.get("table-uuid")
+                        or IcebergMetadata.parse(self.store.read(path), path).json.get("table-uuid")
                         == current.json["table-uuid"]
                     ):
                         self.store.delete([path, f"metadata/.{entry.name}.crc"])
 
-    def _swap(self, change: Callable[[Metadata], Json]) -> None:
+    def _swap(self, change: Callable[[IcebergMetadata], Json]) -> None:
         """For a change that makes no version, and is harmless to make twice."""
         deadline, lease = time.monotonic() + COMMIT_TIMEOUT, CommitLease(self.store)
         try:
@@ -279,10 +284,10 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsRecovery, SupportsR
         finally:
             lease.release()
 
-    def _swap_once(self, change: Callable[[Metadata], Json]) -> bool:
+    def _swap_once(self, change: Callable[[IcebergMetadata], Json]) -> bool:
         metadata = self._metadata()
         self._check_writable(metadata)
-        iceberg_layout(metadata, is_changed=False)
+        iceberg_write_context(metadata, is_changed=False)
         try:
             return (new := change(metadata)) == metadata.json or self._pointer.swap(metadata, new)
         except StorageError:
@@ -291,7 +296,7 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsRecovery, SupportsR
                 raise
             return False
 
-    def _check_writable(self, metadata: Metadata) -> None:
+    def _check_writable(self, metadata: IcebergMetadata) -> None:
         self._pointer.check_writable(metadata)
         if self._reader(metadata).files.is_moved:
             raise UnsupportedError(
@@ -299,40 +304,19 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsRecovery, SupportsR
                 "Write its rows to a new table, or rewrite its paths with Spark's `rewrite_table_path`."
             )
 
-    def _metadata(self) -> Metadata:
+    def _metadata(self) -> IcebergMetadata:
         if (metadata := self._pointer.load()) is None:
             raise TableNotFoundError("there is no table here. Check the location, or create the table.")
         return metadata
 
-    def _reader(self, metadata: Metadata) -> Manifests:
+    def _reader(self, metadata: IcebergMetadata) -> Manifests:
         files = Files(self.store, metadata.json["location"])
         if (reader := self._manifests) is None or reader.files != files:
             self._manifests = reader = Manifests(files)
         return reader
 
 
-def _difference(before: IcebergState, after: IcebergState) -> CommitFiles:
-    assert after.snapshot is not None
-    commit = commit_of(after.snapshot)
-    old, new = ({each["manifest_path"] for each in state.manifests} for state in (before, after))
-    if all(
-        each["manifest_path"] in old & new
-        for each in [*before.manifests, *after.manifests]
-        if each.get("content")
-    ):
-        # With the same delete files on both sides, the data manifests that they share hold no change.
-        before, after = (
-            state.with_manifests(
-                [m for m in state.manifests if m.get("content") or m["manifest_path"] not in old & new]
-            )
-            for state in (before, after)
-        )
-    had, has = ({(piece.path, piece.mask_id): piece for piece in state.slices()} for state in (before, after))
-    added, removed = [has[key] for key in has if key not in had], [had[key] for key in had if key not in has]
-    return CommitFiles(commit, added, removed)
-
-
-def _available(metadata: Metadata) -> str:
+def _available(metadata: IcebergMetadata) -> str:
     line = list(metadata.ancestry(metadata.current))
     return (
         f"Versions {line[-1]['snapshot-id']} to {line[0]['snapshot-id']} are available."

@@ -6,10 +6,10 @@ from datetime import datetime
 from dagster_lake.formats.located import LocatedFormat
 from dagster_lake.formats.parquet.listing import data_files
 from dagster_lake.formats.parquet.state import FolderState
-from dagster_lake.model.commit import Commit, CommitFiles, Edit, Note
+from dagster_lake.model.commit import Commit, CommitFiles, CommitInfo, FileChanges
 from dagster_lake.model.errors import GapError, UnsupportedError, VersionNotFoundError
-from dagster_lake.model.format import Layout, Retention, TableState
-from dagster_lake.model.table_metadata import Definition
+from dagster_lake.model.format import Retention, TableState, WriteContext
+from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.model.workers import Workers
 from dagster_lake.storage.store import Store
 
@@ -49,18 +49,25 @@ class FolderFormat(LocatedFormat):
     def commit_files(self, since: int | None, until: TableState) -> list[CommitFiles]:
         raise GapError(_NO_HISTORY)
 
-    def layout(self, base: TableState | None, wanted: Definition, *, keeps_files: bool) -> Layout:
+    def write_context(
+        self, base: TableState | None, wanted: TableMetadata, *, keeps_files: bool
+    ) -> WriteContext:
         raise UnsupportedError(_READ_ONLY)
 
     def publish(
-        self, base: TableState | None, layout: Layout, edit: Edit, note: Note, workers: Workers
+        self,
+        base: TableState | None,
+        context: WriteContext,
+        changes: FileChanges,
+        info: CommitInfo,
+        workers: Workers,
     ) -> int | None:
         raise UnsupportedError(_READ_ONLY)
 
     def retention(self, state: TableState) -> Retention:
         raise UnsupportedError(_READ_ONLY)
 
-    def expire(self, floor: TableState, *, force: bool, dry_run: bool) -> Sequence[str]:
+    def expire(self, min_retained: TableState, *, force: bool, dry_run: bool) -> Sequence[str]:
         raise UnsupportedError(_READ_ONLY)
 
     def orphans(self, paths: Sequence[str], before: datetime, *, dry_run: bool) -> Sequence[str]:

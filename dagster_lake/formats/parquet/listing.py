@@ -8,7 +8,7 @@ import polars as pl
 import pyarrow as pa
 
 from dagster_lake.model.errors import InputError, SchemaError
-from dagster_lake.model.reshape import roomy
+from dagster_lake.model.reshape import with_large_offsets
 from dagster_lake.model.schema import listed
 from dagster_lake.model.types import type_name
 from dagster_lake.storage.store import Store
@@ -71,13 +71,13 @@ def _inferred(texts: pl.Series) -> pa.Array:
     return texts.to_arrow()
 
 
-def _as_stored(texts: pl.Series, kind: pa.DataType) -> pa.Array:
-    is_zoned = pa.types.is_timestamp(kind) and kind.tz is not None
+def _as_stored(texts: pl.Series, dtype: pa.DataType) -> pa.Array:
+    is_zoned = pa.types.is_timestamp(dtype) and dtype.tz is not None
     marked = texts.str.replace(r"(:\d\d(\.\d+)?)$", "${1}Z").str.replace(r"([+-]\d\d:\d\d)Z$", "${1}")
     try:
-        return (marked if is_zoned else texts).to_arrow().cast(roomy(kind))
+        return (marked if is_zoned else texts).to_arrow().cast(with_large_offsets(dtype))
     except pa.ArrowException as error:
         raise SchemaError(
-            f"its files hold {texts.name!r} as {type_name(kind)}, and a folder's name does not ({error}). "
+            f"its files hold {texts.name!r} as {type_name(dtype)}, and a folder's name does not ({error}). "
             "Rename that folder."
         ) from error

@@ -11,11 +11,11 @@ from pyroaring import BitMap
 
 from dagster_lake.formats.parquet.listing import partition_values
 from dagster_lake.model.errors import SchemaError
-from dagster_lake.model.file_slice import Block, PlainFile, Slice
+from dagster_lake.model.file_slice import Block, FileSlice, PlainFile
 from dagster_lake.model.format import NO_VERSION, TableState
 from dagster_lake.model.schema import FieldPath, fields_along
 from dagster_lake.model.statistics import Bounds, constant_bounds, statistic
-from dagster_lake.model.table_metadata import Definition
+from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.model.types import children, shape, storable, type_name, widens, with_children
 from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.parquet_footer import Footer, extent_columns, read_footer
@@ -24,7 +24,7 @@ from dagster_lake.storage.store import Store
 
 
 @dataclass(frozen=True, eq=False)
-class FolderSlice(Slice):
+class FolderSlice(FileSlice):
     store: Store
     constants: Mapping[str, pa.Scalar]
 
@@ -33,8 +33,8 @@ class FolderSlice(Slice):
         return 0
 
     @property
-    def lanes(self) -> int:
-        return self.store.lanes
+    def io_concurrency(self) -> int:
+        return self.store.io_concurrency
 
     def blocks(self, schema: pa.Schema) -> list[Block]:
         return parquet_blocks(self.store, self.path, schema, self.constants, size=self.size)
@@ -54,14 +54,14 @@ class FolderState(TableState):
 
     def __init__(self, store: Store, sizes: Mapping[str, int]) -> None:
         self._store, self._sizes = store, sizes
-        self._footers = list(ordered_map(partial(read_footer, store), sizes, store.lanes))
+        self._footers = list(ordered_map(partial(read_footer, store), sizes, store.io_concurrency))
         stored = _common_schema(dict(zip(sizes, self._footers, strict=True)))
         self._values = partition_values(list(sizes), stored)
         extra = [
             (name, storable(each.type)) for name, each in self._values.items() if name not in stored.names
         ]
         self.table_id, self.records = store.uri, {}
-        self.definition = Definition(pa.schema([*stored, *extra]), partition_by=tuple(self._values))
+        self.metadata = TableMetadata(pa.schema([*stored, *extra]), partition_by=tuple(self._values))
 
     def slice_index(self) -> pl.DataFrame:
         rows = [footer.rows for footer in self._footers]
@@ -75,7 +75,7 @@ class FolderState(TableState):
                 found += constant_bounds(pl.Series(path[0], self._values[path[0]]))
                 continue
             extents = [footer.extents.get(path[0]) for footer in self._footers]
-            low, high, nulls = extent_columns(extents, fields_along(self.definition.schema, path)[-1].type)
+            low, high, nulls = extent_columns(extents, fields_along(self.metadata.schema, path)[-1].type)
             maybe = pl.repeat(True, len(extents), eager=True)
             found += [
                 low.alias(statistic("min", path)),
@@ -86,7 +86,7 @@ class FolderState(TableState):
             ]
         return Bounds(pl.DataFrame(found))
 
-    def slices(self, chosen: pl.Series | None = None) -> list[Slice]:
+    def slices(self, chosen: pl.Series | None = None) -> list[FileSlice]:
         files = list(enumerate(self._sizes.items()))
         return [
             FolderSlice(
@@ -111,7 +111,7 @@ def _joined(known: pa.DataType, new: pa.DataType, column: str, path: str) -> pa.
     known = new if pa.types.is_null(known) else known
     new = known if pa.types.is_null(new) else new
     if shape(known) == shape(new) != "leaf":
-        had, has = ({each.name.lower(): each for each in children(kind)} for kind in (known, new))
+        had, has = ({each.name.lower(): each for each in children(dtype)} for dtype in (known, new))
         pairs = ((had.get(name) or has[name], has.get(name) or had[name]) for name in had | has)
         return with_children(
             known,

@@ -10,9 +10,9 @@ import dagster as dg
 from dagster_lake.model.errors import InputError
 from dagster_lake.orchestration.compat.step import Step, current_step
 from dagster_lake.orchestration.execution import reporting
-from dagster_lake.orchestration.execution.outputs import gate_for, store_output
+from dagster_lake.orchestration.execution.outputs import store_output, validator_for
 from dagster_lake.orchestration.resources.io_manager import LakeIOManager
-from dagster_lake.table.write.expectations import Expect, ExpectationError, Gate
+from dagster_lake.table.write.expectations import Expect, ExpectationError, ExpectationValidator
 
 EXPECTATIONS = "_lake_expectations"
 """The attribute of a wrapped function that holds them."""
@@ -72,40 +72,40 @@ def _events(step: Step, result: Any, expectations: Sequence[Expect]) -> Iterator
     if not isinstance(manager := step.io_manager_of(spec.key), LakeIOManager):
         raise InputError("an asset with `expect` must be stored by LakeIOManager.", spec.key.to_user_string())
     is_wrapped = isinstance(result, dg.Output | dg.MaterializeResult)
-    gate = gate_for(spec, expectations)
+    validator = validator_for(spec, expectations)
     try:
         stored = store_output(
-            manager.lake, step, spec, result.value if is_wrapped else result, manager.preview_rows, gate
+            manager.lake, step, spec, result.value if is_wrapped else result, manager.preview_rows, validator
         )
     except ExpectationError:
-        yield from _results(gate, manager.preview_rows)
+        yield from _results(validator, manager.preview_rows)
         raise
     yield dg.Output(
         stored, metadata=result.metadata if is_wrapped else None, tags=result.tags if is_wrapped else None
     )
-    yield from _results(gate, manager.preview_rows)
+    yield from _results(validator, manager.preview_rows)
     if isinstance(result, dg.MaterializeResult):
         yield from result.check_results
 
 
-def _results(gate: Gate, sample_rows: int) -> Iterator[dg.AssetCheckResult]:
-    for each in gate.expectations:
-        tally = gate.tallies[each.name]
+def _results(validator: ExpectationValidator, sample_rows: int) -> Iterator[dg.AssetCheckResult]:
+    for each in validator.expectations:
+        counts = validator.counts_by_name[each.name]
         metadata: dict[str, Any] = {
-            "lake/rows_checked": reporting.count(tally.rows),
-            "lake/violations": reporting.count(tally.violations),
+            "lake/rows_checked": reporting.count(counts.rows),
+            "lake/violations": reporting.count(counts.violations),
         }
-        if tally.violations and sample_rows > 0:
+        if counts.violations and sample_rows > 0:
             metadata["lake/sample"] = reporting.markdown(
-                tally.sample.columns, [tally.sample.head(sample_rows)]
+                counts.sample.columns, [counts.sample.head(sample_rows)]
             )
         yield dg.AssetCheckResult(
             check_name=each.name,
-            passed=not tally.violations,
+            passed=not counts.violations,
             severity=dg.AssetCheckSeverity.ERROR
             if each.on_violation == "fail"
             else dg.AssetCheckSeverity.WARN,
-            description=f"{tally.violations:,} of {tally.rows:,} new rows break it. "
+            description=f"{counts.violations:,} of {counts.rows:,} new rows break it. "
             f"Such rows {_EFFECTS[each.on_violation]}.",
             metadata=metadata,
         )

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Unpack, overload
 import dagster as dg
 
 from dagster_lake.formats.registry import format_icon
-from dagster_lake.model.errors import concerning
+from dagster_lake.model.errors import error_context
 from dagster_lake.model.keyword_options import Default, showing_options
 from dagster_lake.orchestration.assets.checks import check_specs, with_checks
 from dagster_lake.orchestration.config import migration
@@ -96,7 +96,7 @@ def define_asset(
     """`marks` are added to its metadata."""
     name = arguments.get("name") or getattr(function, "__name__", "")
     name = arguments["key"].to_user_string() if isinstance(arguments.get("key"), dg.AssetKey) else name
-    with concerning(name):
+    with error_context(name):
         migration.check_keys(arguments, migration.TABLE_KEYS)
         check_names(arguments, [*OPTION_NAMES, *_ASSET_ARGUMENTS, "expect"], "option")
         for tags in ("tags", "op_tags"):

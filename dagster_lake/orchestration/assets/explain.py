@@ -6,7 +6,7 @@ from typing import Any
 
 import dagster as dg
 
-from dagster_lake.model.errors import InputError, concerning
+from dagster_lake.model.errors import InputError, error_context
 from dagster_lake.orchestration.assets.checks import EXPECTATIONS
 from dagster_lake.orchestration.config.locations import asset_table
 from dagster_lake.orchestration.config.table_options import VIEW, parse_input_options, table_spec
@@ -14,8 +14,8 @@ from dagster_lake.orchestration.execution.target import Target
 from dagster_lake.orchestration.resources.resource import LakeResource
 from dagster_lake.table.incremental.cursors import Source
 from dagster_lake.table.metadata.time_travel import resolve_state
-from dagster_lake.table.transaction.commit import Terms
-from dagster_lake.table.write.expectations import Gate
+from dagster_lake.table.transaction.commit import CommitOptions
+from dagster_lake.table.write.expectations import ExpectationValidator
 from dagster_lake.views.refresh import view_input
 
 
@@ -33,18 +33,18 @@ def explain_view(view: dg.AssetsDefinition, lake: LakeResource, **arguments: Any
     """
     spec = view.get_asset_spec()
     target = Target(**vars(asset_table(lake, spec.key, spec.metadata)), scope=None)
-    with concerning(target.access.name):
+    with error_context(target.handle.name):
         if VIEW not in spec.metadata or spec.partitions_def:
             raise InputError("only a `lake_view` without partitions can be explained.")
         sources = []
         for each in view.op.input_defs:
             if not each.dagster_type.is_nothing and each.name not in arguments:
-                options, access = (
+                options, handle = (
                     parse_input_options(each.metadata),
-                    lake.table(view.keys_by_input_name[each.name])._access,
+                    lake.table(view.keys_by_input_name[each.name])._handle,
                 )
-                state = resolve_state(access, options["version"], options["timestamp"])
-                sources.append(Source(each.name, access, state, None, options["columns"], options["where"]))
+                state = resolve_state(handle, options["version"], options["timestamp"])
+                sources.append(Source(each.name, handle, state, None, options["columns"], options["where"]))
         function: Any = view.op.compute_fn.decorated_fn  # type: ignore[union-attr]
         expectations: Sequence[Any] = getattr(function, EXPECTATIONS, ())
         try:
@@ -57,6 +57,10 @@ def explain_view(view: dg.AssetsDefinition, lake: LakeResource, **arguments: Any
             **{each.name: view_input(each) for each in sources}, **arguments
         )
         decision = target.view_refresh(
-            sources, result, Terms(table_spec(target.options)), Gate(expectations), force_full=False
+            sources,
+            result,
+            CommitOptions(table_spec(target.options)),
+            ExpectationValidator(expectations),
+            force_full=False,
         ).decide()
     return f"{decision.kind}: {decision.reason}"

@@ -7,7 +7,7 @@ import dagster as dg
 from pydantic import ValidationError
 
 from dagster_lake.ingest.settings import ReadSettings
-from dagster_lake.model.errors import InputError, concerning
+from dagster_lake.model.errors import InputError, error_context
 from dagster_lake.model.keyword_options import showing_options
 from dagster_lake.orchestration.assets.decorators import define_asset
 from dagster_lake.orchestration.compat.step import Step
@@ -72,7 +72,7 @@ def build_ingest_asset(
         order_events = build_ingest_asset("order_events", "s3://shop/landing", on_bad_file="set_aside")
     """
     asset_key = key_of(key)
-    with concerning(asset_key.to_user_string()):
+    with error_context(asset_key.to_user_string()):
         refuse_options(options, ["mode", "partitions_def", "partition_expr"], "an ingest asset")
         try:
             settings = ReadSettings(
@@ -98,11 +98,11 @@ def build_ingest_asset(
         from dagster_lake.ingest.ingestion import Ingestion  # Its detectors are slow to import.
 
         lake, target = own_target(step := Step(context.op_execution_context))
-        with concerning(target.access.name), reporting_progress(step, "Reading the new files"):
+        with error_context(target.handle.name), reporting_progress(step, "Reading the new files"):
             folder = lake_store(lake, source, source_options)
-            if f"{target.access.name}/".startswith(f"{folder.uri}/"):
+            if f"{target.handle.name}/".startswith(f"{folder.uri}/"):
                 raise InputError(f"it lies within {folder.uri}, and would load its own files. Move one.")
-            run = Ingestion(target.access, folder, settings, target.options["schema_mode"] or "strict")
+            run = Ingestion(target.handle, folder, settings, target.options["schema_mode"] or "strict")
         problems = [
             *run.set_aside.values(),
             *(f"{path!r} has changed since it was loaded, and was not loaded again." for path in run.changed),

@@ -4,7 +4,7 @@ from typing import Any, Unpack
 
 import dagster as dg
 
-from dagster_lake.model.errors import concerning
+from dagster_lake.model.errors import error_context
 from dagster_lake.model.keyword_options import showing_options
 from dagster_lake.orchestration.assets.decorators import define_asset
 from dagster_lake.orchestration.compat.step import Step
@@ -45,14 +45,16 @@ def build_mirror_asset(
     """
     *prefix, name = (source_key := key_of(source)).path
     asset_key = dg.AssetKey([*prefix, f"{name}_{format}"]) if key is None else key_of(key)
-    with concerning(asset_key.to_user_string()):
+    with error_context(asset_key.to_user_string()):
         refuse_options(options, [*OPTION_NAMES - _OWN_OPTIONS, "expect", "partitions_def"], "a mirror")
 
     def mirror(context: dg.AssetExecutionContext, source: Snapshot) -> Any:
         _, target = own_target(step := Step(context.op_execution_context))
         pinned, may_go_back = state_of(step).sources["source"], RunTags.of(context.run.tags).full_refresh
         return OwnRefresh(
-            lambda terms, _: refresh_mirror(target.access, pinned, terms, may_go_back=may_go_back)
+            lambda commit_options, _: refresh_mirror(
+                target.handle, pinned, commit_options, may_go_back=may_go_back
+            )
         )
 
     options.setdefault("description", f"The files of `{source_key.to_user_string()}`, as a {format} table.")

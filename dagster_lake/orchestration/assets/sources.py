@@ -6,7 +6,7 @@ from typing import Any, Unpack
 import dagster as dg
 
 from dagster_lake.formats.registry import format_icon
-from dagster_lake.model.errors import InputError, concerning
+from dagster_lake.model.errors import InputError, error_context
 from dagster_lake.model.format import TableState
 from dagster_lake.model.keyword_options import options_of, showing_options
 from dagster_lake.orchestration.config.dagster_arguments import AssetKeyLike, SpecArguments, key_of
@@ -39,7 +39,7 @@ def lake_source(
     """
     asset_key, spec = key_of(key), dict[str, Any](options)
     io_manager_key, format = spec.pop("io_manager_key", None), options.get("format")
-    with concerning(asset_key.to_user_string()):
+    with error_context(asset_key.to_user_string()):
         if "partitions_def" in spec:
             raise InputError("an outside table has no partitions of its own. Give `partition_expr` alone.")
         given = {name: value for name in options_of(SourceOptions) if (value := spec.pop(name, None))}
@@ -50,8 +50,8 @@ def lake_source(
 
     def observe(context: dg.AssetExecutionContext) -> dg.ObserveResult:
         table = asset_table(getattr(context.resources, resource_key), asset_key, metadata)
-        with concerning(table.access.name):
-            shown, data_version = observed(table, table.access.head())
+        with error_context(table.handle.name):
+            shown, data_version = observed(table, table.handle.head())
         return dg.ObserveResult(
             asset_key=asset_key, metadata=shown, data_version=dg.DataVersion(data_version)
         )
@@ -69,6 +69,6 @@ def observed(table: AssetTable, state: TableState) -> tuple[dict[str, Any], str]
     """An observation's metadata and data version."""
     metadata = {
         reporting.VERSION: str(state.version),
-        **reporting.table_metadata(table.access, table.key, state, {}),
+        **reporting.table_metadata(table.handle, table.key, state, {}),
     }
-    return metadata, reporting.data_version(table.access, state, None)
+    return metadata, reporting.data_version(table.handle, state, None)

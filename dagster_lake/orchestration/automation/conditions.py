@@ -14,12 +14,12 @@ def on_new_data() -> dg.AutomationCondition:  # type: ignore[type-arg]
         def revenue(orders: pl.LazyFrame) -> pl.LazyFrame: ...
     """
     when = dg.AutomationCondition
-    has_news = when.any_deps_updated().replace("newly_updated", when.data_version_changed())
+    has_changes = when.any_deps_updated().replace("newly_updated", when.data_version_changed())
     # A run reads its inputs as of its start. So neither its end nor its request handles later changes.
-    is_handled = (when.newly_requested() & ~has_news) | when.initial_evaluation()
+    is_handled = (when.newly_requested() & ~has_changes) | when.initial_evaluation()
     return (
         when.in_latest_time_window()
-        & (when.newly_missing().since_last_handled() | has_news.since(is_handled))
+        & (when.newly_missing().since_last_handled() | has_changes.since(is_handled))
         & ~when.any_deps_missing()
         & ~when.any_deps_in_progress()
         & ~when.in_progress()

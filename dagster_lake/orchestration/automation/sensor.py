@@ -6,18 +6,18 @@ from typing import Any
 
 import dagster as dg
 
-from dagster_lake.model.errors import GapError, InputError, MissingFileError, concerning
+from dagster_lake.model.errors import GapError, InputError, MissingFileError, error_context
 from dagster_lake.model.format import TableState
 from dagster_lake.model.stored import StoredRecord
 from dagster_lake.orchestration.assets.sources import observed
-from dagster_lake.orchestration.compat.asset_graph import Lineage
+from dagster_lake.orchestration.compat.asset_graph import AssetGraph
 from dagster_lake.orchestration.compat.step import UNFINISHED
 from dagster_lake.orchestration.config.dagster_arguments import AssetName, key_of
 from dagster_lake.orchestration.config.locations import AssetTable, asset_table, find_table
 from dagster_lake.orchestration.config.partitions import Partitioning
 from dagster_lake.orchestration.config.settings import Lake
 from dagster_lake.orchestration.config.tags import RunTags
-from dagster_lake.orchestration.maintenance.assets import UPKEEP
+from dagster_lake.orchestration.maintenance.assets import MAINTENANCE_TAG
 from dagster_lake.orchestration.resources.resource import LakeResource
 from dagster_lake.table.changes.affected_partitions import touched_keys
 from dagster_lake.table.metadata.state_store import digest
@@ -80,7 +80,7 @@ def build_lake_sensor(
     selection: dg.AssetSelection
     if target is None:
         selection = dg.AssetSelection.assets(*keys).downstream(include_self=False) - dg.AssetSelection.tag(
-            UPKEEP, ""
+            MAINTENANCE_TAG, ""
         )
     elif isinstance(target, dg.AssetSelection):
         selection = target
@@ -106,20 +106,20 @@ def build_lake_sensor(
             raise InputError(
                 f"The resource {resource_key!r} is no LakeResource. Give its key as `resource_key`."
             )
-        lineage = Lineage(context, selection, skips_automated=target is None)
+        graph = AssetGraph(context, selection, skips_automated=target is None)
         with dg.partition_loading_context(dynamic_partitions_store=context.instance):
-            return _Tick(context, lake, lineage, keys).result(run_tags or {})
+            return _Tick(context, lake, graph, keys).result(run_tags or {})
 
     return sensor
 
 
 class _Tick:
     def __init__(
-        self, context: dg.SensorEvaluationContext, lake: Lake, lineage: Lineage, sources: list[dg.AssetKey]
+        self, context: dg.SensorEvaluationContext, lake: Lake, graph: AssetGraph, sources: list[dg.AssetKey]
     ) -> None:
         self._context = context
         self._lake = lake
-        self._lineage = lineage
+        self._graph = graph
         self._sources = sources
         self._before = (
             _Cursor.parse(context.cursor, "the sensor's cursor")
@@ -131,18 +131,16 @@ class _Tick:
         self._due: _Due = defaultdict(set)
 
     def result(self, tags: Mapping[str, str]) -> dg.SensorResult:
-        lineage, before = self._lineage, self._before
+        graph, before = self._graph, self._before
         earlier: list[tuple[str, Sequence[str | None]]] = [*before.waiting.items(), *before.held.items()]
         for name, keys in earlier:
-            if (key := dg.AssetKey.from_user_string(name)) in lineage.targets:
+            if (key := dg.AssetKey.from_user_string(name)) in graph.targets:
                 self._due[key] |= set(keys)
-        for key, children in lineage.watched(self._sources).items():
+        for key, children in graph.watched(self._sources).items():
             # Work that was held back goes first, or a busy source would hold it back for good.
             if not (before.held and key in self._sources):
-                table = find_table(
-                    self._lake, key, lineage.metadata(key), is_defined_here=lineage.defines(key)
-                )
-                with concerning(table.access.name):
+                table = find_table(self._lake, key, graph.metadata(key), is_defined_here=graph.defines(key))
+                with error_context(table.handle.name):
                     self._look_at(table, children)
         ready, waiting = self._existing()
         runs, held = self._runs(ready)
@@ -171,10 +169,10 @@ class _Tick:
         ready: _Due = defaultdict(set)
         waiting = defaultdict(list)
         for key, partitions in self._due.items():
-            definition = self._lineage.partitions(key)
+            definition = self._graph.partitions(key)
             for partition in sorted(partitions, key=str):
                 if definition is None or (partition and definition.has_partition_key(partition)):
-                    for each in self._lineage.with_followers(key):
+                    for each in self._graph.with_followers(key):
                         ready[each].add(partition if definition else None)
                 elif partition and not isinstance(definition, dg.StaticPartitionsDefinition):
                     waiting[key.to_user_string()].append(partition)
@@ -183,32 +181,32 @@ class _Tick:
     def _runs(
         self, ready: _Due
     ) -> tuple[dict[tuple[Any, str | None], set[dg.AssetKey]], dict[str, list[str | None]]]:
-        lineage, runs, held = self._lineage, defaultdict(set), defaultdict(list)
-        blocked = lineage.held_back(ready)
+        graph, runs, held = self._graph, defaultdict(set), defaultdict(list)
+        blocked = graph.held_back(ready)
         # An asset that reads its own earlier partitions takes them in turn, and so do those that follow it.
         in_turn = {
             each: min(ready[key], key=str)
             for key in ready
-            if lineage.depends_on_itself(key)
-            for each in lineage.with_followers(key)
+            if graph.depends_on_itself(key)
+            for each in graph.with_followers(key)
         }
         for key, partitions in ready.items():
             for partition in sorted(partitions, key=str):
                 if key in blocked or in_turn.get(key, partition) != partition:
                     held[key.to_user_string()].append(partition)
                 else:
-                    runs[lineage.partitions(key), partition].add(key)
+                    runs[graph.partitions(key), partition].add(key)
         return runs, held
 
     def _look_at(self, table: AssetTable, children: Sequence[dg.AssetKey]) -> None:
         name = table.key.to_user_string()
-        if (state := table.access.format.latest()) is None:
+        if (state := table.handle.format.latest()) is None:
             if table.key in self._sources:
-                self._context.log.warning(f"There is no table for {name} at {table.access.name} yet.")
+                self._context.log.warning(f"There is no table for {name} at {table.handle.name} yet.")
             return
         metadata, data_version = observed(table, state)
         before = self._seen.get(name)
-        # The version moves on with upkeep too, so that expiry does not overtake it.
+        # The version moves on with maintenance too, so that expiry does not overtake it.
         self._seen[name] = _Seen(
             table_id=state.table_id,
             version=state.version,
@@ -216,7 +214,7 @@ class _Tick:
             children=[each.to_user_string() for each in children],
         )
         has_changed = before is None or before.data_version != data_version
-        if has_changed and table.key in self._sources and not self._lineage.is_materializable(table.key):
+        if has_changed and table.key in self._sources and not self._graph.is_materializable(table.key):
             tags = dict(zip(_DATA_VERSION_TAGS, (data_version, "true"), strict=True))
             self._observations.append(dg.AssetObservation(table.key, metadata=metadata, tags=tags))
         for child in children:
@@ -236,21 +234,21 @@ class _Tick:
                 # Those that have lost all their rows are known only to Dagster.
                 self._due[child] |= {
                     *self._partitions(table, None, state, child),
-                    *self._lineage.materialized(child),
+                    *self._graph.materialized(child),
                 }
 
     def _partitions(
         self, table: AssetTable, since: int | None, state: TableState, child: dg.AssetKey
     ) -> set[str | None]:
-        lineage = self._lineage
-        if (definition := lineage.partitions(child)) is None:
+        graph = self._graph
+        if (definition := graph.partitions(child)) is None:
             return {None}
-        expr = lineage.input_options(child, table.key)["partition_expr"] or table.options["partition_expr"]
-        upstream = lineage.partitions(table.key)
+        expr = graph.input_options(child, table.key)["partition_expr"] or table.options["partition_expr"]
+        upstream = graph.partitions(table.key)
         if upstream is None and expr is None:
-            expr = asset_table(self._lake, child, lineage.metadata(child)).options["partition_expr"]
+            expr = asset_table(self._lake, child, graph.metadata(child)).options["partition_expr"]
             if expr is None or not set(Partitioning.of(definition, expr).columns) <= set(
-                state.definition.schema.names
+                state.metadata.schema.names
             ):
                 self._context.log.warning(
                     f"{table.key.to_user_string()} has changed, but no `partition_expr` tells for which "
@@ -258,8 +256,8 @@ class _Tick:
                 )
                 return set()
         partitioning = Partitioning.of(upstream or definition, expr)
-        keys = touched_keys(table.access, since, state, partitioning.columns, partitioning.keys_of)
+        keys = touched_keys(table.handle, since, state, partitioning.columns, partitioning.keys_of)
         if upstream is None:
             return set(keys)
         existing = filter(upstream.has_partition_key, keys)
-        return {str(each) for key in existing for each in lineage.child_partitions(table.key, key, child)}
+        return {str(each) for key in existing for each in graph.child_partitions(table.key, key, child)}

@@ -7,12 +7,12 @@ import dagster as dg
 
 from dagster_lake.model.errors import InputError
 from dagster_lake.orchestration.config.options import InputOptions
-from dagster_lake.orchestration.config.partitions import Definition
+from dagster_lake.orchestration.config.partitions import PartitionsDef
 from dagster_lake.orchestration.config.table_options import parse_input_options
 from dagster_lake.orchestration.config.validation import plain_values
 
 
-class Lineage:
+class AssetGraph:
     def __init__(
         self, context: dg.SensorEvaluationContext, selection: dg.AssetSelection, *, skips_automated: bool
     ) -> None:
@@ -32,7 +32,7 @@ class Lineage:
     def metadata(self, key: dg.AssetKey) -> Mapping[str, Any]:
         return self._graph.get(key).metadata
 
-    def partitions(self, key: dg.AssetKey) -> Definition | None:
+    def partitions(self, key: dg.AssetKey) -> PartitionsDef | None:
         return self._graph.get(key).partitions_def
 
     def defines(self, key: dg.AssetKey) -> bool:

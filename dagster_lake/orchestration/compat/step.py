@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import dagster as dg
 
 from dagster_lake.model.errors import InputError
-from dagster_lake.orchestration.config.partitions import Definition
+from dagster_lake.orchestration.config.partitions import PartitionsDef
 
 _Value = TypeVar("_Value")
 
@@ -56,7 +56,7 @@ class Step:
             self.context.resources, self.context.assets_def.get_io_manager_key_for_asset_key(key), None
         )
 
-    def partitions(self) -> tuple[Definition, Sequence[str]] | None:
+    def partitions(self) -> tuple[PartitionsDef, Sequence[str]] | None:
         """Those that the step computes."""
         context = self.context
         definition = next((spec.partitions_def for spec in self.outputs() if spec.partitions_def), None)
@@ -64,7 +64,7 @@ class Step:
             return None
         return definition, [context.partition_key] if context.has_partition_key else context.partition_keys
 
-    def partitions_read(self, key: dg.AssetKey) -> tuple[Definition | None, Sequence[str] | None]:
+    def partitions_read(self, key: dg.AssetKey) -> tuple[PartitionsDef | None, Sequence[str] | None]:
         """Those of an upstream that the partition mapping gives the step."""
         context = self.context
         name = context.assets_def.input_names_by_node_key.get(key) if self.is_one_op else None

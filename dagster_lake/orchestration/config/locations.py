@@ -10,7 +10,7 @@ from urllib.parse import quote
 import dagster as dg
 
 from dagster_lake.formats.registry import CATALOG_FORMAT, DEFAULT_FORMAT
-from dagster_lake.model.errors import InputError, MissingFileError, TableNotFoundError, concerning
+from dagster_lake.model.errors import InputError, MissingFileError, TableNotFoundError, error_context
 from dagster_lake.model.stored import StoredRecord
 from dagster_lake.orchestration.config import migration
 from dagster_lake.orchestration.config.options import TableOptions
@@ -18,7 +18,7 @@ from dagster_lake.orchestration.config.settings import Lake
 from dagster_lake.orchestration.config.table_options import ParsedTableOptions, parse_table_options
 from dagster_lake.orchestration.config.validation import plain_values
 from dagster_lake.storage.store import Location, Store
-from dagster_lake.table.metadata.handle import Access
+from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.state_store import digest
 
 _LOCATING_KEYS = {"uri", "catalog_table"}
@@ -28,18 +28,18 @@ _LOCATING_KEYS_OF_LAYOUTS = {"schema", "root_name"}
 @dataclass(frozen=True)
 class AssetTable:
     key: dg.AssetKey
-    access: Access
+    handle: TableHandle
     options: ParsedTableOptions
     is_elsewhere: bool
     """Than where its key alone would put it."""
 
     def not_materialized(self) -> TableNotFoundError:
         return TableNotFoundError(
-            f"it does not exist yet. Materialize the asset {self.key.to_user_string()}.", self.access.name
+            f"it does not exist yet. Materialize the asset {self.key.to_user_string()}.", self.handle.name
         )
 
 
-class _Signpost(StoredRecord):
+class _LocationPointer(StoredRecord):
     """Left under the root for an asset whose table is elsewhere, so that its key alone finds it."""
 
     uri: str
@@ -53,52 +53,54 @@ def find_table(
     metadata = metadata or {}
     locating = _LOCATING_KEYS | (_LOCATING_KEYS_OF_LAYOUTS if lake.layout else set())
     if not is_defined_here and locating.isdisjoint(metadata):
-        metadata = {**metadata, **_signposted(lake, key)}
+        metadata = {**metadata, **_pointed_to(lake, key)}
     return asset_table(lake, key, metadata)
 
 
 def asset_table(lake: Lake, key: dg.AssetKey, metadata: Mapping[str, Any] | None) -> AssetTable:
     """Where the asset's own definition puts its table."""
-    with concerning(key.to_user_string()):
+    with error_context(key.to_user_string()):
         values = migration.translated(lake.layout, plain_values(metadata))
         options = parse_table_options(values)
         path, usual = (migration.table_path(lake.layout, lake.namespace, key, each) for each in (values, {}))
-        access = _access(lake, path, options)
-        if options["format"] not in (None, access.format.name):
+        handle = _handle(lake, path, options)
+        if options["format"] not in (None, handle.format.name):
             raise InputError(
-                f"its format is {access.format.name}, not {options['format']}. Change `format`.", access.name
+                f"its format is {handle.format.name}, not {options['format']}. Change `format`.", handle.name
             )
         return AssetTable(
-            key, access, options, bool(options["uri"] or options["catalog_table"]) or path != usual
+            key, handle, options, bool(options["uri"] or options["catalog_table"]) or path != usual
         )
 
 
 def quarantine_table(lake: Lake, table: AssetTable) -> AssetTable:
     """Beside the table, and found by its key with `_quarantine` added."""
-    key, access = dg.AssetKey([*table.key.path[:-1], f"{table.key.path[-1]}_quarantine"]), table.access
-    place = {"catalog_table" if access.format.catalog_name else "uri": f"{access.name}_quarantine"}
-    found = asset_table(lake, key, {"format": access.format.name, **(place if table.is_elsewhere else {})})
-    update_signpost(lake, found)
+    key, handle = dg.AssetKey([*table.key.path[:-1], f"{table.key.path[-1]}_quarantine"]), table.handle
+    place = {"catalog_table" if handle.format.catalog_name else "uri": f"{handle.name}_quarantine"}
+    found = asset_table(lake, key, {"format": handle.format.name, **(place if table.is_elsewhere else {})})
+    update_location_pointer(lake, found)
     return found
 
 
-def _signposted(lake: Lake, key: dg.AssetKey) -> dict[str, str]:
+def _pointed_to(lake: Lake, key: dg.AssetKey) -> dict[str, str]:
     """The metadata that leads to the table."""
-    if place := _signpost_place(lake, key):
+    if place := _pointer_place(lake, key):
         store, path = place
         with suppress(MissingFileError):
-            signpost = _Signpost.parse(store.read(path), path)
-            return {"catalog_table" if signpost.is_catalog_name else "uri": signpost.uri}
+            pointer = _LocationPointer.parse(store.read(path), path)
+            return {"catalog_table" if pointer.is_catalog_name else "uri": pointer.uri}
     return {}
 
 
-def update_signpost(lake: Lake, table: AssetTable) -> None:
-    wanted = [table.access.name] if table.is_elsewhere else []
-    if (place := _signpost_place(lake, table.key)) and list(_signposted(lake, table.key).values()) != wanted:
+def update_location_pointer(lake: Lake, table: AssetTable) -> None:
+    wanted = [table.handle.name] if table.is_elsewhere else []
+    if (place := _pointer_place(lake, table.key)) and list(_pointed_to(lake, table.key).values()) != wanted:
         store, path = place
         if wanted:
-            signpost = _Signpost(uri=wanted[0], is_catalog_name=table.access.format.catalog_name is not None)
-            store.put(path, signpost.model_dump_json().encode())
+            pointer = _LocationPointer(
+                uri=wanted[0], is_catalog_name=table.handle.format.catalog_name is not None
+            )
+            store.put(path, pointer.model_dump_json().encode())
         else:
             store.delete([path])
 
@@ -121,14 +123,14 @@ def lake_name(lake: Lake) -> str:
     return f"the catalog {digest(repr([catalog.get(key) for key in ('name', 'uri', 'warehouse')])):x}"
 
 
-def _access(lake: Lake, path: list[str], options: TableOptions) -> Access:
+def _handle(lake: Lake, path: list[str], options: TableOptions) -> TableHandle:
     default = DEFAULT_FORMAT if lake.catalog is None else CATALOG_FORMAT
     new_format = options["format"] or _resolved(lake.format or default)
     uri, storage_options = options["uri"], _all_resolved(lake.storage_options)
     if options["catalog_table"] is not None:
         if lake.catalog is None:
             raise InputError("`catalog_table` names a table in a catalog. Give the LakeResource a `catalog`.")
-        return Access.in_catalog(
+        return TableHandle.in_catalog(
             _all_resolved(lake.catalog), options["catalog_table"].split("."), storage_options
         )
     if uri is None and lake.root is not None:
@@ -137,21 +139,21 @@ def _access(lake: Lake, path: list[str], options: TableOptions) -> Access:
         uri = "/".join([_resolved(os.fspath(lake.root)).rstrip("/"), *path])
     if lake.catalog is not None and options["uri"] is None:
         location = Store(uri, storage_options).url if uri else None
-        listed = Access.in_catalog(_all_resolved(lake.catalog), path, storage_options, location)
+        listed = TableHandle.in_catalog(_all_resolved(lake.catalog), path, storage_options, location)
         # `lake.table(key)` does not know the asset's format, so a table that exists decides.
         if listed.format.latest() is not None or (
             new_format == CATALOG_FORMAT
-            and (uri is None or Access.at(uri, storage_options).format.latest() is None)
+            and (uri is None or TableHandle.at(uri, storage_options).format.latest() is None)
         ):
             return listed
     if uri is None:
         raise InputError(
             f"the catalog cannot hold a {new_format} table. Give the resource a `root` or the asset a `uri`."
         )
-    return Access.at(uri, storage_options, new_format)
+    return TableHandle.at(uri, storage_options, new_format)
 
 
-def _signpost_place(lake: Lake, key: dg.AssetKey) -> tuple[Store, str] | None:
+def _pointer_place(lake: Lake, key: dg.AssetKey) -> tuple[Store, str] | None:
     if lake.root is None:
         return None
     return lake_store(lake, lake.root), f"_lake/locations/{quote(key.to_user_string(), safe='')}.json"

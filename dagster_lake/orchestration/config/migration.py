@@ -7,8 +7,8 @@ import dagster as dg
 
 from dagster_lake.model.errors import InputError
 
-Layout = Literal["dagster-deltalake", "dagster-delta", "dagster-polars", "dagster-iceberg"]
-LAYOUTS = get_args(Layout)
+IntegrationLayout = Literal["dagster-deltalake", "dagster-delta", "dagster-polars", "dagster-iceberg"]
+LAYOUTS = get_args(IntegrationLayout)
 
 TABLE_KEYS = {
     "write_mode": "is called `mode` here, and 'upsert' is 'merge'",

@@ -13,7 +13,7 @@ from dagster_lake.model.keyword_options import Default
 from dagster_lake.model.predicate import Where
 from dagster_lake.orchestration.config.partitions import PartitionExpr
 from dagster_lake.storage.store import Location
-from dagster_lake.table.changes.commit_range import FeedKind
+from dagster_lake.table.changes.commit_range import ChangeMode
 from dagster_lake.table.merge.tombstones import DEFAULT_RETENTION
 from dagster_lake.table.metadata.file_options import FileKeywords
 from dagster_lake.table.metadata.holds import DEFAULT_HOLD_AGE
@@ -114,7 +114,7 @@ class InputOptions(PartitionOption, total=False):
     """Read only these columns, and ignore changes to the others."""
     where: str | None
     """Read only the rows that meet this SQL condition."""
-    changes: Annotated[FeedKind, Default("net")]
+    changes: Annotated[ChangeMode, Default("net")]
     """For `Changes`: the difference since the last run ("net"), each commit's changes ("all"), or only the
     appended rows ("appends")."""
     start_version: int | None

@@ -14,25 +14,25 @@ from dagster_lake.orchestration.config.time_windows import window_conditions, wi
 from dagster_lake.table.metadata.partition_scope import Scope
 
 PartitionExpr = str | Mapping[str, str]
-Definition = dg.PartitionsDefinition[Any]
+PartitionsDef = dg.PartitionsDefinition[Any]
 
 
 @dataclass(frozen=True)
 class _Dimension:
     name: str
-    definition: Definition
+    definition: PartitionsDef
     column: str
 
     def condition(self, keys: Iterable[str], schema: pl.Schema) -> pl.Expr:
-        kind = schema[self.column]
+        dtype = schema[self.column]
         if isinstance(self.definition, dg.TimeWindowPartitionsDefinition) and (
-            windows := window_conditions(self.definition, list(keys), self.column, kind)
+            windows := window_conditions(self.definition, list(keys), self.column, dtype)
         ):
             return _any_of(windows)
-        values = _typed(pl.Series(sorted(keys), dtype=pl.String), self.column, kind)
+        values = _typed(pl.Series(sorted(keys), dtype=pl.String), self.column, dtype)
         if len(values) == 1:
-            return column(self.column) == pl.lit(values.item(), kind)
-        return column(self.column).is_in(pl.lit(values.to_list(), pl.List(kind)))
+            return column(self.column) == pl.lit(values.item(), dtype)
+        return column(self.column).is_in(pl.lit(values.to_list(), pl.List(dtype)))
 
     def keys_of(self, values: pl.Series) -> pl.Series:
         """Each value's key, whether or not that partition exists."""
@@ -43,11 +43,11 @@ class _Dimension:
 
 @dataclass(frozen=True)
 class Partitioning:
-    definition: Definition
+    definition: PartitionsDef
     dimensions: Sequence[_Dimension]
 
     @classmethod
-    def of(cls, definition: Definition, expr: PartitionExpr | None) -> Self:
+    def of(cls, definition: PartitionsDef, expr: PartitionExpr | None) -> Self:
         if not isinstance(definition, dg.MultiPartitionsDefinition):
             if not isinstance(expr, str):
                 raise InputError(
@@ -108,19 +108,19 @@ class Partitioning:
         )
 
 
-def _typed(keys: pl.Series, name: str, kind: pl.DataType) -> pl.Series:
+def _typed(keys: pl.Series, name: str, dtype: pl.DataType) -> pl.Series:
     """Only if the values spell the keys again, or "1" and "01" would be one partition."""
-    if kind == pl.Boolean:
-        values = keys.replace_strict({"true": True, "false": False}, default=None, return_dtype=kind)
-    elif kind.is_nested() or kind == pl.Binary:
+    if dtype == pl.Boolean:
+        values = keys.replace_strict({"true": True, "false": False}, default=None, return_dtype=dtype)
+    elif dtype.is_nested() or dtype == pl.Binary:
         values = pl.repeat(None, len(keys), dtype=pl.String, eager=True)
     else:
         values = (
-            keys.str.to_date("%Y-%m-%d", strict=False) if kind == pl.Date else keys.cast(kind, strict=False)
+            keys.str.to_date("%Y-%m-%d", strict=False) if dtype == pl.Date else keys.cast(dtype, strict=False)
         )
     if len(wrong := keys.filter(values.cast(pl.String).ne_missing(keys))):
         raise InputError(
-            f"the partition key {wrong[0]!r} is not how a value of the {kind} column {name!r} is spelled. "
+            f"the partition key {wrong[0]!r} is not how a value of the {dtype} column {name!r} is spelled. "
             "Make the column text, or change the keys."
         )
     return values

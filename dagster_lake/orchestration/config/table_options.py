@@ -12,7 +12,7 @@ from dagster_lake.orchestration.config.validation import plain_values, suggestio
 from dagster_lake.table.merge.scd2 import VALID_FROM, HistoryRule
 from dagster_lake.table.merge.upsert import MergeRule
 from dagster_lake.table.metadata.file_options import FileOptions
-from dagster_lake.table.metadata.spec import Declaration
+from dagster_lake.table.metadata.spec import TableSpec
 
 VIEW = "lake/view"
 OPTION_NAMES = frozenset(options_of(TableOptions))
@@ -67,9 +67,9 @@ def parse_input_options(metadata: Mapping[str, Any] | None) -> InputOptions:
     return validated(InputOptions, plain_values(metadata))
 
 
-def table_spec(options: TableOptions) -> Declaration:
+def table_spec(options: TableOptions) -> TableSpec:
     key = options["primary_key"]
-    return Declaration(
+    return TableSpec(
         (*key, VALID_FROM) if key and options["mode"] == "scd2" else key,
         options["partition_by"],
         options["row_updates"],

@@ -10,7 +10,7 @@ import polars as pl
 from dagster_lake.model.errors import InputError
 from dagster_lake.model.schema import column
 
-Definition = dg.TimeWindowPartitionsDefinition
+TimeWindows = dg.TimeWindowPartitionsDefinition
 
 _SORTING_FORMATS = {"%Y-%m-%d": 10, "%Y/%m/%d": 10, "%Y%m%d": 8, "%Y-%m": 7, "%Y%m": 6, "%Y": 4}
 """Those whose text sorts as time does, with their lengths."""
@@ -18,32 +18,32 @@ _INSTANT = timedelta(microseconds=1)
 
 
 def window_conditions(
-    definition: Definition, keys: Sequence[str], name: str, kind: pl.DataType
+    definition: TimeWindows, keys: Sequence[str], name: str, dtype: pl.DataType
 ) -> list[pl.Expr] | None:
     """One for each run of adjacent windows. None if the column must simply equal a key."""
-    if not _holds_times(definition, kind):
+    if not _holds_times(definition, dtype):
         return None
     zone, spans = ZoneInfo(definition.timezone), list[list[datetime]]()
     # In UTC, since Python compares times of one zone by their wall clocks.
     windows = ([end.astimezone(UTC) for end in definition.time_window_for_partition_key(key)] for key in keys)
     for start, end in sorted(windows):
-        bounds = [_bound(definition, each.astimezone(zone), name, kind) for each in (start, end)]
-        if bounds[0] == bounds[1] or (kind == pl.Date and end - start < timedelta(hours=23)):
+        bounds = [_bound(definition, each.astimezone(zone), name, dtype) for each in (start, end)]
+        if bounds[0] == bounds[1] or (dtype == pl.Date and end - start < timedelta(hours=23)):
             raise InputError(
-                f"the {kind} column {name!r} cannot tell partitions this short apart. Use a timestamp."
+                f"the {dtype} column {name!r} cannot tell partitions this short apart. Use a timestamp."
             )
         if spans and spans[-1][1] == start:
             spans[-1][1] = end
         else:
             spans.append([start, end])
     limits = (
-        [pl.lit(_bound(definition, each.astimezone(zone), name, kind), kind) for each in span]
+        [pl.lit(_bound(definition, each.astimezone(zone), name, dtype), dtype) for each in span]
         for span in spans
     )
     return [(column(name) >= low) & (column(name) < high) for low, high in limits]
 
 
-def window_keys(definition: Definition, values: pl.Series) -> pl.Series | None:
+def window_keys(definition: TimeWindows, values: pl.Series) -> pl.Series | None:
     """Each value's key. None if the values are keys themselves."""
     if not _holds_times(definition, values.dtype):
         return None
@@ -71,18 +71,18 @@ def window_keys(definition: Definition, values: pl.Series) -> pl.Series | None:
     )
 
 
-def _holds_times(definition: Definition, kind: pl.DataType) -> bool:
+def _holds_times(definition: TimeWindows, dtype: pl.DataType) -> bool:
     is_sorting = definition.fmt in _SORTING_FORMATS
-    is_number = kind.is_integer() and definition.fmt.replace("%", "").isalpha()
-    return kind in (pl.Date, pl.Datetime) or (is_sorting and (kind == pl.String or is_number))
+    is_number = dtype.is_integer() and definition.fmt.replace("%", "").isalpha()
+    return dtype in (pl.Date, pl.Datetime) or (is_sorting and (dtype == pl.String or is_number))
 
 
-def _bound(definition: Definition, moment: datetime, name: str, kind: pl.DataType) -> object:
-    if kind == pl.Date:
+def _bound(definition: TimeWindows, moment: datetime, name: str, dtype: pl.DataType) -> object:
+    if dtype == pl.Date:
         return moment.date()
-    if not kind.is_temporal():
-        return moment.strftime(definition.fmt) if kind == pl.String else int(moment.strftime(definition.fmt))
-    if getattr(kind, "time_zone", None):
+    if not dtype.is_temporal():
+        return moment.strftime(definition.fmt) if dtype == pl.String else int(moment.strftime(definition.fmt))
+    if getattr(dtype, "time_zone", None):
         return moment.astimezone(UTC)
     before = (moment.astimezone(UTC) - _INSTANT).astimezone(moment.tzinfo)
     if _is_repeated(moment) and _is_repeated(before):

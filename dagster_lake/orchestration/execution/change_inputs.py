@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import dagster as dg
 
-from dagster_lake.model.errors import InputError, VersionNotFoundError, concerning
+from dagster_lake.model.errors import InputError, VersionNotFoundError, error_context
 from dagster_lake.model.schema import listed
 from dagster_lake.orchestration.compat.step import Step
 from dagster_lake.orchestration.config.tags import RunTags
@@ -40,7 +40,7 @@ def step_refreshes(step: Step) -> Mapping[dg.AssetKey, ChangeRefresh]:
 def _planned(step: Step) -> dict[dg.AssetKey, ChangeRefresh]:
     inputs, tags, refreshes = state_of(step), RunTags.of(step.context.run.tags), {}
     for key, target in inputs.followers.items():
-        with concerning(target.access.name):
+        with error_context(target.handle.name):
             refreshes[key] = target.change_refresh([inputs.sources[name] for name in inputs.changes], tags)
     return refreshes
 
@@ -54,7 +54,7 @@ def _at_next_cursor(source: Source, refreshes: Sequence[ChangeRefresh]) -> Sourc
     consumed = {version for each in refreshes for version in each.consumed(source)}
     with suppress(VersionNotFoundError):
         states = sorted(
-            (source.access.format.state(each) for each in consumed if each is not None),
+            (source.handle.format.state(each) for each in consumed if each is not None),
             key=lambda each: each.order,
         )
         for state in states[None not in consumed :][:1]:

@@ -23,9 +23,10 @@ from dagster_lake.table.incremental.refresh import (
 from dagster_lake.table.merge.scd2 import HistoryMerge
 from dagster_lake.table.merge.upsert import Merge
 from dagster_lake.table.metadata.partition_scope import Scope
-from dagster_lake.table.transaction.commit import Terms, Write, commit
+from dagster_lake.table.transaction.attempt import Write
+from dagster_lake.table.transaction.commit import CommitOptions, commit
 from dagster_lake.table.write.append import Append, ReplaceWhere
-from dagster_lake.table.write.expectations import Gate
+from dagster_lake.table.write.expectations import ExpectationValidator
 from dagster_lake.table.write.quarantine import Quarantine
 
 
@@ -33,7 +34,7 @@ from dagster_lake.table.write.quarantine import Quarantine
 class OwnRefresh:
     """Returned in place of rows by the assets that we build, which know what they have done before."""
 
-    run: Callable[[Terms, Gate], Outcome | None]
+    run: Callable[[CommitOptions, ExpectationValidator], Outcome | None]
 
 
 def commit_result(
@@ -41,7 +42,7 @@ def commit_result(
     step: Step,
     result: Frame,
     planned: Callable[[], ChangeRefresh],
-    gate: Gate,
+    validator: ExpectationValidator,
     quarantine: Quarantine | None,
 ) -> Outcome | None:
     """None if nothing was written and there is no table."""
@@ -49,54 +50,56 @@ def commit_result(
     follows_changes = target.key in inputs.followers
     is_repeatable = follows_changes or options["mode"] == "overwrite" or isinstance(result, OwnRefresh)
     identity, is_retry = write_identity(step, target.key, target.scope, is_repeatable=is_repeatable)
-    if is_retry and (earlier := earlier_outcome(target.access, identity, is_repeatable=is_repeatable)):
+    if is_retry and (earlier := earlier_outcome(target.handle, identity, is_repeatable=is_repeatable)):
         return earlier
     if result is None:
-        if (head := target.access.format.latest()) is None:
+        if (head := target.handle.format.latest()) is None:
             return None
         return Outcome.unchanged(head, "The function returned None, so nothing was written or consumed.")
-    declaration = replace(
-        table_spec(options), prefers_partition_by=target.scope.columns if target.scope else ()
-    )
-    terms = Terms(declaration, identity=identity, scope=target.scope)
+    spec = replace(table_spec(options), prefers_partition_by=target.scope.columns if target.scope else ())
+    commit_options = CommitOptions(spec, identity=identity, scope=target.scope)
     if quarantine:
-        terms = replace(terms, late_records=lambda attempt: quarantine.records(attempt, gate.quarantined))
+        commit_options = replace(
+            commit_options, late_records=lambda attempt: quarantine.records(attempt, validator.quarantined)
+        )
     if isinstance(result, OwnRefresh):
-        return result.run(terms, gate)
+        return result.run(commit_options, validator)
     if options["incremental"]:
         view = target.view_refresh(
-            list(inputs.sources.values()), result, terms, gate, force_full=tags.full_refresh
+            list(inputs.sources.values()), result, commit_options, validator, force_full=tags.full_refresh
         )
         inputs.origins = view.origins()
         return view.run()
     if not follows_changes:
-        return _store_whole(target, result, gate, terms)
+        return _store_whole(target, result, validator, commit_options)
     if tags.full_refresh and not options["allow_full_refresh"]:
         step.context.log.warning(
             f"{target.key.to_user_string()} has allow_full_refresh=False, and keeps its rows."
         )
     refresh = planned()
     if refresh.kind == "unchanged":
-        return refresh.commit(NoRows(), terms)
-    by_commit = any(inputs.sources[name].kind == "all" for name in inputs.changes)
+        return refresh.commit(NoRows(), commit_options)
+    by_commit = any(inputs.sources[name].mode == "all" for name in inputs.changes)
     write = _write(
         target,
         result,
-        gate,
+        validator,
         refresh.rebuilt if target.scope else refresh.kind == "full",
         by_commit=by_commit,
     )
     _check_nothing_overlooked(target, inputs)
-    return refresh.commit(write, terms)
+    return refresh.commit(write, commit_options)
 
 
-def _store_whole(target: Target, result: Frame, gate: Gate, terms: Terms) -> Outcome:
+def _store_whole(
+    target: Target, result: Frame, validator: ExpectationValidator, options: CommitOptions
+) -> Outcome:
     overwrites = target.options["mode"] == "overwrite"
     kind: RefreshKind = "full" if overwrites else "incremental"
     written = commit(
-        target.access,
-        _write(target, result, gate, overwrites and (target.scope or True)),
-        replace(terms, refresh=kind),
+        target.handle,
+        _write(target, result, validator, overwrites and (target.scope or True)),
+        replace(options, refresh=kind),
     )
     if not written.committed:
         return Outcome(written, "unchanged", "The function's rows changed nothing.")
@@ -110,14 +113,19 @@ def _store_whole(target: Target, result: Frame, gate: Gate, terms: Terms) -> Out
 
 
 def _write(
-    target: Target, result: Frame, gate: Gate, replaces: Scope | bool | None, *, by_commit: bool = False
+    target: Target,
+    result: Frame,
+    validator: ExpectationValidator,
+    replaces: Scope | bool | None,
+    *,
+    by_commit: bool = False,
 ) -> Write:
     """`replaces` is some partitions, or whether it is the whole table."""
     replaces_rows, replaced = replaces is True, replaces if isinstance(replaces, Scope) else None
     schema_mode = target.options["schema_mode"] or "strict"
     if schema_mode == "overwrite" and not replaces_rows:
         schema_mode = "strict"  # The schema can be replaced only along with the rows.
-    rows = gate.checked(rows_of(result))
+    rows = validator.checked(rows_of(result))
     if target.options["mode"] == "scd2":
         return HistoryMerge(rows, history_rule(target.options), schema_mode, replaces_rows=replaces_rows)
     if target.options["mode"] == "merge":

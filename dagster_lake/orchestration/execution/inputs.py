@@ -6,12 +6,12 @@ from typing import Any
 
 import polars as pl
 
-from dagster_lake.model.errors import InputError, TableNotFoundError, concerning
+from dagster_lake.model.errors import InputError, TableNotFoundError, error_context
 from dagster_lake.model.format import TableState
 from dagster_lake.orchestration.compat.step import Step
 from dagster_lake.orchestration.config.locations import AssetTable, lake_name, spark_remote
 from dagster_lake.orchestration.config.options import InputOptions
-from dagster_lake.orchestration.config.partitions import Definition, Partitioning
+from dagster_lake.orchestration.config.partitions import Partitioning, PartitionsDef
 from dagster_lake.orchestration.config.settings import Lake
 from dagster_lake.orchestration.config.table_options import VIEW, check_takes_changes, parse_input_options
 from dagster_lake.orchestration.config.validation import plain_values
@@ -22,7 +22,7 @@ from dagster_lake.orchestration.execution.target import Target, target_of
 from dagster_lake.orchestration.execution.type_handlers import load
 from dagster_lake.orchestration.execution.versions import pinned_state
 from dagster_lake.table.api.changes import Changes
-from dagster_lake.table.changes.feed import Feed
+from dagster_lake.table.changes.feed import ChangeFeed
 from dagster_lake.table.incremental.cursors import Source
 from dagster_lake.table.metadata.holds import hold_if_writable
 from dagster_lake.table.metadata.partition_scope import Scope
@@ -32,7 +32,7 @@ from dagster_lake.views.refresh import view_input
 @dataclass(frozen=True)
 class Upstream:
     table: AssetTable
-    partitions: Definition | None = None
+    partitions: PartitionsDef | None = None
     keys: Sequence[str] | None = None
     """Those that the partition mapping gives this run."""
 
@@ -49,12 +49,12 @@ def load_input(
 ) -> Any:
     """With `stores_itself`, the step's assets go to `lake`, whatever their IO manager."""
     table = upstream.table
-    with concerning(table.access.name):
+    with error_context(table.handle.name):
         options = parse_input_options(metadata)
         if form is not Changes and (stray := plain_values(metadata).keys() & {"changes", "start_version"}):
             raise InputError(f"input {name!r} has `{min(stray)}`, so annotate it as Changes.")
         try:
-            state, pinned_by = pinned_state(table.access, table.key, options, step)
+            state, pinned_by = pinned_state(table.handle, table.key, options, step)
         except TableNotFoundError:
             if upstream.keys is not None and not upstream.keys and form is not Changes:
                 return None  # As for the first partition of an asset that depends on its own previous one.
@@ -65,7 +65,7 @@ def load_input(
         )
         source = Source(
             name,
-            table.access,
+            table.handle,
             state,
             pinned_by,
             options["columns"],
@@ -86,7 +86,7 @@ def load_input(
         state_of(step).sources[name], state_of(step).asset_keys[name] = source, table.key
         if options["version"] is not None or options["timestamp"] is not None:
             holder = f"{step.key} in {lake_name(lake)} (pin of input {name})"
-            hold_if_writable(table.access, holder, state, None, releases_older=True)
+            hold_if_writable(table.handle, holder, state, None, releases_older=True)
         if form is Changes:
             return _changes(lake, step, name, _followers(step, table, lake if stores_itself else None))
         with reporting_progress(step, f"Loading {name}"):
@@ -108,7 +108,7 @@ def _partitions(
     if own is None or not follows:
         return scope, False
     try:
-        alike, schema = Partitioning.of(own[0], expr).scope(own[1]), state.definition.schema
+        alike, schema = Partitioning.of(own[0], expr).scope(own[1]), state.metadata.schema
         return (alike, True) if alike.condition(schema).meta.eq(scope.condition(schema)) else (scope, False)
     except InputError:
         return scope, False  # The step's keys are not values of the upstream's column.
@@ -130,10 +130,10 @@ def _changes(lake: Lake, step: Step, name: str, targets: Sequence[Target]) -> Ch
     if inputs.refreshes is not None:
         raise InputError(f"the changes of {name!r} were loaded after others were read. Load them all first.")
     for target in targets:
-        check_takes_changes(target.options, name, target.access.name)
+        check_takes_changes(target.options, name, target.handle.name)
         inputs.followers[target.key] = target
 
-    def feed() -> Feed:
+    def feed() -> ChangeFeed:
         refreshes = step_refreshes(step).values()
         return next((each for each in refreshes if each.kind != "unchanged"), next(iter(refreshes))).feed(
             name

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import dagster as dg
 
-from dagster_lake.model.errors import InputError, SchemaError, concerning
+from dagster_lake.model.errors import InputError, SchemaError, error_context
 from dagster_lake.orchestration.compat.step import Step
-from dagster_lake.orchestration.config.locations import quarantine_table, update_signpost
+from dagster_lake.orchestration.config.locations import quarantine_table, update_location_pointer
 from dagster_lake.orchestration.config.settings import Lake
 from dagster_lake.orchestration.config.table_options import parse_table_options
 from dagster_lake.orchestration.execution import reporting
@@ -18,22 +18,29 @@ from dagster_lake.orchestration.execution.step_state import Stored, state_of
 from dagster_lake.orchestration.execution.target import Target, target_of
 from dagster_lake.table.frames.source import Frame
 from dagster_lake.table.incremental.refresh import Outcome
-from dagster_lake.table.write.expectations import Expect, Gate
+from dagster_lake.table.write.expectations import Expect, ExpectationValidator
 from dagster_lake.table.write.quarantine import Quarantine
 
 
-def gate_for(spec: dg.AssetSpec, expectations: Sequence[Expect]) -> Gate:
-    with concerning(spec.key.to_user_string()):
+def validator_for(spec: dg.AssetSpec, expectations: Sequence[Expect]) -> ExpectationValidator:
+    with error_context(spec.key.to_user_string()):
         options = parse_table_options(spec.metadata)
-    return Gate(expectations, options["delete_when"], merges=options["mode"] in ("merge", "scd2"))
+    return ExpectationValidator(
+        expectations, options["delete_when"], merges=options["mode"] in ("merge", "scd2")
+    )
 
 
 def store_output(
-    lake: Lake, step: Step, spec: dg.AssetSpec, result: Frame, preview_rows: int, gate: Gate
+    lake: Lake,
+    step: Step,
+    spec: dg.AssetSpec,
+    result: Frame,
+    preview_rows: int,
+    validator: ExpectationValidator,
 ) -> Stored:
     stored = state_of(step).stored
     if spec.key not in stored:
-        stored[spec.key] = _store(lake, step, spec, result, preview_rows, gate)
+        stored[spec.key] = _store(lake, step, spec, result, preview_rows, validator)
     elif (
         result is not None
     ):  # A second write would have the first one's identity, and be taken for its retry.
@@ -45,19 +52,24 @@ def store_output(
 
 
 def _store(
-    lake: Lake, step: Step, spec: dg.AssetSpec, result: Frame, preview_rows: int, gate: Gate
+    lake: Lake,
+    step: Step,
+    spec: dg.AssetSpec,
+    result: Frame,
+    preview_rows: int,
+    validator: ExpectationValidator,
 ) -> Stored:
     target, name = target_of(lake, step, spec), spec.key.to_user_string()
-    if (follower := state_of(step).followers.get(spec.key)) and follower.access.name == target.access.name:
-        target = replace(target, access=follower.access)  # It has read the table's metadata already.
-    with concerning(target.access.name):
-        update_signpost(lake, target)
-        quarantines = any(each.on_violation == "quarantine" for each in gate.expectations)
-        quarantine = Quarantine(target.access, quarantine_table(lake, target).access) if quarantines else None
-        with reporting_progress(step, f"Writing {name}", target.access):
+    if (follower := state_of(step).followers.get(spec.key)) and follower.handle.name == target.handle.name:
+        target = replace(target, handle=follower.handle)  # It has read the table's metadata already.
+    with error_context(target.handle.name):
+        update_location_pointer(lake, target)
+        quarantines = any(each.on_violation == "quarantine" for each in validator.expectations)
+        quarantine = Quarantine(target.handle, quarantine_table(lake, target).handle) if quarantines else None
+        with reporting_progress(step, f"Writing {name}", target.handle):
             try:
                 outcome = commit_result(
-                    target, step, result, lambda: step_refreshes(step)[spec.key], gate, quarantine
+                    target, step, result, lambda: step_refreshes(step)[spec.key], validator, quarantine
                 )
             except SchemaError as error:
                 if target.scope and 'schema_mode="overwrite"' in error.message:
@@ -76,17 +88,17 @@ def _store(
 
 
 def _report(step: Step, target: Target, outcome: Outcome, preview_rows: int) -> Stored:
-    state, inputs = target.access.format.state(outcome.result.version), state_of(step)
+    state, inputs = target.handle.format.state(outcome.result.version), state_of(step)
     rows_read = sum(source.meter.rows for source in inputs.sources.values())
     versions = {
         inputs.asset_keys[name].to_user_string(): each.state.version for name, each in inputs.sources.items()
     }
     metadata = reporting.write_metadata(outcome, rows_read, versions)
-    lineage = {
+    column_lineage = {
         name: [dg.TableColumnDep(inputs.asset_keys[each], column) for each, column in sorted(origins)]
         for name, origins in inputs.origins.items()
     }
-    metadata |= reporting.table_metadata(target.access, target.key, state, lineage)
+    metadata |= reporting.table_metadata(target.handle, target.key, state, column_lineage)
     metadata["dagster/row_count"] = reporting.count(state.row_count())
     if preview_rows > 0:
         # A refresh with nothing to do reads no data file, not even for this.
@@ -97,4 +109,4 @@ def _report(step: Step, target: Target, outcome: Outcome, preview_rows: int) -> 
         )
         if shown or not (target.scope and outcome.kind == "unchanged"):
             metadata[reporting.PREVIEW] = shown or reporting.preview(state, preview_rows, target.scope)
-    return Stored(metadata, reporting.data_version(target.access, state, target.scope))
+    return Stored(metadata, reporting.data_version(target.handle, state, target.scope))

@@ -6,13 +6,13 @@ from contextlib import AbstractContextManager
 from dagster_lake.orchestration.compat.step import Step
 from dagster_lake.orchestration.execution.step_state import state_of
 from dagster_lake.storage.parallel import repeating
-from dagster_lake.table.metadata.handle import Access
+from dagster_lake.table.metadata.handle import TableHandle
 
 INTERVAL_SECONDS = 30.0
 
 
 def reporting_progress(
-    step: Step, work: str, written_to: Access | None = None
+    step: Step, work: str, written_to: TableHandle | None = None
 ) -> AbstractContextManager[None]:
     started = time.monotonic()
 

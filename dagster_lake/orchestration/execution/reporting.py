@@ -15,7 +15,7 @@ from dagster_lake.model.schema import columns
 from dagster_lake.model.types import type_name
 from dagster_lake.table.frames.display import texts
 from dagster_lake.table.incremental.refresh import Outcome
-from dagster_lake.table.metadata.handle import Access
+from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.history import rows_as_of
 from dagster_lake.table.metadata.partition_scope import Scope, for_each
 from dagster_lake.table.metadata.state_store import digest
@@ -29,9 +29,9 @@ _PREVIEW_COLUMNS = 30
 _PREVIEW_CHARACTERS = 60
 
 
-def data_version(access: Access, state: TableState, scope: Scope | None) -> str:
+def data_version(handle: TableHandle, state: TableState, scope: Scope | None) -> str:
     if scope is None:
-        return f"{rows_as_of(access, state)}@{state.table_id}"
+        return f"{rows_as_of(handle, state)}@{state.table_id}"
     marks = {state.records.get(name, 0) for name in for_each({ROWS: None}, scope)}
     return f"{digest(repr(sorted(marks))):x}@{state.table_id}"
 
@@ -55,14 +55,17 @@ def write_metadata(outcome: Outcome, rows_read: int, versions_read: dict[str, in
 
 
 def table_metadata(
-    access: Access, key: dg.AssetKey, state: TableState, lineage: Mapping[str, Sequence[dg.TableColumnDep]]
+    handle: TableHandle,
+    key: dg.AssetKey,
+    state: TableState,
+    column_lineage: Mapping[str, Sequence[dg.TableColumnDep]],
 ) -> dict[str, Any]:
-    definition = state.definition
+    metadata = state.metadata
     # Only Dagster+ draws column lineage, so it is also told in words.
     origins = {
         name: "From "
         + ", ".join(_cell(f"{each.asset_key.to_user_string()}.{each.column_name}") for each in deps)
-        for name, deps in lineage.items()
+        for name, deps in column_lineage.items()
         if deps
     }
     described = [
@@ -71,31 +74,31 @@ def table_metadata(
             type_name(field.type),
             origins.get(field.name),
             constraints=dg.TableColumnConstraints(
-                nullable=field.nullable, other=["primary key"] if field.name in definition.primary_key else []
+                nullable=field.nullable, other=["primary key"] if field.name in metadata.primary_key else []
             ),
         )
-        for field in definition.schema
+        for field in metadata.schema
     ]
     return {
         "dagster/column_schema": dg.TableSchema(described),
-        "dagster/table_name": access.format.catalog_name or ".".join(key.path),
-        "dagster/uri": dg.MetadataValue.path(access.store.uri),
-        "dagster/storage_kind": access.format.icon,
-        **({"dagster/column_lineage": dg.TableColumnLineage(lineage)} if lineage else {}),
+        "dagster/table_name": handle.format.catalog_name or ".".join(key.path),
+        "dagster/uri": dg.MetadataValue.path(handle.store.uri),
+        "dagster/storage_kind": handle.format.icon,
+        **({"dagster/column_lineage": dg.TableColumnLineage(column_lineage)} if column_lineage else {}),
     }
 
 
 def preview(state: TableState, rows: int, scope: Scope | None) -> dg.MetadataValue[Any]:
     """Rows of the run's partitions, or of the newest file, which shows the last write and is cheap."""
-    schema = pa.schema(list(state.definition.schema)[:_PREVIEW_COLUMNS])
+    schema = pa.schema(list(state.metadata.schema)[:_PREVIEW_COLUMNS])
     if scope:
-        own = scan_state("", state).filter(scope.condition(state.definition.schema))
+        own = scan_state("", state).filter(scope.condition(state.metadata.schema))
         frames: Iterable[pl.DataFrame] = [own.select(columns(schema.names)).head(rows).collect()]
     else:
         index = state.slice_index()
         newest = state.slices(pl.int_range(index.height, eager=True) == index.height - 1)
         frames = read_selections(
-            (Selection(piece, BitMap(islice(piece.live_positions(), rows))) for piece in newest), schema
+            (Selection(each, BitMap(islice(each.live_positions(), rows))) for each in newest), schema
         )
     return markdown(schema.names, frames)
 

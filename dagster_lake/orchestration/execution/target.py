@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import dagster as dg
 
-from dagster_lake.model.errors import InputError, concerning
+from dagster_lake.model.errors import InputError, error_context
 from dagster_lake.orchestration.compat.step import Step
 from dagster_lake.orchestration.config.locations import AssetTable, asset_table
 from dagster_lake.orchestration.config.partitions import Partitioning
@@ -15,8 +15,8 @@ from dagster_lake.table.frames.source import Frame
 from dagster_lake.table.incremental.cursors import Source
 from dagster_lake.table.incremental.refresh import ChangeRefresh, RefreshPolicy
 from dagster_lake.table.metadata.partition_scope import Scope
-from dagster_lake.table.transaction.commit import Terms
-from dagster_lake.table.write.expectations import Gate
+from dagster_lake.table.transaction.commit import CommitOptions
+from dagster_lake.table.write.expectations import ExpectationValidator
 from dagster_lake.views.refresh import ViewPolicy, ViewRefresh
 
 
@@ -35,10 +35,16 @@ class Target(AssetTable):
             is_sequenced=options["sequence_by"] is not None,
             appends=options["mode"] == "append",
         )
-        return ChangeRefresh(self.access, sources, policy, self.scope)
+        return ChangeRefresh(self.handle, sources, policy, self.scope)
 
     def view_refresh(
-        self, sources: Sequence[Source], result: Frame, terms: Terms, gate: Gate, *, force_full: bool
+        self,
+        sources: Sequence[Source],
+        result: Frame,
+        commit_options: CommitOptions,
+        validator: ExpectationValidator,
+        *,
+        force_full: bool,
     ) -> ViewRefresh:
         options = self.options
         policy = ViewPolicy(
@@ -47,7 +53,7 @@ class Target(AssetTable):
             options["incremental"] == "require",
             options["schema_mode"] or "overwrite",
         )
-        return ViewRefresh(self.access, sources, result, policy, terms, gate)
+        return ViewRefresh(self.handle, sources, result, policy, commit_options, validator)
 
 
 def own_target(step: Step) -> tuple[Lake, Target]:
@@ -62,7 +68,7 @@ def target_of(lake: Lake, step: Step, spec: dg.AssetSpec) -> Target:
     table = asset_table(lake, spec.key, spec.metadata)
     if spec.partitions_def is None:
         return Target(**vars(table), scope=None)
-    with concerning(table.access.name):
+    with error_context(table.handle.name):
         partitioning = Partitioning.of(spec.partitions_def, table.options["partition_expr"])
         if (own := step.partitions()) is None:
             raise InputError("the asset is partitioned, and the run has no partition. Give it one.")

@@ -31,7 +31,7 @@ def wanted_form(annotation: Any) -> Any:
 
 def load(source: Source, form: Any, lake: Lake) -> object:
     if is_spark_frame(form):
-        feed = snapshot_feed(source.access.name, source.state, source.columns, source.condition, None)
+        feed = snapshot_feed(source.handle.name, source.state, source.columns, source.condition, None)
         return on_spark(spark_session(spark_remote(lake)), feed, "upserts", source.meter)
     loaders: dict[Any, Callable[[Source], object]] = {
         pl.LazyFrame: Source.scan,
@@ -54,11 +54,11 @@ def load(source: Source, form: Any, lake: Lake) -> object:
 
 
 def _batches(source: Source) -> pa.RecordBatchReader:
-    schema = plain(source.state.definition.schema)
+    schema = plain(source.state.metadata.schema)
     return exact_batches(source.scan(), schema if source.columns is None else project(schema, source.columns))
 
 
 def _snapshot(source: Source) -> Snapshot:
     if source.columns is not None or source.where is not None:
         raise InputError(f"input {source.name!r} is a whole Snapshot, so it takes no `columns` or `where`.")
-    return Snapshot(source.access.name, source.state, source.meter, source.condition)
+    return Snapshot(source.handle.name, source.state, source.meter, source.condition)

@@ -16,32 +16,32 @@ from dagster_lake.orchestration.config.tags import VERSIONS, RunTags
 from dagster_lake.orchestration.config.validation import suggestion
 from dagster_lake.orchestration.execution.reporting import VERSION
 from dagster_lake.table.incremental.cursors import PinnedBy
-from dagster_lake.table.metadata.handle import Access
+from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.time_travel import resolve_state
 
 _PAGE = 50
 
 
 def pinned_state(
-    access: Access, key: dg.AssetKey, options: InputOptions, step: Step | None
+    handle: TableHandle, key: dg.AssetKey, options: InputOptions, step: Step | None
 ) -> tuple[TableState, PinnedBy]:
     """The state to read, and who chose it."""
     if options["version"] is not None or options["timestamp"] is not None:
-        return resolve_state(access, options["version"], options["timestamp"]), "user"
+        return resolve_state(handle, options["version"], options["timestamp"]), "user"
     if step is None:
-        return access.head(), None
+        return handle.head(), None
     tags = RunTags.of(step.context.run.tags)
     _check_keys(step, tags)
     if (version := tags.versions.get(key.to_user_string())) is not None:
-        return resolve_state(access, version, None), "user"
+        return resolve_state(handle, version, None), "user"
     if event := _upstream_event(step, key):
         if (recorded := _version_of(event)) is not None:
-            return resolve_state(access, recorded, None), "upstream"
+            return resolve_state(handle, recorded, None), "upstream"
         # It wrote the table by hand.
-        return _newest(access, lambda commit: commit.timestamp.timestamp() <= event.timestamp), "upstream"
+        return _newest(handle, lambda commit: commit.timestamp.timestamp() <= event.timestamp), "upstream"
     if tags.as_of:
-        return resolve_state(access, None, tags.as_of), "user"
-    return _at_start(access, key, step), None
+        return resolve_state(handle, None, tags.as_of), "user"
+    return _at_start(handle, key, step), None
 
 
 def _check_keys(step: Step, tags: RunTags) -> None:
@@ -58,7 +58,7 @@ def _check_keys(step: Step, tags: RunTags) -> None:
             )
 
 
-def _at_start(access: Access, key: dg.AssetKey, step: Step) -> TableState:
+def _at_start(handle: TableHandle, key: dg.AssetKey, step: Step) -> TableState:
     started = step.started
 
     @cache
@@ -71,18 +71,18 @@ def _at_start(access: Access, key: dg.AssetKey, step: Step) -> TableState:
         fetches = instance.fetch_materializations, instance.fetch_observations
         return {_version_of(record) for fetch in fetches for record in fetch(earlier, limit=1).records}
 
-    return _newest(access, lambda commit: commit.timestamp <= started or commit.version in known())
+    return _newest(handle, lambda commit: commit.timestamp <= started or commit.version in known())
 
 
-def _newest(access: Access, was_there: Callable[[Commit], bool]) -> TableState:
+def _newest(handle: TableHandle, was_there: Callable[[Commit], bool]) -> TableState:
     """Along the head's own history, so that a version which was rolled back is never chosen."""
-    head = access.head()
-    commit = next(filter(was_there, access.format.commits(head)), None)
+    head = handle.head()
+    commit = next(filter(was_there, handle.format.commits(head)), None)
     with suppress(VersionNotFoundError):
         return (
             head
             if commit is None or commit.version == head.version
-            else resolve_state(access, commit.version, None)
+            else resolve_state(handle, commit.version, None)
         )
     return head  # It has expired since.
 

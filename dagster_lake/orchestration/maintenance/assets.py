@@ -5,39 +5,39 @@ from typing import Any
 
 import dagster as dg
 
-from dagster_lake.model.errors import UnsupportedError, concerning
+from dagster_lake.model.errors import UnsupportedError, error_context
 from dagster_lake.model.table_metadata import MIRROR_OF
 from dagster_lake.orchestration.compat.step import Step
 from dagster_lake.orchestration.execution.progress import reporting_progress
 from dagster_lake.orchestration.execution.reporting import VERSION, count
 from dagster_lake.orchestration.maintenance.policy import compaction_rule
-from dagster_lake.orchestration.maintenance.tables import KeptTable
+from dagster_lake.orchestration.maintenance.tables import MaintainedTable
 from dagster_lake.table.api.table import Table
 from dagster_lake.table.maintenance.compaction import compact
 from dagster_lake.table.maintenance.expire import lapse_warning
 from dagster_lake.table.maintenance.orphans import stored_files
 
-UPKEEP = "lake/upkeep"
-"""The tag of upkeep assets."""
+MAINTENANCE_TAG = "lake/upkeep"
+"""The tag of maintenance assets."""
 COMPACTION, EXPIRY = "compaction", "expiry"
 
-_Work = Callable[[Table, KeptTable, dg.AssetExecutionContext], dict[str, Any]]
+_Work = Callable[[Table, MaintainedTable, dg.AssetExecutionContext], dict[str, Any]]
 
 
-def upkeep_assets(kept: KeptTable, group: str) -> list[dg.AssetsDefinition]:
-    packs = f"Packs the small and partly dead files of `{kept.name}`."
-    deletes = f"Deletes the old versions of `{kept.name}` that nothing holds, and orphaned files."
+def maintenance_assets(maintained: MaintainedTable, group: str) -> list[dg.AssetsDefinition]:
+    packs = f"Packs the small and partly dead files of `{maintained.name}`."
+    deletes = f"Deletes the old versions of `{maintained.name}` that nothing holds, and orphaned files."
     return [
-        _asset(kept, COMPACTION, packs, _compact, [], group),
-        _asset(kept, EXPIRY, deletes, _expire, [kept.key(COMPACTION)], group),
+        _asset(maintained, COMPACTION, packs, _compact, [], group),
+        _asset(maintained, EXPIRY, deletes, _expire, [maintained.key(COMPACTION)], group),
     ]
 
 
-def _compact(table: Table, kept: KeptTable, context: dg.AssetExecutionContext) -> dict[str, Any]:
+def _compact(table: Table, maintained: MaintainedTable, context: dg.AssetExecutionContext) -> dict[str, Any]:
     if MIRROR_OF in table.properties:
         return {"lake/skipped": "A mirror follows the compactions of its source."}
     before = table.snapshot().files()["size"].to_list()
-    result = compact(table._access, compaction_rule(kept.policy), kept.workers(context.resources))
+    result = compact(table._handle, compaction_rule(maintained.policy), maintained.workers(context.resources))
     counts = ("files_removed", "files_added", "bytes_removed", "bytes_added", "masks_folded", "files_left")
     return {
         VERSION: str(result.version),
@@ -46,9 +46,9 @@ def _compact(table: Table, kept: KeptTable, context: dg.AssetExecutionContext) -
     }
 
 
-def _expire(table: Table, kept: KeptTable, context: dg.AssetExecutionContext) -> dict[str, Any]:
-    policy, log = kept.policy, context.log
-    before = [entry.size for entry in stored_files(table._access)]
+def _expire(table: Table, maintained: MaintainedTable, context: dg.AssetExecutionContext) -> dict[str, Any]:
+    policy, log = maintained.policy, context.log
+    before = [entry.size for entry in stored_files(table._handle)]
     result, orphans = table.expire(policy["older_than"], policy["keep_last"], force=policy["force"]), []
     if policy["orphans_older_than"] is not None:
         try:
@@ -59,7 +59,7 @@ def _expire(table: Table, kept: KeptTable, context: dg.AssetExecutionContext) ->
         if hold.is_lapsing:
             log.warning(lapse_warning(hold))
     return {
-        **_sizes(before, [entry.size for entry in stored_files(table._access)]),
+        **_sizes(before, [entry.size for entry in stored_files(table._handle)]),
         "lake/oldest_version": str(result.oldest_version),
         "lake/versions_expired": result.versions_expired,
         "lake/files_deleted": len(result.files_deleted),
@@ -79,23 +79,28 @@ def _sizes(before: Collection[int], after: Collection[int]) -> dict[str, Any]:
 
 
 def _asset(
-    kept: KeptTable, suffix: str, description: str, work: _Work, after: list[dg.AssetKey], group: str
+    maintained: MaintainedTable,
+    suffix: str,
+    description: str,
+    work: _Work,
+    after: list[dg.AssetKey],
+    group: str,
 ) -> dg.AssetsDefinition:
     @dg.asset(
-        key=kept.key(suffix),
-        deps=[kept.spec.key, *after],
+        key=maintained.key(suffix),
+        deps=[maintained.spec.key, *after],
         description=description,
         group_name=group,
-        kinds=kept.spec.kinds,
-        tags={UPKEEP: ""},
-        required_resource_keys={kept.resource_key},
+        kinds=maintained.spec.kinds,
+        tags={MAINTENANCE_TAG: ""},
+        required_resource_keys={maintained.resource_key},
     )
-    def upkeep(context: dg.AssetExecutionContext) -> dg.MaterializeResult:  # type: ignore[type-arg]
-        if (table := kept.open_if_any(context.resources)) is None:
-            context.log.warning(f"{kept.name} has no table yet.")
+    def maintenance(context: dg.AssetExecutionContext) -> dg.MaterializeResult:  # type: ignore[type-arg]
+        if (table := maintained.open_if_any(context.resources)) is None:
+            context.log.warning(f"{maintained.name} has no table yet.")
             return dg.MaterializeResult(metadata={"lake/skipped": "There is no table yet."})
-        progress = reporting_progress(Step(context.op_execution_context), f"The {suffix}", table._access)
-        with progress, concerning(table._access.name):
-            return dg.MaterializeResult(metadata=work(table, kept, context))
+        progress = reporting_progress(Step(context.op_execution_context), f"The {suffix}", table._handle)
+        with progress, error_context(table._handle.name):
+            return dg.MaterializeResult(metadata=work(table, maintained, context))
 
-    return upkeep
+    return maintenance

@@ -8,12 +8,12 @@ from typing_extensions import TypedDict
 
 from dagster_lake.model.keyword_options import Default, options_of, showing_options
 from dagster_lake.orchestration.config.dagster_arguments import AssetName
-from dagster_lake.orchestration.maintenance.assets import upkeep_assets
+from dagster_lake.orchestration.maintenance.assets import maintenance_assets
 from dagster_lake.orchestration.maintenance.health_checks import health_checks_of
 from dagster_lake.orchestration.maintenance.policy import Policies, Policy
 from dagster_lake.orchestration.maintenance.restore_job import restore_job
-from dagster_lake.orchestration.maintenance.sensor import upkeep_sensor
-from dagster_lake.orchestration.maintenance.tables import kept_tables
+from dagster_lake.orchestration.maintenance.sensor import maintenance_sensor
+from dagster_lake.orchestration.maintenance.tables import maintained_tables
 
 
 class JobOptions(TypedDict, total=False):
@@ -61,20 +61,20 @@ def build_maintenance_defs(
     }
     name, resource_key = own["name"], own["resource_key"]
     policy = {setting: value for setting, value in options.items() if setting not in own}
-    tables = kept_tables(assets, policy, policies, resource_key)
-    upkeep = [asset for kept in tables for asset in upkeep_assets(kept, name)]
-    checks = [health_checks_of(kept) for kept in tables] if own["health_checks"] else []
+    tables = maintained_tables(assets, policy, policies, resource_key)
+    maintenance = [asset for maintained in tables for asset in maintenance_assets(maintained, name)]
+    checks = [health_checks_of(maintained) for maintained in tables] if own["health_checks"] else []
     job = dg.define_asset_job(
         name,
-        selection=dg.AssetSelection.assets(*upkeep) | dg.AssetSelection.checks(*checks),
+        selection=dg.AssetSelection.assets(*maintenance) | dg.AssetSelection.checks(*checks),
         description="Compacts tables and expires their old versions.",
     )
     timing: dict[str, Any] = {"cron_schedule": cron_schedule, "execution_timezone": own["execution_timezone"]}
     running = dg.DefaultScheduleStatus.RUNNING
     return dg.Definitions(
-        assets=upkeep,
+        assets=maintenance,
         asset_checks=checks,
         jobs=[job, restore_job(tables, f"{name}_restore", resource_key)],
         schedules=[dg.ScheduleDefinition(job=job, default_status=running, **timing)] if cron_schedule else [],
-        sensors=[upkeep_sensor(tables, job, resource_key)] if own["when_needed"] else [],
+        sensors=[maintenance_sensor(tables, job, resource_key)] if own["when_needed"] else [],
     )

@@ -1,4 +1,4 @@
-"""Asset checks that warn when a table needs upkeep, or one of its consumers needs a run."""
+"""Asset checks that warn when a table needs maintenance, or one of its consumers needs a run."""
 
 from collections.abc import Iterator
 from datetime import timedelta
@@ -6,21 +6,21 @@ from typing import Any
 
 import dagster as dg
 
-from dagster_lake.model.errors import concerning
+from dagster_lake.model.errors import error_context
 from dagster_lake.orchestration.maintenance.assets import EXPIRY
 from dagster_lake.orchestration.maintenance.policy import Policy
-from dagster_lake.orchestration.maintenance.tables import KeptTable
+from dagster_lake.orchestration.maintenance.tables import MaintainedTable
 from dagster_lake.table.maintenance import health
 from dagster_lake.table.maintenance.expire import lapse_warning
-from dagster_lake.table.metadata.handle import Access
+from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.holds import active_holds
-from dagster_lake.table.transaction.commit import present_layout
+from dagster_lake.table.transaction.commit import current_write_context
 
 _SMALL, _DEAD, _LAG, _LAPSE = "lake_small_files", "lake_dead_rows", "lake_consumer_lag", "lake_holds"
 
 
-def health_checks_of(kept: KeptTable) -> dg.AssetChecksDefinition:
-    policy, key = kept.policy, kept.spec.key
+def health_checks_of(maintained: MaintainedTable) -> dg.AssetChecksDefinition:
+    policy, key = maintained.policy, maintained.spec.key
     rules = {
         _SMALL: f"At most {policy['max_small_files']:,} small files wait to be packed.",
         _DEAD: f"At most {policy['max_dead_share']:.0%} of the stored rows are dead.",
@@ -31,17 +31,17 @@ def health_checks_of(kept: KeptTable) -> dg.AssetChecksDefinition:
     @dg.multi_asset_check(
         name=f"{key.to_python_identifier()}_health",
         specs=[
-            dg.AssetCheckSpec(name, asset=key, description=rule, additional_deps=[kept.key(EXPIRY)])
+            dg.AssetCheckSpec(name, asset=key, description=rule, additional_deps=[maintained.key(EXPIRY)])
             for name, rule in rules.items()
         ],
-        required_resource_keys={kept.resource_key},
+        required_resource_keys={maintained.resource_key},
         can_subset=True,
     )
     def checks(context: dg.AssetCheckExecutionContext) -> Iterator[dg.AssetCheckResult]:
         findings: dict[str, _Finding] = dict.fromkeys(rules, (True, "There is no table yet.", {}))
-        if table := kept.open_if_any(context.resources):
-            with concerning(table._access.name):
-                findings = _findings(table._access, policy)
+        if table := maintained.open_if_any(context.resources):
+            with error_context(table._handle.name):
+                findings = _findings(table._handle, policy)
         for check in sorted(context.selected_asset_check_keys):
             passed, description, metadata = findings[check.name]
             yield dg.AssetCheckResult(
@@ -59,12 +59,14 @@ def health_checks_of(kept: KeptTable) -> dg.AssetChecksDefinition:
 _Finding = tuple[bool, str, dict[str, Any]]
 
 
-def _findings(access: Access, policy: Policy) -> dict[str, _Finding]:
-    head = access.head()
-    small = health.small_files(head, policy["target_size"] or present_layout(access, head).tuning.target_size)
+def _findings(handle: TableHandle, policy: Policy) -> dict[str, _Finding]:
+    head = handle.head()
+    small = health.small_files(
+        head, policy["target_size"] or current_write_context(handle, head).tuning.target_size
+    )
     dead = health.dead_share(head)
-    holds = health.consumer_holds(active_holds(access, head.table_id))
-    lags = health.lags(access, head, holds)
+    holds = health.consumer_holds(active_holds(handle, head.table_id))
+    lags = health.lags(handle, head, holds)
     late = [
         f"{lag.holder} is {lag.commits:,} commits and {lag.age / timedelta(hours=1):,.1f} hours behind."
         for lag in lags

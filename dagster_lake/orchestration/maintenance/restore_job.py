@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import dagster as dg
 from pydantic import Field
 
-from dagster_lake.model.errors import InputError, concerning
+from dagster_lake.model.errors import InputError, error_context
 from dagster_lake.model.schema import listed
 from dagster_lake.orchestration.execution import reporting
-from dagster_lake.orchestration.maintenance.tables import KeptTable
+from dagster_lake.orchestration.maintenance.tables import MaintainedTable
 from dagster_lake.table.maintenance.restore import restore
 from dagster_lake.table.metadata.time_travel import resolve_state
 
@@ -22,21 +22,21 @@ class RestoreConfig(dg.Config):
     )
 
 
-def restore_job(tables: Sequence[KeptTable], name: str, resource_key: str) -> dg.JobDefinition:
-    known = {kept.name: kept for kept in tables}
+def restore_job(tables: Sequence[MaintainedTable], name: str, resource_key: str) -> dg.JobDefinition:
+    known = {maintained.name: maintained for maintained in tables}
 
     @dg.op(name=f"{name}_table", required_resource_keys={resource_key})
     def restore_table(context: dg.OpExecutionContext, config: RestoreConfig) -> None:
         if config.asset not in known:
             raise InputError(f"this job does not keep it. Choose from {listed(known)}.", config.asset)
-        kept = known[config.asset]
-        access = kept.open(context.resources)._access
-        with concerning(access.name):
+        maintained = known[config.asset]
+        handle = maintained.open(context.resources)._handle
+        with error_context(handle.name):
             if config.version is None and config.timestamp is None:
                 raise InputError("nothing says how far to go back. Give `version` or `timestamp`.")
-            wanted = resolve_state(access, config.version, config.timestamp)
-            result = restore(access, wanted)
-            data_version = reporting.data_version(access, access.format.state(result.version), None)
+            wanted = resolve_state(handle, config.version, config.timestamp)
+            result = restore(handle, wanted)
+            data_version = reporting.data_version(handle, handle.format.state(result.version), None)
         metadata = {
             reporting.VERSION: str(result.version),
             "lake/restored_version": str(wanted.version),
@@ -45,7 +45,7 @@ def restore_job(tables: Sequence[KeptTable], name: str, resource_key: str) -> dg
         }
         context.log_event(
             dg.AssetMaterialization(
-                kept.spec.key, metadata=metadata, tags={"dagster/data_version": data_version}
+                maintained.spec.key, metadata=metadata, tags={"dagster/data_version": data_version}
             )
         )
 

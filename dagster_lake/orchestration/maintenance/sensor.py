@@ -1,4 +1,4 @@
-"""Start upkeep for the tables that need it, and for no others."""
+"""Start maintenance for the tables that need it, and for no others."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -6,71 +6,71 @@ from typing import Any
 
 import dagster as dg
 
-from dagster_lake.model.errors import LakeError, concerning
+from dagster_lake.model.errors import LakeError, error_context
 from dagster_lake.orchestration.compat.step import UNFINISHED
 from dagster_lake.orchestration.maintenance.assets import COMPACTION, EXPIRY
 from dagster_lake.orchestration.maintenance.policy import Policy, compaction_rule
-from dagster_lake.orchestration.maintenance.tables import KeptTable
+from dagster_lake.orchestration.maintenance.tables import MaintainedTable
 from dagster_lake.table.maintenance import health
 from dagster_lake.table.maintenance.compaction_plan import CompactionPlan
 from dagster_lake.table.maintenance.expire import ExpiryPlan
-from dagster_lake.table.metadata.handle import Access
-from dagster_lake.table.transaction.commit import present_layout
+from dagster_lake.table.metadata.handle import TableHandle
+from dagster_lake.table.transaction.commit import current_write_context
 
 _INTERVAL_SECONDS = 300
 _OVERDUE = timedelta(days=1)
 """A quiet table never gathers many old versions, and must not keep its few for ever."""
 
 
-def upkeep_sensor(tables: Sequence[KeptTable], job: Any, resource_key: str) -> dg.SensorDefinition:
+def maintenance_sensor(tables: Sequence[MaintainedTable], job: Any, resource_key: str) -> dg.SensorDefinition:
     @dg.sensor(
         name=f"{job.name}_sensor",
         job=job,
         minimum_interval_seconds=_INTERVAL_SECONDS,
         default_status=dg.DefaultSensorStatus.RUNNING,
         required_resource_keys={resource_key},
-        description="Starts upkeep for a table with many small files, dead rows or old versions.",
+        description="Starts maintenance for a table with many small files, dead rows or old versions.",
     )
     def sensor(context: dg.SensorEvaluationContext) -> dg.SensorResult:
         if context.instance.get_runs(dg.RunsFilter(job_name=job.name, statuses=UNFINISHED), limit=1):
-            return dg.SensorResult(skip_reason="Upkeep is running.")
+            return dg.SensorResult(skip_reason="Maintenance is running.")
         requests, failures = [], []
-        for kept in tables:
+        for maintained in tables:
             try:
-                requests += _requests(kept, context.resources)
-            except LakeError as error:  # One table in trouble must not stop the upkeep of the others.
+                requests += _requests(maintained, context.resources)
+            except LakeError as error:  # One table in trouble must not stop the maintenance of the others.
                 context.log.error(str(error))
                 failures.append(error)
         if failures and not requests:
             raise failures[0]
-        return dg.SensorResult(requests, None if requests else "No table needs upkeep.")
+        return dg.SensorResult(requests, None if requests else "No table needs maintenance.")
 
     return sensor
 
 
-def _requests(kept: KeptTable, resources: object) -> list[dg.RunRequest]:
-    if (table := kept.open_if_any(resources)) is None:
+def _requests(maintained: MaintainedTable, resources: object) -> list[dg.RunRequest]:
+    if (table := maintained.open_if_any(resources)) is None:
         return []
-    access, policy = table._access, kept.policy
-    with concerning(access.name):
-        expiry = ExpiryPlan(access, policy["older_than"], policy["keep_last"], policy["force"])
-        needs = {COMPACTION: _why_compact(access, expiry, policy), EXPIRY: _why_expire(expiry, policy)}
+    handle, policy = table._handle, maintained.policy
+    with error_context(handle.name):
+        expiry = ExpiryPlan(handle, policy["older_than"], policy["keep_last"], policy["force"])
+        needs = {COMPACTION: _why_compact(handle, expiry, policy), EXPIRY: _why_expire(expiry, policy)}
     if not (reasons := [reason for reason in needs.values() if reason]):
         return []
     head = expiry.head
     return [
         dg.RunRequest(
             # A run that cannot help is not asked for again until something has changed.
-            run_key=f"{kept.name} {head.table_id} {head.version} {len(expiry.expired)}",
-            asset_selection=[kept.key(step) for step in (needs if needs[COMPACTION] else [EXPIRY])],
+            run_key=f"{maintained.name} {head.table_id} {head.version} {len(expiry.expired)}",
+            asset_selection=[maintained.key(step) for step in (needs if needs[COMPACTION] else [EXPIRY])],
             tags={"lake/upkeep_reason": ", ".join(reasons)},
         )
     ]
 
 
-def _why_compact(access: Access, expiry: ExpiryPlan, policy: Policy) -> str | None:
+def _why_compact(handle: TableHandle, expiry: ExpiryPlan, policy: Policy) -> str | None:
     head = expiry.head
-    plan = CompactionPlan(head, present_layout(access, head), compaction_rule(policy))
+    plan = CompactionPlan(head, current_write_context(handle, head), compaction_rule(policy))
     if not plan.groups:
         return None
     if (small := health.small_files(head, plan.target_size)) > policy["max_small_files"]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import dagster as dg
 
-from dagster_lake.model.errors import InputError, TableNotFoundError, concerning
+from dagster_lake.model.errors import InputError, TableNotFoundError, error_context
 from dagster_lake.model.workers import Workers
 from dagster_lake.orchestration.config.dagster_arguments import AssetName, key_of
 from dagster_lake.orchestration.config.locations import spark_remote
@@ -18,7 +18,7 @@ from dagster_lake.table.spark.executor import Cluster, spark_session
 
 
 @dataclass(frozen=True)
-class KeptTable:
+class MaintainedTable:
     spec: dg.AssetSpec
     policy: Policy
     resource_key: str
@@ -55,11 +55,13 @@ class KeptTable:
             return None
 
 
-def kept_tables(
+def maintained_tables(
     assets: Iterable[AssetName], defaults: Mapping[str, Any], policies: Policies, resource_key: str
-) -> list[KeptTable]:
+) -> list[MaintainedTable]:
     if isinstance(assets, str | dg.AssetsDefinition | dg.AssetSelection):
-        raise InputError("Upkeep needs a list of tables as `assets`. A selection of them goes in `policies`.")
+        raise InputError(
+            "Maintenance needs a list of tables as `assets`. A selection of them goes in `policies`."
+        )
     parse_policy(defaults)
     specs = {spec.key: spec for asset in assets for spec in _specs(asset)}
     settings = {key: dict(defaults) for key in specs}
@@ -68,8 +70,8 @@ def kept_tables(
             settings[key] |= overrides
     tables = []
     for key, spec in specs.items():
-        with concerning(key.to_user_string()):
-            tables.append(KeptTable(spec, parse_policy(settings[key]), resource_key))
+        with error_context(key.to_user_string()):
+            tables.append(MaintainedTable(spec, parse_policy(settings[key]), resource_key))
     return tables
 
 

@@ -15,7 +15,7 @@ from dagster_lake.orchestration.execution.outputs import store_output
 from dagster_lake.orchestration.execution.step_state import Stored
 from dagster_lake.orchestration.execution.type_handlers import wanted_form
 from dagster_lake.orchestration.resources.resource import LakeResource
-from dagster_lake.table.write.expectations import Gate
+from dagster_lake.table.write.expectations import ExpectationValidator
 
 
 class LakeIOManager(dg.ConfigurableIOManager, PreviewSettings):
@@ -67,7 +67,7 @@ class LakeIOManager(dg.ConfigurableIOManager, PreviewSettings):
         metadata, data_version = (
             obj
             if isinstance(obj, Stored)
-            else store_output(self.lake, step, spec, obj, self.preview_rows, Gate())
+            else store_output(self.lake, step, spec, obj, self.preview_rows, ExpectationValidator())
         )
         step.set_data_version(key, data_version)
         context.add_output_metadata(metadata)

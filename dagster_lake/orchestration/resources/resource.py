@@ -8,7 +8,7 @@ import dagster as dg
 import polars as pl
 
 from dagster_lake.formats.registry import check_format
-from dagster_lake.model.errors import InputError, concerning
+from dagster_lake.model.errors import InputError, error_context
 from dagster_lake.model.keyword_options import options_of, showing_options
 from dagster_lake.model.schema import listed
 from dagster_lake.orchestration.compat.step import Step, current_step
@@ -22,7 +22,7 @@ from dagster_lake.orchestration.execution.inputs import Upstream, load_input
 from dagster_lake.orchestration.execution.outputs import store_output
 from dagster_lake.table.api.table import Table
 from dagster_lake.table.frames.source import Frame
-from dagster_lake.table.write.expectations import Gate
+from dagster_lake.table.write.expectations import ExpectationValidator
 
 _Form = TypeVar("_Form")
 
@@ -56,10 +56,10 @@ class LakeResource(dg.ConfigurableResource, Lake):  # type: ignore[type-arg]
             lake.table("orders").history()
         """
         table = self._asset_table(asset_key, current_step())
-        with concerning(table.access.name):
-            if table.access.format.latest() is None:
+        with error_context(table.handle.name):
+            if table.handle.format.latest() is None:
                 raise table.not_materialized()
-        return Table(table.access)
+        return Table(table.handle)
 
     @overload
     def load(self, asset_key: AssetName, **options: Unpack[InputOptions]) -> pl.LazyFrame: ...
@@ -114,7 +114,7 @@ class LakeResource(dg.ConfigurableResource, Lake):  # type: ignore[type-arg]
                 "Name it if there are several. To write any other table, use `lake.table`."
             )
         [spec] = outputs
-        metadata, data_version = store_output(self, step, spec, rows, 0, Gate())
+        metadata, data_version = store_output(self, step, spec, rows, 0, ExpectationValidator())
         return dg.MaterializeResult(
             asset_key=spec.key, metadata=metadata, data_version=dg.DataVersion(data_version)
         )

@@ -26,18 +26,18 @@ def connect(uri: str, options: Mapping[str, Any], filesystem: Any) -> Client:
     protocol = uri.partition("://")[0] if "://" in uri else "file"
     # Not `url_to_fs`, which takes `::` in a path for a chain of file systems.
     try:
-        kind = fsspec.get_filesystem_class(protocol)
+        filesystem_class = fsspec.get_filesystem_class(protocol)
     except (ImportError, ValueError) as error:
         way_out = f"Install dagster-lake[{_EXTRAS[protocol]}]" if protocol in _EXTRAS else error
         raise StorageError(f"{protocol}:// cannot be used. {way_out}.", uri) from error
     if protocol in ("file", "local"):
-        return LocalClient(kind())
+        return LocalClient(filesystem_class())
     given = {
-        **kind._get_kwargs_from_urls(uri),
+        **filesystem_class._get_kwargs_from_urls(uri),
         **{name: _typed(name, each) for name, each in options.items()},
     }
     # Another writer's commit must never hide behind a cached listing.
-    fs = filesystem or kind(**given | {"use_listings_cache": False})
+    fs = filesystem or filesystem_class(**given | {"use_listings_cache": False})
     fs.dircache.use_listings_cache = False  # A catalog's file system is made without that option.
     fs.dircache.clear()
     return S3Client(fs) if _EXTRAS.get(protocol) == "s3" else Client(fs)

@@ -20,7 +20,7 @@ class Entry:
 
 
 class Client:
-    lanes = 16
+    io_concurrency = 16
     """How many requests to have under way at once."""
     is_local = False
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from dagster_lake.storage.clients.generic import Client, Entry, is_between
 
-DRAFT = r"\..+\.[0-9a-f]{32}\.tmp"
+TEMPORARY_FILE = r"\..+\.[0-9a-f]{32}\.tmp"
 """The name of what a killed `put` leaves."""
 
 
@@ -47,7 +47,7 @@ class _DurableFile(io.BufferedWriter):
 
 
 class LocalClient(Client):
-    lanes = 0
+    io_concurrency = 0
     is_local = True
 
     def read(self, path: str, start: int | None, end: int | None) -> bytes:
@@ -91,10 +91,10 @@ class LocalClient(Client):
         _sync_folder(path)
 
     def put(self, path: str, data: bytes) -> None:
-        self._through_draft(path, data, os.replace)
+        self._through_temporary_file(path, data, os.replace)
 
     def put_if_absent(self, path: str, data: bytes) -> None:
-        self._through_draft(path, data, os.link)
+        self._through_temporary_file(path, data, os.link)
 
     def delete(self, path: str) -> None:
         os.remove(path)
@@ -114,17 +114,17 @@ class LocalClient(Client):
     def check_bucket(self, path: str) -> None:
         return
 
-    def _through_draft(self, path: str, data: bytes, publish: Callable[[str, str], None]) -> None:
+    def _through_temporary_file(self, path: str, data: bytes, publish: Callable[[str, str], None]) -> None:
         folder, name = os.path.split(path)
-        draft = os.path.join(folder, f".{name[:200]}.{uuid.uuid4().hex}.tmp")
+        temporary = os.path.join(folder, f".{name[:200]}.{uuid.uuid4().hex}.tmp")
         try:
-            with self.create(draft) as file:
+            with self.create(temporary) as file:
                 file.write(data)
                 file.sync()
-            publish(draft, path)
+            publish(temporary, path)
         finally:
             with suppress(FileNotFoundError):
-                os.remove(draft)
+                os.remove(temporary)
         _sync_folder(path)
 
 

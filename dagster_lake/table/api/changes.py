@@ -8,14 +8,23 @@ import polars as pl
 
 from dagster_lake.model.errors import InputError, SchemaError
 from dagster_lake.model.schema import CHANGE_COLUMNS, CHANGE_TYPE, COMMIT_TIMESTAMP, COMMIT_VERSION, listed
-from dagster_lake.table.changes.feed import KIND, LABELS, TIME, VERSION, Feed, GivenFeed, View, labels
+from dagster_lake.table.changes.feed import (
+    LABELS,
+    TIME_LABEL,
+    TYPE_LABEL,
+    VERSION_LABEL,
+    ChangeFeed,
+    FeedOutput,
+    GivenFeed,
+    labels,
+)
 from dagster_lake.table.frames.source import Frame
 from dagster_lake.table.scan.reader import RowMeter
 from dagster_lake.table.scan.scan import has_rows
 from dagster_lake.table.spark.executor import Cluster, SparkFrame, spark_session
 from dagster_lake.table.spark.read import on_spark
 
-_PUBLIC_NAMES = {KIND: CHANGE_TYPE, VERSION: COMMIT_VERSION, TIME: COMMIT_TIMESTAMP}
+_PUBLIC_NAMES = {TYPE_LABEL: CHANGE_TYPE, VERSION_LABEL: COMMIT_VERSION, TIME_LABEL: COMMIT_TIMESTAMP}
 
 
 class Changes:
@@ -31,7 +40,10 @@ class Changes:
     """
 
     def __init__(
-        self, feed: Feed | Callable[[], Feed], spark_remote: str | None = None, meter: RowMeter | None = None
+        self,
+        feed: ChangeFeed | Callable[[], ChangeFeed],
+        spark_remote: str | None = None,
+        meter: RowMeter | None = None,
     ) -> None:
         self._source = feed
         self._spark_remote, self._meter = spark_remote, meter
@@ -39,9 +51,9 @@ class Changes:
         self._frame_was_taken = self._deletes_were_taken = False
 
     @property
-    def _feed(self) -> Feed:
+    def _feed(self) -> ChangeFeed:
         # A step's inputs load one by one, and what each holds can depend on the last.
-        return self._source if isinstance(self._source, Feed) else self._source()
+        return self._source if isinstance(self._source, ChangeFeed) else self._source()
 
     @classmethod
     def of(cls, inserts: Frame | None = None, deletes: Frame | None = None) -> Self:
@@ -105,8 +117,8 @@ class Changes:
         self._session = session or spark_session(self._spark_remote)
         return SparkChanges(self)
 
-    def _on_spark(self, view: View) -> SparkFrame:
-        return on_spark(self._session, self._feed, view, self._meter)
+    def _on_spark(self, output: FeedOutput) -> SparkFrame:
+        return on_spark(self._session, self._feed, output, self._meter)
 
 
 class SparkChanges:
@@ -135,24 +147,28 @@ def overlooked(changes: Changes, *, updates_matter: bool) -> bool:
     feed = changes._feed
     # To a merge, a frame whose change types were dropped unread would give deleted rows as new ones.
     is_blind = (
-        not updates_matter and feed.labelled_reads and all(KIND not in each for each in feed.labelled_reads)
+        not updates_matter
+        and feed.labelled_reads
+        and all(TYPE_LABEL not in each for each in feed.labelled_reads)
     )
     if changes._deletes_were_taken or (changes._frame_was_taken and not is_blind) or feed.is_full:
         return False
     if changes._session is not None:
-        if not feed.divisions("deletes"):
+        if not feed.scan_tasks("deletes"):
             return False
         taken_back = on_spark(changes._session, feed, "labelled" if updates_matter else "deletes", None)
-        is_old = f"{KIND} in ('delete', 'update_preimage')" if updates_matter else "true"
+        is_old = f"{TYPE_LABEL} in ('delete', 'update_preimage')" if updates_matter else "true"
         return Cluster(changes._session).has_rows(taken_back.where(is_old))
-    return has_rows(feed.of_kind("delete", "update_preimage") if updates_matter else feed.deletes())
+    return has_rows(feed.of_type("delete", "update_preimage") if updates_matter else feed.deletes())
 
 
 def _given_rows(inserts: Frame | None, deletes: Frame | None) -> pl.LazyFrame:
     now = datetime.now(UTC)
     parts = [
-        (rows if isinstance(rows, pl.LazyFrame) else pl.LazyFrame(rows)).with_columns(**labels(kind, 0, now))
-        for kind, rows in (("delete", deletes), ("insert", inserts))
+        (rows if isinstance(rows, pl.LazyFrame) else pl.LazyFrame(rows)).with_columns(
+            **labels(change_type, 0, now)
+        )
+        for change_type, rows in (("delete", deletes), ("insert", inserts))
         if rows is not None
     ]
     if not parts:

@@ -8,16 +8,16 @@ import pyarrow as pa
 
 from dagster_lake.formats.registry import CATALOG_FORMAT, DEFAULT_FORMAT, plain_folder
 from dagster_lake.model.column_names import names_of
-from dagster_lake.model.errors import InputError, TableExistsError, concerning
+from dagster_lake.model.errors import InputError, TableExistsError, error_context
 from dagster_lake.model.keyword_options import showing_options
 from dagster_lake.storage.store import Location, Store
 from dagster_lake.table.api.table import Table
 from dagster_lake.table.frames.source import table_schema
 from dagster_lake.table.interop.add_files import Conversion
 from dagster_lake.table.metadata.file_options import FileKeywords, FileOptions
-from dagster_lake.table.metadata.handle import Access
-from dagster_lake.table.metadata.spec import Declaration, RowUpdates
-from dagster_lake.table.transaction.commit import Terms, commit
+from dagster_lake.table.metadata.handle import TableHandle
+from dagster_lake.table.metadata.spec import RowUpdates, TableSpec
+from dagster_lake.table.transaction.commit import CommitOptions, commit
 from dagster_lake.table.write.append import Create
 
 
@@ -47,13 +47,13 @@ def open_table(
         and Store(folder_uri or ".", storage_options).exists(name)
     ):
         raise InputError("it is one Parquet file. Give its folder.", os.fspath(uri))
-    access = _access(uri, storage_options, catalog, None)
-    with concerning(access.name):
-        if access.format.latest() is None:
-            if catalog is not None or not (folder := plain_folder(access.store)).exists():
-                raise access.missing()
-            access = Access(folder)
-    return Table(access)
+    handle = _handle(uri, storage_options, catalog, None)
+    with error_context(handle.name):
+        if handle.format.latest() is None:
+            if catalog is not None or not (folder := plain_folder(handle.store)).exists():
+                raise handle.missing()
+            handle = TableHandle(folder)
+    return Table(handle)
 
 
 def convert_table(
@@ -79,16 +79,14 @@ def convert_table(
 
         table = convert_table("exports/orders", "iceberg")
     """
-    access = Access.at(uri, storage_options, format)
-    with concerning(access.name):
-        if access.format.latest() is not None:
-            raise TableExistsError(f"it is a table already, in the format {access.format.name}. Open it.")
-        folder, key = Access(plain_folder(access.store)), names_of(primary_key)
-        declaration = Declaration(
-            key, row_updates="merge_on_read" if key else None, properties=table_properties or {}
-        )
-        commit(access, Conversion(access, folder, folder.head()), Terms(declaration))
-    return Table(access)
+    handle = TableHandle.at(uri, storage_options, format)
+    with error_context(handle.name):
+        if handle.format.latest() is not None:
+            raise TableExistsError(f"it is a table already, in the format {handle.format.name}. Open it.")
+        folder, key = TableHandle(plain_folder(handle.store)), names_of(primary_key)
+        spec = TableSpec(key, row_updates="merge_on_read" if key else None, properties=table_properties or {})
+        commit(handle, Conversion(handle, folder, folder.head()), CommitOptions(spec))
+    return Table(handle)
 
 
 @showing_options
@@ -127,31 +125,29 @@ def create_table(
 
         table = create_table("lake/customers", {"id": pl.Int64, "name": pl.String}, primary_key="id")
     """
-    access = _access(uri, storage_options, catalog, format, location)
-    with concerning(access.name):
+    handle = _handle(uri, storage_options, catalog, format, location)
+    with error_context(handle.name):
         key, properties = names_of(primary_key), table_properties or {}
         files = FileOptions.given(options)
-        declaration = Declaration(
-            key, names_of(partition_by), row_updates, properties, names_of(sort_by), files
-        )
-        commit(access, Create(table_schema(schema)), Terms(declaration))
-    return Table(access)
+        spec = TableSpec(key, names_of(partition_by), row_updates, properties, names_of(sort_by), files)
+        commit(handle, Create(table_schema(schema)), CommitOptions(spec))
+    return Table(handle)
 
 
-def _access(
+def _handle(
     uri: Location,
     storage_options: Mapping[str, Any] | None,
     catalog: Mapping[str, str] | None,
     format: str | None,
     location: str | None = None,
-) -> Access:
+) -> TableHandle:
     if catalog is None and location is not None:
         raise InputError("`location` is for a table in a catalog. Give the place as `uri`.", os.fspath(uri))
     if catalog is None:
-        return Access.at(uri, storage_options, format or DEFAULT_FORMAT)
+        return TableHandle.at(uri, storage_options, format or DEFAULT_FORMAT)
     if format not in (None, CATALOG_FORMAT):
         raise InputError(
             f"a catalog keeps {CATALOG_FORMAT} tables, not {format}. Leave one of the two out.",
             os.fspath(uri),
         )
-    return Access.in_catalog(catalog, os.fspath(uri).split("."), storage_options, location)
+    return TableHandle.in_catalog(catalog, os.fspath(uri).split("."), storage_options, location)

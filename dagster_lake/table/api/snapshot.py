@@ -5,7 +5,7 @@ from typing import Any
 import polars as pl
 import pyarrow as pa
 
-from dagster_lake.model.errors import concerning
+from dagster_lake.model.errors import error_context
 from dagster_lake.model.format import NO_VERSION, TableState
 from dagster_lake.model.schema import plain
 from dagster_lake.table.changes.snapshot_feed import snapshot_feed
@@ -38,7 +38,7 @@ class Snapshot:
 
     @property
     def schema(self) -> pa.Schema:
-        return plain(self._state.definition.schema)
+        return plain(self._state.metadata.schema)
 
     def scan(self) -> pl.LazyFrame:
         """Read the rows lazily. Collecting reads only the columns and files that the query needs.
@@ -69,7 +69,7 @@ class Snapshot:
 
             table.snapshot().to_spark(spark).count()
         """
-        with concerning(self._uri):
+        with error_context(self._uri):
             feed = snapshot_feed(self._uri, self._state, None, self._partitions, None)
             return on_spark(session or spark_session(None), feed, "upserts", self._meter)
 
@@ -80,7 +80,7 @@ class Snapshot:
 
             table.snapshot().files()["size"].sum()
         """
-        with concerning(self._uri):
+        with error_context(self._uri):
             return self._state.slice_index()
 
     def __repr__(self) -> str:

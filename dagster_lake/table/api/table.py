@@ -17,12 +17,12 @@ from dagster_lake.model.capabilities import (
     named_versions,
 )
 from dagster_lake.model.column_names import names_of
-from dagster_lake.model.errors import InputError, UnsupportedError, VersionNotFoundError, concerning
+from dagster_lake.model.errors import InputError, UnsupportedError, VersionNotFoundError, error_context
 from dagster_lake.model.format import NO_VERSION
 from dagster_lake.model.keyword_options import showing_options
 from dagster_lake.model.predicate import Where
 from dagster_lake.model.schema import listed, plain
-from dagster_lake.model.table_metadata import Definition
+from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.storage.parallel import THREADS
 from dagster_lake.table.api.changes import Changes
 from dagster_lake.table.api.rows import rows_of
@@ -39,14 +39,15 @@ from dagster_lake.table.merge.scd2 import HistoryMerge, HistoryRule
 from dagster_lake.table.merge.tombstones import DEFAULT_RETENTION
 from dagster_lake.table.merge.upsert import Merge, MergeRule
 from dagster_lake.table.metadata.file_options import FileKeywords, FileOptions
-from dagster_lake.table.metadata.handle import Access
+from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.holds import Hold, active_holds, holding, release_hold
 from dagster_lake.table.metadata.schema_compat import check_columns_carry_over
 from dagster_lake.table.metadata.schema_merge import SchemaMode
-from dagster_lake.table.metadata.spec import Declaration
+from dagster_lake.table.metadata.spec import TableSpec
 from dagster_lake.table.metadata.time_travel import resolve_state, version_number
 from dagster_lake.table.spark.executor import Cluster
-from dagster_lake.table.transaction.commit import WriteResult, commit
+from dagster_lake.table.transaction.attempt import WriteResult
+from dagster_lake.table.transaction.commit import commit
 from dagster_lake.table.write import alter
 from dagster_lake.table.write.append import Append, ReplaceWhere
 from dagster_lake.table.write.delete_update import Delete, Update
@@ -60,7 +61,7 @@ def _named_in_errors(
 ) -> Callable[Concatenate["Table", _Arguments], _Result]:
     @wraps(method)
     def call(table: "Table", /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        with concerning(table._access.name):
+        with error_context(table._handle.name):
             return method(table, *args, **kwargs)
 
     return call
@@ -92,55 +93,55 @@ class Table:
         table.version, table.schema
     """
 
-    def __init__(self, access: Access) -> None:
-        self._access = access
+    def __init__(self, handle: TableHandle) -> None:
+        self._handle = handle
 
     def __repr__(self) -> str:
         return f"Table({self.uri!r}, format={self.format!r})"
 
     @property
     def uri(self) -> str:
-        return self._access.store.uri
+        return self._handle.store.uri
 
     @property
     def format(self) -> str:
-        return self._access.format.name
+        return self._handle.format.name
 
     @property
     def version(self) -> int | None:
         """The newest version, or None before any."""
-        with concerning(self.uri):
-            state = self._access.format.latest()
+        with error_context(self.uri):
+            state = self._handle.format.latest()
         return state.version if state and state.version != NO_VERSION else None
 
     @property
     def schema(self) -> pa.Schema:
-        return plain(self._definition().schema)
+        return plain(self._metadata().schema)
 
     @property
     def primary_key(self) -> list[str]:
-        return list(self._definition().primary_key)
+        return list(self._metadata().primary_key)
 
     @property
     def partition_by(self) -> list[str]:
-        return list(self._definition().partition_by)
+        return list(self._metadata().partition_by)
 
     @property
     def sort_by(self) -> list[str]:
-        return list(self._definition().sort_by)
+        return list(self._metadata().sort_by)
 
     @property
     def cluster_by(self) -> list[str]:
-        with concerning(self._access.name):
-            return list(FileOptions.of(self._definition()).cluster_by or ())
+        with error_context(self._handle.name):
+            return list(FileOptions.of(self._metadata()).cluster_by or ())
 
     @property
     def properties(self) -> dict[str, str]:
-        return dict(self._definition().properties)
+        return dict(self._metadata().properties)
 
     @property
     def constraints(self) -> dict[str, str]:
-        return dict(self._definition().constraints)
+        return dict(self._metadata().constraints)
 
     @_named_in_errors
     def snapshot(
@@ -164,11 +165,11 @@ class Table:
 
             before = table.snapshot(timestamp=datetime.now(UTC))
         """
-        state = resolve_state(self._access, version, timestamp)
+        state = resolve_state(self._handle, version, timestamp)
         if isinstance(state, SupportsQueryTypes):
             state = state.without_logs() if read_optimized else state
             state = state.with_meta_columns() if meta_columns else state
-        return Snapshot(self._access.name, state)
+        return Snapshot(self._handle.name, state)
 
     def scan(self, version: int | str | None = None, timestamp: datetime | str | None = None) -> pl.LazyFrame:
         """Read the rows lazily. The version is chosen now, not when the frame is collected.
@@ -210,7 +211,7 @@ class Table:
 
             table.append(rows)
         """
-        return commit(self._access, Append(rows_of(rows), schema_mode))
+        return commit(self._handle, Append(rows_of(rows), schema_mode))
 
     @_named_in_errors
     def overwrite(
@@ -229,8 +230,8 @@ class Table:
             table.overwrite(rows.filter(region="EU"), where="region = 'EU'")
         """
         if where is None:
-            return commit(self._access, Append(rows_of(rows), schema_mode, replaces_rows=True))
-        return commit(self._access, ReplaceWhere(rows_of(rows), where, schema_mode))
+            return commit(self._handle, Append(rows_of(rows), schema_mode, replaces_rows=True))
+        return commit(self._handle, ReplaceWhere(rows_of(rows), where, schema_mode))
 
     @_named_in_errors
     def merge(
@@ -276,7 +277,7 @@ class Table:
             insert_only=insert_only,
             delete_missing=delete_missing,
         )
-        return commit(self._access, Merge(rows_of(rows), rule, schema_mode))
+        return commit(self._handle, Merge(rows_of(rows), rule, schema_mode))
 
     @_named_in_errors
     def merge_history(
@@ -309,7 +310,7 @@ class Table:
         rule = HistoryRule(
             names_of(on), sequence_by, delete_when, names_of(track_columns), tombstone_retention
         )
-        return commit(self._access, HistoryMerge(rows_of(rows), rule, schema_mode))
+        return commit(self._handle, HistoryMerge(rows_of(rows), rule, schema_mode))
 
     @_named_in_errors
     def delete(self, where: Where) -> WriteResult:
@@ -322,7 +323,7 @@ class Table:
 
             table.delete("amount < 5")
         """
-        return commit(self._access, Delete(where))
+        return commit(self._handle, Delete(where))
 
     @_named_in_errors
     def update(self, values: Mapping[str, object], where: Where) -> WriteResult:
@@ -336,7 +337,7 @@ class Table:
 
             table.update({"amount": pl.col("amount") * 2}, where="region = 'EU'")
         """
-        return commit(self._access, Update(values, where))
+        return commit(self._handle, Update(values, where))
 
     @_named_in_errors
     def restore(self, version: int | str) -> WriteResult:
@@ -351,7 +352,7 @@ class Table:
             table.delete("amount > 0")
             table.restore(good)
         """
-        return restore(self._access, resolve_state(self._access, version_number(self._access, version), None))
+        return restore(self._handle, resolve_state(self._handle, version_number(self._handle, version), None))
 
     @_named_in_errors
     def add_columns(
@@ -477,7 +478,7 @@ class Table:
             table.set_layout(cluster_by=["region", "updated_at"])
         """
         files = FileOptions.given(options)
-        declared = Declaration(partition_by=names_of(partition_by), sort_by=names_of(sort_by), files=files)
+        declared = TableSpec(partition_by=names_of(partition_by), sort_by=names_of(sort_by), files=files)
         return self._alter(lambda table: declared.over(table, replaces_rows=False))
 
     @_named_in_errors
@@ -493,8 +494,8 @@ class Table:
             table.create_tag("year_end")
             table.scan("year_end")
         """
-        state = resolve_state(self._access, version, None)
-        with holding(self._access, "tag", state):
+        state = resolve_state(self._handle, version, None)
+        with holding(self._handle, "tag", state):
             self._refs().set_tag(name, state.version)
 
     @_named_in_errors
@@ -509,7 +510,7 @@ class Table:
             table.create_tag("year_end")
             table.drop_tag("year_end")
         """
-        version_number(self._access, name)
+        version_number(self._handle, name)
         self._refs().set_tag(name, None)
 
     @_named_in_errors
@@ -520,7 +521,7 @@ class Table:
 
             table.named_versions()
         """
-        return named_versions(self._access.format)
+        return named_versions(self._handle.format)
 
     @_named_in_errors
     def changes(
@@ -545,17 +546,17 @@ class Table:
             table.delete("amount < 5")
             table.changes(since=seen).frame.collect()
         """
-        state, names = resolve_state(self._access, until, None), names_of(columns)
+        state, names = resolve_state(self._handle, until, None), names_of(columns)
         if since is None and net:
-            return Changes(full_feed(self._access, state, names, None, None))
-        since = None if since is None else version_number(self._access, since)
-        commits = CommitRange(self._access, since, state)
+            return Changes(full_feed(self._handle, state, names, None, None))
+        since = None if since is None else version_number(self._handle, since)
+        commits = CommitRange(self._handle, since, state)
         if since is not None and commits.changes_rows:
             # The commits can outlast the version before them. Then only reading finds a changed type.
             with suppress(VersionNotFoundError):
-                after = [field for field in state.definition.schema if names is None or field.name in names]
+                after = [field for field in state.metadata.schema if names is None or field.name in names]
                 check_columns_carry_over(
-                    self._access.format.state(since).definition.schema, after, by_name_too=False
+                    self._handle.format.state(since).metadata.schema, after, by_name_too=False
                 )
         return Changes(commits.feed("net" if net else "all", names))
 
@@ -567,7 +568,7 @@ class Table:
 
             [(commit.version, commit.operation) for commit in table.history()]
         """
-        head, format = self._access.head(), self._access.format
+        head, format = self._handle.head(), self._handle.format
         unfinished = [
             HistoryEntry(
                 each.version, each.timestamp, each.operation.value, False, None, None, None, each.state
@@ -581,12 +582,12 @@ class Table:
                 each.operation.value,
                 each.changes_rows,
                 *(
-                    (each.note.inserted, each.note.updated, each.note.deleted)
-                    if each.note
+                    (each.info.inserted, each.info.updated, each.info.deleted)
+                    if each.info
                     else (None, None, None)
                 ),
             )
-            for each in retained_commits(self._access, head)
+            for each in retained_commits(self._handle, head)
         ]
 
     @_named_in_errors
@@ -622,7 +623,7 @@ class Table:
         """
         orders = names_of(zorder_by), names_of(sort_by)
         rule = CompactionRule(target_size, where, *orders, purge, minor, max_bytes)
-        return compact(self._access, rule, THREADS if spark is None else Cluster(spark))
+        return compact(self._handle, rule, THREADS if spark is None else Cluster(spark))
 
     @_named_in_errors
     def expire(
@@ -645,7 +646,7 @@ class Table:
 
             table.expire(older_than=timedelta(days=30), keep_last=10)
         """
-        return expire(self._access, older_than, keep_last, dry_run, force)
+        return expire(self._handle, older_than, keep_last, dry_run, force)
 
     @_named_in_errors
     def remove_orphans(
@@ -663,7 +664,7 @@ class Table:
 
             table.remove_orphans(dry_run=True)
         """
-        return remove_orphans(self._access, older_than, dry_run, force)
+        return remove_orphans(self._handle, older_than, dry_run, force)
 
     @_named_in_errors
     def holds(self) -> list[Hold]:
@@ -673,7 +674,7 @@ class Table:
 
             [(hold.holder, hold.version) for hold in table.holds()]
         """
-        return sorted(active_holds(self._access, self._access.head().table_id), key=lambda hold: hold.order)
+        return sorted(active_holds(self._handle, self._handle.head().table_id), key=lambda hold: hold.order)
 
     @_named_in_errors
     def release_hold(self, holder: str) -> None:
@@ -689,16 +690,16 @@ class Table:
         """
         if holder not in (holders := [hold.holder for hold in self.holds()]):
             raise InputError(f"{holder!r} has no hold. The holders are: {listed(holders) or 'none'}.")
-        release_hold(self._access, holder)
+        release_hold(self._handle, holder)
 
     def _refs(self) -> SupportsRefs:
-        if not isinstance(format := self._access.format, SupportsRefs):
+        if not isinstance(format := self._handle.format, SupportsRefs):
             raise UnsupportedError(f"a {format.name} table has no tags. Pin the version by its number.")
         return format
 
-    def _alter(self, change: Callable[[Definition], Definition]) -> WriteResult:
-        return commit(self._access, alter.Alter(change))
+    def _alter(self, change: Callable[[TableMetadata], TableMetadata]) -> WriteResult:
+        return commit(self._handle, alter.Alter(change))
 
     @_named_in_errors
-    def _definition(self) -> Definition:
-        return self._access.head().definition
+    def _metadata(self) -> TableMetadata:
+        return self._handle.head().metadata

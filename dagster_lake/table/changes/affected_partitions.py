@@ -10,7 +10,7 @@ from dagster_lake.model.schema import columns, project
 from dagster_lake.model.statistics import statistic
 from dagster_lake.table.changes.commit_range import CommitRange
 from dagster_lake.table.changes.position_delta import fold
-from dagster_lake.table.metadata.handle import Access
+from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.scan.reader import Selection, read_selections
 
 KeysOf = Callable[[pl.DataFrame], pl.Series]
@@ -18,21 +18,25 @@ KeysOf = Callable[[pl.DataFrame], pl.Series]
 
 
 def touched_keys(
-    access: Access, since: int | None, until: TableState, names: Sequence[str], keys_of: KeysOf
+    handle: TableHandle, since: int | None, until: TableState, names: Sequence[str], keys_of: KeysOf
 ) -> set[str]:
     """With no `since`, the keys of all rows. Raises GapError."""
-    schema, commits = project(until.definition.schema, names), None
+    schema, commits = project(until.metadata.schema, names), None
     known = _keys_by_path(until, names, keys_of)
     if since is None:
-        selections = [Selection(piece) for piece in until.slices()]
+        selections = [Selection(each) for each in until.slices()]
     else:
-        commits = CommitRange(access, since, until)
+        commits = CommitRange(handle, since, until)
         try:
-            movement = fold(commits.files)
-            known |= _keys_by_path(access.format.state(since), names, keys_of) if movement.died else {}
+            position_delta = fold(commits.files)
+            known |= (
+                _keys_by_path(handle.format.state(since), names, keys_of) if position_delta.removed else {}
+            )
         except (VersionNotFoundError, MissingFileError) as error:
             raise GapError(error.message) from error
-        selections = [Selection(each.slice, each.positions) for each in (*movement.born, *movement.died)]
+        selections = [
+            Selection(each.slice, each.positions) for each in (*position_delta.added, *position_delta.removed)
+        ]
     keys = {known[each.slice.path] for each in selections if each.slice.path in known}
     if unknown := [each for each in selections if each.slice.path not in known]:
         if commits and commits.rewrites_files:  # Rows that were only copied must not count.
@@ -47,7 +51,7 @@ def _keys_in(frames: Iterable[pl.DataFrame], keys_of: KeysOf) -> set[str]:
 
 
 def _keys_by_path(state: TableState, names: Sequence[str], keys_of: KeysOf) -> dict[str, str]:
-    if not set(names) <= set(state.definition.schema.names) or not (
+    if not set(names) <= set(state.metadata.schema.names) or not (
         paths := [each.path for each in state.slices()]
     ):
         return {}

@@ -6,38 +6,38 @@ from typing import Literal
 import polars as pl
 
 from dagster_lake.model.errors import GapError, MissingFileError
-from dagster_lake.model.file_slice import Slice
+from dagster_lake.model.file_slice import FileSlice
 from dagster_lake.model.format import TableState
 from dagster_lake.model.predicate import Where, condition
 from dagster_lake.model.schema import polars_schema, project
 from dagster_lake.storage.parallel import ordered_map
-from dagster_lake.table.changes.commit_feed import CommitFeed, steps_of
-from dagster_lake.table.changes.feed import Feed
+from dagster_lake.table.changes.commit_feed import CommitFeed, indexed_commits
+from dagster_lake.table.changes.feed import ChangeFeed
 from dagster_lake.table.changes.net_feed import NetFeed
 from dagster_lake.table.changes.position_delta import fold
 from dagster_lake.table.changes.reader import ChangeReader
-from dagster_lake.table.metadata.handle import Access
-from dagster_lake.table.metadata.holds import floor_of
+from dagster_lake.table.metadata.handle import TableHandle
+from dagster_lake.table.metadata.holds import min_retained_version
 from dagster_lake.table.scan.reader import RowMeter
 
-FeedKind = Literal["net", "all", "appends"]
+ChangeMode = Literal["net", "all", "appends"]
 
 
 class CommitRange:
     """The commits in (since, until]. Raises GapError unless their changes can be read."""
 
-    def __init__(self, access: Access, since: int | None, until: TableState) -> None:
-        self._access = access
+    def __init__(self, handle: TableHandle, since: int | None, until: TableState) -> None:
+        self._handle = handle
         self.until = until
-        self.files = access.format.commit_files(since, until)
+        self.files = handle.format.commit_files(since, until)
         if (
             self.files
-            and (floor := floor_of(access, until.table_id))
-            and self.files[0].commit.order <= floor.order
+            and (min_retained := min_retained_version(handle, until.table_id))
+            and self.files[0].commit.order <= min_retained.order
         ):
             raise GapError(
-                f"its history before version {floor.version} has expired. "
-                f"Versions {floor.version} to {access.head().version} are available."
+                f"its history before version {min_retained.version} has expired. "
+                f"Versions {min_retained.version} to {handle.head().version} are available."
             )
 
     @property
@@ -48,27 +48,27 @@ class CommitRange:
     def rewrites_files(self) -> bool:
         """Whether some commit may have copied rows that it did not change."""
         return any(
-            {piece.path for piece in files.removed} - {piece.path for piece in files.added}
+            {each.path for each in files.removed} - {each.path for each in files.added}
             for files in self.files
             if files.commit.changes_rows
         )
 
     def feed(
         self,
-        kind: FeedKind,
+        mode: ChangeMode,
         names: Sequence[str] | None = None,
         where: Where | None = None,
         meter: RowMeter | None = None,
         *,
         exact_upserts: bool = False,
         repeats_returns: bool = False,
-    ) -> Feed:
-        definition = self.until.definition
+    ) -> ChangeFeed:
+        metadata = self.until.metadata
         reader = ChangeReader(
-            self._access.name,
-            definition,
-            definition.schema.names if names is None else project(definition.schema, names).names,
-            None if where is None else condition(where, polars_schema(definition.schema)),
+            self._handle.name,
+            metadata,
+            metadata.schema.names if names is None else project(metadata.schema, names).names,
+            None if where is None else condition(where, polars_schema(metadata.schema)),
             [files.commit for files in self.files],
             meter,
             repeats_returns,
@@ -76,20 +76,24 @@ class CommitRange:
         try:
             feed = (
                 NetFeed(reader, fold(self.files), exact_upserts)
-                if kind == "net"
-                else CommitFeed(reader, list(steps_of(self.files, kind == "appends")), kind == "appends")
+                if mode == "net"
+                else CommitFeed(
+                    reader, list(indexed_commits(self.files, mode == "appends")), mode == "appends"
+                )
             )
         except MissingFileError as error:
             raise GapError(f"its changes cannot be read: {error.message}") from error
         self._check_present(feed.slices)
         return feed
 
-    def _check_present(self, slices: Sequence[Slice]) -> None:
+    def _check_present(self, slices: Sequence[FileSlice]) -> None:
         """Now, and not halfway through a read, so that the caller can still choose to rebuild."""
-        paths = pl.Series([piece.path for piece in slices], dtype=pl.String).unique(maintain_order=True)
+        paths = pl.Series([each.path for each in slices], dtype=pl.String).unique(maintain_order=True)
         former = paths.filter(~paths.is_in(self.until.slice_index()["path"].implode())).to_list()
         for path, exists in zip(
-            former, ordered_map(self._access.store.exists, former, self._access.store.lanes), strict=True
+            former,
+            ordered_map(self._handle.store.exists, former, self._handle.store.io_concurrency),
+            strict=True,
         ):
             if not exists:
                 raise GapError(f"its changes need {path}, which was vacuumed. Start from a newer version.")

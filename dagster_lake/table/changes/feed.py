@@ -10,43 +10,43 @@ import polars as pl
 import pyarrow as pa
 from pyroaring import BitMap
 
-from dagster_lake.model.file_slice import Block, Slice
+from dagster_lake.model.file_slice import Block, FileSlice
 from dagster_lake.model.schema import columns
 from dagster_lake.table.scan.reader import Selection
 from dagster_lake.table.scan.scan import has_rows
 
-KIND, VERSION, TIME = "_lake_kind", "_lake_version", "_lake_time"
+TYPE_LABEL, VERSION_LABEL, TIME_LABEL = "_lake_kind", "_lake_version", "_lake_time"
 
 
-LABELS = {KIND: pl.String(), VERSION: pl.Int64(), TIME: pl.Datetime("us", "UTC")}
+LABELS = {TYPE_LABEL: pl.String(), VERSION_LABEL: pl.Int64(), TIME_LABEL: pl.Datetime("us", "UTC")}
 """The change columns, under names that no column of a table can have."""
 
-View = Literal["labelled", "upserts", "deletes"]
+FeedOutput = Literal["labelled", "upserts", "deletes"]
 
 
 @dataclass(frozen=True)
-class Division:
+class ScanTask:
     selections: Sequence[Selection]
-    feed_of: Callable[[Mapping[int, Selection]], "Feed"]
+    feed_of: Callable[[Mapping[int, Selection]], "ChangeFeed"]
     """The feed of only these rows, by the number of the selection that they are from. It is small."""
-    meet_on: Sequence[str] = ()
+    shuffle_keys: Sequence[str] = ()
     """Rows that are equal in these columns must be in one part."""
     carried: pa.Schema | None = None
     """The columns that the feed reads of such rows."""
 
 
 @dataclass(frozen=True, eq=False)
-class HeldSlice(Slice):
+class InMemorySlice(FileSlice):
     """Rows that are in memory."""
 
     frame: pl.DataFrame
 
     @classmethod
-    def of(cls, path: str, frame: pl.DataFrame) -> "HeldSlice":
+    def of(cls, path: str, frame: pl.DataFrame) -> "InMemorySlice":
         return cls(path, 0, frame.height, None, None, frame)
 
     @property
-    def lanes(self) -> int:
+    def io_concurrency(self) -> int:
         return 0
 
     @property
@@ -60,7 +60,7 @@ class HeldSlice(Slice):
         return BitMap()
 
 
-class Feed(ABC):
+class ChangeFeed(ABC):
     """One way of working out changes."""
 
     is_full = False
@@ -71,34 +71,35 @@ class Feed(ABC):
         """The changed rows, with `LABELS`."""
 
     def upserts(self) -> pl.LazyFrame:
-        return self.of_kind("insert", "update_postimage")
+        return self.of_type("insert", "update_postimage")
 
     def deletes(self) -> pl.LazyFrame:
-        return self.of_kind("delete")
+        return self.of_type("delete")
 
-    def of_kind(self, *kinds: str) -> pl.LazyFrame:
-        return self.labelled().filter(pl.col(KIND).is_in(kinds)).drop(*LABELS)
+    def of_type(self, *change_types: str) -> pl.LazyFrame:
+        return self.labelled().filter(pl.col(TYPE_LABEL).is_in(change_types)).drop(*LABELS)
 
     def difference(self) -> tuple[pl.DataFrame, pl.DataFrame]:
         """The rows that went and those that came, in any order."""
-        went, came = self.of_kind("delete", "update_preimage"), self.of_kind("insert", "update_postimage")
+        went, came = self.of_type("delete", "update_preimage"), self.of_type("insert", "update_postimage")
         return went.collect(), came.collect()
 
     def is_empty(self) -> bool:
         return not has_rows(self.labelled())
 
-    def divisions(self, view: View) -> list[Division]:
+    def scan_tasks(self, output: FeedOutput) -> list[ScanTask]:
         rows = self.labelled().collect()
-        return [Division([Selection(HeldSlice.of("", rows))], lambda _: GivenFeed(rows.lazy()))]
+        return [ScanTask([Selection(InMemorySlice.of("", rows))], lambda _: GivenFeed(rows.lazy()))]
 
 
-def labels(kind: str, version: int, time: datetime | None) -> dict[str, pl.Expr]:
+def labels(change_type: str, version: int, time: datetime | None) -> dict[str, pl.Expr]:
     return {
-        name: pl.lit(value, LABELS[name]) for name, value in zip(LABELS, (kind, version, time), strict=True)
+        name: pl.lit(value, LABELS[name])
+        for name, value in zip(LABELS, (change_type, version, time), strict=True)
     }
 
 
-class GivenFeed(Feed):
+class GivenFeed(ChangeFeed):
     def __init__(self, rows: pl.LazyFrame) -> None:
         self._rows = rows
 
@@ -106,10 +107,10 @@ class GivenFeed(Feed):
         return self._rows
 
 
-class JoinedFeed(Feed):
+class JoinedFeed(ChangeFeed):
     """The changes of several groups of partitions."""
 
-    def __init__(self, feeds: Sequence[Feed]) -> None:
+    def __init__(self, feeds: Sequence[ChangeFeed]) -> None:
         self._feeds = feeds
         self.is_full = all(feed.is_full for feed in feeds)
 
@@ -126,8 +127,8 @@ class JoinedFeed(Feed):
     def deletes(self) -> pl.LazyFrame:
         return pl.concat(feed.deletes() for feed in self._feeds)
 
-    def of_kind(self, *kinds: str) -> pl.LazyFrame:
-        return pl.concat(feed.of_kind(*kinds) for feed in self._feeds)
+    def of_type(self, *change_types: str) -> pl.LazyFrame:
+        return pl.concat(feed.of_type(*change_types) for feed in self._feeds)
 
-    def divisions(self, view: View) -> list[Division]:
-        return [division for feed in self._feeds for division in feed.divisions(view)]
+    def scan_tasks(self, output: FeedOutput) -> list[ScanTask]:
+        return [scan_task for feed in self._feeds for scan_task in feed.scan_tasks(output)]

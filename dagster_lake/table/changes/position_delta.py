@@ -1,4 +1,4 @@
-"""Which positions of which slices a run of commits brought to life and killed. No data file is read."""
+"""Which positions of which slices a range of commits added and removed. No data file is read."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -7,91 +7,96 @@ from dataclasses import dataclass, field
 from pyroaring import BitMap
 
 from dagster_lake.model.commit import CommitFiles
-from dagster_lake.model.file_slice import Slice
+from dagster_lake.model.file_slice import FileSlice
 from dagster_lake.storage.parallel import ordered_map
-from dagster_lake.table.scan.lookup import Places
+from dagster_lake.table.scan.lookup import RowPositions
 from dagster_lake.table.scan.reader import Selection
 
 
 @dataclass
-class Moved:
-    slice: Slice
+class MovedRows:
+    slice: FileSlice
     positions: BitMap
-    step: int
-    """Which commit of the run moved them."""
-    first_step: int | None = None
+    commit_index: int
+    """Which commit of the range moved them."""
+    first_index: int | None = None
     """For rows that came and went, the commit that brought them."""
 
 
 @dataclass
-class Movement:
-    """Rows that a rewrite only copied are among both the born and the dead."""
+class PositionDelta:
+    """Rows that a rewrite only copied are among both the added and the removed."""
 
-    born: list[Moved] = field(default_factory=list)
-    died: list[Moved] = field(default_factory=list)
-    passing: list[Moved] = field(default_factory=list)
-    """Born and killed within the run, at the step of their death."""
+    added: list[MovedRows] = field(default_factory=list)
+    removed: list[MovedRows] = field(default_factory=list)
+    transient: list[MovedRows] = field(default_factory=list)
+    """Added and removed within the range. Each has the commit that removed it."""
     repacked: set[str] = field(default_factory=set)
-    """The paths that compactions made. Their rows may have been born, elsewhere, within the run."""
+    """The paths that compactions made. Their rows may have been added, to other files, within the range."""
 
-    def divided(self) -> tuple[list[Selection], Callable[[Mapping[int, Selection]], "Movement"]]:
-        """Its rows, and how to make a movement of some of them."""
-        moves = [(side, moved) for side in ("born", "died", "passing") for moved in getattr(self, side)]
-        steps, repacked = [(side, moved.step, moved.first_step) for side, moved in moves], self.repacked
+    def divided(self) -> tuple[list[Selection], Callable[[Mapping[int, Selection]], "PositionDelta"]]:
+        """Its rows, and how to make a delta of some of them."""
+        moves = [(side, moved) for side in ("added", "removed", "transient") for moved in getattr(self, side)]
+        commits, repacked = (
+            [(side, moved.commit_index, moved.first_index) for side, moved in moves],
+            self.repacked,
+        )
 
-        def part(chosen: Mapping[int, Selection]) -> Movement:
-            movement = Movement(repacked=repacked)
+        def part(chosen: Mapping[int, Selection]) -> PositionDelta:
+            position_delta = PositionDelta(repacked=repacked)
             for number, each in sorted(chosen.items()):
-                side, step, first_step = steps[number]
-                getattr(movement, side).append(
-                    Moved(each.slice, each.positions or BitMap(), step, first_step)
+                side, commit_index, first_index = commits[number]
+                getattr(position_delta, side).append(
+                    MovedRows(each.slice, each.positions or BitMap(), commit_index, first_index)
                 )
-            return movement
+            return position_delta
 
         return [Selection(moved.slice, moved.positions) for _, moved in moves], part
 
 
-def moved_rows(added: Sequence[Slice], removed: Sequence[Slice]) -> tuple[Places, Places]:
-    """The rows that one commit brought to life, and those it killed."""
+def moved_rows(added: Sequence[FileSlice], removed: Sequence[FileSlice]) -> tuple[RowPositions, RowPositions]:
+    """The rows that one commit added, and those that it removed."""
     slices = [*added, *removed]
-    live = dict(zip(slices, ordered_map(lambda piece: piece.live_positions(), slices), strict=True))
+    live = dict(zip(slices, ordered_map(lambda each: each.live_positions(), slices), strict=True))
 
-    def beyond(own: Sequence[Slice], others: Sequence[Slice]) -> Places:
-        same_file = {piece.path: live[piece] for piece in others}
-        differences = {piece: live[piece] - same_file.get(piece.path, BitMap()) for piece in own}
-        return {piece: positions for piece, positions in differences.items() if positions}
+    def beyond(own: Sequence[FileSlice], others: Sequence[FileSlice]) -> RowPositions:
+        same_file = {each.path: live[each] for each in others}
+        differences = {each: live[each] - same_file.get(each.path, BitMap()) for each in own}
+        return {each: positions for each, positions in differences.items() if positions}
 
     return beyond(added, removed), beyond(removed, added)
 
 
-def fold(commits: Sequence[CommitFiles], first_step: int = 0) -> Movement:
-    movement = Movement()
-    born_in: dict[str, list[Moved]] = defaultdict(list)
-    died_in: dict[str, list[Moved]] = defaultdict(list)
-    for step, files in enumerate(commits, start=first_step):
+def fold(commits: Sequence[CommitFiles], first_index: int = 0) -> PositionDelta:
+    position_delta = PositionDelta()
+    added_in: dict[str, list[MovedRows]] = defaultdict(list)
+    removed_in: dict[str, list[MovedRows]] = defaultdict(list)
+    for commit_index, files in enumerate(commits, start=first_index):
         if not files.commit.changes_rows:
-            movement.repacked |= {piece.path for piece in files.added} - {
-                piece.path for piece in files.removed
+            position_delta.repacked |= {each.path for each in files.added} - {
+                each.path for each in files.removed
             }
             continue
-        born, died = moved_rows(files.added, files.removed)
-        for piece, positions in died.items():
-            movement.passing += [
-                Moved(piece, positions & earlier.positions, step, earlier.step)
-                for earlier in born_in[piece.path]
+        added, removed = moved_rows(files.added, files.removed)
+        for file_slice, positions in removed.items():
+            position_delta.transient += [
+                MovedRows(file_slice, positions & earlier.positions, commit_index, earlier.commit_index)
+                for earlier in added_in[file_slice.path]
             ]
-            left = _cancel(positions, born_in[piece.path])
-            movement.died.append(Moved(piece, left, step))
-            died_in[piece.path].append(movement.died[-1])
-        for piece, positions in born.items():
-            movement.born.append(Moved(piece, _cancel(positions, died_in[piece.path]), step))
-            born_in[piece.path].append(movement.born[-1])
-    for moves in (movement.born, movement.died, movement.passing):
+            left = _cancel(positions, added_in[file_slice.path])
+            position_delta.removed.append(MovedRows(file_slice, left, commit_index))
+            removed_in[file_slice.path].append(position_delta.removed[-1])
+        for file_slice, positions in added.items():
+            position_delta.added.append(
+                MovedRows(file_slice, _cancel(positions, removed_in[file_slice.path]), commit_index)
+            )
+            added_in[file_slice.path].append(position_delta.added[-1])
+    for moves in (position_delta.added, position_delta.removed, position_delta.transient):
         moves[:] = [moved for moved in moves if moved.positions]
-    return movement
+    return position_delta
 
 
-def _cancel(positions: BitMap, opposites: list[Moved]) -> BitMap:
+def _cancel(positions: BitMap, opposites: list[MovedRows]) -> BitMap:
     """Take the shared positions out of both sides, and return what is left of `positions`."""
     for opposite in opposites:
         shared = positions & opposite.positions

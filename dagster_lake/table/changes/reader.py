@@ -9,22 +9,22 @@ import pyarrow as pa
 from dagster_lake.model.commit import Commit
 from dagster_lake.model.expressions import has_node
 from dagster_lake.model.schema import columns, polars_schema, project
-from dagster_lake.model.table_metadata import Definition
-from dagster_lake.table.changes.feed import KIND, LABELS, TIME, VERSION
-from dagster_lake.table.changes.position_delta import Moved, Movement
+from dagster_lake.model.table_metadata import TableMetadata
+from dagster_lake.table.changes.feed import LABELS, TIME_LABEL, TYPE_LABEL, VERSION_LABEL
+from dagster_lake.table.changes.position_delta import MovedRows, PositionDelta
 from dagster_lake.table.frames.multiset import join_on, paired, without
 from dagster_lake.table.scan.executor import selected_rows
 from dagster_lake.table.scan.reader import RowMeter, Selection, collect, lazy_frame, read_selections
 
-STEP = "_lake_step"
+COMMIT_INDEX = "_lake_step"
 
-_OTHER_STEP = "_lake_other_step"
+_OTHER_INDEX = "_lake_other_step"
 
 
 @dataclass(frozen=True)
 class ChangeReader:
     uri: str
-    definition: Definition
+    metadata: TableMetadata
     names: Sequence[str]
     """The columns asked for. Rows that differ only in others are equal."""
     where: pl.Expr | None
@@ -37,13 +37,13 @@ class ChangeReader:
 
     @property
     def key(self) -> Sequence[str]:
-        key = self.definition.primary_key
+        key = self.metadata.primary_key
         return key if set(key) <= set(self.names) else ()
 
     def lazy(self, produce: Callable[[list[str]], Iterable[pl.DataFrame]], *, labelled: bool) -> pl.LazyFrame:
         """`produce` is told which of the table's columns the query uses."""
         schema = {
-            **polars_schema(project(self.definition.schema, self.names)),
+            **polars_schema(project(self.metadata.schema, self.names)),
             **(LABELS if labelled else {}),
         }
 
@@ -55,9 +55,10 @@ class ChangeReader:
 
         return lazy_frame(self.uri, schema, frames)
 
-    def stream(self, moves: Iterable[Moved], names: Sequence[str]) -> Iterator[pl.DataFrame]:
+    def stream(self, moves: Iterable[MovedRows], names: Sequence[str]) -> Iterator[pl.DataFrame]:
         selections = (
-            Selection(each.slice, each.positions, {STEP: pl.lit(each.step, pl.Int64)}) for each in moves
+            Selection(each.slice, each.positions, {COMMIT_INDEX: pl.lit(each.commit_index, pl.Int64)})
+            for each in moves
         )
         return self.read(selections, names)
 
@@ -69,94 +70,121 @@ class ChangeReader:
         return frames if self.where is None else (frame.filter(self.where) for frame in frames)
 
     def fields_for(self, names: Sequence[str]) -> pa.Schema:
-        schema, where = self.definition.schema, self.where
+        schema, where = self.metadata.schema, self.where
         if where is not None:
             names = schema.names if has_node(where, "Selector") else [*names, *where.meta.root_names()]
         return project(schema, names)
 
-    def gather(self, moves: Iterable[Moved], names: Sequence[str]) -> pl.DataFrame:
+    def gather(self, moves: Iterable[MovedRows], names: Sequence[str]) -> pl.DataFrame:
         return collect(
-            self.stream(moves, names), project(self.definition.schema, names), **{STEP: pl.Int64()}
+            self.stream(moves, names), project(self.metadata.schema, names), **{COMMIT_INDEX: pl.Int64()}
         )
 
-    def net(self, movement: Movement, *, exact_steps: bool = False) -> pl.DataFrame:
-        """The rows that differ, with their KIND and STEP: first those that go, then those that come."""
-        all_born, all_died = self.gather(movement.born, self.names), self.gather(movement.died, self.names)
-        born, died = without(all_born, all_died, self.names), without(all_died, all_born, self.names)
-        if exact_steps and movement.passing:
-            born, died = self._before_copies(born, died, all_born, all_died, movement)
-        if self.repeats_returns and all_born.height > born.height:
-            cancelled = without(all_born, born, self.names)
-            came, went = self._with_passing(cancelled, all_born, all_died, movement)
-            born = pl.concat(
-                [born, join_on(cancelled, without(came, went, [*self.names, STEP]), self.names, "semi")]
+    def net(self, position_delta: PositionDelta, *, exact_commits: bool = False) -> pl.DataFrame:
+        """The rows that differ, with their change type and commit: first the removed, then the added."""
+        all_added, all_removed = (
+            self.gather(position_delta.added, self.names),
+            self.gather(position_delta.removed, self.names),
+        )
+        added, removed = (
+            without(all_added, all_removed, self.names),
+            without(all_removed, all_added, self.names),
+        )
+        if exact_commits and position_delta.transient:
+            added, removed = self._before_copies(added, removed, all_added, all_removed, position_delta)
+        if self.repeats_returns and all_added.height > added.height:
+            cancelled = without(all_added, added, self.names)
+            came, went = self._with_transient(cancelled, all_added, all_removed, position_delta)
+            added = pl.concat(
+                [
+                    added,
+                    join_on(cancelled, without(came, went, [*self.names, COMMIT_INDEX]), self.names, "semi"),
+                ]
             )
         if not self.key:
-            return pl.concat([as_kind(died, "delete"), as_kind(born, "insert")])
-        partner = {_OTHER_STEP: pl.col(STEP)}
-        born, died = paired(born, died, self.key, **partner), paired(died, born, self.key, **partner)
-        is_update, last_step = (
-            pl.col(_OTHER_STEP).is_not_null(),
-            pl.max_horizontal(STEP, _OTHER_STEP).alias(STEP),
+            return pl.concat([with_change_type(removed, "delete"), with_change_type(added, "insert")])
+        partner = {_OTHER_INDEX: pl.col(COMMIT_INDEX)}
+        added, removed = (
+            paired(added, removed, self.key, **partner),
+            paired(removed, added, self.key, **partner),
         )
-        born, died = (
+        is_update, last_index = (
+            pl.col(_OTHER_INDEX).is_not_null(),
+            pl.max_horizontal(COMMIT_INDEX, _OTHER_INDEX).alias(COMMIT_INDEX),
+        )
+        added, removed = (
             rows.with_columns(
-                last_step, pl.when(is_update).then(pl.lit(half)).otherwise(pl.lit(whole)).alias(KIND)
-            ).drop(_OTHER_STEP)
+                last_index, pl.when(is_update).then(pl.lit(half)).otherwise(pl.lit(whole)).alias(TYPE_LABEL)
+            ).drop(_OTHER_INDEX)
             for rows, half, whole in (
-                (born, "update_postimage", "insert"),
-                (died, "update_preimage", "delete"),
+                (added, "update_postimage", "insert"),
+                (removed, "update_preimage", "delete"),
             )
         )
-        return pl.concat([self.dated(died, movement, all_died), born.sort(STEP, maintain_order=True)])
+        return pl.concat(
+            [self.dated(removed, position_delta, all_removed), added.sort(COMMIT_INDEX, maintain_order=True)]
+        )
 
     def _before_copies(
         self,
-        born: pl.DataFrame,
-        died: pl.DataFrame,
-        all_born: pl.DataFrame,
-        all_died: pl.DataFrame,
-        movement: Movement,
+        added: pl.DataFrame,
+        removed: pl.DataFrame,
+        all_added: pl.DataFrame,
+        all_removed: pl.DataFrame,
+        position_delta: PositionDelta,
     ) -> tuple[pl.DataFrame, pl.DataFrame]:
         """Each row with the last commit that really brought or took it, and not one that only copied it."""
-        came, went = self._with_passing(pl.concat([born, died]), all_born, all_died, movement)
+        came, went = self._with_transient(pl.concat([added, removed]), all_added, all_removed, position_delta)
 
         def dated(rows: pl.DataFrame, own: pl.DataFrame, others: pl.DataFrame) -> pl.DataFrame:
-            real = without(own, others, [*self.names, STEP])
-            last = real.group_by(columns(self.names)).agg(pl.col(STEP).max().alias(_OTHER_STEP))
+            real = without(own, others, [*self.names, COMMIT_INDEX])
+            last = real.group_by(columns(self.names)).agg(pl.col(COMMIT_INDEX).max().alias(_OTHER_INDEX))
             # Of several equal rows, each came in its own commit.
-            step = pl.min_horizontal(STEP, _OTHER_STEP) if own is came else pl.col(_OTHER_STEP)
-            rows = join_on(rows, last, self.names, "left").with_columns(step.alias(STEP))
-            return rows.drop(_OTHER_STEP).sort(STEP, maintain_order=True)
+            commit_index = (
+                pl.min_horizontal(COMMIT_INDEX, _OTHER_INDEX) if own is came else pl.col(_OTHER_INDEX)
+            )
+            rows = join_on(rows, last, self.names, "left").with_columns(commit_index.alias(COMMIT_INDEX))
+            return rows.drop(_OTHER_INDEX).sort(COMMIT_INDEX, maintain_order=True)
 
-        return dated(born, came, went), dated(died, went, came)
+        return dated(added, came, went), dated(removed, went, came)
 
-    def _with_passing(
-        self, wanted: pl.DataFrame, born: pl.DataFrame, died: pl.DataFrame, movement: Movement
+    def _with_transient(
+        self, wanted: pl.DataFrame, added: pl.DataFrame, removed: pl.DataFrame, position_delta: PositionDelta
     ) -> tuple[pl.DataFrame, pl.DataFrame]:
         """All that came and all that went, with those rows in between that equal a wanted one."""
-        came, went = [born], [died]
-        for moved in movement.passing:
+        came, went = [added], [removed]
+        for moved in position_delta.transient:
             for rows in self.stream([moved], self.names):
-                went.append(join_on(rows.select(columns(died.columns)), wanted, self.names, "semi"))
-                came.append(went[-1].with_columns(pl.lit(moved.first_step, pl.Int64).alias(STEP)))
+                went.append(join_on(rows.select(columns(removed.columns)), wanted, self.names, "semi"))
+                came.append(went[-1].with_columns(pl.lit(moved.first_index, pl.Int64).alias(COMMIT_INDEX)))
         return pl.concat(came), pl.concat(went)
 
-    def dated(self, died: pl.DataFrame, movement: Movement, all_died: pl.DataFrame) -> pl.DataFrame:
+    def dated(
+        self, removed: pl.DataFrame, position_delta: PositionDelta, all_removed: pl.DataFrame
+    ) -> pl.DataFrame:
         """A key that was updated and then deleted carries the commit of the delete."""
-        is_delete = pl.col(KIND) == "delete"
-        if died.select(is_delete.any()).item():
-            deaths = [self.gather(movement.passing, self.key), all_died.select(*columns(self.key), STEP)]
-            last = pl.concat(deaths).group_by(columns(self.key)).agg(pl.col(STEP).max().alias(_OTHER_STEP))
-            step = pl.when(is_delete).then(_OTHER_STEP).otherwise(STEP).alias(STEP)
-            died = join_on(died, last, self.key, "left").with_columns(step).drop(_OTHER_STEP)
-        return died.sort(STEP, maintain_order=True)
+        is_delete = pl.col(TYPE_LABEL) == "delete"
+        if removed.select(is_delete.any()).item():
+            deaths = [
+                self.gather(position_delta.transient, self.key),
+                all_removed.select(*columns(self.key), COMMIT_INDEX),
+            ]
+            last = (
+                pl.concat(deaths)
+                .group_by(columns(self.key))
+                .agg(pl.col(COMMIT_INDEX).max().alias(_OTHER_INDEX))
+            )
+            commit_index = pl.when(is_delete).then(_OTHER_INDEX).otherwise(COMMIT_INDEX).alias(COMMIT_INDEX)
+            removed = join_on(removed, last, self.key, "left").with_columns(commit_index).drop(_OTHER_INDEX)
+        return removed.sort(COMMIT_INDEX, maintain_order=True)
 
     def _labelled(self, frame: pl.DataFrame) -> pl.DataFrame:
-        versions = pl.Series(VERSION, [commit.version for commit in self.commits], LABELS[VERSION])
-        times = pl.Series(TIME, [commit.timestamp for commit in self.commits], LABELS[TIME])
-        return frame.with_columns(versions.gather(frame[STEP]), times.gather(frame[STEP]))
+        versions = pl.Series(
+            VERSION_LABEL, [commit.version for commit in self.commits], LABELS[VERSION_LABEL]
+        )
+        times = pl.Series(TIME_LABEL, [commit.timestamp for commit in self.commits], LABELS[TIME_LABEL])
+        return frame.with_columns(versions.gather(frame[COMMIT_INDEX]), times.gather(frame[COMMIT_INDEX]))
 
 
-def as_kind(rows: pl.DataFrame, kind: str) -> pl.DataFrame:
-    return rows.with_columns(pl.lit(kind).alias(KIND))
+def with_change_type(rows: pl.DataFrame, change_type: str) -> pl.DataFrame:
+    return rows.with_columns(pl.lit(change_type).alias(TYPE_LABEL))

@@ -6,7 +6,7 @@ import polars as pl
 
 from dagster_lake.model.batching import batched_by_size
 from dagster_lake.model.format import SortKey
-from dagster_lake.table.frames.spill import Spool, packed_frame, unpacked_frame
+from dagster_lake.table.frames.spill import SpillFile, packed_frame, unpacked_frame
 
 MEMORY_BYTES = 128 * 2**20
 _PAGES_A_RUN = 256
@@ -25,7 +25,7 @@ def sorted_frames(frames: Iterable[pl.DataFrame], keys: Sequence[SortKey]) -> It
         )
         return rows.sort(by, descending=descending, nulls_last=nulls_last)
 
-    with Spool() as spill:
+    with SpillFile() as spill:
         firsts = list[pl.DataFrame]()
         for run, is_last in _runs(frame.with_columns(**named) for frame in frames):
             run = ordered(run)

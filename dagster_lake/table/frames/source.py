@@ -29,7 +29,7 @@ class RowValidator(Protocol):
 
     withheld: list[pl.DataFrame]
 
-    def judged(self, batches: Iterable[Batch], schema: pa.Schema) -> Iterator[pl.DataFrame]: ...
+    def validate(self, batches: Iterable[Batch], schema: pa.Schema) -> Iterator[pl.DataFrame]: ...
 
     def finish(self) -> None: ...
 
@@ -41,7 +41,7 @@ class Rows:
     batches: Iterator[Batch]
     """Can be consumed once."""
     workers: Workers = THREADS
-    gate: RowValidator | None = None
+    validator: RowValidator | None = None
     parts: Sequence[Iterator[Batch]] = ()
     """The same rows again, if they are in memory and many."""
 
@@ -57,15 +57,15 @@ class Rows:
         # What succeeded comes first, so that its files can be deleted.
         yield from (each.result() for each in sorted(done, key=lambda each: each.exception() is not None))
 
-    def through(self, gate: RowValidator) -> "Rows":
+    def through(self, validator: RowValidator) -> "Rows":
         def batches() -> Iterator[Batch]:
-            yield from gate.judged(self.batches, self.schema)
-            gate.finish()
+            yield from validator.validate(self.batches, self.schema)
+            validator.finish()
 
-        return replace(self, batches=batches(), gate=gate, parts=())
+        return replace(self, batches=batches(), validator=validator, parts=())
 
     def withheld(self) -> Sequence[pl.DataFrame]:
-        return self.gate.withheld if self.gate else ()
+        return self.validator.withheld if self.validator else ()
 
     @classmethod
     def of(cls, frame: Frame) -> "Rows":
@@ -86,10 +86,12 @@ def frame_schema(held: pa.Schema) -> pa.Schema:
     return pa.schema(map_fields(table_schema(held), lambda field: field.with_nullable(True)))
 
 
-def is_spark_frame(kind: Any) -> bool:
+def is_spark_frame(frame_class: Any) -> bool:
     """Of a cluster's own session or of Spark Connect."""
     return (
-        isinstance(kind, type) and kind.__name__ == "DataFrame" and kind.__module__.startswith("pyspark.sql.")
+        isinstance(frame_class, type)
+        and frame_class.__name__ == "DataFrame"
+        and frame_class.__module__.startswith("pyspark.sql.")
     )
 
 
@@ -121,13 +123,13 @@ def _parts(frame: Frame) -> list[Iterator[Batch]]:
 
 def _exportable(schema: pl.Schema) -> list[pl.Expr]:
     """Casts for the types that Arrow lacks."""
-    for name, kind in schema.items():
-        if kind == pl.Object:
+    for name, dtype in schema.items():
+        if dtype == pl.Object:
             raise SchemaError(f"column {name!r} holds Python objects. Convert them to a Polars type.")
     return [
         column(name).cast(pl.Decimal(38, 0))
-        for name, kind in schema.items()
-        if kind in (pl.Int128, pl.UInt128)
+        for name, dtype in schema.items()
+        if dtype in (pl.Int128, pl.UInt128)
     ]
 
 

@@ -21,7 +21,7 @@ def unpacked_frame(content: bytes) -> pl.DataFrame:
     return pl.read_ipc_stream(content)
 
 
-class Spool:
+class SpillFile:
     def __init__(self) -> None:
         self._file: IO[bytes] | None = None
         self._ends = [0]

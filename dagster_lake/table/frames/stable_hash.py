@@ -15,7 +15,7 @@ _BATCH_ROWS = 64 * 1024
 
 
 def key_hashes(keys: pl.DataFrame) -> pl.DataFrame:
-    parts = [_text(column(name), kind, name) for name, kind in keys.schema.items()]
+    parts = [_text(column(name), dtype, name) for name, dtype in keys.schema.items()]
     framed = [pl.format("{}:{}", part.str.len_bytes(), part).fill_null("-") for part in parts]
     texts = keys.select(pl.concat_str(framed)).to_series()
     empty = pl.DataFrame(schema=dict.fromkeys(HASH, pl.UInt64))
@@ -24,20 +24,20 @@ def key_hashes(keys: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _text(value: pl.Expr, kind: pl.DataType, name: str) -> pl.Expr:
+def _text(value: pl.Expr, dtype: pl.DataType, name: str) -> pl.Expr:
     """A spelling that does not change when the column is widened."""
-    if kind.is_nested():
+    if dtype.is_nested():
         raise InputError(f"deletes cannot be remembered by the nested key {name!r}. Use plain key columns.")
-    if kind == pl.Binary:
+    if dtype == pl.Binary:
         return value.bin.encode("hex")
-    if kind.is_temporal():
-        return (value.cast(pl.Datetime("us")) if kind == pl.Date else value).to_physical().cast(pl.String)
-    if kind.is_float():
+    if dtype.is_temporal():
+        return (value.cast(pl.Datetime("us")) if dtype == pl.Date else value).to_physical().cast(pl.String)
+    if dtype.is_float():
         number = value.cast(pl.Float64)
         bits = pl.format("f{}", number.reinterpret(dtype=pl.Int64))
         whole = pl.when(number == number.floor()).then(number.cast(pl.Int64, strict=False).cast(pl.String))
         return pl.when(number.is_nan()).then(pl.lit("nan")).otherwise(pl.coalesce(whole, bits))
-    if isinstance(kind, pl.Decimal) and kind.scale:
+    if isinstance(dtype, pl.Decimal) and dtype.scale:
         return value.cast(pl.String).str.replace(r"\.?0*$", "")
     return value.cast(pl.String)
 

@@ -14,28 +14,28 @@ from urllib.parse import quote
 import polars as pl
 
 from dagster_lake.model.capabilities import schema_id_of, schema_with_id
-from dagster_lake.model.commit import Drift, Operation, Records
+from dagster_lake.model.commit import ExternalChanges, Operation, Records
 from dagster_lake.model.errors import (
     ConflictError,
     GapError,
     InputError,
     StorageError,
     VersionNotFoundError,
-    concerning,
+    error_context,
 )
 from dagster_lake.model.format import TableState
 from dagster_lake.model.predicate import condition
 from dagster_lake.model.schema import polars_schema
-from dagster_lake.table.changes.commit_range import CommitRange, FeedKind
-from dagster_lake.table.metadata.handle import Access
-from dagster_lake.table.metadata.history import drift_of
+from dagster_lake.table.changes.commit_range import ChangeMode, CommitRange
+from dagster_lake.table.metadata.handle import TableHandle
+from dagster_lake.table.metadata.history import external_changes_of
 from dagster_lake.table.metadata.holds import hold_if_writable
 from dagster_lake.table.metadata.partition_scope import Scope, by_partition, for_each, keys_of, split_name
 from dagster_lake.table.metadata.schema_compat import check_columns_carry_over
 from dagster_lake.table.metadata.state_store import STATE, digest
 from dagster_lake.table.scan.reader import RowMeter
 from dagster_lake.table.scan.scan import has_rows, narrowed, scan_state
-from dagster_lake.table.transaction.commit import Attempt
+from dagster_lake.table.transaction.attempt import Attempt
 from dagster_lake.table.transaction.progress import ProgressMovedError
 
 PinnedBy = Literal["user", "upstream"] | None
@@ -53,12 +53,12 @@ class Source:
     """An input of a refresh, pinned at `state`."""
 
     name: str
-    access: Access
+    handle: TableHandle
     state: TableState
     pinned_by: PinnedBy = None
     columns: Sequence[str] | None = None
     where: str | None = None
-    kind: FeedKind = "net"
+    mode: ChangeMode = "net"
     start_version: int | None = None
     scope: Scope | None = None
     """The partitions to read."""
@@ -69,15 +69,15 @@ class Source:
     @cached_property
     def condition(self) -> pl.Expr | None:
         """Parsed once, since `now()` would differ each time."""
-        schema = self.state.definition.schema
+        schema = self.state.metadata.schema
         parts = [] if self.where is None else [condition(self.where, polars_schema(schema))]
         parts += [self.scope.condition(schema)] if self.scope else []
         return reduce(and_, parts) if parts else None
 
     def scan(self) -> pl.LazyFrame:
         return narrowed(
-            scan_state(self.access.name, self.state, self.meter),
-            self.state.definition.schema,
+            scan_state(self.handle.name, self.state, self.meter),
+            self.state.metadata.schema,
             self.columns,
             self.condition,
         )
@@ -108,7 +108,7 @@ class Cursors:
 
     def __init__(
         self,
-        target: Access,
+        target: TableHandle,
         base: TableState | None,
         sources: Sequence[Source],
         max_hold_age: timedelta,
@@ -125,7 +125,9 @@ class Cursors:
         self._found = self._own(base)
         self.stored: Records = self._found[0] if all(each == self._found[0] for each in self._found) else {}
         """Empty if the partitions differ."""
-        self.drift: Drift = drift_of(target, self.base) if self.base else "none"
+        self.external_changes: ExternalChanges = (
+            external_changes_of(target, self.base) if self.base else "none"
+        )
 
     def restart(self, source: Source) -> bool:
         """Put the source's `start_version` in place of a cursor that cannot be trusted, if it may be.
@@ -147,10 +149,10 @@ class Cursors:
     def holds_rows(self, state: TableState | None) -> bool:
         if state is None or not state.row_count():
             return False
-        if self.scope is None or not set(self.scope.columns) <= set(state.definition.schema.names):
+        if self.scope is None or not set(self.scope.columns) <= set(state.metadata.schema.names):
             return True
         return has_rows(
-            scan_state(self._target.name, state).filter(self.scope.condition(state.definition.schema))
+            scan_state(self._target.name, state).filter(self.scope.condition(state.metadata.schema))
         )
 
     def pending(
@@ -159,13 +161,13 @@ class Cursors:
         """The source's commits that the target has not consumed, held against expiry. Raises GapError."""
         if consumed is not None and source.condition is not None:
             consumed = [*consumed, *source.condition.meta.root_names()]
-        with concerning(source.access.name):
+        with error_context(source.handle.name):
             since = self._position(source)
             until = self._reached[source.name] = since if is_behind(source, since) else source.state
-            commits = CommitRange(source.access, since.version, until)
-            fields = [each for each in until.definition.schema if consumed is None or each.name in consumed]
+            commits = CommitRange(source.handle, since.version, until)
+            fields = [each for each in until.metadata.schema if consumed is None or each.name in consumed]
             consumed_schema = schema_with_id(source.state, self.stored.get(source.schema_name))
-            check_columns_carry_over(consumed_schema or since.definition.schema, fields, by_name_too=True)
+            check_columns_carry_over(consumed_schema or since.metadata.schema, fields, by_name_too=True)
             if not may_be_restored and any(
                 files.commit.operation is Operation.RESTORE and files.commit.changes_rows
                 for files in commits.files
@@ -179,8 +181,8 @@ class Cursors:
         """Whether starting over would undo something that has been consumed."""
         for source in self._sources:
             for version in {each.get(source.cursor_name) for each in self._found} - {source.state.version}:
-                with suppress(VersionNotFoundError), concerning(source.access.name):
-                    if version is not None and is_behind(source, source.access.format.state(version)):
+                with suppress(VersionNotFoundError), error_context(source.handle.name):
+                    if version is not None and is_behind(source, source.handle.format.state(version)):
                         return True
         return False
 
@@ -200,8 +202,10 @@ class Cursors:
                 is_covered = all(ours.items() <= each.items() for each in current)
                 raise ProgressMovedError(covers_ours=(self._needs_empty or not self._is_full) and is_covered)
         if base and self.base and base.version != self.base.version and not self._is_full:
-            drift = drift_of(self._target, base)
-            if drift not in (self.drift, "none") and (drift != "edited" or QUERY in current[0]):
+            external_changes = external_changes_of(self._target, base)
+            if external_changes not in (self.external_changes, "none") and (
+                external_changes != "edited" or QUERY in current[0]
+            ):
                 raise ConflictError("another writer changed its rows during the refresh. Run it again.")
         if self._needs_empty and self.holds_rows(base):
             raise ConflictError("another writer added rows during its first refresh. Run it again.")
@@ -230,7 +234,7 @@ class Cursors:
         version = self.stored.get(source.cursor_name)
         if source.name in self._restarted:
             version = source.start_version
-        elif self.drift == "replaced":
+        elif self.external_changes == "replaced":
             raise GapError("its rows were restored or replaced by another writer.", self._target.name)
         elif version is not None and self.stored.get(source.keys_name) != self._partitions_digest(source):
             raise GapError(
@@ -242,7 +246,7 @@ class Cursors:
                 raise GapError("it is not the table that was consumed before: it was made anew or moved.")
             raise GapError(f"it has rows but no cursor for the input {source.name!r}.", self._target.name)
         try:
-            since = source.state if version == source.state.version else source.access.format.state(version)
+            since = source.state if version == source.state.version else source.handle.format.state(version)
             self._hold(source, since)
         except VersionNotFoundError as error:
             raise GapError(f"its history at the cursor is gone: {error.message}") from error
@@ -251,7 +255,7 @@ class Cursors:
     def _hold(self, source: Source, state: TableState, *, releases_older: bool = False) -> None:
         for key in keys_of(self.scope):
             holder = f"{self._target.name} (input {source.name}{'' if key is None else f', partition {key}'})"
-            hold_if_writable(source.access, holder, state, self._max_hold_age, releases_older=releases_older)
+            hold_if_writable(source.handle, holder, state, self._max_hold_age, releases_older=releases_older)
 
     def _partitions_digest(self, source: Source) -> int | None:
         """Of what decides which of the source's rows a cursor has passed."""
@@ -266,11 +270,14 @@ class Cursors:
     def _outdated(self, base: TableState | None) -> list[str]:
         """The other partitions' progress that this commit makes untrustworthy.
 
-        A refresh declares the table free of drift, so what drift did to them must be recorded now.
+        A refresh resets the table's external changes, so their effect on the others must be recorded now.
         """
         if base is None:
             return []
-        own, drift = set(keys_of(self.scope)), drift_of(self._target, base) if self.scope else "none"
+        own, external_changes = (
+            set(keys_of(self.scope)),
+            external_changes_of(self._target, base) if self.scope else "none",
+        )
         return [
             name
             for name in _progress(base.records)
@@ -279,8 +286,8 @@ class Cursors:
             and (
                 key is None
                 or self.scope is None
-                or drift == "replaced"
-                or (drift != "none" and plain == QUERY)
+                or external_changes == "replaced"
+                or (external_changes != "none" and plain == QUERY)
             )
         ]
 
@@ -289,7 +296,7 @@ def is_behind(source: Source, consumed: TableState) -> bool:
     if consumed.order <= source.state.order:
         return False
     later = takewhile(
-        lambda each: each.order >= consumed.order, source.access.format.commits(source.access.head())
+        lambda each: each.order >= consumed.order, source.handle.format.commits(source.handle.head())
     )
     if all(each.version != consumed.version for each in later):
         return False  # It was rolled back, which is a gap.

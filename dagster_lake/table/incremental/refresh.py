@@ -7,15 +7,16 @@ from datetime import timedelta
 from functools import cached_property
 from typing import Literal, Self, cast
 
-from dagster_lake.model.commit import Edit, Operation
-from dagster_lake.model.errors import ConflictError, GapError, InputError, VersionNotFoundError, concerning
+from dagster_lake.model.commit import FileChanges, Operation
+from dagster_lake.model.errors import ConflictError, GapError, InputError, VersionNotFoundError, error_context
 from dagster_lake.model.format import TableState
-from dagster_lake.table.changes.feed import Feed, JoinedFeed
+from dagster_lake.table.changes.feed import ChangeFeed, JoinedFeed
 from dagster_lake.table.changes.snapshot_feed import full_feed
 from dagster_lake.table.incremental.cursors import Cursors, Source, in_step
-from dagster_lake.table.metadata.handle import Access
+from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.partition_scope import Scope
-from dagster_lake.table.transaction.commit import Attempt, Terms, Write, WriteResult, result_of
+from dagster_lake.table.transaction.attempt import Attempt, Write, WriteResult
+from dagster_lake.table.transaction.commit import CommitOptions, result_of
 from dagster_lake.table.transaction.idempotency import WriteIdentity, find_earlier_attempt
 from dagster_lake.table.transaction.progress import ProgressMovedError, commit_with_progress
 
@@ -48,7 +49,7 @@ class RefreshPolicy:
 
 @dataclass(frozen=True)
 class _Plan:
-    feeds: dict[str, Feed]
+    feeds: dict[str, ChangeFeed]
     kind: RefreshKind
     reason: str
     since: Sequence[int | None] = ()
@@ -58,7 +59,7 @@ class ChangeRefresh:
     """Decides what each `Changes` input holds, then commits the result with the cursors."""
 
     def __init__(
-        self, target: Access, sources: Sequence[Source], policy: RefreshPolicy, scope: Scope | None
+        self, target: TableHandle, sources: Sequence[Source], policy: RefreshPolicy, scope: Scope | None
     ) -> None:
         self._target = target
         self._scope = scope
@@ -109,11 +110,11 @@ class ChangeRefresh:
     def consumed(self, source: Source) -> set[int | None]:
         return {part.cursors.stored.get(source.cursor_name) for part in self._parts}
 
-    def feed(self, name: str) -> Feed:
+    def feed(self, name: str) -> ChangeFeed:
         feeds = [part.plan.feeds[name] for part in self._parts]
         return feeds[0] if len(feeds) == 1 else JoinedFeed(feeds)
 
-    def commit(self, write: Write, terms: Terms) -> Outcome:
+    def commit(self, write: Write, options: CommitOptions) -> Outcome:
         cursors = [part.cursors for part in self._parts]
 
         def records(attempt: Attempt) -> dict[str, int | None]:
@@ -129,7 +130,7 @@ class ChangeRefresh:
             plan.reason for plan in plans if self.kind == "unchanged" or plan.kind != "unchanged"
         )
         return commit_refresh(
-            self._target, cursors, write, replace(terms, records=records), self.kind, " ".join(reasons)
+            self._target, cursors, write, replace(options, records=records), self.kind, " ".join(reasons)
         )
 
 
@@ -138,7 +139,7 @@ class _Part:
 
     def __init__(
         self,
-        target: Access,
+        target: TableHandle,
         base: TableState | None,
         sources: Sequence[Source],
         policy: RefreshPolicy,
@@ -156,7 +157,7 @@ class _Part:
             return self._full("A full refresh was asked for.")
         empty = f"The {'partition' if cursors.scope else 'table'} was empty."
         if (
-            cursors.drift in ("edited", "replaced")
+            cursors.external_changes in ("edited", "replaced")
             and cursors.has_any
             and not cursors.holds_rows(cursors.base)
         ):
@@ -175,14 +176,14 @@ class _Part:
                 self._target.name,
             ) from gap
         just_feeds = {name: feed for name, (feed, _) in feeds.items()}
-        if cursors.base is None or any(has_news for _, has_news in feeds.values()):
+        if cursors.base is None or any(has_changes for _, has_changes in feeds.values()):
             since = [cursors.stored.get(source.cursor_name) for source in self._sources]
             return _Plan(
                 just_feeds, "incremental", "Only the changes since the last refresh were read.", since
             )
         return _Plan(just_feeds, "unchanged", NOTHING_NEW)
 
-    def _pending(self, source: Source) -> tuple[Feed, bool]:
+    def _pending(self, source: Source) -> tuple[ChangeFeed, bool]:
         try:
             return self._from_cursor(source)
         except GapError:
@@ -190,15 +191,15 @@ class _Part:
                 raise
             return self._from_cursor(source)
 
-    def _from_cursor(self, source: Source) -> tuple[Feed, bool]:
+    def _from_cursor(self, source: Source) -> tuple[ChangeFeed, bool]:
         commits = self.cursors.pending(source, source.columns, may_be_restored=not self._policy.is_sequenced)
-        with concerning(source.access.name):
+        with error_context(source.handle.name):
             # A repeated row would be appended twice, and a copy of an old row could undo a newer one.
             exact = self._policy.appends or commits.rewrites_files
             # While a key was away, a merge into another partition may have taken it from this one.
             may_be_taken = self.cursors.scope is not None and not self._policy.appends
             feed = commits.feed(
-                source.kind,
+                source.mode,
                 source.columns,
                 source.condition,
                 source.meter,
@@ -211,9 +212,9 @@ class _Part:
         self.cursors.start_over(only_if_empty=only_if_empty)
         feeds = {}
         for source in self._sources:
-            with concerning(source.access.name):
+            with error_context(source.handle.name):
                 feeds[source.name] = full_feed(
-                    source.access, source.state, source.columns, source.condition, source.meter
+                    source.handle, source.state, source.columns, source.condition, source.meter
                 )
         return _Plan(feeds, "full", reason)
 
@@ -221,14 +222,19 @@ class _Part:
 class NoRows(Write):
     """Moves cursors past commits that changed nothing."""
 
-    def edit(self, attempt: Attempt) -> Edit:
-        return Edit(Operation.APPEND)
+    def file_changes(self, attempt: Attempt) -> FileChanges:
+        return FileChanges(Operation.APPEND)
 
 
 def commit_refresh(
-    target: Access, cursors: Sequence[Cursors], write: Write, terms: Terms, kind: RefreshKind, reason: str
+    target: TableHandle,
+    cursors: Sequence[Cursors],
+    write: Write,
+    options: CommitOptions,
+    kind: RefreshKind,
+    reason: str,
 ) -> Outcome:
-    if (result := commit_with_progress(target, write, replace(terms, refresh=kind))) is None:
+    if (result := commit_with_progress(target, write, replace(options, refresh=kind))) is None:
         return Outcome.unchanged(target.head(), "Another run applied these changes.")
     committed = target.format.state(result.version).records
     for each in cursors:
@@ -236,17 +242,17 @@ def commit_refresh(
     return Outcome(result, kind, reason)
 
 
-def earlier_outcome(target: Access, identity: WriteIdentity, *, is_repeatable: bool) -> Outcome | None:
+def earlier_outcome(target: TableHandle, identity: WriteIdentity, *, is_repeatable: bool) -> Outcome | None:
     """What an earlier attempt at this write committed, if one did."""
     reason = "An earlier attempt had committed this write, so nothing was written again."
     if (head := target.format.latest()) is None:
         return None
     earlier = find_earlier_attempt(target, head, identity, _CLOCK_SKEW)
-    if (found := earlier.commit) and found.note:
+    if (found := earlier.commit) and found.info:
         with suppress(VersionNotFoundError):  # A commit can outlast its version's files.
             target.format.state(found.version)
             return Outcome(
-                result_of(found.version, found.note), cast(RefreshKind, found.note.refresh), reason
+                result_of(found.version, found.info), cast(RefreshKind, found.info.refresh), reason
             )
     if earlier.has_committed:
         return Outcome.unchanged(head, reason)

@@ -6,8 +6,8 @@ import pyarrow as pa
 from pyarrow import types
 
 from dagster_lake.model.errors import UnsupportedError
-from dagster_lake.model.file_slice import Slice
-from dagster_lake.model.format import Layout
+from dagster_lake.model.file_slice import FileSlice
+from dagster_lake.model.format import WriteContext
 from dagster_lake.model.reshape import by_name, by_stored_field
 from dagster_lake.model.schema import FIELD_ID, FORMER_NAMES, MATCH_BY_ID, annotation, identity, stored_name
 from dagster_lake.model.types import children, shape, storable, type_name
@@ -15,21 +15,24 @@ from dagster_lake.storage.parquet_footer import Footer
 
 
 def check_readable(
-    files: Sequence[tuple[Slice, Footer]], source: pa.Schema, target: Layout, format_name: str
+    files: Sequence[tuple[FileSlice, Footer]], source: pa.Schema, target: WriteContext, format_name: str
 ) -> None:
-    table = target.definition
-    for piece, footer in {each[1].schema.serialize().to_pybytes(): each for each in files}.values():
-        file = _File(piece.path, footer.schema, target, format_name)
+    table = target.metadata
+    for file_slice, footer in {each[1].schema.serialize().to_pybytes(): each for each in files}.values():
+        file = _File(file_slice.path, footer.schema, target, format_name)
         for field in source:
             if field.name in table.partition_by:
                 continue
-            if identity(field) in piece.file_constants() and by_stored_field(field, footer.schema) is None:
-                raise file.refusal(f"the partition column {field.name!r}, which {piece.path} lacks")
+            if (
+                identity(field) in file_slice.file_constants()
+                and by_stored_field(field, footer.schema) is None
+            ):
+                raise file.refusal(f"the partition column {field.name!r}, which {file_slice.path} lacks")
             file.check(field, table.schema.field(field.name), footer.schema, field.name)
 
 
 class _File:
-    def __init__(self, path: str, schema: pa.Schema, target: Layout, format_name: str) -> None:
+    def __init__(self, path: str, schema: pa.Schema, target: WriteContext, format_name: str) -> None:
         self._path, self._target, self._format_name = path, target, format_name
         self._has_ids = any(annotation(each, FIELD_ID) for each in schema)
 
@@ -49,30 +52,30 @@ class _File:
             f"{self._format_name} cannot take over {what}. Rewrite such files, or copy the rows."
         )
 
-    def _check_type(self, theirs: pa.Field, ours: pa.Field, kind: pa.DataType, name: str) -> None:
-        if shape(kind) == "leaf" or shape(kind) != shape(ours.type):
-            if not (_is_portable(kind) and self._target.reads_as(storable(kind), ours.type)):
+    def _check_type(self, theirs: pa.Field, ours: pa.Field, dtype: pa.DataType, name: str) -> None:
+        if shape(dtype) == "leaf" or shape(dtype) != shape(ours.type):
+            if not (_is_portable(dtype) and self._target.reads_as(storable(dtype), ours.type)):
                 raise self.refusal(
-                    f"{name!r} as {type_name(ours.type)} while {self._path} holds it as {kind}"
+                    f"{name!r} as {type_name(ours.type)} while {self._path} holds it as {dtype}"
                 )
             return
         for at, pair in enumerate(zip(children(theirs.type), children(ours.type), strict=True)):
-            if types.is_struct(kind):
-                self.check(*pair, list(kind), f"{name}.{pair[0].name}")
+            if types.is_struct(dtype):
+                self.check(*pair, list(dtype), f"{name}.{pair[0].name}")
                 continue
-            part, wanted = children(kind)[at], annotation(pair[1], FIELD_ID)
+            part, wanted = children(dtype)[at], annotation(pair[1], FIELD_ID)
             if self._has_ids and wanted not in (None, annotation(part, FIELD_ID)):
                 raise self.refusal(f"{name!r}, since {self._path} has another field id for its inside")
             self._check_type(*pair, part.type, name)
 
 
-def _is_portable(kind: pa.DataType) -> bool:
+def _is_portable(dtype: pa.DataType) -> bool:
     """We convert these as we read, and other engines do not."""
-    kind = kind.value_type if types.is_dictionary(kind) else kind
+    dtype = dtype.value_type if types.is_dictionary(dtype) else dtype
     return not (
-        types.is_unsigned_integer(kind)
-        or types.is_float16(kind)
-        or isinstance(kind, pa.BaseExtensionType)
-        or (types.is_timestamp(kind) and kind.unit == "ns")
-        or (types.is_time(kind) and kind.unit != "us")
+        types.is_unsigned_integer(dtype)
+        or types.is_float16(dtype)
+        or isinstance(dtype, pa.BaseExtensionType)
+        or (types.is_timestamp(dtype) and dtype.unit == "ns")
+        or (types.is_time(dtype) and dtype.unit != "us")
     )

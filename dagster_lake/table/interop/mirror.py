@@ -5,44 +5,49 @@ from dataclasses import replace
 from datetime import timedelta
 
 from dagster_lake.model.capabilities import named_versions, schema_id_of, schema_with_id
-from dagster_lake.model.commit import Edit, Operation
+from dagster_lake.model.commit import FileChanges, Operation
 from dagster_lake.model.errors import (
     AccessDeniedError,
     InputError,
     UnsupportedError,
     VersionNotFoundError,
-    concerning,
+    error_context,
 )
 from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import identity, walk
-from dagster_lake.model.table_metadata import MIRROR_OF, Definition
+from dagster_lake.model.table_metadata import MIRROR_OF, TableMetadata
 from dagster_lake.table.incremental.cursors import Source, is_behind
 from dagster_lake.table.incremental.refresh import NOTHING_NEW, Outcome, RefreshKind
-from dagster_lake.table.interop.add_files import Adoption, by_url
+from dagster_lake.table.interop.add_files import AddFiles, by_url
 from dagster_lake.table.maintenance.expire import MINIMUM_AGE, expire, retained_commits
-from dagster_lake.table.metadata.handle import Access
-from dagster_lake.table.metadata.history import drift_of, rows_as_of
+from dagster_lake.table.metadata.handle import TableHandle
+from dagster_lake.table.metadata.history import external_changes_of, rows_as_of
 from dagster_lake.table.metadata.holds import hold_if_writable, holding, release_hold
 from dagster_lake.table.metadata.time_travel import resolve_state
-from dagster_lake.table.transaction.commit import Attempt, Terms
+from dagster_lake.table.transaction.attempt import Attempt
+from dagster_lake.table.transaction.commit import CommitOptions
 from dagster_lake.table.transaction.progress import ProgressMovedError, commit_with_progress
 
 
-def refresh_mirror(target: Access, source: Source, terms: Terms, *, may_go_back: bool) -> Outcome:
+def refresh_mirror(
+    target: TableHandle, source: Source, options: CommitOptions, *, may_go_back: bool
+) -> Outcome:
     before = target.format.latest()
-    _check_pair(target, before, source.access)
-    with concerning(source.access.name):
+    _check_pair(target, before, source.handle)
+    with error_context(source.handle.name):
         write = _Mirroring(target, source, may_go_back)
     kind: RefreshKind = "incremental" if before and source.cursor_name in before.records else "full"
     with ExitStack() as run:
         # Another run may move the mirror's lasting hold before this one has committed.
-        with concerning(source.access.name), suppress(AccessDeniedError):
-            run.enter_context(holding(source.access, "mirror run", source.state))
+        with error_context(source.handle.name), suppress(AccessDeniedError):
+            run.enter_context(holding(source.handle, "mirror run", source.state))
         try:
-            result = commit_with_progress(target, write, replace(terms, records=write.records, refresh=kind))
+            result = commit_with_progress(
+                target, write, replace(options, records=write.records, refresh=kind)
+            )
         except (InputError, UnsupportedError):
             if write.is_holding and target.format.latest() is None:
-                release_hold(source.access, _holder(target))
+                release_hold(source.handle, _holder(target))
             raise
         _let_go(target, source, before)
     if result is None:
@@ -52,7 +57,7 @@ def refresh_mirror(target: Access, source: Source, terms: Terms, *, may_go_back:
     return Outcome(result, kind, "It lists the files of its source. No row was copied.")
 
 
-def _let_go(target: Access, source: Source, before: TableState | None) -> None:
+def _let_go(target: TableHandle, source: Source, before: TableState | None) -> None:
     """Each version that the mirror keeps needs the source's files, so it keeps few."""
     head = target.head()
     is_outdated = before is not None and not _columns(before) <= _columns(head)
@@ -60,17 +65,17 @@ def _let_go(target: Access, source: Source, before: TableState | None) -> None:
     tagged = map(target.format.state, named_versions(target.format).values())
     records = [*(each.records for each in retained_commits(target, head)), *(each.records for each in tagged)]
     shown = [source.state]
-    with concerning(source.access.name):
+    with error_context(source.handle.name):
         for version in {each[source.cursor_name] for each in records if source.cursor_name in each}:
             with suppress(VersionNotFoundError):  # Another engine has expired it.
-                shown.append(resolve_state(source.access, version, None))
+                shown.append(resolve_state(source.handle, version, None))
         oldest = min(shown, key=lambda state: state.order)
-        hold_if_writable(source.access, _holder(target), oldest, None, releases_older=True)
+        hold_if_writable(source.handle, _holder(target), oldest, None, releases_older=True)
 
 
-class _Mirroring(Adoption):
-    def __init__(self, target: Access, source: Source, may_go_back: bool) -> None:
-        super().__init__(target, source.access, source.state)
+class _Mirroring(AddFiles):
+    def __init__(self, target: TableHandle, source: Source, may_go_back: bool) -> None:
+        super().__init__(target, source.handle, source.state)
         self._input, self._may_go_back = source, may_go_back
         self._shown: TableState | None = None
         self._shown_schema_id: int | None = None
@@ -85,10 +90,10 @@ class _Mirroring(Adoption):
                 self._shown = self._source.format.state(version)
         if self._shown and not self._may_go_back and is_behind(self._input, self._shown):
             raise ProgressMovedError(covers_ours=True)  # The mirror shows a later version already.
-        if base and drift_of(self._target, base) != "none":
+        if base and external_changes_of(self._target, base) != "none":
             self._shown = None  # Another engine wrote to it, so every mask is compared.
         shown = by_url(self._source, self._shown) if self._shown else {}
-        self._masks = {url: piece.mask_id for url, piece in shown.items()}
+        self._masks = {url: each.mask_id for url, each in shown.items()}
         super().prepare(base)
 
     def records(self, attempt: Attempt) -> dict[str, int | None]:
@@ -100,18 +105,18 @@ class _Mirroring(Adoption):
         }
         return {**dict.fromkeys(stale), **own}
 
-    def edit(self, attempt: Attempt) -> Edit:
-        edit, source = super().edit(attempt), self._source
+    def file_changes(self, attempt: Attempt) -> FileChanges:
+        changes, source = super().file_changes(attempt), self._source
         if (
-            edit.changes_files
+            changes.changes_files
             and self._shown
             and rows_as_of(source, self._shown) == rows_as_of(source, self._state)
         ):
-            edit.operation, edit.inserted, edit.deleted = Operation.COMPACT, 0, 0
-        with concerning(source.name):
+            changes.operation, changes.inserted, changes.deleted = Operation.COMPACT, 0, 0
+        with error_context(source.name):
             hold_if_writable(source, _holder(self._target), self._state, None)
         self.is_holding = True
-        return edit
+        return changes
 
     def _may_keep_files(self, base: TableState) -> bool:
         """A source that was made anew may have other files of the same names."""
@@ -120,32 +125,32 @@ class _Mirroring(Adoption):
     def _has_same_columns(self) -> bool:
         if self._shown is None:
             return False
-        then = schema_with_id(self._shown, self._shown_schema_id) or self._shown.definition.schema
-        return then.equals(self._state.definition.schema, check_metadata=True)
+        then = schema_with_id(self._shown, self._shown_schema_id) or self._shown.metadata.schema
+        return then.equals(self._state.metadata.schema, check_metadata=True)
 
     def _may_differ(self, url: str) -> bool:
         return super()._may_differ(url) and self._masks.get(url, "") != self._slices[url].mask_id
 
-    def _properties(self, existing: Definition | None) -> dict[str, str]:
+    def _properties(self, existing: TableMetadata | None) -> dict[str, str]:
         return super()._properties(existing) | {MIRROR_OF: self._source.name}
 
 
-def _holder(target: Access) -> str:
+def _holder(target: TableHandle) -> str:
     return f"{target.store.uri} (mirror)"
 
 
-def _check_pair(target: Access, head: TableState | None, source: Access) -> None:
+def _check_pair(target: TableHandle, head: TableState | None, source: TableHandle) -> None:
     if target.format.name == source.format.name:
         raise InputError(
             f"the format of its source is {source.format.name} too. Give the mirror another `format`."
         )
-    if head and MIRROR_OF not in head.definition.properties:
+    if head and MIRROR_OF not in head.metadata.properties:
         raise InputError("there is a table here that is not a mirror. Give the mirror another place.")
     if head is None and target.format.catalog_name:
         return  # It has no place yet.
     if target.store.inside(source.store.url):
         raise InputError(
-            f"its source {source.name} lies within it, and its upkeep would reach there. Move it."
+            f"its source {source.name} lies within it, and its maintenance would reach there. Move it."
         )
     if not target.store.reaches(source.store.url):
         raise InputError(f"its source {source.name} is on another kind of storage. Put the mirror beside it.")
@@ -153,4 +158,4 @@ def _check_pair(target: Access, head: TableState | None, source: Access) -> None
 
 def _columns(state: TableState) -> set[str]:
     """Once one is gone its name may be taken, and older versions would read the wrong column."""
-    return {identity(field) for _, field in walk(state.definition.schema)}
+    return {identity(field) for _, field in walk(state.metadata.schema)}

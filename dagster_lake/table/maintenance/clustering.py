@@ -13,8 +13,8 @@ import numpy.typing as npt
 import polars as pl
 import pyarrow as pa
 
-from dagster_lake.model.file_slice import Slice
-from dagster_lake.model.format import Layout, SortKey
+from dagster_lake.model.file_slice import FileSlice
+from dagster_lake.model.format import SortKey, WriteContext
 from dagster_lake.model.schema import FieldPath, fields_along, identity, leaf, leaves_by_name, project
 from dagster_lake.table.metadata.file_options import cluster_paths
 from dagster_lake.table.metadata.state_store import digest
@@ -34,8 +34,8 @@ class Cube(NamedTuple):
     batch: str
 
     @classmethod
-    def of(cls, piece: Slice) -> Self | None:
-        found = _MARK.search(piece.path.rpartition("/")[2])
+    def of(cls, file_slice: FileSlice) -> Self | None:
+        found = _MARK.search(file_slice.path.rpartition("/")[2])
         return cls(*found.groups()) if found else None
 
     def new_name(self) -> UUID:
@@ -47,27 +47,27 @@ class RowOrder:
     meaning: object
     """Equal for the same order, even after a column is renamed."""
     paths: Sequence[FieldPath]
-    keys: Callable[[Sequence[Slice]], Sequence[SortKey]]
+    keys: Callable[[Sequence[FileSlice]], Sequence[SortKey]]
     """For the rows of these slices."""
 
     @classmethod
-    def curve(cls, layout: Layout, names: Sequence[str]) -> Self:
-        schema, paths = layout.definition.schema, cluster_paths(layout, names)
+    def curve(cls, context: WriteContext, names: Sequence[str]) -> Self:
+        schema, paths = context.metadata.schema, cluster_paths(context, names)
         if len(paths) == 1:
-            return cls.sort(layout, names)
+            return cls.sort(context, names)
         return cls(_identities(schema, paths), paths, partial(_curve_keys, schema, paths))
 
     @classmethod
-    def sort(cls, layout: Layout, terms: Sequence[str]) -> Self:
-        schema = layout.definition.schema
-        if tuple(terms) == layout.definition.sort_by:
-            return cls(list(terms), (), lambda _: layout.sort_keys)
+    def sort(cls, context: WriteContext, terms: Sequence[str]) -> Self:
+        schema = context.metadata.schema
+        if tuple(terms) == context.metadata.sort_by:
+            return cls(list(terms), (), lambda _: context.sort_keys)
         known = leaves_by_name(schema)
         names = [term if term in known else re.sub(r"(?i)\s+(asc|desc)$", "", term) for term in terms]
         descends = [
             term[len(name) :].lower().endswith("desc") for term, name in zip(terms, names, strict=True)
         ]
-        paths = cluster_paths(layout, names)
+        paths = cluster_paths(context, names)
         keys = [SortKey(leaf(path), down, down) for path, down in zip(paths, descends, strict=True)]
         return cls([_identities(schema, paths), descends], paths, lambda _: keys)
 
@@ -83,9 +83,9 @@ def _identities(schema: pa.Schema, paths: Sequence[FieldPath]) -> list[list[str]
     return [list(map(identity, fields_along(schema, path))) for path in paths]
 
 
-def _curve_keys(schema: pa.Schema, paths: Sequence[FieldPath], slices: Sequence[Slice]) -> list[SortKey]:
+def _curve_keys(schema: pa.Schema, paths: Sequence[FieldPath], slices: Sequence[FileSlice]) -> list[SortKey]:
     values = [leaf(path).alias(str(at)) for at, path in enumerate(paths)]
-    share = _SAMPLE_ROWS / max(1, sum(piece.row_count() - piece.dead_rows for piece in slices))
+    share = _SAMPLE_ROWS / max(1, sum(each.row_count() - each.dead_rows for each in slices))
     random = np.random.default_rng(0)
     frames = read_selections(map(Selection, slices), project(schema, (path[0] for path in paths)))
     parts = [frame.select(values).filter(random.random(frame.height) < share) for frame in frames]

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from dagster_lake.model.batching import batched_by_size
 from dagster_lake.model.capabilities import SupportsDeleteFiles
 from dagster_lake.model.errors import InputError
-from dagster_lake.model.file_slice import Slice
-from dagster_lake.model.format import Layout, TableState
+from dagster_lake.model.file_slice import FileSlice
+from dagster_lake.model.format import TableState, WriteContext
 from dagster_lake.model.predicate import Where, condition
 from dagster_lake.model.pruning import matching_slices
 from dagster_lake.model.schema import polars_schema
@@ -46,69 +46,71 @@ class CompactionRule:
 
 @dataclass(frozen=True)
 class Group:
-    slices: Sequence[Slice]
+    slices: Sequence[FileSlice]
     order: RowOrder | None = None
     keeps_place: bool = False
     """One file, written anew as one: its rows stay in their cube, and where other writers look for them."""
 
 
 class CompactionPlan:
-    def __init__(self, state: TableState, layout: Layout, rule: CompactionRule) -> None:
+    def __init__(self, state: TableState, context: WriteContext, rule: CompactionRule) -> None:
         self._rule = rule
-        self.target_size = rule.target_size or layout.tuning.target_size
-        self.order = _order(layout, rule)
-        schema = polars_schema(layout.definition.schema)
+        self.target_size = rule.target_size or context.tuning.target_size
+        self.order = _order(context, rule)
+        schema = polars_schema(context.metadata.schema)
         slices = matching_slices(state, None if rule.where is None else condition(rule.where, schema))
-        partitions = defaultdict[Hashable, list[Slice]](list)
-        for piece in slices:
-            partitions[piece.partition].append(piece)
-        due = [group for pieces in partitions.values() for group in self._groups_in(pieces)]
+        partitions = defaultdict[Hashable, list[FileSlice]](list)
+        for file_slice in slices:
+            partitions[file_slice.partition].append(file_slice)
+        due = [group for file_slices in partitions.values() for group in self._groups_in(file_slices)]
         self.groups = due if rule.max_bytes is None else list(self._within(rule.max_bytes, due))
         self.files_due = sum(len(group.slices) for group in due)
-        taken = {piece for group in self.groups for piece in group.slices}
+        taken = {each for group in self.groups for each in group.slices}
         self.remasked = [
-            piece
-            for piece in slices
-            if piece not in taken and isinstance(piece, SupportsDeleteFiles) and piece.has_scattered_mask
+            each
+            for each in slices
+            if each not in taken and isinstance(each, SupportsDeleteFiles) and each.has_scattered_mask
         ]
 
     def for_tasks(self, group: Group) -> Iterator[Group]:
         """Rows that are put in order must all meet. Others are packed a few files' worth at a time."""
         limit = math.inf if group.order else _TASK_FILES * self.target_size
-        for slices in batched_by_size(group.slices, lambda piece: piece.size, limit):
+        for slices in batched_by_size(group.slices, lambda each: each.size, limit):
             yield replace(group, slices=slices)
 
-    def _groups_in(self, pieces: list[Slice]) -> Iterator[Group]:
+    def _groups_in(self, slices: list[FileSlice]) -> Iterator[Group]:
         """One group packs all that is small, so that at most one small file is left."""
         if self._rule.minor:
-            yield from (Group([piece], keeps_place=True) for piece in pieces if piece.has_logs)
+            yield from (Group([each], keeps_place=True) for each in slices if each.has_logs)
             return
-        packed = self._misplaced(pieces, self.order) if self.order else set(filter(self._is_packed, pieces))
-        group = Group([piece for piece in pieces if piece in packed], self.order)
+        packed = self._misplaced(slices, self.order) if self.order else set(filter(self._is_packed, slices))
+        group = Group([each for each in slices if each in packed], self.order)
         if not self._is_worthwhile(group):
             packed = set()
         yield from [group] if packed else []
-        for piece in pieces:
-            if piece not in packed and self._is_stale(piece):
-                yield Group([piece], keeps_place=True)
+        for file_slice in slices:
+            if file_slice not in packed and self._is_stale(file_slice):
+                yield Group([file_slice], keeps_place=True)
 
-    def _is_packed(self, piece: Slice) -> bool:
-        if not self._is_stale(piece):
-            return self._is_small([piece])
-        return not piece.has_logs or not SMALL_SHARE <= live_size(piece) / self.target_size <= 2
+    def _is_packed(self, file_slice: FileSlice) -> bool:
+        if not self._is_stale(file_slice):
+            return self._is_small([file_slice])
+        return not file_slice.has_logs or not SMALL_SHARE <= live_size(file_slice) / self.target_size <= 2
 
-    def _misplaced(self, pieces: list[Slice], order: RowOrder) -> set[Slice]:
+    def _misplaced(self, slices: list[FileSlice], order: RowOrder) -> set[FileSlice]:
         is_asked = bool(self._rule.zorder_by or self._rule.sort_by)
-        fresh, cubes = set[Slice](), defaultdict[Cube, list[Slice]](list)
-        for piece in pieces:
-            cube = Cube.of(piece)
-            has_drifted = self._is_stale(piece) and piece.dead_rows >= piece.row_count() * _DEAD_SHARE
-            if cube is None or has_drifted or (is_asked and cube.order != order.id):
-                fresh.add(piece)
+        fresh, cubes = set[FileSlice](), defaultdict[Cube, list[FileSlice]](list)
+        for file_slice in slices:
+            cube = Cube.of(file_slice)
+            is_partly_dead = (
+                self._is_stale(file_slice) and file_slice.dead_rows >= file_slice.row_count() * _DEAD_SHARE
+            )
+            if cube is None or is_partly_dead or (is_asked and cube.order != order.id):
+                fresh.add(file_slice)
             else:
-                cubes[cube].append(piece)
-        if is_asked and (fresh or len(cubes) > 1) and size_of(pieces) <= (self._rule.max_bytes or 2**63):
-            return set(pieces)
+                cubes[cube].append(file_slice)
+        if is_asked and (fresh or len(cubes) > 1) and size_of(slices) <= (self._rule.max_bytes or 2**63):
+            return set(slices)
         if not fresh:
             return fresh
         fresh.update(*(files for files in cubes.values() if self._is_small(files)))
@@ -123,53 +125,55 @@ class CompactionPlan:
     def _is_worthwhile(self, group: Group) -> bool:
         if len(group.slices) != 1:
             return bool(group.slices)
-        [piece] = group.slices
-        if self._is_stale(piece) or group.order is None:
-            return self._is_stale(piece)
-        is_placed = (cube := Cube.of(piece)) is not None and cube.order == group.order.id
+        [file_slice] = group.slices
+        if self._is_stale(file_slice) or group.order is None:
+            return self._is_stale(file_slice)
+        is_placed = (cube := Cube.of(file_slice)) is not None and cube.order == group.order.id
         return not is_placed and (
-            bool(self._rule.zorder_by or self._rule.sort_by) or not self._is_small([piece])
+            bool(self._rule.zorder_by or self._rule.sort_by) or not self._is_small([file_slice])
         )
 
     def _within(self, budget: int, groups: list[Group]) -> Iterator[Group]:
         """First what gets rid of the most files for its bytes."""
         for group in sorted(groups, key=lambda group: size_of(group.slices) / len(group.slices)):
             room, chosen = budget, set()
-            for piece in sorted(group.slices, key=lambda piece: (self._is_settled(piece, group), piece.size)):
-                if piece.size <= room:
-                    room -= piece.size
-                    chosen.add(piece)
-            part = replace(group, slices=[piece for piece in group.slices if piece in chosen])
+            for file_slice in sorted(
+                group.slices, key=lambda each: (self._is_settled(each, group), each.size)
+            ):
+                if file_slice.size <= room:
+                    room -= file_slice.size
+                    chosen.add(file_slice)
+            part = replace(group, slices=[each for each in group.slices if each in chosen])
             is_whole = len(chosen) == len(group.slices)
             if is_whole or (self._is_worthwhile(part) and not all(self._is_settled(p, part) for p in chosen)):
                 budget = room
                 yield part
 
-    def _is_settled(self, piece: Slice, group: Group) -> bool:
-        cube = Cube.of(piece)
-        return bool(group.order and cube and cube.order == group.order.id) and not self._is_stale(piece)
+    def _is_settled(self, file_slice: FileSlice, group: Group) -> bool:
+        cube = Cube.of(file_slice)
+        return bool(group.order and cube and cube.order == group.order.id) and not self._is_stale(file_slice)
 
-    def _is_small(self, pieces: Sequence[Slice]) -> bool:
-        return size_of(pieces) < self.target_size * SMALL_SHARE
+    def _is_small(self, slices: Sequence[FileSlice]) -> bool:
+        return size_of(slices) < self.target_size * SMALL_SHARE
 
-    def _is_stale(self, piece: Slice) -> bool:
-        if piece.has_logs:
+    def _is_stale(self, file_slice: FileSlice) -> bool:
+        if file_slice.has_logs:
             return True
-        return piece.dead_rows > 0 and (
-            self._rule.purge or piece.dead_rows >= piece.row_count() * _DEAD_SHARE
+        return file_slice.dead_rows > 0 and (
+            self._rule.purge or file_slice.dead_rows >= file_slice.row_count() * _DEAD_SHARE
         )
 
 
-def size_of(slices: Iterable[Slice]) -> int:
-    return sum(piece.size for piece in slices)
+def size_of(slices: Iterable[FileSlice]) -> int:
+    return sum(each.size for each in slices)
 
 
-def live_size(piece: Slice) -> float:
-    return piece.size * (1 - piece.dead_rows / max(1, piece.row_count()))
+def live_size(file_slice: FileSlice) -> float:
+    return file_slice.size * (1 - file_slice.dead_rows / max(1, file_slice.row_count()))
 
 
-def _order(layout: Layout, rule: CompactionRule) -> RowOrder | None:
+def _order(context: WriteContext, rule: CompactionRule) -> RowOrder | None:
     if rule.sort_by:
-        return RowOrder.sort(layout, rule.sort_by)
-    names = rule.zorder_by or FileOptions.of(layout.definition).cluster_by
-    return RowOrder.curve(layout, names) if names else None
+        return RowOrder.sort(context, rule.sort_by)
+    names = rule.zorder_by or FileOptions.of(context.metadata).cluster_by
+    return RowOrder.curve(context, names) if names else None

@@ -14,19 +14,19 @@ from dagster_lake.model.commit import Commit
 from dagster_lake.model.errors import DamagedTableError, InputError, VersionNotFoundError
 from dagster_lake.model.format import TableState
 from dagster_lake.table.maintenance.purge import still_stored
-from dagster_lake.table.metadata.handle import Access
-from dagster_lake.table.metadata.history import drift_of
+from dagster_lake.table.metadata.handle import TableHandle
+from dagster_lake.table.metadata.history import external_changes_of
 from dagster_lake.table.metadata.holds import (
     Hold,
     active_holds,
     drop_marks_below,
-    floor_of,
-    publish_floor,
-    withdraw_floor,
+    min_retained_version,
+    publish_min_retained,
+    withdraw_min_retained,
 )
 from dagster_lake.table.metadata.state_store import STATE_FOLDER, state_paths
 from dagster_lake.table.scan.key_index import outdated_segments
-from dagster_lake.table.transaction.commit import present_layout
+from dagster_lake.table.transaction.commit import current_write_context
 
 MINIMUM_AGE = timedelta(hours=1)
 """Readers place no hold for a plain scan, so they need time to finish."""
@@ -49,15 +49,15 @@ class ExpiryResult:
 class ExpiryPlan:
     """How far the age, the count and the holds let an expiry go."""
 
-    def __init__(self, access: Access, older_than: timedelta, keep_last: int, force: bool) -> None:
+    def __init__(self, handle: TableHandle, older_than: timedelta, keep_last: int, force: bool) -> None:
         if not isinstance(older_than, timedelta) or older_than < timedelta(0) or keep_last < 1:
             raise InputError("`older_than` must be a timedelta of zero or more, and `keep_last` at least 1.")
-        self.head = head = head_to_delete_from(access, older_than, force)
-        retention = access.format.retention(head)
+        self.head = head = head_to_delete_from(handle, older_than, force)
+        retention = handle.format.retention(head)
         age = older_than if force else max(older_than, retention.age)
         count = keep_last if force else max(keep_last, retention.versions)
         self.cutoff = datetime.now(UTC) - age
-        self.commits = retained_commits(access, head)
+        self.commits = retained_commits(handle, head)
         # A version is old once it was superseded before the cutoff, however long ago it was written.
         # With no age at all, so is one whose successor's time runs ahead of our clock.
         is_old = (not age or each.timestamp <= self.cutoff for each in self.commits)
@@ -70,56 +70,60 @@ class ExpiryPlan:
         )
         self.reason = option if is_given else "the table's own retention"
         self.wanted = self.commits[self.unexpired - 1 :]
-        self.floor, self.held_by = _floor(access, head, self.wanted)
+        self.min_retained, self.held_by = _min_retained(handle, head, self.wanted)
 
     @property
     def expired(self) -> list[Commit]:
-        return [each for each in self.commits if self.floor and each.order < self.floor.order]
+        return [each for each in self.commits if self.min_retained and each.order < self.min_retained.order]
 
 
-def expire(access: Access, older_than: timedelta, keep_last: int, dry_run: bool, force: bool) -> ExpiryResult:
+def expire(
+    handle: TableHandle, older_than: timedelta, keep_last: int, dry_run: bool, force: bool
+) -> ExpiryResult:
     for pause in _PAUSES:
         # Another expiry may delete what this one is reading. What is really missing stays so.
         with suppress(DamagedTableError, VersionNotFoundError):
-            return _expire(access, ExpiryPlan(access, older_than, keep_last, force), dry_run, force)
+            return _expire(handle, ExpiryPlan(handle, older_than, keep_last, force), dry_run, force)
         time.sleep(pause)
-    return _expire(access, ExpiryPlan(access, older_than, keep_last, force), dry_run, force)
+    return _expire(handle, ExpiryPlan(handle, older_than, keep_last, force), dry_run, force)
 
 
-def _expire(access: Access, plan: ExpiryPlan, dry_run: bool, force: bool) -> ExpiryResult:
+def _expire(handle: TableHandle, plan: ExpiryPlan, dry_run: bool, force: bool) -> ExpiryResult:
     if not dry_run:
-        _claim(access, plan)
-    head, floor = plan.head, plan.floor
+        _claim(handle, plan)
+    head, min_retained = plan.head, plan.min_retained
     kept = plan.commits[: len(plan.commits) - len(plan.expired)]
-    holds = active_holds(access, head.table_id)
+    holds = active_holds(handle, head.table_id)
     for hold in holds:
         if hold.is_lapsing:
-            logging.getLogger(__name__).warning("Table %s: %s", access.name, lapse_warning(hold))
-    places = still_stored(access, head, kept, plan.unexpired, plan.reason, holds)
-    if floor is None:
+            logging.getLogger(__name__).warning("Table %s: %s", handle.name, lapse_warning(hold))
+    places = still_stored(handle, head, kept, plan.unexpired, plan.reason, holds)
+    if min_retained is None:
         oldest = kept[-1].version if kept else head.version
         with suppress(VersionNotFoundError):
-            places += access.format.outlasting(access.format.state(oldest), force=False)
+            places += handle.format.outlasting(handle.format.state(oldest), force=False)
         return ExpiryResult(oldest, 0, [], plan.held_by, places)
-    places += access.format.outlasting(floor, force=force)
-    spent = _state_of(access, plan.expired)
+    places += handle.format.outlasting(min_retained, force=force)
+    spent = _state_of(handle, plan.expired)
     # Both read the table again, after the holds: a restore that has finished holds nothing.
-    doomed = [
-        *access.format.expire(floor, force=force, dry_run=dry_run),
-        *access.store.purge(_superseded_state(access, floor, spent, plan.cutoff), dry_run=dry_run),
-        *access.store.purge(outdated_segments(access.store, head), dry_run=dry_run),
+    to_delete = [
+        *handle.format.expire(min_retained, force=force, dry_run=dry_run),
+        *handle.store.purge(_superseded_state(handle, min_retained, spent, plan.cutoff), dry_run=dry_run),
+        *handle.store.purge(outdated_segments(handle.store, head), dry_run=dry_run),
     ]
     if not dry_run:
-        drop_marks_below(access, floor)
-        access.store.drop_emptied_folders(doomed)
-    return ExpiryResult(floor.version, len(plan.expired), doomed, plan.held_by, places)
+        drop_marks_below(handle, min_retained)
+        handle.store.drop_emptied_folders(to_delete)
+    return ExpiryResult(min_retained.version, len(plan.expired), to_delete, plan.held_by, places)
 
 
-def retained_commits(access: Access, head: TableState) -> list[Commit]:
+def retained_commits(handle: TableHandle, head: TableState) -> list[Commit]:
     """Newest first."""
-    floor = floor_of(access, head.table_id)
+    min_retained = min_retained_version(handle, head.table_id)
     return list(
-        takewhile(lambda each: floor is None or each.order >= floor.order, access.format.commits(head))
+        takewhile(
+            lambda each: min_retained is None or each.order >= min_retained.order, handle.format.commits(head)
+        )
     )
 
 
@@ -130,62 +134,71 @@ def lapse_warning(hold: Hold) -> str:
     )
 
 
-def _claim(access: Access, plan: ExpiryPlan) -> None:
-    """Publish the floor, and lower it for the holds that came meanwhile."""
-    if (claimed := plan.floor) is None:
+def _claim(handle: TableHandle, plan: ExpiryPlan) -> None:
+    """Publish the minimum retained version, and lower it for the holds that came meanwhile."""
+    if (claimed := plan.min_retained) is None:
         return
     claim = uuid.uuid4().hex
-    publish_floor(access, claim, claimed, drift_of(access, claimed))
-    plan.floor, late = _floor(
-        access, plan.head, [each for each in plan.wanted if each.order <= claimed.order]
+    publish_min_retained(handle, claim, claimed, external_changes_of(handle, claimed))
+    plan.min_retained, late = _min_retained(
+        handle, plan.head, [each for each in plan.wanted if each.order <= claimed.order]
     )
     plan.held_by = sorted({*plan.held_by, *late})
-    if plan.floor is not None:
-        publish_floor(access, str(plan.floor.order), plan.floor, drift_of(access, plan.floor))
-    withdraw_floor(access, claim)
+    if plan.min_retained is not None:
+        publish_min_retained(
+            handle,
+            str(plan.min_retained.order),
+            plan.min_retained,
+            external_changes_of(handle, plan.min_retained),
+        )
+    withdraw_min_retained(handle, claim)
 
 
-def head_to_delete_from(access: Access, older_than: timedelta, force: bool) -> TableState:
+def head_to_delete_from(handle: TableHandle, older_than: timedelta, force: bool) -> TableState:
     if older_than < MINIMUM_AGE and not force:
         raise InputError(
             f"older_than={older_than} could delete files under a running reader or writer. "
             "Give an hour or more, or pass force=True."
         )
-    head = access.head()
-    present_layout(access, head)  # Refuses a table that we cannot write.
+    head = handle.head()
+    current_write_context(handle, head)  # Refuses a table that we cannot write.
     return head
 
 
-def _floor(access: Access, head: TableState, wanted: Sequence[Commit]) -> tuple[TableState | None, list[str]]:
+def _min_retained(
+    handle: TableHandle, head: TableState, wanted: Sequence[Commit]
+) -> tuple[TableState | None, list[str]]:
     """The oldest version to keep: the newest of `wanted` that no hold is behind."""
     if not wanted:
         return None, []
-    holds = [hold for hold in active_holds(access, head.table_id) if hold.order < wanted[0].order]
+    holds = [hold for hold in active_holds(handle, head.table_id) if hold.order < wanted[0].order]
     held_by = sorted({hold.holder for hold in holds})
-    floor = next((each for each in wanted if all(each.order <= hold.order for hold in holds)), None)
+    min_retained = next((each for each in wanted if all(each.order <= hold.order for hold in holds)), None)
     try:
-        return (access.format.state(floor.version) if floor else None), held_by
+        return (handle.format.state(min_retained.version) if min_retained else None), held_by
     except VersionNotFoundError:
         return None, held_by  # Another engine has already dropped the history up to there.
 
 
-def _state_of(access: Access, commits: Sequence[Commit]) -> set[str]:
+def _state_of(handle: TableHandle, commits: Sequence[Commit]) -> set[str]:
     """The state files of a run of versions, newest first."""
     paths = {path for each in commits for path in state_paths(each.records)}
     with suppress(VersionNotFoundError):
-        paths |= state_paths(access.format.state(commits[-1].version).records) if commits else set()
+        paths |= state_paths(handle.format.state(commits[-1].version).records) if commits else set()
     return paths
 
 
-def _superseded_state(access: Access, floor: TableState, spent: set[str], cutoff: datetime) -> list[str]:
+def _superseded_state(
+    handle: TableHandle, min_retained: TableState, spent: set[str], cutoff: datetime
+) -> list[str]:
     """The `spent` files go whatever their time, which a bucket tells by its own clock and in seconds."""
-    named = [access.format.state(version) for version in named_versions(access.format).values()]
-    needed = {path for state in [floor, *named] for path in state_paths(state.records)}
-    for each in access.format.commits(access.head()):
+    named = [handle.format.state(version) for version in named_versions(handle.format).values()]
+    needed = {path for state in [min_retained, *named] for path in state_paths(state.records)}
+    for each in handle.format.commits(handle.head()):
         needed |= state_paths(each.records)
-        if each.order <= floor.order:
+        if each.order <= min_retained.order:
             # A writer whose file is older than this commit has lost to it, and will write another.
             cutoff = min(cutoff, each.timestamp)
             break
-    times = {f"{STATE_FOLDER}/{entry.name}": entry.modified for entry in access.store.list(STATE_FOLDER)}
+    times = {f"{STATE_FOLDER}/{entry.name}": entry.modified for entry in handle.store.list(STATE_FOLDER)}
     return [path for path in times if path not in needed and (path in spent or times[path] < cutoff)]

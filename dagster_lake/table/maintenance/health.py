@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from dagster_lake.model.format import TableState
 from dagster_lake.table.maintenance.compaction_plan import SMALL_SHARE
-from dagster_lake.table.metadata.handle import Access
+from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.holds import Hold
 
 
@@ -23,7 +23,7 @@ class Lag:
 def small_files(state: TableState, target_size: int) -> int:
     """How many could be packed together. A partition's only small file cannot."""
     small = state.slices(state.slice_index()["size"] < target_size * SMALL_SHARE)
-    return sum(count for count in Counter(piece.partition for piece in small).values() if count > 1)
+    return sum(count for count in Counter(each.partition for each in small).values() if count > 1)
 
 
 def dead_share(state: TableState) -> float:
@@ -37,9 +37,9 @@ def consumer_holds(holds: list[Hold]) -> list[Hold]:
     return list({hold.holder: hold for hold in ordered if hold.lapses_at}.values())
 
 
-def lags(access: Access, head: TableState, holds: list[Hold]) -> list[Lag]:
+def lags(handle: TableHandle, head: TableState, holds: list[Hold]) -> list[Lag]:
     oldest = min((hold.order for hold in holds), default=head.order)
-    later = takewhile(lambda each: each.order > oldest, access.format.commits(head))
+    later = takewhile(lambda each: each.order > oldest, handle.format.commits(head))
     changes = [each for each in later if each.changes_rows]
     return [
         Lag(hold.holder, len(waiting), datetime.now(UTC) - waiting[-1].timestamp)

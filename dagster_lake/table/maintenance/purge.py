@@ -7,28 +7,28 @@ from dagster_lake.model.commit import Commit, Operation
 from dagster_lake.model.format import TableState
 from dagster_lake.table.incremental.cursors import QUERY, QUERY_STATE
 from dagster_lake.table.merge.scd2 import purged_events
-from dagster_lake.table.metadata.handle import Access
-from dagster_lake.table.metadata.history import drift_of
+from dagster_lake.table.metadata.handle import TableHandle
+from dagster_lake.table.metadata.history import external_changes_of
 from dagster_lake.table.metadata.holds import Hold
 from dagster_lake.table.metadata.partition_scope import record_name, split_name
-from dagster_lake.table.transaction.commit import Attempt
+from dagster_lake.table.transaction.attempt import Attempt
 
 _PURGED = "purged"
 _ONLY_ADD = {Operation.CREATE, Operation.APPEND, Operation.ALTER}
 
 
-def purged_state(access: Access, attempt: Attempt) -> dict[str, int | None]:
+def purged_state(handle: TableHandle, attempt: Attempt) -> dict[str, int | None]:
     """The records that rid our state of deleted rows. A view that was edited rebuilds its own anyway."""
     assert attempt.base is not None
     records = attempt.base.records
     groups = {
         name: key for name in records for plain, key in [split_name(name)] if plain.startswith(QUERY_STATE)
     }
-    is_edited = bool(groups) and drift_of(access, attempt.base) != "none"
+    is_edited = bool(groups) and external_changes_of(handle, attempt.base) != "none"
     spent = (name for name, key in groups.items() if is_edited or record_name(QUERY, key) not in records)
     # The newest commit never expires, and another engine's may spell out the values that it deleted.
-    last = next(access.format.commits(attempt.base), None)
-    is_telling = bool(last and last.note is None and _may_remove(last)) or (
+    last = next(handle.format.commits(attempt.base), None)
+    is_telling = bool(last and last.info is None and _may_remove(last)) or (
         isinstance(attempt.base, SupportsEqualityDeletes) and attempt.base.has_idle_deletes()
     )
     seal = {_PURGED: attempt.base.version} if is_telling else {}
@@ -36,7 +36,7 @@ def purged_state(access: Access, attempt: Attempt) -> dict[str, int | None]:
 
 
 def still_stored(
-    access: Access,
+    handle: TableHandle,
     head: TableState,
     kept: Sequence[Commit],
     unexpired: int,
@@ -61,20 +61,20 @@ def still_stored(
             (hold.order, hold.version, hold.holder) for hold in holds if hold.order < kept[removal].order
         )
         places += [f"Version {version}, which {holder} holds." for _, version, holder in earlier]
-    named = {name: number for name, number in named_versions(access.format).items() if number != head.version}
+    named = {name: number for name, number in named_versions(handle.format).items() if number != head.version}
     live = _files(head) if named else set()
     return places + [
         f"Version {number}, which the tag or branch {name!r} keeps."
         for name, number in sorted(named.items())
-        if not _files(access.format.state(number)) <= live
+        if not _files(handle.format.state(number)) <= live
     ]
 
 
 def _may_remove(commit: Commit) -> bool:
-    if commit.note and commit.operation is not Operation.COMPACT:
-        return bool(commit.note.deleted or commit.note.updated)
+    if commit.info and commit.operation is not Operation.COMPACT:
+        return bool(commit.info.deleted or commit.info.updated)
     return commit.operation not in _ONLY_ADD
 
 
 def _files(state: TableState) -> set[tuple[str, str | None]]:
-    return {(piece.path, piece.mask_id) for piece in state.slices()}
+    return {(each.path, each.mask_id) for each in state.slices()}

@@ -2,75 +2,78 @@
 
 from dataclasses import replace
 
-from dagster_lake.model.commit import Edit, Operation
+from dagster_lake.model.commit import FileChanges, Operation
 from dagster_lake.model.errors import MissingFileError
-from dagster_lake.model.file_slice import Slice
+from dagster_lake.model.file_slice import FileSlice
 from dagster_lake.model.format import TableState
-from dagster_lake.model.table_metadata import Definition
+from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.store import Store
 from dagster_lake.table.changes.position_delta import moved_rows
-from dagster_lake.table.metadata.handle import Access
-from dagster_lake.table.metadata.history import drift_of
+from dagster_lake.table.metadata.handle import TableHandle
+from dagster_lake.table.metadata.history import external_changes_of
 from dagster_lake.table.metadata.holds import holding
 from dagster_lake.table.scan.lookup import selections_of
 from dagster_lake.table.scan.reader import read_selections
-from dagster_lake.table.transaction.commit import Attempt, Write, WriteResult, commit, writable_layout
-from dagster_lake.table.transaction.row_deletes import remove_rows, with_lineage
+from dagster_lake.table.transaction.attempt import Attempt, Write, WriteResult
+from dagster_lake.table.transaction.commit import checked_write_context, commit
+from dagster_lake.table.transaction.row_deletes import remove_rows, with_row_lineage
 
 
-def restore(access: Access, wanted: TableState) -> WriteResult:
-    with holding(access, "restore", wanted):
-        return commit(access, _Restore(access, wanted))
+def restore(handle: TableHandle, wanted: TableState) -> WriteResult:
+    with holding(handle, "restore", wanted):
+        return commit(handle, _Restore(handle, wanted))
 
 
-def restoration(access: Access, wanted: TableState) -> WriteResult:
+def restoration(handle: TableHandle, wanted: TableState) -> WriteResult:
     """What a restore would do."""
-    writable_layout(access, head := access.head())
-    born, died = moved_rows(*_differing(access.store, head, wanted))
-    return WriteResult(head.version, False, sum(map(len, born.values())), 0, sum(map(len, died.values())))
+    checked_write_context(handle, head := handle.head())
+    added, removed = moved_rows(*_differing(handle.store, head, wanted))
+    return WriteResult(head.version, False, sum(map(len, added.values())), 0, sum(map(len, removed.values())))
 
 
 class _Restore(Write):
     replaces_rows = True
 
-    def __init__(self, access: Access, wanted: TableState) -> None:
+    def __init__(self, handle: TableHandle, wanted: TableState) -> None:
         self._wanted = wanted
-        self._drift = drift_of(access, wanted)
+        self._external_changes = external_changes_of(handle, wanted)
 
-    def definition(self, existing: Definition) -> Definition:
+    def updated_metadata(self, existing: TableMetadata) -> TableMetadata:
         # Properties turn on features, and those cannot all be turned off again.
         return replace(
-            self._wanted.definition, properties=existing.properties, merge_on_read=existing.merge_on_read
+            self._wanted.metadata, properties=existing.properties, merge_on_read=existing.merge_on_read
         )
 
-    def edit(self, attempt: Attempt) -> Edit:
+    def file_changes(self, attempt: Attempt) -> FileChanges:
         assert attempt.base is not None
         revived, removed = _differing(attempt.store, attempt.base, self._wanted)
-        born, died = moved_rows(revived, removed)
-        edit = Edit(
+        added_rows, removed_rows = moved_rows(revived, removed)
+        changes = FileChanges(
             Operation.RESTORE,
             records={**dict.fromkeys(attempt.base.records), **self._wanted.records},
-            inserted=sum(map(len, born.values())),
-            deleted=sum(map(len, died.values())),
-            drift=self._drift,
+            inserted=sum(map(len, added_rows.values())),
+            deleted=sum(map(len, removed_rows.values())),
+            external_changes=self._external_changes,
         )
-        if attempt.layout.features.revives_files:
-            edit.removed, edit.revived = removed, revived
+        if attempt.context.features.revives_files:
+            changes.removed, changes.revived = removed, revived
         else:
-            edit.added = attempt.stage(read_selections(selections_of(born), with_lineage(attempt.layout)))
-            remove_rows(attempt, edit, died)
-        return edit
+            changes.added = attempt.stage(
+                read_selections(selections_of(added_rows), with_row_lineage(attempt.context))
+            )
+            remove_rows(attempt, changes, removed_rows)
+        return changes
 
 
-def _differing(store: Store, base: TableState, wanted: TableState) -> tuple[list[Slice], list[Slice]]:
+def _differing(store: Store, base: TableState, wanted: TableState) -> tuple[list[FileSlice], list[FileSlice]]:
     """The slices that return, and those that go."""
-    now = {(piece.path, piece.mask_id): piece for piece in base.slices()}
-    then = {(piece.path, piece.mask_id): piece for piece in wanted.slices()}
-    revived = [piece for key, piece in then.items() if key not in now]
-    removed = [piece for key, piece in now.items() if key not in then]
-    paths = [piece.path for piece in revived]
-    for path, exists in zip(paths, ordered_map(store.exists, paths, store.lanes), strict=True):
+    now = {(each.path, each.mask_id): each for each in base.slices()}
+    then = {(each.path, each.mask_id): each for each in wanted.slices()}
+    revived = [each for key, each in then.items() if key not in now]
+    removed = [each for key, each in now.items() if key not in then]
+    paths = [each.path for each in revived]
+    for path, exists in zip(paths, ordered_map(store.exists, paths, store.io_concurrency), strict=True):
         if not exists:
             raise MissingFileError(
                 f"version {wanted.version} needs {path}, which was vacuumed. Restore a newer version."

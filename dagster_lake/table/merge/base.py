@@ -11,28 +11,33 @@ import polars as pl
 import pyarrow as pa
 
 from dagster_lake.model.batching import batched_by_size
-from dagster_lake.model.commit import Edit, Records
-from dagster_lake.model.file_slice import Slice
-from dagster_lake.model.format import Layout, SortKey, TableState
+from dagster_lake.model.commit import FileChanges, Records
+from dagster_lake.model.file_slice import FileSlice
+from dagster_lake.model.format import SortKey, TableState, WriteContext
 from dagster_lake.model.predicate import Where, condition
 from dagster_lake.model.schema import CHANGE_COLUMNS, column, columns, polars_schema
-from dagster_lake.model.table_metadata import Definition
+from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.storage.store import Store
 from dagster_lake.table.frames import external_sort
 from dagster_lake.table.frames.source import Rows
-from dagster_lake.table.frames.spill import Spool
+from dagster_lake.table.frames.spill import SpillFile
 from dagster_lake.table.metadata.schema_merge import SchemaMode
 from dagster_lake.table.metadata.state_store import read_state, state_path, write_state
-from dagster_lake.table.scan.lookup import PLACE, KeyFinder, Places
+from dagster_lake.table.scan.lookup import POSITION_COLUMNS, KeyFinder, RowPositions
 from dagster_lake.table.scan.reader import collect
-from dagster_lake.table.transaction.commit import Attempt
+from dagster_lake.table.transaction.attempt import Attempt
 from dagster_lake.table.transaction.constraints import typed
 from dagster_lake.table.transaction.file_writer import discard
-from dagster_lake.table.transaction.row_delta import RowChanges, WrittenChanges, as_edit, write_changes
+from dagster_lake.table.transaction.row_delta import (
+    RowChanges,
+    WrittenChanges,
+    as_file_changes,
+    write_changes,
+)
 from dagster_lake.table.write.append import FrameWrite, clear
 
-Find = Callable[[pl.DataFrame], tuple[Sequence[Slice], pl.DataFrame]]
-"""Given keys, the stored rows that have them, with their places."""
+Find = Callable[[pl.DataFrame], tuple[Sequence[FileSlice], pl.DataFrame]]
+"""Given keys, the stored rows that have them, with their positions."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +45,7 @@ class KeyedPlan(ABC):
     """One attempt's rules for the rows of a key. It can be sent to any worker."""
 
     store: Store
-    layout: Layout
+    context: WriteContext
     records: Records
     key: list[str]
     searched: pa.Schema
@@ -54,22 +59,22 @@ class KeyedPlan(ABC):
         """`source` has all the rows of its keys, in the order in which they came."""
 
     @abstractmethod
-    def state_after(self, news: pl.DataFrame) -> tuple[str, pl.DataFrame]:
+    def state_after(self, state_updates: pl.DataFrame) -> tuple[str, pl.DataFrame]:
         """The record to set, and the content of its file."""
 
     def written(self, changes: Iterable[RowChanges], *, is_whole: bool) -> WrittenChanges:
         return write_changes(
-            self.store, self.layout, changes, only_inserts_feed=self.may_clear or not is_whole
+            self.store, self.context, changes, always_write_change_files=self.may_clear or not is_whole
         )
 
-    def nothing(self, _: pl.DataFrame) -> tuple[Sequence[Slice], pl.DataFrame]:
-        return [], collect([], self.searched, **PLACE)
+    def nothing(self, _: pl.DataFrame) -> tuple[Sequence[FileSlice], pl.DataFrame]:
+        return [], collect([], self.searched, **POSITION_COLUMNS)
 
 
 class KeyedSource(ABC):
     """Rows that can be merged more than once, though their frame is evaluated only once."""
 
-    drafts: Sequence[str] = ()
+    staged_files: Sequence[str] = ()
 
     @abstractmethod
     def merged(self, plan: KeyedPlan, base: TableState | None) -> list[WrittenChanges]: ...
@@ -88,13 +93,17 @@ class _LocalSource(KeyedSource):
     def __init__(self, rows: Rows) -> None:
         self._rows, self._finder = rows, KeyFinder()
         self._held: pl.DataFrame | None = None
-        self._spool, frames, limit = Spool(), typed(rows.batches, rows.schema), 2 * external_sort.MEMORY_BYTES
+        self._spill, frames, limit = (
+            SpillFile(),
+            typed(rows.batches, rows.schema),
+            2 * external_sort.MEMORY_BYTES,
+        )
         first = next(batched_by_size(frames, pl.DataFrame.estimated_size, limit), [])
         if sum(map(pl.DataFrame.estimated_size, first)) < limit:
             self._held = collect(first, rows.schema)
             return
         for frame in chain((first.pop(0) for _ in range(len(first))), frames):
-            self._spool.write(frame)
+            self._spill.write(frame)
 
     def merged(self, plan: KeyedPlan, base: TableState | None) -> list[WrittenChanges]:
         def changes(source: pl.DataFrame, finder: KeyFinder) -> RowChanges:
@@ -107,7 +116,7 @@ class _LocalSource(KeyedSource):
             whole = changes(self._held, self._finder)
             return [replace(plan.written([whole], is_whole=True), seen=whole.seen)]
         ordered = external_sort.sorted_frames(
-            self._spool, [SortKey(column(name), False, False) for name in plan.key]
+            self._spill, [SortKey(column(name), False, False) for name in plan.key]
         )
         return [
             plan.written(
@@ -133,40 +142,40 @@ class KeyedWrite(FrameWrite):
         self, rows: Rows, delete_when: Where | None, schema_mode: SchemaMode, *, replaces_rows: bool
     ) -> None:
         super().__init__(rows.schema, schema_mode, replaces_rows=replaces_rows)
-        kinds = polars_schema(rows.schema)
-        self._is_delete = pl.lit(False) if delete_when is None else condition(delete_when, kinds)
+        dtypes = polars_schema(rows.schema)
+        self._is_delete = pl.lit(False) if delete_when is None else condition(delete_when, dtypes)
         self.workers = rows.workers
         self._source = rows.keyed_source() if isinstance(rows, RemoteRows) else _LocalSource(rows)
 
-    def edit(self, attempt: Attempt) -> Edit:
+    def file_changes(self, attempt: Attempt) -> FileChanges:
         base = None if self.replaces_rows else attempt.base
         plan = self._plan(attempt, base.records if base else {})
         parts = self._source.merged(plan, base)
         attempt.paths += [path for part in parts for path in part.paths]
-        edit = as_edit(attempt, parts, self._cleared(attempt, parts) if base else None)
+        changes = as_file_changes(attempt, parts, self._cleared(attempt, parts) if base else None)
         if numbers := [number for part in parts for number in part.states]:
             [(record, number)] = attempt.workers.map(partial(_new_state, plan), [numbers])
             attempt.paths.append(state_path(number))
-            edit.records[record] = number
+            changes.records[record] = number
             discard(attempt.store, map(state_path, numbers))
         if self.replaces_rows:
-            clear(attempt, edit)
-        return edit
+            clear(attempt, changes)
+        return changes
 
     def lasting_files(self) -> Iterable[str]:
-        return self._source.drafts
+        return self._source.staged_files
 
     @abstractmethod
     def _plan(self, attempt: Attempt, records: Records) -> KeyedPlan: ...
 
-    def _cleared(self, attempt: Attempt, parts: Sequence[WrittenChanges]) -> Places:
+    def _cleared(self, attempt: Attempt, parts: Sequence[WrittenChanges]) -> RowPositions:
         """The rows that go although the source does not name them."""
         return {}
 
     def _steering(self) -> Iterable[str]:
         return self._is_delete.meta.root_names()
 
-    def _stored_part(self, existing: Definition | None) -> pa.Schema:
+    def _stored_part(self, existing: TableMetadata | None) -> pa.Schema:
         """Change columns, and steering ones that the table has no column for, are not stored."""
         left_out = set(CHANGE_COLUMNS)
         if existing is not None:

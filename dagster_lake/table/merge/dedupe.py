@@ -67,12 +67,14 @@ def of_last_commit(rows: pl.DataFrame, control: pl.DataFrame, key: Sequence[str]
 
 
 def _apply_change_types(events: pl.DataFrame, control: pl.DataFrame, key: Sequence[str]) -> pl.DataFrame:
-    kinds = control[CHANGE_TYPE].cast(pl.String)
-    if not (known := kinds.is_in([*_RETRACTIONS, *_ASSERTIONS]).fill_null(False)).all():
+    change_types = control[CHANGE_TYPE].cast(pl.String)
+    if not (known := change_types.is_in([*_RETRACTIONS, *_ASSERTIONS]).fill_null(False)).all():
         choices = listed([*_ASSERTIONS, *_RETRACTIONS])
-        raise InputError(f"a row's {CHANGE_TYPE} is {kinds.filter(~known)[0]!r}. Choose from {choices}.")
+        raise InputError(
+            f"a row's {CHANGE_TYPE} is {change_types.filter(~known)[0]!r}. Choose from {choices}."
+        )
     values = [name for name in events.columns if name != IS_DELETE]
-    events = events.with_columns(kinds.is_in(_RETRACTIONS).alias(_RETRACTS))
+    events = events.with_columns(change_types.is_in(_RETRACTIONS).alias(_RETRACTS))
     if COMMIT_VERSION in control.columns and control[COMMIT_VERSION].n_unique() > 1:
         # In a feed of single commits, a later commit takes back what an earlier one asserted.
         versions, index = pl.lit(control[COMMIT_VERSION]), pl.int_range(pl.len())

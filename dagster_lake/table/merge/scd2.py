@@ -23,7 +23,7 @@ from dagster_lake.model.schema import (
     polars_schema,
     project,
 )
-from dagster_lake.model.table_metadata import Definition
+from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.table.frames.multiset import join_on, without
 from dagster_lake.table.frames.source import Rows
 from dagster_lake.table.frames.stable_hash import HASH, key_hashes
@@ -32,10 +32,10 @@ from dagster_lake.table.merge.dedupe import IS_DELETE, check_ordered
 from dagster_lake.table.merge.tombstones import DEFAULT_RETENTION
 from dagster_lake.table.metadata.schema_merge import SchemaMode
 from dagster_lake.table.metadata.state_store import STATE, read_state
-from dagster_lake.table.scan.lookup import PLACE, read_placed_at
+from dagster_lake.table.scan.lookup import POSITION_COLUMNS, read_at_positions
 from dagster_lake.table.scan.reader import collect
 from dagster_lake.table.scan.scan import scan_state
-from dagster_lake.table.transaction.commit import Attempt
+from dagster_lake.table.transaction.attempt import Attempt
 from dagster_lake.table.transaction.constraints import typed
 from dagster_lake.table.transaction.row_delta import RowChanges
 
@@ -68,14 +68,14 @@ class HistoryMerge(KeyedWrite):
         super().__init__(rows, rule.delete_when, schema_mode, replaces_rows=replaces_rows)
 
     def _plan(self, attempt: Attempt, records: Records) -> KeyedPlan:
-        definition = attempt.layout.definition
-        key = self._key(definition)
+        metadata = attempt.context.metadata
+        key = self._key(metadata)
         return _HistoryPlan(
             store=attempt.store,
-            layout=attempt.layout,
+            context=attempt.context,
             records=records,
             key=key,
-            searched=project(definition.schema, key),
+            searched=project(metadata.schema, key),
             is_delete=self._is_delete,
             rule=self._rule,
         )
@@ -83,12 +83,12 @@ class HistoryMerge(KeyedWrite):
     def _steering(self) -> Iterable[str]:
         return [self._rule.sequence_by, *super()._steering()]
 
-    def _stored_part(self, existing: Definition | None) -> pa.Schema:
+    def _stored_part(self, existing: TableMetadata | None) -> pa.Schema:
         span = (pa.field(name, self._sequence.type) for name in (VALID_FROM, VALID_TO))
         return pa.schema([*super()._stored_part(existing), *span])
 
-    def _key(self, definition: Definition) -> list[str]:
-        key = [name for name in self._rule.on or definition.primary_key if name != VALID_FROM]
+    def _key(self, metadata: TableMetadata) -> list[str]:
+        key = [name for name in self._rule.on or metadata.primary_key if name != VALID_FROM]
         if not key:
             raise InputError(
                 "a history needs a key, and the table has no primary key. Name the columns in `on`."
@@ -101,10 +101,10 @@ class _HistoryPlan(KeyedPlan):
     rule: HistoryRule
 
     def changes(self, source: pl.DataFrame, withheld: Sequence[pl.DataFrame], find: Find) -> RowChanges:
-        schema, key = self.layout.definition.schema, self.key
+        schema, key = self.context.metadata.schema, self.key
         fresh = self._events(source, schema, key)
         slices, found = find(fresh.select(columns(key)).unique())
-        stored = collect(read_placed_at(found, slices, schema), schema, **PLACE)
+        stored = collect(read_at_positions(found, slices, schema), schema, **POSITION_COLUMNS)
         own = join_on(self._remembered(fresh.clear()), fresh, key, "semi")
         # Of events at one sequence value, the last to arrive counts.
         earlier = [*self._hashed_deletes(fresh), *self._read_back(stored.select(columns(schema.names)))]
@@ -112,8 +112,8 @@ class _HistoryPlan(KeyedPlan):
         events = events.unique([*columns(key), _AT], keep="last", maintain_order=True).sort(_AT)
         rows, hidden = self._versions(events, key, self._tracked(schema, key), schema)
 
-        doomed, new = without(stored, rows, schema.names), without(rows, stored, schema.names)
-        changes = RowChanges.swapping(self.layout, slices, doomed, new)
+        to_delete, new = without(stored, rows, schema.names), without(rows, stored, schema.names)
+        changes = RowChanges.swapping(self.context, slices, to_delete, new)
         hidden = hidden.select(columns(own.columns)).with_columns(
             pl.col(_ARRIVED).fill_null(datetime.now(UTC))
         )
@@ -121,14 +121,14 @@ class _HistoryPlan(KeyedPlan):
             hidden.height != own.height
             or without(hidden, own, [n for n in own.columns if n != _ARRIVED]).height
         ):
-            changes.news = pl.concat(
+            changes.state_updates = pl.concat(
                 each.with_columns(pl.lit(each is own).alias(_IS_SPENT)) for each in (own, hidden)
             )
         return changes
 
-    def state_after(self, news: pl.DataFrame) -> tuple[str, pl.DataFrame]:
-        hidden = news.remove(_IS_SPENT).drop(_IS_SPENT)
-        kept = join_on(self._remembered(hidden.clear()), news, self.key, "anti")
+    def state_after(self, state_updates: pl.DataFrame) -> tuple[str, pl.DataFrame]:
+        hidden = state_updates.remove(_IS_SPENT).drop(_IS_SPENT)
+        kept = join_on(self._remembered(hidden.clear()), state_updates, self.key, "anti")
         return _EVENTS, pl.concat([kept, hidden]).with_columns(pl.lit(self.key).alias(_KEY_NAMES))
 
     def _tracked(self, schema: pa.Schema, key: Sequence[str]) -> list[str]:
@@ -151,18 +151,18 @@ class _HistoryPlan(KeyedPlan):
             is_delete |= pl.col(CHANGE_TYPE) == "delete"
         check_ordered(source, key, sequence)
         [rows] = typed([source], schema)
-        kinds = {
-            name: kind for name, kind in polars_schema(schema).items() if name not in (VALID_FROM, VALID_TO)
+        dtypes = {
+            name: dtype for name, dtype in polars_schema(schema).items() if name not in (VALID_FROM, VALID_TO)
         }
         marks = source.with_columns(
             column(sequence).cast(polars_schema(schema)[VALID_FROM]).alias(_AT), is_delete.alias(IS_DELETE)
         )
-        events = pl.concat([pl.DataFrame(schema=kinds), rows], how="diagonal").hstack(
+        events = pl.concat([pl.DataFrame(schema=dtypes), rows], how="diagonal").hstack(
             marks.select(_AT, IS_DELETE)
         )
         # A delete's other values are of no use, and must not be kept.
         blanks = (
-            pl.when(~pl.col(IS_DELETE)).then(column(name)).alias(name) for name in kinds if name not in key
+            pl.when(~pl.col(IS_DELETE)).then(column(name)).alias(name) for name in dtypes if name not in key
         )
         return events.with_columns(*blanks, pl.lit(datetime.now(UTC)).alias(_ARRIVED))
 
@@ -231,14 +231,14 @@ def purged_events(attempt: Attempt) -> dict[str, int | None]:
 
     A delete whose key has no row may yet meet a late insert, so it stays, with the key's hash.
     """
-    base, definition = attempt.base, attempt.layout.definition
+    base, metadata = attempt.base, attempt.context.metadata
     if base is None or (number := base.records.get(_EVENTS)) is None:
         return {}
     if (known := read_state(attempt.store, number)).is_empty():
         return {}
-    declared = [name for name in definition.primary_key if name != VALID_FROM]
+    declared = [name for name in metadata.primary_key if name != VALID_FROM]
     key = sorted(known[_KEY_NAMES][0] if _KEY_NAMES in known.columns else declared)
-    if not key or not {*key, VALID_FROM, VALID_TO} <= set(definition.schema.names):
+    if not key or not {*key, VALID_FROM, VALID_TO} <= set(metadata.schema.names):
         return {}  # Nothing tells whose they are, so they stay until they lapse.
     spans = scan_state("", base).select(columns([*key, VALID_FROM, VALID_TO]))
     events = known.lazy().with_row_index(_RUN).cast({name: spans.collect_schema()[name] for name in key})

@@ -32,14 +32,14 @@ class Tombstones:
         self._now = datetime.now(UTC)
         schema = project(schema, [*sorted(key), sequence])
         self._record = f"{STATE}tombstones/{digest(repr([identity(field) for field in schema])):016x}"
-        kinds = {
+        dtypes = {
             **dict.fromkeys(HASH, pl.UInt64()),
             _SEQUENCE: polars_schema(schema)[sequence],
             _DELETED_AT: pl.Datetime("us", "UTC"),
         }
-        self._known = pl.DataFrame(schema=kinds)
+        self._known = pl.DataFrame(schema=dtypes)
         if (number := records.get(self._record)) is not None:
-            stored = read_state(store, number).cast(pl.Schema(kinds))
+            stored = read_state(store, number).cast(pl.Schema(dtypes))
             self._known = stored.filter(pl.col(_DELETED_AT) > self._now - retention)
 
     def outrank(self, events: pl.DataFrame) -> pl.Series:
@@ -52,14 +52,16 @@ class Tombstones:
             .to_series()
         )
 
-    def news(self, deletes: pl.DataFrame) -> pl.DataFrame | None:
+    def state_updates(self, deletes: pl.DataFrame) -> pl.DataFrame | None:
         if deletes.is_empty():
             return None
-        news = self._beside_known(deletes).remove(pl.col("own") <= pl.col(_SEQUENCE))
-        return news.select(*HASH, pl.col("own").alias(_SEQUENCE), pl.lit(self._now).alias(_DELETED_AT))
+        state_updates = self._beside_known(deletes).remove(pl.col("own") <= pl.col(_SEQUENCE))
+        return state_updates.select(
+            *HASH, pl.col("own").alias(_SEQUENCE), pl.lit(self._now).alias(_DELETED_AT)
+        )
 
-    def after(self, news: pl.DataFrame) -> tuple[str, pl.DataFrame]:
-        return self._record, pl.concat([self._known.join(news, on=HASH, how="anti"), news])
+    def after(self, state_updates: pl.DataFrame) -> tuple[str, pl.DataFrame]:
+        return self._record, pl.concat([self._known.join(state_updates, on=HASH, how="anti"), state_updates])
 
     def _beside_known(self, events: pl.DataFrame) -> pl.DataFrame:
         hashes = key_hashes(events.select(columns(sorted(self._key))))

@@ -10,10 +10,10 @@ from pyroaring import BitMap
 
 from dagster_lake.model.commit import Records
 from dagster_lake.model.errors import InputError, SchemaError
-from dagster_lake.model.file_slice import Slice
+from dagster_lake.model.file_slice import FileSlice
 from dagster_lake.model.predicate import Where
 from dagster_lake.model.schema import CHANGE_COLUMNS, CHANGE_TYPE, ROW_ID, column, columns, listed, project
-from dagster_lake.model.table_metadata import Definition
+from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.table.frames.multiset import join_on
 from dagster_lake.table.frames.source import Rows
 from dagster_lake.table.merge.base import Find, KeyedPlan, KeyedWrite
@@ -21,9 +21,9 @@ from dagster_lake.table.merge.dedupe import IS_DELETE, of_last_commit, one_event
 from dagster_lake.table.merge.tombstones import DEFAULT_RETENTION, Tombstones
 from dagster_lake.table.metadata.partition_scope import Scope
 from dagster_lake.table.metadata.schema_merge import SchemaMode, fit_schema
-from dagster_lake.table.scan.lookup import Places, by_path, places_of, rows_where, selections_of
+from dagster_lake.table.scan.lookup import RowPositions, by_path, positions_of, rows_where, selections_of
 from dagster_lake.table.scan.reader import collect, read_selections
-from dagster_lake.table.transaction.commit import Attempt
+from dagster_lake.table.transaction.attempt import Attempt
 from dagster_lake.table.transaction.constraints import check_rows, completed, typed
 from dagster_lake.table.transaction.row_delta import RowChanges, WrittenChanges, joined_positions
 
@@ -69,9 +69,9 @@ class Merge(KeyedWrite):
         self._within = within
         self._replaced = replaced
 
-    def definition(self, existing: Definition) -> Definition:
+    def updated_metadata(self, existing: TableMetadata) -> TableMetadata:
         if self._rule.update_columns is None:
-            return super().definition(existing)
+            return super().updated_metadata(existing)
         return replace(
             existing,
             schema=fit_schema(
@@ -80,22 +80,22 @@ class Merge(KeyedWrite):
         )
 
     def _plan(self, attempt: Attempt, records: Records) -> KeyedPlan:
-        rule, definition = self._rule, attempt.layout.definition
-        key = list(dict.fromkeys(definition.primary_key if rule.on is None else rule.on))
+        rule, metadata = self._rule, attempt.context.metadata
+        key = list(dict.fromkeys(metadata.primary_key if rule.on is None else rule.on))
         if not key:
             raise InputError(
                 "a merge needs a key, and the table has no primary key. Name the columns in `on`."
             )
         guiding = [*key, *filter(None, [rule.sequence_by]), *(self._within.columns if self._within else ())]
-        needed = project(definition.schema, [*guiding, *(rule.update_columns or ())])
+        needed = project(metadata.schema, [*guiding, *(rule.update_columns or ())])
         if absent := [name for name in needed.names if name not in self._frame_schema.names]:
             raise SchemaError(
                 f"the frame lacks {listed(absent)}, which the merge goes by. Add it to the frame."
             )
-        schema = definition.schema
+        schema = metadata.schema
         return _MergePlan(
             store=attempt.store,
-            layout=attempt.layout,
+            context=attempt.context,
             records=records,
             key=key,
             searched=project(schema, guiding),
@@ -106,17 +106,17 @@ class Merge(KeyedWrite):
             replaced=self._replaced.condition(schema) if self._replaced else None,
         )
 
-    def _cleared(self, attempt: Attempt, parts: Sequence[WrittenChanges]) -> Places:
+    def _cleared(self, attempt: Attempt, parts: Sequence[WrittenChanges]) -> RowPositions:
         assert attempt.base is not None
         if not (self._replaced or self._rule.delete_missing):
             return {}
-        schema, scope = attempt.layout.definition.schema, self._replaced or self._within
+        schema, scope = attempt.context.metadata.schema, self._replaced or self._within
         inside = rows_where(
             attempt.base, schema, scope.condition(schema) if scope else pl.lit(True), attempt.workers
         )
         named = {} if self._replaced else joined_positions(part.named for part in parts)
-        missing = {piece: positions - named.get(piece.path, BitMap()) for piece, positions in inside.items()}
-        return {piece: positions for piece, positions in missing.items() if positions}
+        missing = {each: positions - named.get(each.path, BitMap()) for each, positions in inside.items()}
+        return {each: positions for each, positions in missing.items() if positions}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,7 +127,7 @@ class _MergePlan(KeyedPlan):
     replaced: pl.Expr | None
 
     def changes(self, source: pl.DataFrame, withheld: Sequence[pl.DataFrame], find: Find) -> RowChanges:
-        rule, schema, key = self.rule, self.layout.definition.schema, self.key
+        rule, schema, key = self.rule, self.context.metadata.schema, self.key
         events = self._events(source)
         # Rows of the snapshot that were kept from the merge are not missing.
         spared = list(typed(withheld, project(schema, key))) if rule.delete_missing else []
@@ -139,14 +139,14 @@ class _MergePlan(KeyedPlan):
             sequence.alias(_STORED_SEQUENCE), pl.lit(True).alias(_IS_STORED)
         )
         events = join_on(events, newest, key, "left").with_columns(pl.col(_IS_STORED).fill_null(False))
-        news = None
+        state_updates = None
         if rule.insert_only:
             events = events.remove(pl.col(_IS_STORED) | pl.col(IS_DELETE))
         if rule.sequence_by is not None:
             tombstones = self._tombstones()
             events = events.remove(column(rule.sequence_by) < pl.col(_STORED_SEQUENCE))
             events = events.remove(~pl.col(_IS_STORED) & tombstones.outrank(events))
-            news = tombstones.news(events.filter(IS_DELETE))
+            state_updates = tombstones.state_updates(events.filter(IS_DELETE))
 
         upserts = events.remove(IS_DELETE).drop(IS_DELETE, _STORED_SEQUENCE)
         inserts = upserts.remove(_IS_STORED).drop(_IS_STORED)
@@ -154,29 +154,35 @@ class _MergePlan(KeyedPlan):
         if rule.update_columns is not None:
             updates = updates.select(columns(dict.fromkeys([*self.searched.names, *rule.update_columns])))
         updates = self._over_stored_rows(updates, slices, stored)
-        inserts, updates = completed([inserts, updates], self.layout)
+        inserts, updates = completed([inserts, updates], self.context)
 
         deleted = join_on(stored, events.filter(IS_DELETE), key, "semi")
         replaced = join_on(stored, updates, key, "semi")
         if replaced.height > updates.height:  # Of several stored rows with one key, the others go.
             is_first = pl.struct(columns(key)).is_first_distinct()
             deleted, replaced = pl.concat([deleted, replaced.remove(is_first)]), replaced.filter(is_first)
-        kept = places_of(named, slices) if rule.delete_missing else {}
-        seen = by_path(pl.concat([deleted, replaced]), slices) if self.layout.features.places_rows else {}
+        kept = positions_of(named, slices) if rule.delete_missing else {}
+        seen = by_path(pl.concat([deleted, replaced]), slices) if self.context.features.places_rows else {}
         return RowChanges(
-            inserts, updates, places_of(deleted, slices), places_of(replaced, slices), kept, news, seen=seen
+            inserts,
+            updates,
+            positions_of(deleted, slices),
+            positions_of(replaced, slices),
+            kept,
+            state_updates,
+            seen=seen,
         )
 
-    def state_after(self, news: pl.DataFrame) -> tuple[str, pl.DataFrame]:
-        return self._tombstones().after(news)
+    def state_after(self, state_updates: pl.DataFrame) -> tuple[str, pl.DataFrame]:
+        return self._tombstones().after(state_updates)
 
     def _tombstones(self) -> Tombstones:
         assert self.rule.sequence_by is not None
-        schema, retention = self.layout.definition.schema, self.rule.tombstone_retention
+        schema, retention = self.context.metadata.schema, self.rule.tombstone_retention
         return Tombstones(self.store, self.records, schema, self.key, self.rule.sequence_by, retention)
 
     def _events(self, source: pl.DataFrame) -> pl.DataFrame:
-        schema, key = self.layout.definition.schema, self.key
+        schema, key = self.context.metadata.schema, self.key
         [rows] = typed([source], schema)
         is_delete = source.with_columns(self.is_delete.fill_null(False).alias(IS_DELETE))[IS_DELETE]
         control = source.select(
@@ -208,22 +214,20 @@ class _MergePlan(KeyedPlan):
         return pl.concat([stored.filter(is_within), outside])
 
     def _over_stored_rows(
-        self, updates: pl.DataFrame, slices: Sequence[Slice], stored: pl.DataFrame
+        self, updates: pl.DataFrame, slices: Sequence[FileSlice], stored: pl.DataFrame
     ) -> pl.DataFrame:
         """The updates, with what they keep of the rows they replace, less those that change nothing."""
-        definition, key = self.layout.definition, self.key
+        metadata, key = self.context.metadata, self.key
         kept = [
-            f
-            for f in definition.schema
-            if f.name not in updates.columns and f.name not in definition.generated
+            f for f in metadata.schema if f.name not in updates.columns and f.name not in metadata.generated
         ]
-        kept += [field for field in self.layout.lineage if field.name == ROW_ID]
+        kept += [field for field in self.context.row_lineage if field.name == ROW_ID]
         if not kept and not self.rule.skip_unchanged:
             return updates
         compared = updates.columns if self.rule.skip_unchanged else key
-        read = pa.schema([*project(definition.schema, compared), *kept])
+        read = pa.schema([*project(metadata.schema, compared), *kept])
         old = collect(
-            read_selections(selections_of(places_of(join_on(stored, updates, key, "semi"), slices)), read),
+            read_selections(selections_of(positions_of(join_on(stored, updates, key, "semi"), slices)), read),
             read,
         )
         if self.rule.skip_unchanged:

@@ -10,10 +10,10 @@ from typing_extensions import TypedDict
 
 from dagster_lake.model.column_names import Names, names_of
 from dagster_lake.model.errors import InputError, SchemaError
-from dagster_lake.model.format import Layout
+from dagster_lake.model.format import WriteContext
 from dagster_lake.model.schema import FieldPath, leaves_by_name, listed
 from dagster_lake.model.sizes import byte_size
-from dagster_lake.model.table_metadata import Definition
+from dagster_lake.model.table_metadata import TableMetadata
 
 _CLUSTER_BY, _BLOOM_FILTERS, _TARGET_SIZE = "lake.clusterBy", "lake.bloomFilters", "lake.targetSize"
 _KEY_INDEX = "lake.keyIndex"
@@ -48,7 +48,7 @@ class FileOptions:
         )
 
     @classmethod
-    def of(cls, table: Definition) -> Self:
+    def of(cls, table: TableMetadata) -> Self:
         """Without the columns that are gone, as another engine may have dropped one."""
         known, settings = leaves_by_name(table.schema), table.properties
         cluster_by, bloom_filters = (
@@ -56,7 +56,7 @@ class FileOptions:
         )
         return cls(cluster_by, bloom_filters, byte_size(settings.get(_TARGET_SIZE)), has_key_index(table))
 
-    def over(self, table: Definition) -> Definition:
+    def over(self, table: TableMetadata) -> TableMetadata:
         properties = dict(table.properties)
         for key, names in ((_CLUSTER_BY, self.cluster_by), (_BLOOM_FILTERS, self.bloom_filters)):
             if names:
@@ -75,32 +75,32 @@ class FileOptions:
         return replace(table, properties=properties)
 
 
-def has_key_index(table: Definition) -> bool:
+def has_key_index(table: TableMetadata) -> bool:
     return bool(table.primary_key) and table.properties.get(_KEY_INDEX) == "true"
 
 
-def tuned(layout: Layout) -> Layout:
-    table, tuning = layout.definition, layout.tuning
+def tuned(context: WriteContext) -> WriteContext:
+    table, tuning = context.metadata, context.tuning
     if table.properties.keys().isdisjoint({_CLUSTER_BY, _BLOOM_FILTERS, _TARGET_SIZE}):
-        return layout
+        return context
     options = FileOptions.of(table)
     tuning = replace(
         tuning,
-        measured=list(dict.fromkeys([*tuning.measured, *cluster_paths(layout, options.cluster_by or ())])),
+        measured=list(dict.fromkeys([*tuning.measured, *cluster_paths(context, options.cluster_by or ())])),
         bloom_filtered=[*tuning.bloom_filtered, *leaf_paths(table, options.bloom_filters or ())],
         target_size=options.target_size or tuning.target_size,
     )
-    return replace(layout, tuning=tuning)
+    return replace(context, tuning=tuning)
 
 
-def cluster_paths(layout: Layout, names: Sequence[str]) -> list[FieldPath]:
-    table = layout.definition
-    if names and layout.sort_keys:
+def cluster_paths(context: WriteContext, names: Sequence[str]) -> list[FieldPath]:
+    table = context.metadata
+    if names and context.sort_keys:
         raise InputError(
             f"its files are sorted by {listed(table.sort_by)}, and can have only one order. "
             "Drop that first, with `set_layout(sort_by=[])`."
         )
-    if names and layout.features.is_clustered_elsewhere:
+    if names and context.features.is_clustered_elsewhere:
         raise InputError("another engine clusters it. Reorder its rows there, or drop its CLUSTER BY.")
     if taken := [name for name in names if name in table.partition_by]:
         raise InputError(f"it is partitioned by {listed(taken)} already. Order its rows by other columns.")
@@ -109,7 +109,7 @@ def cluster_paths(layout: Layout, names: Sequence[str]) -> list[FieldPath]:
     return leaf_paths(table, names)
 
 
-def leaf_paths(table: Definition, names: Iterable[str]) -> list[FieldPath]:
+def leaf_paths(table: TableMetadata, names: Iterable[str]) -> list[FieldPath]:
     known = leaves_by_name(table.schema)
     if unknown := [name for name in names if name not in known]:
         raise SchemaError(f"there is no plain column {listed(unknown)}. Choose from {listed(known)}.")
@@ -117,8 +117,8 @@ def leaf_paths(table: Definition, names: Iterable[str]) -> list[FieldPath]:
 
 
 def after_renaming(
-    before: Definition, after: Definition, old: FieldPath, new: FieldPath | None
-) -> Definition:
+    before: TableMetadata, after: TableMetadata, old: FieldPath, new: FieldPath | None
+) -> TableMetadata:
     """With no `new`, the field was dropped."""
 
     def follow(names: Sequence[str] | None) -> list[str]:

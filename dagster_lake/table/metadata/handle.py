@@ -12,7 +12,7 @@ from dagster_lake.storage.store import Location, Store
 
 
 @dataclass(frozen=True)
-class Access:
+class TableHandle:
     format: LocatedFormat
 
     @classmethod

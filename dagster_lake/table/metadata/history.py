@@ -1,44 +1,49 @@
 """What history says about a table's rows. Our own commits sum up what came before, so walks are short."""
 
-from dagster_lake.model.commit import Drift, Operation
+from dagster_lake.model.commit import ExternalChanges, Operation
 from dagster_lake.model.format import TableState
-from dagster_lake.table.metadata.handle import Access
-from dagster_lake.table.metadata.holds import floor_of
+from dagster_lake.table.metadata.handle import TableHandle
+from dagster_lake.table.metadata.holds import min_retained_version
 
-_SEVERITY: list[Drift] = ["none", "edited", "unknown", "replaced"]
+_SEVERITY: list[ExternalChanges] = ["none", "edited", "unknown", "replaced"]
 
 
-def rows_as_of(access: Access, state: TableState) -> int:
+def rows_as_of(handle: TableHandle, state: TableState) -> int:
     """The last version, up to `state`, that added or removed rows."""
     version = state.version
-    for commit in access.format.commits(state):
+    for commit in handle.format.commits(state):
         version = commit.version
         if commit.changes_rows:
             break
-        if commit.note and commit.note.rows_as_of is not None:
-            return commit.note.rows_as_of
+        if commit.info and commit.info.rows_as_of is not None:
+            return commit.info.rows_as_of
     return version
 
 
-def drift_of(access: Access, state: TableState) -> Drift:
+def external_changes_of(handle: TableHandle, state: TableState) -> ExternalChanges:
     """What other writes have done to the rows since the cursors last moved."""
-    drift: Drift = "none"
+    external_changes: ExternalChanges = "none"
     if not state.records:
-        return drift
+        return external_changes
     oldest = state.order
-    for commit in access.format.commits(state):
-        if commit.note:
-            return worse(drift, commit.note.drift)
+    for commit in handle.format.commits(state):
+        if commit.info:
+            return worse(external_changes, commit.info.external_changes)
         if commit.changes_rows:
-            drift = worse(drift, drift_from(commit.operation))
+            external_changes = worse(external_changes, external_changes_from(commit.operation))
         oldest = commit.order
-    floor = floor_of(access, state.table_id)
-    return worse(drift, floor.drift if floor and oldest <= floor.order <= state.order else "unknown")
+    min_retained = min_retained_version(handle, state.table_id)
+    return worse(
+        external_changes,
+        min_retained.external_changes
+        if min_retained and oldest <= min_retained.order <= state.order
+        else "unknown",
+    )
 
 
-def drift_from(operation: Operation) -> Drift:
+def external_changes_from(operation: Operation) -> ExternalChanges:
     return "replaced" if operation in (Operation.OVERWRITE, Operation.RESTORE) else "edited"
 
 
-def worse(one: Drift, other: Drift) -> Drift:
+def worse(one: ExternalChanges, other: ExternalChanges) -> ExternalChanges:
     return max(one, other, key=_SEVERITY.index)

@@ -1,6 +1,6 @@
-"""Holds keep versions from expiry. Floors tell readers what expiry has claimed.
+"""Holds keep versions from expiry. A minimum retained version tells readers what expiry has claimed.
 
-Expiry publishes its floor and then reads the holds; a reader writes its hold and then reads the floors.
+Expiry publishes its minimum and then reads the holds; a reader writes its hold and then reads the minimums.
 Whichever way they interleave, one of the two sees the other.
 """
 
@@ -10,11 +10,11 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 from pydantic import AwareDatetime
 
-from dagster_lake.model.commit import Drift
+from dagster_lake.model.commit import ExternalChanges
 from dagster_lake.model.errors import (
     AccessDeniedError,
     CommitUnknownError,
@@ -22,13 +22,13 @@ from dagster_lake.model.errors import (
     VersionNotFoundError,
 )
 from dagster_lake.model.format import TableState
-from dagster_lake.model.stored import StoredRecord
+from dagster_lake.model.stored import StoredRecord, stored_as
 from dagster_lake.storage.best_effort import best_effort
-from dagster_lake.table.metadata.handle import Access
+from dagster_lake.table.metadata.handle import TableHandle
 
 DEFAULT_HOLD_AGE = timedelta(days=30)
 _HOLDS = "_lake/holds"
-_FLOORS = "_lake/floors"
+_MIN_RETAINED = "_lake/floors"
 
 
 class _Mark(StoredRecord):
@@ -53,15 +53,15 @@ class Hold(_Mark):
         return self.lapses_at - datetime.now(UTC) < life / 4
 
 
-class Floor(_Mark):
-    drift: Drift
-    """Of the floor's version, since the history that would tell is going."""
+class MinRetainedVersion(_Mark):
+    external_changes: Annotated[ExternalChanges, stored_as("drift")]
+    """As of that version, since the history that would tell is going."""
 
 
 _Kind = TypeVar("_Kind", bound=_Mark)
 
 
-def place_hold(access: Access, holder: str, state: TableState, max_age: timedelta | None) -> None:
+def place_hold(handle: TableHandle, holder: str, state: TableState, max_age: timedelta | None) -> None:
     """Raises VersionNotFoundError if expiry was first. The holder's other holds stay."""
     now = datetime.now(UTC)
     hold = Hold(
@@ -73,38 +73,43 @@ def place_hold(access: Access, holder: str, state: TableState, max_age: timedelt
         renewed_at=now,
     )
     path = f"{_HOLDS}/{_prefix(holder)}{state.order}.json"
-    access.store.put(path, hold.model_dump_json().encode())
+    handle.store.put(path, hold.model_dump_json().encode())
     try:
-        check_not_expired(access, state)
+        check_not_expired(handle, state)
     except VersionNotFoundError:
-        access.store.delete([path])
+        handle.store.delete([path])
         raise
 
 
 def hold_if_writable(
-    access: Access, holder: str, state: TableState, max_age: timedelta | None, *, releases_older: bool = False
+    handle: TableHandle,
+    holder: str,
+    state: TableState,
+    max_age: timedelta | None,
+    *,
+    releases_older: bool = False,
 ) -> None:
     try:
-        place_hold(access, holder, state, max_age)
+        place_hold(handle, holder, state, max_age)
     except AccessDeniedError:
-        logging.getLogger(__name__).info("%s is read-only, so nothing keeps it from expiring.", access.name)
-        check_not_expired(access, state)
+        logging.getLogger(__name__).info("%s is read-only, so nothing keeps it from expiring.", handle.name)
+        check_not_expired(handle, state)
     else:
         if releases_older:
-            release_hold(access, holder, before=state.order)
+            release_hold(handle, holder, before=state.order)
 
 
-def release_hold(access: Access, holder: str, before: int | None = None) -> None:
+def release_hold(handle: TableHandle, holder: str, before: int | None = None) -> None:
     prefix = _prefix(holder)
-    names = [name for name in access.store.names(_HOLDS) if name.startswith(prefix)]
+    names = [name for name in handle.store.names(_HOLDS) if name.startswith(prefix)]
     orders = {name: int(name.removeprefix(prefix).removesuffix(".json")) for name in names}
-    access.store.delete(f"{_HOLDS}/{name}" for name in names if before is None or orders[name] < before)
+    handle.store.delete(f"{_HOLDS}/{name}" for name in names if before is None or orders[name] < before)
 
 
 @contextmanager
-def holding(access: Access, purpose: str, state: TableState) -> Iterator[None]:
+def holding(handle: TableHandle, purpose: str, state: TableState) -> Iterator[None]:
     holder, may_land = f"{purpose} {uuid.uuid4()}", False
-    place_hold(access, holder, state, timedelta(days=1))
+    place_hold(handle, holder, state, timedelta(days=1))
     try:
         yield
     except CommitUnknownError:
@@ -113,53 +118,61 @@ def holding(access: Access, purpose: str, state: TableState) -> Iterator[None]:
     finally:
         if not may_land:
             with best_effort("A hold was left to lapse."):
-                release_hold(access, holder)
+                release_hold(handle, holder)
 
 
-def active_holds(access: Access, table_id: str) -> list[Hold]:
+def active_holds(handle: TableHandle, table_id: str) -> list[Hold]:
     now = datetime.now(UTC)
-    holds = _read(access, _HOLDS, Hold, table_id).values()
+    holds = _read(handle, _HOLDS, Hold, table_id).values()
     return [hold for hold in holds if hold.lapses_at is None or hold.lapses_at > now]
 
 
-def publish_floor(access: Access, name: str, state: TableState, drift: Drift) -> None:
-    floor = Floor(table_id=state.table_id, version=state.version, order=state.order, drift=drift)
-    access.store.put(f"{_FLOORS}/{name}.json", floor.model_dump_json().encode())
+def publish_min_retained(
+    handle: TableHandle, name: str, state: TableState, external_changes: ExternalChanges
+) -> None:
+    min_retained = MinRetainedVersion(
+        table_id=state.table_id, version=state.version, order=state.order, external_changes=external_changes
+    )
+    handle.store.put(f"{_MIN_RETAINED}/{name}.json", min_retained.model_dump_json().encode())
 
 
-def withdraw_floor(access: Access, name: str) -> None:
-    access.store.delete([f"{_FLOORS}/{name}.json"])
+def withdraw_min_retained(handle: TableHandle, name: str) -> None:
+    handle.store.delete([f"{_MIN_RETAINED}/{name}.json"])
 
 
-def drop_marks_below(access: Access, floor: TableState) -> None:
-    """A lapsed hold above the floor stays, since its holder may be renewing it."""
-    floors, now = _read(access, _FLOORS, Floor, floor.table_id), datetime.now(UTC)
-    holds = _read(access, _HOLDS, Hold, floor.table_id).items()
+def drop_marks_below(handle: TableHandle, min_retained: TableState) -> None:
+    """A lapsed hold above the minimum stays, since its holder may be renewing it."""
+    marks, now = _read(handle, _MIN_RETAINED, MinRetainedVersion, min_retained.table_id), datetime.now(UTC)
+    holds = _read(handle, _HOLDS, Hold, min_retained.table_id).items()
     lapsed = {path: hold for path, hold in holds if hold.lapses_at and hold.lapses_at <= now}
-    access.store.delete(path for path, mark in {**floors, **lapsed}.items() if mark.order < floor.order)
+    handle.store.delete(path for path, mark in {**marks, **lapsed}.items() if mark.order < min_retained.order)
 
 
-def floor_of(access: Access, table_id: str) -> Floor | None:
-    return max(_read(access, _FLOORS, Floor, table_id).values(), key=lambda floor: floor.order, default=None)
+def min_retained_version(handle: TableHandle, table_id: str) -> MinRetainedVersion | None:
+    return max(
+        _read(handle, _MIN_RETAINED, MinRetainedVersion, table_id).values(),
+        key=lambda min_retained: min_retained.order,
+        default=None,
+    )
 
 
-def check_not_expired(access: Access, state: TableState) -> None:
+def check_not_expired(handle: TableHandle, state: TableState) -> None:
     if (
-        (floor := floor_of(access, state.table_id))
-        and state.order < floor.order
+        (min_retained := min_retained_version(handle, state.table_id))
+        and state.order < min_retained.order
         and not state.outlives_expiry
     ):
         raise VersionNotFoundError(
             f"version {state.version} has expired. "
-            f"Versions {floor.version} to {access.head().version} are available."
+            f"Versions {min_retained.version} to {handle.head().version} are available."
         )
 
 
-def _read(access: Access, folder: str, kind: type[_Kind], table_id: str) -> dict[str, _Kind]:
+def _read(handle: TableHandle, folder: str, record_class: type[_Kind], table_id: str) -> dict[str, _Kind]:
     """Marks left by an earlier table in the same folder do not count."""
 
     def paths() -> list[str]:
-        names = sorted(access.store.names(folder))
+        names = sorted(handle.store.names(folder))
         return [f"{folder}/{name}" for name in names if name.endswith(".json") and not name.startswith(".")]
 
     # A mark moves by a write and then a delete, and one listing can miss both files.
@@ -168,7 +181,7 @@ def _read(access: Access, folder: str, kind: type[_Kind], table_id: str) -> dict
     while listed != seen:
         for path in set(listed) - marks.keys():
             with suppress(MissingFileError):
-                marks[path] = kind.parse(access.store.read(path), path)
+                marks[path] = record_class.parse(handle.store.read(path), path)
         listed, seen = paths(), listed
     return {path: mark for path, mark in marks.items() if mark.table_id == table_id}
 

@@ -9,7 +9,7 @@ from pyarrow import types
 
 from dagster_lake.model.errors import InputError, SchemaError
 from dagster_lake.model.schema import check_names, listed
-from dagster_lake.model.table_metadata import Definition
+from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.table.metadata.file_options import FileOptions
 
 RowUpdates = Literal["merge_on_read", "copy_on_write"]
@@ -19,7 +19,7 @@ _COARSE_TYPES = (pa.string(), pa.date32(), pa.bool_())
 
 
 @dataclass(frozen=True)
-class Declaration:
+class TableSpec:
     """None leaves an existing table's setting as it is."""
 
     primary_key: Sequence[str] | None = None
@@ -41,19 +41,19 @@ class Declaration:
             )
         check_properties(self.properties)
 
-    def new(self, schema: pa.Schema) -> Definition:
+    def new(self, schema: pa.Schema) -> TableMetadata:
         coarse = {
             field.name for field in schema if types.is_integer(field.type) or field.type in _COARSE_TYPES
         }
         partition_by = tuple(name for name in self.prefers_partition_by if name in coarse)
-        blank = Definition(
+        blank = TableMetadata(
             schema,
             partition_by if len(partition_by) < len(schema) else (),
             merge_on_read=bool(self.primary_key) or self.prefers_merge_on_read,
         )
         return self.over(blank, replaces_rows=True)
 
-    def over(self, existing: Definition, *, replaces_rows: bool) -> Definition:
+    def over(self, existing: TableMetadata, *, replaces_rows: bool) -> TableMetadata:
         key = existing.primary_key if self.primary_key is None else tuple(self.primary_key)
         partition_by = existing.partition_by if self.partition_by is None else tuple(self.partition_by)
         if existing.primary_key not in ((), key) and not replaces_rows:
@@ -79,16 +79,16 @@ def check_properties(properties: Mapping[str, str]) -> None:
             raise InputError(f"the property {key!r} is not text. Give names and values as strings.")
 
 
-def check_definition(definition: Definition) -> None:
-    names = definition.schema.names
-    check_names(definition.schema)
+def check_metadata(metadata: TableMetadata) -> None:
+    names = metadata.schema.names
+    check_names(metadata.schema)
     if not names:
         raise SchemaError("it would have no columns. Give it at least one.")
     if reserved := [name for name in names if name.startswith(_RESERVED_PREFIX)]:
         raise SchemaError(
             f"column names that start with {_RESERVED_PREFIX!r} are reserved. Rename {reserved[0]!r}."
         )
-    if unknown := [name for name in definition.primary_key if name not in names]:
+    if unknown := [name for name in metadata.primary_key if name not in names]:
         raise SchemaError(
             f"the primary key needs the column {listed(unknown)}. Its columns are {listed(names)}."
         )

@@ -7,24 +7,26 @@ from dagster_lake.model.capabilities import named_versions
 from dagster_lake.model.errors import InputError, VersionNotFoundError
 from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import listed
-from dagster_lake.table.metadata.handle import Access
+from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.holds import check_not_expired
 
 
-def resolve_state(access: Access, version: int | str | None, timestamp: datetime | str | None) -> TableState:
+def resolve_state(
+    handle: TableHandle, version: int | str | None, timestamp: datetime | str | None
+) -> TableState:
     if version is not None and timestamp is not None:
         raise InputError("both a version and a timestamp were given. Give one.")
-    head = access.head()
+    head = handle.head()
     if timestamp is not None:
-        version = access.format.version_at(parse_timestamp(timestamp))
-    if version is None or (number := version_number(access, version)) == head.version:
+        version = handle.format.version_at(parse_timestamp(timestamp))
+    if version is None or (number := version_number(handle, version)) == head.version:
         return head
-    state = access.format.state(number)
-    check_not_expired(access, state)
+    state = handle.format.state(number)
+    check_not_expired(handle, state)
     return state
 
 
-def version_number(access: Access, version: object) -> int:
+def version_number(handle: TableHandle, version: object) -> int:
     """Of a version given as its number, or as the name of a tag or a branch."""
     if isinstance(version, int) and not isinstance(version, bool):
         return version
@@ -32,7 +34,7 @@ def version_number(access: Access, version: object) -> int:
         raise InputError(
             f"a version is a whole number or a name, not {version!r}. Take one from `history()`."
         )
-    if version in (named := named_versions(access.format)):
+    if version in (named := named_versions(handle.format)):
         return named[version]
     if not re.fullmatch(r"-?\d+", version):
         raise VersionNotFoundError(

@@ -16,10 +16,10 @@ from pyroaring import BitMap
 
 from dagster_lake.model.batching import batched_by_size
 from dagster_lake.model.errors import DamagedTableError, MissingFileError
-from dagster_lake.model.file_slice import Slice
+from dagster_lake.model.file_slice import FileSlice
 from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import identity, project
-from dagster_lake.model.table_metadata import Definition
+from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.model.workers import Workers
 from dagster_lake.storage.bitmaps import as_bitmap
 from dagster_lake.storage.key_segment import Numbers, Segment, write_segment
@@ -36,12 +36,12 @@ _FOLDER = "_lake/keys"
 
 
 def candidates(
-    store: Store, table: Definition, slices: Sequence[Slice], keys: pl.DataFrame
+    store: Store, table: TableMetadata, slices: Sequence[FileSlice], keys: pl.DataFrame
 ) -> list[Selection]:
     """For each slice, the live rows that may have one of the keys."""
     if not has_key_index(table) or set(keys.columns) != set(table.primary_key):
-        return [Selection(piece) for piece in slices]
-    hashes, paths = _hashes(keys.select(table.primary_key)), {piece.path for piece in slices}
+        return [Selection(each) for each in slices]
+    hashes, paths = _hashes(keys.select(table.primary_key)), {each.path for each in slices}
     found: dict[str, tuple[int, Numbers]] = {}
 
     def search(segment: Segment) -> None:
@@ -50,21 +50,21 @@ def candidates(
 
     list(ordered_map(search, (each for each in _segments(store, table) if not paths.isdisjoint(each.rows))))
 
-    def narrowed(piece: Slice) -> Selection:
-        if piece.path not in found:
-            return Selection(piece)
-        known, hits = found[piece.path]
-        rows, positions = piece.row_count(), as_bitmap(pl.Series(hits))
+    def narrowed(file_slice: FileSlice) -> Selection:
+        if file_slice.path not in found:
+            return Selection(file_slice)
+        known, hits = found[file_slice.path]
+        rows, positions = file_slice.row_count(), as_bitmap(pl.Series(hits))
         positions.add_range(min(known, rows), rows)  # Rows that were logged since.
         positions.remove_range(rows, max(known, rows))
-        return Selection(piece, positions - piece.dead_positions() if positions else positions)
+        return Selection(file_slice, positions - file_slice.dead_positions() if positions else positions)
 
-    return list(ordered_map(narrowed, slices, store.lanes))
+    return list(ordered_map(narrowed, slices, store.io_concurrency))
 
 
 def update_key_index(store: Store, state: TableState, workers: Workers) -> None:
     """Index new files together with those of small or outdated segments, so that there are few."""
-    table, slices = state.definition, {piece.path: piece for piece in state.slices()}
+    table, slices = state.metadata, {each.path: each for each in state.slices()}
 
     def live_rows(segment: Segment) -> int:
         return sum(rows for path, rows in segment.rows.items() if path in slices)
@@ -81,8 +81,8 @@ def update_key_index(store: Store, state: TableState, workers: Workers) -> None:
         while kept and live_rows(kept[-1]) <= min(due := due_rows(), _SEGMENT_ROWS - due):
             kept.pop()
         known = {path for each in kept for path in each.rows}
-        fresh = (piece for path, piece in slices.items() if path not in known)
-        batches = list(batched_by_size(fresh, lambda piece: piece.row_count(), _SEGMENT_ROWS, strict=True))
+        fresh = (each for path, each in slices.items() if path not in known)
+        batches = list(batched_by_size(fresh, lambda each: each.row_count(), _SEGMENT_ROWS, strict=True))
         workers.map(partial(_write, store, _prefix(table), project(table.schema, table.primary_key)), batches)
     store.delete(_all_but(kept, names))
 
@@ -91,8 +91,8 @@ def outdated_segments(store: Store, state: TableState) -> list[str]:
     """Those that know of a file that has left the table, and so may hold the hash of an erased key."""
     if not (names := store.names(_FOLDER)):
         return []
-    live = {piece.path for piece in state.slices()}
-    segments = _segments(store, state.definition) if has_key_index(state.definition) else []
+    live = {each.path for each in state.slices()}
+    segments = _segments(store, state.metadata) if has_key_index(state.metadata) else []
     return _all_but([each for each in segments if live.issuperset(each.rows)], names)
 
 
@@ -102,14 +102,14 @@ def _all_but(kept: Sequence[Segment], names: Sequence[str]) -> list[str]:
     return sorted(paths - {each.path for each in kept})
 
 
-def _write(store: Store, prefix: str, key: pa.Schema, slices: Sequence[Slice]) -> None:
+def _write(store: Store, prefix: str, key: pa.Schema, slices: Sequence[FileSlice]) -> None:
     # Dead rows too, since a restore can bring them back.
-    frames = read_selections((Selection(piece, BitMap(range(piece.row_count()))) for piece in slices), key)
-    rows = {piece.path: piece.row_count() for piece in slices}
+    frames = read_selections((Selection(each, BitMap(range(each.row_count()))) for each in slices), key)
+    rows = {each.path: each.row_count() for each in slices}
     write_segment(store, f"{_FOLDER}/{prefix}{uuid.uuid4().hex}.keys", rows, list(map(_hashes, frames)))
 
 
-def _segments(store: Store, table: Definition) -> list[Segment]:
+def _segments(store: Store, table: TableMetadata) -> list[Segment]:
     segments, prefix = [], _prefix(table)
     for entry in store.list(_FOLDER):
         if entry.name.startswith(prefix):
@@ -132,7 +132,7 @@ def _hashes(keys: pl.DataFrame) -> Numbers:
     return keys.hash_rows().to_numpy()
 
 
-def _prefix(table: Definition) -> str:
+def _prefix(table: TableMetadata) -> str:
     """Polars' hashes are fast, and may differ in another release or on another processor."""
     fields = [(identity(field), str(field.type)) for field in project(table.schema, table.primary_key)]
     sample = _hashes(pl.DataFrame({"number": [1], "text": ["a text of some length"]})).tolist()

@@ -14,8 +14,8 @@ from polars.io.plugins import register_io_source
 from pyroaring import BitMap
 
 from dagster_lake.model.batching import batched_by_size
-from dagster_lake.model.errors import DamagedTableError, concerning
-from dagster_lake.model.file_slice import Block, Slice
+from dagster_lake.model.errors import DamagedTableError, error_context
+from dagster_lake.model.file_slice import Block, FileSlice
 from dagster_lake.model.schema import columns, polars_schema
 from dagster_lake.model.workers import Workers
 from dagster_lake.storage.bitmaps import as_numbers
@@ -23,19 +23,19 @@ from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.parquet_reader import TINY_BYTES, TINY_ROWS
 from dagster_lake.storage.plain_reader import POSITION
 
-_ERRAND_ROWS, _ERRAND_BLOCKS, _ERRAND_BYTES = 100_000, 150, 8 * 2**20
+_READ_TASK_ROWS, _READ_TASK_BLOCKS, _READ_TASK_BYTES = 100_000, 150, 8 * 2**20
 
 
 @dataclass(frozen=True)
 class Selection:
-    slice: Slice
+    slice: FileSlice
     positions: BitMap | None = None
     """None for the slice's live rows."""
     labels: Mapping[str, pl.Expr] = field(default_factory=dict)
     """Constant columns to add. Selections that are read together have the same names."""
 
 
-class _Task(NamedTuple):
+class _BlockRead(NamedTuple):
     block: Block
     positions: BitMap
     labels: Mapping[str, pl.Expr]
@@ -67,28 +67,36 @@ def read_selections(
 ) -> Iterator[pl.DataFrame]:
     """In the order of the selections, and of positions in each. A frame may span several."""
 
-    def whole(piece: Slice) -> pa.Table:
-        return pa.concat_tables(block.read() for block in _counted_blocks(piece, schema))
+    def whole(file_slice: FileSlice) -> pa.Table:
+        return pa.concat_tables(block.read() for block in _counted_blocks(file_slice, schema))
 
     def plan(selection: Selection) -> tuple[Selection, Sequence[Block]]:
-        piece = selection.slice
-        is_tiny = piece.size <= TINY_BYTES and (piece.rows or 0) <= TINY_ROWS
-        if is_tiny and piece.rows and selection.positions is None and schema.names and not piece.lanes:
+        file_slice = selection.slice
+        is_tiny = file_slice.size <= TINY_BYTES and (file_slice.rows or 0) <= TINY_ROWS
+        if (
+            is_tiny
+            and file_slice.rows
+            and selection.positions is None
+            and schema.names
+            and not file_slice.io_concurrency
+        ):
             # Opening it is much of the work, so that too is left to the thread that reads it.
-            return selection, [Block(0, piece.rows, partial(whole, piece))]
-        return selection, _counted_blocks(piece, schema)
+            return selection, [Block(0, file_slice.rows, partial(whole, file_slice))]
+        return selection, _counted_blocks(file_slice, schema)
 
     selections = [each for each in selections if each.positions is None or each.positions]
-    lanes = selections[0].slice.lanes if selections else 0
-    planned = ordered_map(plan, selections, lanes)
-    yield from read_blocks(planned, schema, with_positions=with_positions, meter=meter, lanes=lanes // 2)
+    io_concurrency = selections[0].slice.io_concurrency if selections else 0
+    planned = ordered_map(plan, selections, io_concurrency)
+    yield from read_blocks(
+        planned, schema, with_positions=with_positions, meter=meter, io_concurrency=io_concurrency // 2
+    )
 
 
-def _counted_blocks(piece: Slice, schema: pa.Schema) -> list[Block]:
-    blocks = piece.blocks(schema)
-    if piece.rows not in (None, rows := sum(block.rows for block in blocks)):
+def _counted_blocks(file_slice: FileSlice, schema: pa.Schema) -> list[Block]:
+    blocks = file_slice.blocks(schema)
+    if file_slice.rows not in (None, rows := sum(block.rows for block in blocks)):
         raise DamagedTableError(
-            f"{piece.path} has {rows} rows, and the table's metadata says {piece.rows}. "
+            f"{file_slice.path} has {rows} rows, and the table's metadata says {file_slice.rows}. "
             "Restore the file from a backup."
         )
     return blocks
@@ -100,32 +108,32 @@ def read_blocks(
     *,
     with_positions: bool,
     meter: RowMeter | None,
-    lanes: int = 0,
+    io_concurrency: int = 0,
 ) -> Iterator[pl.DataFrame]:
-    def tasks() -> Iterator[_Task]:
+    def tasks() -> Iterator[_BlockRead]:
         for selection, blocks in planned:
             dead = selection.slice.dead_positions() if selection.positions is None else BitMap()
             for block in blocks:
                 span = BitMap(range(block.offset, block.offset + block.rows))
                 if positions := span - dead if selection.positions is None else span & selection.positions:
-                    yield _Task(block, positions, selection.labels)
+                    yield _BlockRead(block, positions, selection.labels)
 
-    def weight(task: _Task) -> float:
+    def weight(task: _BlockRead) -> float:
         """Handing a small local block to a thread costs more than reading it, so several go together."""
-        return 1 if lanes or not most_rows else task.block.rows / most_rows
+        return 1 if io_concurrency or not most_rows else task.block.rows / most_rows
 
     most_rows = 0  # Until a frame has shown how wide the rows are: a file's size does not tell.
     if meter:
         meter.add(0)
-    read_tasks = batched_by_size(tasks(), weight, 1, max_items=_ERRAND_BLOCKS)
-    for frame in ordered_map(partial(_read, schema, with_positions), read_tasks, lanes or None):
-        most_rows = min(_ERRAND_ROWS, _ERRAND_BYTES * frame.height // (int(frame.estimated_size()) + 1))
+    read_tasks = batched_by_size(tasks(), weight, 1, max_items=_READ_TASK_BLOCKS)
+    for frame in ordered_map(partial(_read, schema, with_positions), read_tasks, io_concurrency or None):
+        most_rows = min(_READ_TASK_ROWS, _READ_TASK_BYTES * frame.height // (int(frame.estimated_size()) + 1))
         if meter:
             meter.add(frame.height)
         yield frame
 
 
-def _read(schema: pa.Schema, with_positions: bool, tasks: Sequence[_Task]) -> pl.DataFrame:
+def _read(schema: pa.Schema, with_positions: bool, tasks: Sequence[_BlockRead]) -> pl.DataFrame:
     """As one frame, since each has a fixed cost, here and in all that follows."""
     starts = np.cumsum([0, *(task.block.rows for task in tasks)])
     counts = [len(task.positions) for task in tasks]
@@ -150,11 +158,11 @@ def _read(schema: pa.Schema, with_positions: bool, tasks: Sequence[_Task]) -> pl
     return frame
 
 
-def shares_of(workers: Workers, selections: Sequence[Selection]) -> list[Sequence[Selection]]:
-    return workers.shares(selections, lambda each: each.slice.size)
+def splits_of(workers: Workers, selections: Sequence[Selection]) -> list[Sequence[Selection]]:
+    return workers.splits(selections, lambda each: each.slice.size)
 
 
-def in_lumps(frames: Iterable[pl.DataFrame], size: int = 32 * 2**20) -> Iterator[pl.DataFrame]:
+def in_batches(frames: Iterable[pl.DataFrame], size: int = 32 * 2**20) -> Iterator[pl.DataFrame]:
     """Joined until they have that many bytes, since each step on a frame has a fixed cost."""
     return map(pl.concat, batched_by_size(filter(len, frames), pl.DataFrame.estimated_size, size))
 
@@ -179,7 +187,7 @@ def lazy_frame(uri: str, schema: Mapping[str, pl.DataType], produce: Producer) -
         needed = list(
             dict.fromkeys([*names, *(predicate.meta.root_names() if predicate is not None else ())])
         )
-        with concerning(uri):
+        with error_context(uri):
             # Polars' limit counts rows before the filter.
             for frame in produce(needed, predicate if limit is None else None):
                 if limit is not None:

@@ -7,7 +7,7 @@ import polars as pl
 import pyarrow as pa
 
 from dagster_lake.model.expressions import is_plain_test
-from dagster_lake.model.file_slice import Slice
+from dagster_lake.model.file_slice import FileSlice
 from dagster_lake.model.format import TableState
 from dagster_lake.model.predicate import Where, condition
 from dagster_lake.model.pruning import matching_slices
@@ -18,17 +18,20 @@ from dagster_lake.table.scan.reader import RowMeter, lazy_frame
 
 
 def scan_state(uri: str, state: TableState, meter: RowMeter | None = None) -> pl.LazyFrame:
-    return scan_slices(uri, state.definition.schema, partial(matching_slices, state), meter)
+    return scan_slices(uri, state.metadata.schema, partial(matching_slices, state), meter)
 
 
 def scan_slices(
-    uri: str, schema: pa.Schema, matching: Callable[[pl.Expr | None], Sequence[Slice]], meter: RowMeter | None
+    uri: str,
+    schema: pa.Schema,
+    matching: Callable[[pl.Expr | None], Sequence[FileSlice]],
+    meter: RowMeter | None,
 ) -> pl.LazyFrame:
     def produce(names: list[str], predicate: pl.Expr | None) -> Iterator[pl.DataFrame]:
-        hint = predicate if predicate is not None and is_plain_test(predicate, kinds) else None
+        hint = predicate if predicate is not None and is_plain_test(predicate, dtypes) else None
         return live_rows(matching(predicate), project(schema, names), hint, meter=meter)
 
-    return lazy_frame(uri, kinds := polars_schema(schema), produce)
+    return lazy_frame(uri, dtypes := polars_schema(schema), produce)
 
 
 def exact_batches(rows: pl.LazyFrame, schema: pa.Schema) -> pa.RecordBatchReader:
@@ -39,8 +42,8 @@ def exact_batches(rows: pl.LazyFrame, schema: pa.Schema) -> pa.RecordBatchReader
             for batch in frame.to_arrow().cast(nullable).to_batches():
                 # A cast would refuse the nulls that a NOT NULL field has wherever its parent is null.
                 arrays = [
-                    values if values.type == kind else relabel(pa.concat_arrays([values]), kind)
-                    for values, kind in zip(batch.columns, schema.types, strict=True)
+                    values if values.type == dtype else relabel(pa.concat_arrays([values]), dtype)
+                    for values, dtype in zip(batch.columns, schema.types, strict=True)
                 ]
                 yield pa.RecordBatch.from_arrays(arrays, schema=schema)
 

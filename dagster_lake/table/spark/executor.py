@@ -17,8 +17,8 @@ import pyarrow as pa
 
 from dagster_lake.model import errors
 from dagster_lake.model.batching import batched_by_size
-from dagster_lake.model.errors import ClusterError, LakeError, MissingFileError, StorageError, concerning
-from dagster_lake.model.format import DRAFTS
+from dagster_lake.model.errors import ClusterError, LakeError, MissingFileError, StorageError, error_context
+from dagster_lake.model.format import STAGING_FOLDER
 from dagster_lake.model.workers import Item, Result, Workers
 from dagster_lake.storage.redaction import redacted
 from dagster_lake.storage.store import Store
@@ -28,7 +28,7 @@ from dagster_lake.table.transaction.file_writer import discard
 SparkFrame = Any
 Batches = Iterator[pa.RecordBatch]
 Task = Callable[[Batches], Batches]
-Parcel = tuple[int, int, pl.DataFrame]
+ShuffleBlock = tuple[int, int, pl.DataFrame]
 """A bucket, a tag, and rows."""
 
 TASK_BYTES = 64 * 2**20
@@ -36,8 +36,10 @@ TASK_BYTES = 64 * 2**20
 RESULTS = "result binary"
 
 _MARK = "dagster-lake error "
-_PARCELS = pa.schema({"bucket": pa.int64(), "tag": pa.int64(), "number": pa.int64(), "rows": pa.binary()})
-"""One without rows is a receipt: its number says how many parcels a task sent to the bucket."""
+_SHUFFLE_BLOCKS = pa.schema(
+    {"bucket": pa.int64(), "tag": pa.int64(), "number": pa.int64(), "rows": pa.binary()}
+)
+"""One without rows is a receipt: its number says how many blocks a task sent to the bucket."""
 
 
 def spark_session(remote: str | None) -> Any:
@@ -61,7 +63,7 @@ class Cluster(Workers):
 
     def __init__(self, session: Any) -> None:
         self.session = session
-        self._witness: tuple[Store, str] | None = None
+        self._probe: tuple[Store, str] | None = None
 
     def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         def numbered(pair: tuple[int, Item]) -> Batches:
@@ -70,23 +72,23 @@ class Cluster(Workers):
         found = dict(self.results(self.each(numbered, list(enumerate(items)), RESULTS))) if items else {}
         return [found[number] for number in range(len(items))]
 
-    def shares(self, items: Sequence[Item], size: Callable[[Item], int]) -> list[Sequence[Item]]:
+    def splits(self, items: Sequence[Item], size: Callable[[Item], int]) -> list[Sequence[Item]]:
         return list(batched_by_size(items, size, TASK_BYTES, strict=True))
 
     @contextmanager
     def writing_to(self, store: Store) -> Iterator[None]:
         """An executor with a disk of its own would otherwise write there, and report success."""
-        self._witness = store, f"{DRAFTS}/{uuid.uuid4()}"
-        store.put(self._witness[1], b"1")
+        self._probe = store, f"{STAGING_FOLDER}/{uuid.uuid4()}"
+        store.put(self._probe[1], b"1")
         try:
             yield
         finally:
-            discard(store, [self._witness[1]])
-            self._witness = None
+            discard(store, [self._probe[1]])
+            self._probe = None
 
     def run(self, frame: SparkFrame, task: Task, schema: Any) -> SparkFrame:
         payload, version, mark = (
-            cloudpickle.dumps(partial(_guarded, task, self._witness)),
+            cloudpickle.dumps(partial(_guarded, task, self._probe)),
             pl.__version__,
             _MARK,
         )
@@ -122,29 +124,31 @@ class Cluster(Workers):
 
     def shuffled(
         self,
-        scatter: Callable[[Item], Iterable[Parcel]],
+        scatter: Callable[[Item], Iterable[ShuffleBlock]],
         items: Sequence[Item],
         gather: Callable[[int, list[tuple[int, pl.DataFrame]]], Batches],
         buckets: int,
         schema: Any,
     ) -> SparkFrame:
-        """Each bucket's parcels meet in one call, by their tags. Spark moves each as one value."""
+        """Each bucket's blocks meet in one call, by their tags. Spark moves each as one value."""
 
         senders = len(items)
 
         def sent(item: Item) -> Batches:
             counts = [0] * buckets
             for bucket, tag, rows in scatter(item):
-                yield pa.record_batch([[bucket], [tag], [counts[bucket]], [packed_frame(rows)]], _PARCELS)
+                yield pa.record_batch(
+                    [[bucket], [tag], [counts[bucket]], [packed_frame(rows)]], _SHUFFLE_BLOCKS
+                )
                 counts[bucket] += 1
-            yield pa.record_batch([range(buckets), [0] * buckets, counts, [None] * buckets], _PARCELS)
+            yield pa.record_batch([range(buckets), [0] * buckets, counts, [None] * buckets], _SHUFFLE_BLOCKS)
 
         def received(batches: Batches) -> Batches:
-            for bucket, parcels in _sorted_out(batches, senders):
-                yield from gather(bucket, parcels)
+            for bucket, blocks in _sorted_out(batches, senders):
+                yield from gather(bucket, blocks)
 
-        parcels = self.each(sent, items, "bucket long, tag long, number long, rows binary")
-        return self.run(parcels.repartition(buckets, "bucket"), received, schema)
+        blocks = self.each(sent, items, "bucket long, tag long, number long, rows binary")
+        return self.run(blocks.repartition(buckets, "bucket"), received, schema)
 
     def has_rows(self, frame: SparkFrame) -> bool:
         with _as_lake_errors():
@@ -180,19 +184,19 @@ def _sorted_out(batches: Batches, senders: int) -> Iterator[tuple[int, list[tupl
                 raise ClusterError(
                     "this engine's `repartition` did not bring equal keys together. Use Spark."
                 )
-            parcels = []
+            blocks = []
             for tag, _, start, size in sorted(places[bucket]):
                 disk.seek(start)
-                parcels.append((tag, unpacked_frame(disk.read(size))))
-            if parcels:
-                yield bucket, parcels
+                blocks.append((tag, unpacked_frame(disk.read(size))))
+            if blocks:
+                yield bucket, blocks
 
 
-def _guarded(task: Task, witness: tuple[Store, str] | None, batches: Batches) -> Batches:
+def _guarded(task: Task, probe: tuple[Store, str] | None, batches: Batches) -> Batches:
     try:
-        if witness and not witness[0].exists(witness[1]):
+        if probe and not probe[0].exists(probe[1]):
             raise StorageError("it sees another folder than the driver does.")
-        with concerning(""):
+        with error_context(""):
             yield from task(batches)
     except LakeError as error:
         if isinstance(error, StorageError | MissingFileError):

@@ -12,66 +12,73 @@ from pyroaring import BitMap
 
 from dagster_lake.model.errors import UnsupportedError
 from dagster_lake.model.schema import columns, walk
-from dagster_lake.table.changes.feed import Division, Feed, HeldSlice, View
+from dagster_lake.table.changes.feed import ChangeFeed, FeedOutput, InMemorySlice, ScanTask
 from dagster_lake.table.frames.source import frame_schema
-from dagster_lake.table.scan.reader import RowMeter, Selection, in_lumps, read_selections
+from dagster_lake.table.scan.reader import RowMeter, Selection, in_batches, read_selections
 from dagster_lake.table.scan.scan import exact_batches
-from dagster_lake.table.spark.executor import Batches, Cluster, Parcel, SparkFrame, by_bucket
+from dagster_lake.table.spark.executor import Batches, Cluster, ShuffleBlock, SparkFrame, by_bucket
 
 BUCKET_ROWS = 500_000
 
 _Numbered = Sequence[tuple[int, Selection]]
 
 
-def on_spark(session: Any, feed: Feed, view: View, meter: RowMeter | None) -> SparkFrame:
+def on_spark(session: Any, feed: ChangeFeed, output: FeedOutput, meter: RowMeter | None) -> SparkFrame:
     from pyspark.sql.pandas.types import from_arrow_schema  # Spark is optional.
 
-    cluster, divisions = Cluster(session), feed.divisions(view)
-    schema = frame_schema(pl.DataFrame(schema=getattr(feed, view)().collect_schema()).to_arrow().schema)
+    cluster, scan_tasks = Cluster(session), feed.scan_tasks(output)
+    schema = frame_schema(pl.DataFrame(schema=getattr(feed, output)().collect_schema()).to_arrow().schema)
     for path, field in walk(schema):
         if pa.types.is_time(field.type):
             raise UnsupportedError(
                 f"Spark has no type for the time {'.'.join(path)!r}. Leave it out, with `columns`."
             )
-    kinds, rows_of = from_arrow_schema(schema, prefer_timestamp_ntz=True), partial(_rows, view, schema)
+    spark_schema, rows_of = (
+        from_arrow_schema(schema, prefer_timestamp_ntz=True),
+        partial(_rows, output, schema),
+    )
     if meter:
-        meter.add(sum(_row_count(each) for division in divisions for each in division.selections))
+        meter.add(sum(_row_count(each) for scan_task in scan_tasks for each in scan_task.selections))
 
-    def shares(division: Division) -> list[_Numbered]:
-        return cluster.shares(list(enumerate(division.selections)), lambda pair: pair[1].slice.size)
+    def splits(scan_task: ScanTask) -> list[_Numbered]:
+        return cluster.splits(list(enumerate(scan_task.selections)), lambda pair: pair[1].slice.size)
 
-    apart = [(each.feed_of, dict(share)) for each in divisions if not each.meet_on for share in shares(each)]
-    frame = cluster.each(lambda item: rows_of(*item), apart, kinds)
-    if not (meeting := [each for each in divisions if each.meet_on]):
+    apart = [
+        (each.feed_of, dict(split)) for each in scan_tasks if not each.shuffle_keys for split in splits(each)
+    ]
+    frame = cluster.each(lambda item: rows_of(*item), apart, spark_schema)
+    if not (shuffled := [each for each in scan_tasks if each.shuffle_keys]):
         return frame
     owners, items = list[_Owner](), []
-    for each in meeting:
+    for each in shuffled:
         count = sum(map(_row_count, each.selections)) // BUCKET_ROWS + 1
-        items += [(replace(each, selections=()), len(owners), count, share) for share in shares(each)]
+        items += [(replace(each, selections=()), len(owners), count, split) for split in splits(each)]
         owners += [_Owner(each.feed_of, [selection.slice.path for selection in each.selections])] * count
     gather = partial(_gather, owners, rows_of)
-    return frame.union(cluster.shuffled(lambda item: _scatter(*item), items, gather, len(owners), kinds))
+    return frame.union(
+        cluster.shuffled(lambda item: _scatter(*item), items, gather, len(owners), spark_schema)
+    )
 
 
 @dataclass(frozen=True)
 class _Owner:
-    feed_of: Callable[[Mapping[int, Selection]], Feed]
+    feed_of: Callable[[Mapping[int, Selection]], ChangeFeed]
     paths: Sequence[str]
 
 
 def _rows(
-    view: View,
+    output: FeedOutput,
     schema: pa.Schema,
-    feed_of: Callable[[Mapping[int, Selection]], Feed],
+    feed_of: Callable[[Mapping[int, Selection]], ChangeFeed],
     chosen: Mapping[int, Selection],
 ) -> Batches:
-    return iter(exact_batches(getattr(feed_of(chosen), view)(), schema))
+    return iter(exact_batches(getattr(feed_of(chosen), output)(), schema))
 
 
-def _scatter(division: Division, first: int, buckets: int, share: _Numbered) -> Iterator[Parcel]:
-    for number, selection in share:
-        for frame in in_lumps(read_selections([selection], division.carried)):
-            parts = by_bucket(frame, frame.select(columns(division.meet_on)), buckets)
+def _scatter(scan_task: ScanTask, first: int, buckets: int, split: _Numbered) -> Iterator[ShuffleBlock]:
+    for number, selection in split:
+        for frame in in_batches(read_selections([selection], scan_task.carried)):
+            parts = by_bucket(frame, frame.select(columns(scan_task.shuffle_keys)), buckets)
             yield from ((first + bucket, number, rows) for bucket, rows in parts)
 
 
@@ -79,17 +86,21 @@ def _gather(
     owners: Sequence[_Owner],
     rows_of: Callable[..., Batches],
     bucket: int,
-    parcels: list[tuple[int, pl.DataFrame]],
+    blocks: list[tuple[int, pl.DataFrame]],
 ) -> Batches:
     owner, frames, chosen = owners[bucket], defaultdict(list), {}
-    for number, rows in parcels:
+    for number, rows in blocks:
         frames[number].append(rows)
     for number, parts in frames.items():
         rows = pl.concat(parts)
-        chosen[number] = Selection(HeldSlice.of(owner.paths[number], rows), BitMap(range(rows.height)))
+        chosen[number] = Selection(InMemorySlice.of(owner.paths[number], rows), BitMap(range(rows.height)))
     return rows_of(owner.feed_of, chosen)
 
 
 def _row_count(selection: Selection) -> int:
-    piece = selection.slice
-    return (piece.rows or 0) - piece.dead_rows if selection.positions is None else len(selection.positions)
+    file_slice = selection.slice
+    return (
+        (file_slice.rows or 0) - file_slice.dead_rows
+        if selection.positions is None
+        else len(selection.positions)
+    )

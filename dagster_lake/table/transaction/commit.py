@@ -8,126 +8,49 @@ import logging
 import secrets
 import time
 import uuid
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from datetime import timedelta
-from itertools import count, takewhile
+from itertools import count
 
-import polars as pl
-
-from dagster_lake.model.capabilities import SupportsRecovery
-from dagster_lake.model.commit import Commit, Edit, NewFile, Note, Operation
+from dagster_lake.model.commit import CommitInfo, FileChanges, Operation
 from dagster_lake.model.errors import (
-    CommitUnknownError,
     ConflictError,
     ConstraintError,
     GapError,
     LakeError,
     MissingFileError,
-    StorageError,
     UnsupportedError,
 )
-from dagster_lake.model.format import Layout, TableState
-from dagster_lake.model.table_metadata import MIRROR_OF, Definition
-from dagster_lake.model.workers import Item, Workers
+from dagster_lake.model.format import TableState, WriteContext
+from dagster_lake.model.table_metadata import MIRROR_OF
 from dagster_lake.storage.commit_lease import COMMIT_TIMEOUT, CommitLease
 from dagster_lake.storage.parallel import THREADS
-from dagster_lake.storage.store import Store
 from dagster_lake.table.metadata.file_options import has_key_index, tuned
-from dagster_lake.table.metadata.handle import Access
-from dagster_lake.table.metadata.history import drift_from, drift_of, rows_as_of, worse
-from dagster_lake.table.metadata.holds import floor_of
+from dagster_lake.table.metadata.handle import TableHandle
+from dagster_lake.table.metadata.history import external_changes_from, external_changes_of, rows_as_of, worse
 from dagster_lake.table.metadata.partition_scope import Scope, for_each
-from dagster_lake.table.metadata.spec import Declaration, check_definition
-from dagster_lake.table.metadata.state_store import digest, state_path, write_state
+from dagster_lake.table.metadata.spec import TableSpec, check_metadata
+from dagster_lake.table.metadata.state_store import digest
 from dagster_lake.table.scan.key_index import update_key_index
+from dagster_lake.table.transaction.attempt import Attempt, Write, WriteResult
 from dagster_lake.table.transaction.constraints import check_stored_rows
-from dagster_lake.table.transaction.file_writer import discard, stage, stage_each
+from dagster_lake.table.transaction.file_writer import discard
 from dagster_lake.table.transaction.idempotency import WriteIdentity, find_earlier_attempt
+from dagster_lake.table.transaction.publish import publish, recover
 
 ROWS = "rows"
 """A partition's record that changes whenever a write to it changes rows."""
 
-_PUBLISH_TRIES, _PUBLISH_PAUSE_SECONDS = 3, 0.2
-_TWIN_CLOCK_SKEW = timedelta(seconds=10)
+
+_DUPLICATE_CLOCK_SKEW = timedelta(seconds=10)
 
 
 @dataclass(frozen=True)
-class WriteResult:
-    """What a write did. One that changed nothing has the version that it found."""
-
-    version: int
-    committed: bool
-    rows_inserted: int = 0
-    rows_updated: int = 0
-    rows_deleted: int = 0
-
-
-@dataclass
-class Attempt:
-    """One try at a write. The files made through it are deleted if it loses."""
-
-    store: Store
-    base: TableState | None
-    layout: Layout
-    workers: Workers = THREADS
-    paths: list[str] = field(default_factory=list)
-
-    def stage_each(
-        self, read: Callable[[Item], Iterable[pl.DataFrame]], items: Sequence[Item], *, feed: bool = False
-    ) -> list[NewFile]:
-        """The workers read each item's rows, and write them."""
-        files = stage_each(self.workers, self.store, self.layout, read, items, feed=feed)
-        self.paths += [file.path for file in files]
-        return files
-
-    def stage(self, frames: Iterable[pl.DataFrame]) -> list[NewFile]:
-        """In this process."""
-        files = stage(self.store, self.layout, frames)
-        self.paths += [file.path for file in files]
-        return files
-
-    def write_state(self, state: pl.DataFrame) -> int:
-        number = write_state(self.store, state)
-        self.paths.append(state_path(number))
-        return number
-
-
-class Write(ABC):
-    workers: Workers = THREADS
-    replaces_rows = False
-    only_creates = False
-    has_lost_its_source = False
-    """True after a failure partway through a stream, which cannot be read again."""
-    adopts_files = False
-    """Whether the files that it adds are another table's. Only such a write may change a mirror."""
-
-    def prepare(self, base: TableState | None) -> None:
-        """Called first in each attempt."""
-        return
-
-    def definition(self, existing: Definition) -> Definition:
-        """What the table should become."""
-        return existing
-
-    def first_definition(self, declaration: Declaration) -> Definition | None:
-        """The table that this write creates when there is none, if it can."""
-        return None
-
-    @abstractmethod
-    def edit(self, attempt: Attempt) -> Edit: ...
-
-    def lasting_files(self) -> Iterable[str]:
-        """Files that the write keeps from one attempt to the next."""
-        return ()
-
-
-@dataclass(frozen=True)
-class Terms:
+class CommitOptions:
     """What a refresh adds to a write."""
 
-    declaration: Declaration | None = None
+    spec: TableSpec | None = None
     """Lets the write create the table."""
     records: Callable[[Attempt], Mapping[str, int | None]] | None = None
     """The records to commit with the rows. Raises if the attempt's base is not one to build on."""
@@ -138,67 +61,69 @@ class Terms:
     """More records, which are known only once the write has taken all its rows."""
 
 
-def commit(access: Access, write: Write, terms: Terms | None = None) -> WriteResult:
-    terms, commit_id = terms or Terms(), uuid.uuid4().hex
-    base = access.format.latest()
-    if base is None and access.format.catalog_name:
+def commit(handle: TableHandle, write: Write, options: CommitOptions | None = None) -> WriteResult:
+    options, commit_id = options or CommitOptions(), uuid.uuid4().hex
+    base = handle.format.latest()
+    if base is None and handle.format.catalog_name:
         # A catalog says where a table's files go, and gives the credentials, only once the table exists.
-        layout = _layout(access, None, write, terms)
-        created = access.format.publish(None, layout, Edit(Operation.CREATE), Note(id=commit_id), THREADS)
+        context = _write_context(handle, None, write, options)
+        created = handle.format.publish(
+            None, context, FileChanges(Operation.CREATE), CommitInfo(id=commit_id), THREADS
+        )
         if created is not None and write.only_creates:
             return WriteResult(created, committed=True)
-        base = access.head()
-    with write.workers.writing_to(access.store):
-        return _try_until_it_lands(access, base, write, terms, commit_id)
+        base = handle.head()
+    with write.workers.writing_to(handle.store):
+        return _try_until_it_lands(handle, base, write, options, commit_id)
 
 
 def _try_until_it_lands(
-    access: Access, base: TableState | None, write: Write, terms: Terms, commit_id: str
+    handle: TableHandle, base: TableState | None, write: Write, options: CommitOptions, commit_id: str
 ) -> WriteResult:
     deadline = time.monotonic() + COMMIT_TIMEOUT
-    lease, attempt, keep = CommitLease(access.store), None, set[str]()
+    lease, attempt, keep = CommitLease(handle.store), None, set[str]()
     try:
         if base and lease.is_in_demand():
             lease.acquire(0, deadline)
-            base = access.format.latest()
+            base = handle.format.latest()
         for tries in count():
             started = time.monotonic()
-            if twin := _twin(access, base, terms.identity):
-                _recover(access)
-                return twin
-            attempt = Attempt(access.store, base, _layout(access, base, write, terms), write.workers)
-            if not access.format.catalog_name:
-                access.store.check_exclusive()
+            if duplicate := _duplicate_commit(handle, base, options.identity):
+                recover(handle)
+                return duplicate
+            attempt = Attempt(handle.store, base, _write_context(handle, base, write, options), write.workers)
+            if not handle.format.catalog_name:
+                handle.store.check_exclusive()
             try:
-                edit = _plan(attempt, write, terms)
+                changes = _plan(attempt, write, options)
             except (MissingFileError, GapError):
-                if write.has_lost_its_source or not _has_moved(access, base):
+                if write.has_lost_its_source or not _has_moved(handle, base):
                     raise  # Otherwise the base was expired under us, which is one more way to lose.
             else:
-                if base and not (edit.changes_files or edit.records or attempt.layout.is_changed):
-                    _recover(access)
+                if base and not (changes.changes_files or changes.records or attempt.context.is_changed):
+                    recover(handle)
                     return WriteResult(base.version, committed=False)
-                if terms.identity:
-                    edit.records[terms.identity.record] = digest(terms.identity.id)
-                note = _note(access, base, edit, commit_id, terms)
+                if options.identity:
+                    changes.records[options.identity.record] = digest(options.identity.id)
+                info = _commit_info(handle, base, changes, commit_id, options)
                 # From here on the files may be the table's, until we know that they are not.
-                added = {file.path for file in edit.added}
+                added = {file.path for file in changes.added}
                 keep = (
                     {*attempt.paths} - added
-                    if attempt.layout.features.places_rows
+                    if attempt.context.features.places_rows
                     else {*attempt.paths, *added}
                 )
-                if (version := _publish(access, attempt, edit, note)) is not None:
+                if (version := publish(handle, attempt, changes, info)) is not None:
                     lease.release()
-                    _tidy(access, version, attempt)
-                    return result_of(version, note)
+                    _post_commit(handle, version, attempt)
+                    return result_of(version, info)
                 keep = set()
-            discard(access.store, attempt.paths)
+            discard(handle.store, attempt.paths)
             if time.monotonic() > deadline:
                 break
             if tries:
                 lease.acquire(3 * (time.monotonic() - started), deadline)
-            base = access.format.latest()
+            base = handle.format.latest()
         raise ConflictError(
             f"other writers won {tries + 1} times in a row. Nothing was committed: try again."
         )
@@ -210,148 +135,106 @@ def _try_until_it_lands(
             )
 
 
-def result_of(version: int, note: Note) -> WriteResult:
-    return WriteResult(version, True, note.inserted, note.updated, note.deleted)
+def result_of(version: int, info: CommitInfo) -> WriteResult:
+    return WriteResult(version, True, info.inserted, info.updated, info.deleted)
 
 
-def _twin(access: Access, base: TableState | None, identity: WriteIdentity | None) -> WriteResult | None:
+def _duplicate_commit(
+    handle: TableHandle, base: TableState | None, identity: WriteIdentity | None
+) -> WriteResult | None:
     """A worker that was given up for dead can still be running beside its own retry."""
     if base is None or identity is None or identity.record not in base.records:
         return None
-    found = find_earlier_attempt(access, base, identity, _TWIN_CLOCK_SKEW).commit
-    return result_of(found.version, found.note) if found and found.note else None
+    found = find_earlier_attempt(handle, base, identity, _DUPLICATE_CLOCK_SKEW).commit
+    return result_of(found.version, found.info) if found and found.info else None
 
 
-def present_layout(access: Access, state: TableState) -> Layout:
+def current_write_context(handle: TableHandle, state: TableState) -> WriteContext:
     """Refuses a table that we cannot write."""
-    return tuned(access.format.layout(state, state.definition, keeps_files=True))
+    return tuned(handle.format.write_context(state, state.metadata, keeps_files=True))
 
 
-def writable_layout(access: Access, state: TableState) -> Layout:
+def checked_write_context(handle: TableHandle, state: TableState) -> WriteContext:
     """For a dry run, which refuses what the write would."""
     _check_not_a_mirror(state)
-    return present_layout(access, state)
+    return current_write_context(handle, state)
 
 
 def _check_not_a_mirror(state: TableState) -> None:
-    if source := state.definition.properties.get(MIRROR_OF):
+    if source := state.metadata.properties.get(MIRROR_OF):
         raise UnsupportedError(f"it is a mirror, and read-only. Change its source, {source}.")
 
 
-def _layout(access: Access, base: TableState | None, write: Write, terms: Terms) -> Layout:
-    if base and not write.adopts_files:
+def _write_context(
+    handle: TableHandle, base: TableState | None, write: Write, options: CommitOptions
+) -> WriteContext:
+    if base and not write.adds_foreign_files:
         _check_not_a_mirror(base)
     write.prepare(base)
     if base is None:
-        wanted = write.first_definition(terms.declaration) if terms.declaration else None
+        wanted = write.initial_metadata(options.spec) if options.spec else None
         if wanted is None:
-            raise access.missing()
+            raise handle.missing()
     else:
-        wanted = write.definition(base.definition)
-        if terms.declaration:
-            wanted = terms.declaration.over(wanted, replaces_rows=write.replaces_rows)
-    check_definition(wanted)
-    return tuned(access.format.layout(base, wanted, keeps_files=not write.replaces_rows))
+        wanted = write.updated_metadata(base.metadata)
+        if options.spec:
+            wanted = options.spec.over(wanted, replaces_rows=write.replaces_rows)
+    check_metadata(wanted)
+    return tuned(handle.format.write_context(base, wanted, keeps_files=not write.replaces_rows))
 
 
-def _plan(attempt: Attempt, write: Write, terms: Terms) -> Edit:
-    records = terms.records(attempt) if terms.records else {}
+def _plan(attempt: Attempt, write: Write, options: CommitOptions) -> FileChanges:
+    records = options.records(attempt) if options.records else {}
     if attempt.base and not write.replaces_rows:
-        check_stored_rows(attempt.base, attempt.layout)
-    edit = write.edit(attempt)
-    if attempt.layout.features.append_only and edit.changes_rows and (edit.removed or edit.masked):
+        check_stored_rows(attempt.base, attempt.context)
+    changes = write.file_changes(attempt)
+    if attempt.context.features.append_only and changes.changes_rows and (changes.removed or changes.masked):
         raise ConstraintError(
             "it is append-only, and this write changes stored rows. Append, or lift the rule."
         )
-    edit.records |= terms.late_records(attempt) if terms.late_records else {}
-    if terms.scope and edit.changes_rows:
-        edit.records |= for_each({ROWS: secrets.randbits(62)}, terms.scope)
+    changes.records |= options.late_records(attempt) if options.late_records else {}
+    if options.scope and changes.changes_rows:
+        changes.records |= for_each({ROWS: secrets.randbits(62)}, options.scope)
     stored = attempt.base.records if attempt.base else {}
-    edit.records = {
-        name: value for name, value in {**edit.records, **records}.items() if stored.get(name) != value
+    changes.records = {
+        name: value for name, value in {**changes.records, **records}.items() if stored.get(name) != value
     }
-    return edit
+    return changes
 
 
-def _note(access: Access, base: TableState | None, edit: Edit, commit_id: str, terms: Terms) -> Note:
-    drift = edit.drift or "none"
-    if base and edit.drift is None and terms.records is None:
-        drift = worse(drift_of(access, base), drift_from(edit.operation) if edit.changes_rows else "none")
-    return Note(
+def _commit_info(
+    handle: TableHandle, base: TableState | None, changes: FileChanges, commit_id: str, options: CommitOptions
+) -> CommitInfo:
+    external_changes = changes.external_changes or "none"
+    if base and changes.external_changes is None and options.records is None:
+        external_changes = worse(
+            external_changes_of(handle, base),
+            external_changes_from(changes.operation) if changes.changes_rows else "none",
+        )
+    return CommitInfo(
         id=commit_id,
-        write_id=terms.identity.id if terms.identity else None,
-        inserted=edit.inserted,
-        updated=edit.updated,
-        deleted=edit.deleted,
-        refresh=terms.refresh,
-        rows_as_of=rows_as_of(access, base) if base and not edit.changes_rows else None,
-        drift=drift,
+        write_id=options.identity.id if options.identity else None,
+        inserted=changes.inserted,
+        updated=changes.updated,
+        deleted=changes.deleted,
+        refresh=options.refresh,
+        rows_as_of=rows_as_of(handle, base) if base and not changes.changes_rows else None,
+        external_changes=external_changes,
     )
 
 
-def _publish(access: Access, attempt: Attempt, edit: Edit, note: Note) -> int | None:
-    """The version, or None if another commit came first."""
-    failure: Exception | None = None
-    for pause in range(_PUBLISH_TRIES):
-        time.sleep(pause * _PUBLISH_PAUSE_SECONDS)
-        has_lost = False
-        try:
-            if (
-                version := access.format.publish(attempt.base, attempt.layout, edit, note, attempt.workers)
-            ) is not None:
-                return version
-            has_lost = True
-        except StorageError as error:
-            failure = error
-        try:
-            later = _commits_after(access, attempt.base)
-            may_be_expired = failure is not None and _is_expired(access, attempt.base)
-        except StorageError as error:
-            failure = error
-            continue
-        for each in later:
-            if each.note and each.note.id == note.id:
-                _recover(access)
-                return each.version
-        if may_be_expired:
-            break
-        # After a failure, only another commit proves that the request still on its way cannot land.
-        if later or (has_lost and failure is None):
-            return None
-    raise CommitUnknownError(
-        f"storage failed while commit {note.id} was published, so it may or may not land ({failure}). "
-        "Nothing was deleted. Look at `history()` before writing the same rows again."
-    ) from failure
-
-
-def _recover(access: Access) -> None:
-    if isinstance(access.format, SupportsRecovery):
-        access.format.mend()
-
-
-def _commits_after(access: Access, base: TableState | None) -> list[Commit]:
-    head = access.format.latest()
-    commits = access.format.commits(head) if head else ()
-    return list(takewhile(lambda each: base is None or each.order > base.order, commits))
-
-
-def _is_expired(access: Access, base: TableState | None) -> bool:
-    """Then history may have forgotten the commit that came next."""
-    return bool(base and (floor := floor_of(access, base.table_id)) and floor.order > base.order)
-
-
-def _has_moved(access: Access, base: TableState | None) -> bool:
-    head = access.format.latest()
+def _has_moved(handle: TableHandle, base: TableState | None) -> bool:
+    head = handle.format.latest()
     return (head and head.version) != (base and base.version)
 
 
-def _tidy(access: Access, version: int, attempt: Attempt) -> None:
+def _post_commit(handle: TableHandle, version: int, attempt: Attempt) -> None:
     try:
-        access.format.tidy(version, attempt.layout)
-        if has_key_index(attempt.layout.definition):
-            update_key_index(access.store, access.head(), attempt.workers)
+        handle.format.post_commit(version, attempt.context)
+        if has_key_index(attempt.context.metadata):
+            update_key_index(handle.store, handle.head(), attempt.workers)
     except LakeError as error:
         # Raising would invite the caller to write the rows a second time.
         logging.getLogger(__name__).warning(
-            "Version %s is committed, but the tidying after it failed. %s", version, error
+            "Version %s is committed, but the work that follows it failed. %s", version, error
         )

@@ -7,7 +7,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from dagster_lake.model.errors import ConstraintError
-from dagster_lake.model.format import Layout, TableState
+from dagster_lake.model.format import TableState, WriteContext
 from dagster_lake.model.reshape import by_name, reshape_column
 from dagster_lake.model.schema import column, polars_schema, walk
 from dagster_lake.model.types import children
@@ -17,12 +17,12 @@ from dagster_lake.table.scan.reader import Selection, read_selections
 
 def typed(batches: Iterable[Batch], schema: pa.Schema) -> Iterator[pl.DataFrame]:
     """Each batch with the types of `schema`, for the columns that both have."""
-    kinds = polars_schema(schema)
+    dtypes = polars_schema(schema)
 
     def convert(batch: Batch, field: pa.Field) -> pl.Series:
         values = batch[field.name] if isinstance(batch, pa.Table) else batch.get_column(field.name)
         if isinstance(values, pl.Series):
-            if values.dtype == kinds[field.name]:
+            if values.dtype == dtypes[field.name]:
                 return values
             values = values.to_frame().to_arrow().column(0)
         return pl.Series(field.name, reshape_column(values, field, by_name))
@@ -32,16 +32,16 @@ def typed(batches: Iterable[Batch], schema: pa.Schema) -> Iterator[pl.DataFrame]
         yield pl.DataFrame([convert(batch, field) for field in schema if field.name in names])
 
 
-def completed(frames: Iterable[pl.DataFrame], layout: Layout) -> Iterator[pl.DataFrame]:
+def completed(frames: Iterable[pl.DataFrame], context: WriteContext) -> Iterator[pl.DataFrame]:
     """Typed frames with the columns they lack filled in, once every row has passed the table's rules."""
-    schema, rules = layout.definition.schema, layout.rules()
-    kinds = polars_schema(schema)
+    schema, rules = context.metadata.schema, context.rules()
+    dtypes = polars_schema(schema)
     fillers = {**rules.defaults, **rules.generated}
     strict = [field for field in schema if not all(inner.nullable for _, inner in walk([field]))]
     for frame in frames:
-        absent = [name for name in kinds if name not in frame.columns]
+        absent = [name for name in dtypes if name not in frame.columns]
         if absent:
-            frame = frame.with_columns(pl.lit(None, kinds[name]).alias(name) for name in absent)
+            frame = frame.with_columns(pl.lit(None, dtypes[name]).alias(name) for name in absent)
         if computed := [fillers[name].alias(name) for name in absent if name in fillers]:
             frame = frame.with_columns(computed)
         for field in strict:
@@ -55,11 +55,11 @@ def completed(frames: Iterable[pl.DataFrame], layout: Layout) -> Iterator[pl.Dat
         yield frame
 
 
-def check_stored_rows(base: TableState, layout: Layout) -> None:
+def check_stored_rows(base: TableState, context: WriteContext) -> None:
     """A constraint can be added only if the rows that are there meet it."""
-    if layout.definition.constraints.items() <= base.definition.constraints.items():
+    if context.metadata.constraints.items() <= base.metadata.constraints.items():
         return
-    checks, schema = dict(layout.rules().checks), layout.definition.schema
+    checks, schema = dict(context.rules().checks), context.metadata.schema
     named = {name for check in checks.values() for name in check.meta.root_names()}
     read = pa.schema([field for field in schema if field.name in named]) if named else schema
     for frame in read_selections(map(Selection, base.slices()), read):

@@ -9,7 +9,7 @@ import polars as pl
 import pyarrow as pa
 
 from dagster_lake.model.commit import NewFile
-from dagster_lake.model.format import Layout
+from dagster_lake.model.format import WriteContext
 from dagster_lake.model.schema import CHANGE_TYPE
 from dagster_lake.model.workers import Item, Workers
 from dagster_lake.storage.best_effort import LEFT_BEHIND, best_effort
@@ -21,7 +21,7 @@ _ROW_GROUP_BYTES = 64 * 2**20
 _BUFFER_BYTES = 256 * 2**20
 _OPEN_FILES = 64
 _FEWEST_GROUP_ROWS = 100
-_SMALL_FILE_BYTES, _DISK_LANES = 2**18, 6
+_SMALL_FILE_BYTES, _DISK_CONCURRENCY = 2**18, 6
 
 
 @dataclass
@@ -36,14 +36,14 @@ class _Partition:
 
 def stage(
     store: Store,
-    layout: Layout,
+    context: WriteContext,
     frames: Iterable[pl.DataFrame],
     *,
-    feed: bool = False,
+    is_change_file: bool = False,
     new_name: Callable[[], UUID] = uuid4,
 ) -> list[NewFile]:
     """Unless sorted, rows keep their order within a partition. If anything fails, no file is left."""
-    staging = _Staging(store, layout, feed, new_name)
+    staging = _Staging(store, context, is_change_file, new_name)
     try:
         for frame in frames:
             staging.write(frame)
@@ -56,21 +56,23 @@ def stage(
 def stage_each(
     workers: Workers,
     store: Store,
-    layout: Layout,
+    context: WriteContext,
     read: Callable[[Item], Iterable[pl.DataFrame]],
     items: Sequence[Item],
     *,
-    feed: bool = False,
+    is_change_file: bool = False,
 ) -> list[NewFile]:
-    parts = workers.map(lambda item: stage(store, layout, read(item), feed=feed), items)
+    parts = workers.map(lambda item: stage(store, context, read(item), is_change_file=is_change_file), items)
     return [file for files in parts for file in files]
 
 
 class _Staging:
-    def __init__(self, store: Store, layout: Layout, feed: bool, new_name: Callable[[], UUID]) -> None:
+    def __init__(
+        self, store: Store, context: WriteContext, is_change_file: bool, new_name: Callable[[], UUID]
+    ) -> None:
         self._store = store
-        self._layout = layout
-        self._feed = feed
+        self._context = context
+        self._is_change_file = is_change_file
         self._new_name = new_name
         self._stored_bytes_a_row: float | None = None
         self._partitions: dict[tuple[str, ...], _Partition] = {}
@@ -86,7 +88,7 @@ class _Staging:
                 partition.rows += part.height
                 partition.bytes += int(part.height * bytes_a_row)
                 is_group = partition.rows >= ROW_GROUP_ROWS * 0.75 or partition.bytes >= _ROW_GROUP_BYTES
-                if is_group and not self._layout.sort_keys:  # Sorted rows wait until memory is full.
+                if is_group and not self._context.sort_keys:  # Sorted rows wait until memory is full.
                     self._flush(partition)
             self._limit_open_files(partition)
         fullest = sorted(self._partitions.values(), key=lambda partition: partition.bytes)
@@ -102,17 +104,17 @@ class _Staging:
             self._flush(partition)
             self._close(partition)
 
-        most = min(_SMALL_FILE_BYTES, self._layout.tuning.target_size // 2)
+        most = min(_SMALL_FILE_BYTES, self._context.tuning.target_size // 2)
         small = [each for each in self._partitions.values() if not each.writer and 0 < each.bytes < most]
-        if len(small) > 1 and not self._layout.sort_keys:
+        if len(small) > 1 and not self._context.sort_keys:
             self._write_small(small)
         due = (each for each in self._partitions.values() if each.waiting or each.writer)
-        list(ordered_map(finish_partition, due, self._store.lanes or None))
+        list(ordered_map(finish_partition, due, self._store.io_concurrency or None))
         return [file for partition in self._partitions.values() for file in partition.files]
 
     def _write_small(self, partitions: Sequence[_Partition]) -> None:
         rows = pl.concat([part for each in partitions for part in each.waiting], how="diagonal", rechunk=True)
-        files = SmallFiles(self._schema(rows), self._layout.tuning, rows, [each.rows for each in partitions])
+        files = SmallFiles(self._schema(rows), self._context.tuning, rows, [each.rows for each in partitions])
 
         def write(number: int) -> None:
             partition = partitions[number]
@@ -120,7 +122,7 @@ class _Staging:
             partition.waiting = []
 
         # Even on a disk they mostly wait, to be made durable.
-        list(ordered_map(write, range(len(partitions)), max(_DISK_LANES, self._store.lanes)))
+        list(ordered_map(write, range(len(partitions)), max(_DISK_CONCURRENCY, self._store.io_concurrency)))
 
     def abandon(self) -> None:
         for partition in self._partitions.values():
@@ -129,11 +131,11 @@ class _Staging:
         discard(self._store, self._paths)
 
     def _split(self, frame: pl.DataFrame) -> Iterator[tuple[_Partition, pl.DataFrame]]:
-        if not self._layout.partition_values:
+        if not self._context.partition_values:
             yield self._partitions.setdefault((), _Partition({})), frame
             return
         named = {
-            f"_lake_partition_{i}": value for i, value in enumerate(self._layout.partition_values.values())
+            f"_lake_partition_{i}": value for i, value in enumerate(self._context.partition_values.values())
         }
         frame = frame.with_columns(**named)
         # Floats by their spelling too, since Polars would put -0.0 with 0.0.
@@ -145,7 +147,7 @@ class _Staging:
         parts = frame.partition_by(keys, maintain_order=True, include_key=False)
         for index, part in enumerate(parts):
             values = dict(
-                zip(self._layout.partition_values, (each[index] for each in firsts.columns), strict=True)
+                zip(self._context.partition_values, (each[index] for each in firsts.columns), strict=True)
             )
             key = tuple(map(repr, values.values()))
             yield self._partitions.setdefault(key, _Partition(values)), part
@@ -155,10 +157,10 @@ class _Staging:
             return
         rows = pl.concat(partition.waiting, how="diagonal")
         partition.waiting, partition.rows, partition.bytes = [], 0, 0
-        if not self._layout.sort_keys:
+        if not self._context.sort_keys:
             self._write(partition, rows)
             return
-        values, descending, nulls_last = map(list, zip(*self._layout.sort_keys, strict=True))
+        values, descending, nulls_last = map(list, zip(*self._context.sort_keys, strict=True))
         for part in rows.sort(
             values, descending=descending, nulls_last=nulls_last, maintain_order=True
         ).iter_slices(ROW_GROUP_ROWS):
@@ -167,8 +169,8 @@ class _Staging:
 
     def _write(self, partition: _Partition, rows: pl.DataFrame) -> None:
         """A file ends with a row group, so its last one is cut to what the target leaves room for."""
-        # A draft shrinks a little when it is placed, since its row groups are joined.
-        target = self._layout.tuning.target_size * (1.04 if self._layout.features.places_rows else 1)
+        # A staged file shrinks a little when it is placed, since its row groups are joined.
+        target = self._context.tuning.target_size * (1.04 if self._context.features.places_rows else 1)
         while rows.height:
             before = partition.writer.size if partition.writer else 0
             bytes_a_row = self._stored_bytes_a_row or rows.estimated_size() / rows.height
@@ -181,15 +183,19 @@ class _Staging:
                 self._close(partition)
 
     def _open(self, partition: _Partition, rows: pl.DataFrame) -> ParquetFileWriter:
-        return ParquetFileWriter(self._create(partition), self._schema(rows), self._layout.tuning, rows)
+        return ParquetFileWriter(self._create(partition), self._schema(rows), self._context.tuning, rows)
 
     def _create(self, partition: _Partition) -> Upload:
-        self._paths.append(path := self._layout.new_path(partition.values, self._new_name(), feed=self._feed))
+        self._paths.append(
+            path := self._context.new_path(
+                partition.values, self._new_name(), is_change_file=self._is_change_file
+            )
+        )
         return self._store.create(path)
 
     def _schema(self, rows: pl.DataFrame) -> pa.Schema:
-        extra = [pa.field(CHANGE_TYPE, pa.string())] if self._feed else self._layout.lineage
-        return pa.schema([*self._layout.file_schema, *(each for each in extra if each.name in rows.columns)])
+        extra = [pa.field(CHANGE_TYPE, pa.string())] if self._is_change_file else self._context.row_lineage
+        return pa.schema([*self._context.file_schema, *(each for each in extra if each.name in rows.columns)])
 
     def _close(self, partition: _Partition) -> None:
         if partition.writer is not None:

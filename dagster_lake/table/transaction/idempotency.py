@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 
 from dagster_lake.model.commit import Commit
 from dagster_lake.model.format import TableState
-from dagster_lake.table.metadata.handle import Access
+from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.partition_scope import record_name
 from dagster_lake.table.metadata.state_store import digest
 
@@ -36,12 +36,12 @@ class EarlierAttempt:
 
 
 def find_earlier_attempt(
-    access: Access, state: TableState, identity: WriteIdentity, clock_skew: timedelta
+    handle: TableHandle, state: TableState, identity: WriteIdentity, clock_skew: timedelta
 ) -> EarlierAttempt:
     """`clock_skew` is how long before the first attempt a commit may seem to be, and still be searched."""
     is_last_write, oldest = state.records.get(identity.record) == digest(identity.id), None
-    for oldest in access.format.commits(state):
-        if oldest.note and oldest.note.write_id == identity.id:
+    for oldest in handle.format.commits(state):
+        if oldest.info and oldest.info.write_id == identity.id:
             return EarlierAttempt(oldest, has_committed=True)
         if not is_last_write and oldest.timestamp < identity.first_tried - clock_skew:
             break

@@ -1,8 +1,9 @@
 """Commit rows together with a record of progress, such as a cursor, unless another run has done so."""
 
 from dagster_lake.model.errors import ConflictError
-from dagster_lake.table.metadata.handle import Access
-from dagster_lake.table.transaction.commit import Terms, Write, WriteResult, commit
+from dagster_lake.table.metadata.handle import TableHandle
+from dagster_lake.table.transaction.attempt import Write, WriteResult
+from dagster_lake.table.transaction.commit import CommitOptions, commit
 
 
 class ProgressMovedError(ConflictError):
@@ -13,10 +14,10 @@ class ProgressMovedError(ConflictError):
         self.covers_ours = covers_ours
 
 
-def commit_with_progress(access: Access, write: Write, terms: Terms) -> WriteResult | None:
+def commit_with_progress(handle: TableHandle, write: Write, options: CommitOptions) -> WriteResult | None:
     """None if another run has already done all that this write would."""
     try:
-        return commit(access, write, terms)
+        return commit(handle, write, options)
     except ProgressMovedError as error:
         if not error.covers_ours:
             raise

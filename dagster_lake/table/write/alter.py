@@ -6,34 +6,34 @@ from dataclasses import replace
 import pyarrow as pa
 from pyarrow import types
 
-from dagster_lake.model.commit import Edit, Operation
+from dagster_lake.model.commit import FileChanges, Operation
 from dagster_lake.model.errors import InputError, SchemaError
 from dagster_lake.model.schema import FieldPath, listed, map_fields, walk
-from dagster_lake.model.table_metadata import Definition
+from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.model.types import children, shape, type_name, widens, with_children
 from dagster_lake.table.metadata.file_options import after_renaming
 from dagster_lake.table.metadata.schema_merge import check_typed
 from dagster_lake.table.metadata.spec import check_properties
-from dagster_lake.table.transaction.commit import Attempt, Write
+from dagster_lake.table.transaction.attempt import Attempt, Write
 
 ColumnName = str | Sequence[str]
 """A column, or the path to a nested field: through `element` in a list, `key` or `value` in a map."""
 
-_Change = Callable[[Definition], Definition]
+_Change = Callable[[TableMetadata], TableMetadata]
 
 
 class Alter(Write):
     def __init__(self, change: _Change) -> None:
         self._change = change
 
-    def definition(self, existing: Definition) -> Definition:
+    def updated_metadata(self, existing: TableMetadata) -> TableMetadata:
         return self._change(existing)
 
-    def edit(self, attempt: Attempt) -> Edit:
-        return Edit(Operation.ALTER)
+    def file_changes(self, attempt: Attempt) -> FileChanges:
+        return FileChanges(Operation.ALTER)
 
 
-def add_columns(table: Definition, schema: pa.Schema, inside: ColumnName) -> Definition:
+def add_columns(table: TableMetadata, schema: pa.Schema, inside: ColumnName) -> TableMetadata:
     fields = map_fields(
         schema, lambda field: field.with_nullable(True)
     )  # Stored rows have no value for them.
@@ -49,7 +49,7 @@ def add_columns(table: Definition, schema: pa.Schema, inside: ColumnName) -> Def
     return _edited(table, _path(table, inside) if inside else (), extended)
 
 
-def rename_column(table: Definition, column: ColumnName, name: str) -> Definition:
+def rename_column(table: TableMetadata, column: ColumnName, name: str) -> TableMetadata:
     path = _named_path(table, column)
 
     def renamed(names: Iterable[str]) -> tuple[str, ...]:
@@ -65,7 +65,7 @@ def rename_column(table: Definition, column: ColumnName, name: str) -> Definitio
     )
 
 
-def drop_column(table: Definition, column: ColumnName) -> Definition:
+def drop_column(table: TableMetadata, column: ColumnName) -> TableMetadata:
     path = _named_path(table, column)
     for role, names in (("primary key", table.primary_key), ("partitioning", table.partition_by)):
         if path[0] in names:
@@ -78,22 +78,22 @@ def drop_column(table: Definition, column: ColumnName) -> Definition:
     )
 
 
-def widen_column(table: Definition, column: ColumnName, kind: pa.DataType) -> Definition:
+def widen_column(table: TableMetadata, column: ColumnName, dtype: pa.DataType) -> TableMetadata:
     path = _path(table, column)
 
     def widened(field: pa.Field) -> pa.Field:
-        if shape(field.type) != "leaf" or not widens(field.type, kind):
+        if shape(field.type) != "leaf" or not widens(field.type, dtype):
             raise SchemaError(
                 f"column {'.'.join(path)!r} is {type_name(field.type)}, which does not widen to "
-                f"{type_name(kind)}. "
+                f"{type_name(dtype)}. "
                 'Overwrite the table with schema_mode="overwrite" to convert it.'
             )
-        return field.with_type(kind)
+        return field.with_type(dtype)
 
     return _edited(table, path, widened)
 
 
-def add_constraint(table: Definition, name: str, condition: str) -> Definition:
+def add_constraint(table: TableMetadata, name: str, condition: str) -> TableMetadata:
     if not name.isidentifier() or not isinstance(condition, str):
         raise InputError(
             "a constraint has a name of letters, digits and underscores, and a condition in SQL text."
@@ -103,20 +103,20 @@ def add_constraint(table: Definition, name: str, condition: str) -> Definition:
     return replace(table, constraints={**table.constraints, name.lower(): condition})
 
 
-def drop_constraint(table: Definition, name: str) -> Definition:
+def drop_constraint(table: TableMetadata, name: str) -> TableMetadata:
     kept = {known: text for known, text in table.constraints.items() if known.lower() != name.lower()}
     if len(kept) == len(table.constraints):
         raise InputError(f"it has no constraint {name!r}. Its constraints are: {listed(kept) or 'none'}.")
     return replace(table, constraints=kept)
 
 
-def set_properties(table: Definition, properties: Mapping[str, str | None]) -> Definition:
+def set_properties(table: TableMetadata, properties: Mapping[str, str | None]) -> TableMetadata:
     merged = {key: value for key, value in {**table.properties, **properties}.items() if value is not None}
     check_properties(merged)
     return replace(table, properties=merged)
 
 
-def _path(table: Definition, column: ColumnName) -> FieldPath:
+def _path(table: TableMetadata, column: ColumnName) -> FieldPath:
     """`"a.b"` is the column of that name if there is one, and otherwise the field `b` of `a`."""
     paths = [path for path, _ in walk(table.schema)]
     for path in [(column,), tuple(column.split("."))] if isinstance(column, str) else [tuple(column)]:
@@ -127,14 +127,16 @@ def _path(table: Definition, column: ColumnName) -> FieldPath:
     )
 
 
-def _named_path(table: Definition, column: ColumnName) -> FieldPath:
+def _named_path(table: TableMetadata, column: ColumnName) -> FieldPath:
     path = _path(table, column)
     if len(path) > 1 and not types.is_struct(dict(walk(table.schema))[path[:-1]].type):
         raise SchemaError(f"{'.'.join(path)!r} is part of a list or a map, not a column. Name the column.")
     return path
 
 
-def _edited(table: Definition, path: FieldPath, change: Callable[[pa.Field], pa.Field | None]) -> Definition:
+def _edited(
+    table: TableMetadata, path: FieldPath, change: Callable[[pa.Field], pa.Field | None]
+) -> TableMetadata:
     def edit(field: pa.Field, rest: FieldPath) -> pa.Field | None:
         if not rest:
             return change(field)

@@ -6,22 +6,28 @@ from dataclasses import replace
 import polars as pl
 import pyarrow as pa
 
-from dagster_lake.model.commit import Edit, NewFile, Operation
+from dagster_lake.model.commit import FileChanges, NewFile, Operation
 from dagster_lake.model.errors import InputError, TableExistsError
-from dagster_lake.model.format import Layout
+from dagster_lake.model.format import WriteContext
 from dagster_lake.model.predicate import Where, condition
 from dagster_lake.model.schema import polars_schema, project
-from dagster_lake.model.table_metadata import Definition
+from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.table.frames.source import Batch, Rows
 from dagster_lake.table.metadata.partition_scope import Scope
 from dagster_lake.table.metadata.schema_merge import SchemaMode, check_typed, fit_schema
-from dagster_lake.table.metadata.spec import Declaration
+from dagster_lake.table.metadata.spec import TableSpec
 from dagster_lake.table.metadata.state_store import STATE
 from dagster_lake.table.scan.lookup import rows_where
-from dagster_lake.table.transaction.commit import ROWS, Attempt, Write
+from dagster_lake.table.transaction.attempt import Attempt, Write
+from dagster_lake.table.transaction.commit import ROWS
 from dagster_lake.table.transaction.constraints import checked, completed, typed
 from dagster_lake.table.transaction.file_writer import discard, stage, stage_each
-from dagster_lake.table.transaction.row_deletes import feed_new_rows, feed_stored_rows, read_back, remove_rows
+from dagster_lake.table.transaction.row_deletes import (
+    read_back,
+    remove_rows,
+    stage_change_files_of_new,
+    stage_change_files_of_stored,
+)
 
 
 class Create(Write):
@@ -30,15 +36,15 @@ class Create(Write):
     def __init__(self, schema: pa.Schema) -> None:
         self._schema = schema
 
-    def definition(self, existing: Definition) -> Definition:
+    def updated_metadata(self, existing: TableMetadata) -> TableMetadata:
         raise TableExistsError("there is a table here already. Use `open_table`, or choose another location.")
 
-    def first_definition(self, declaration: Declaration) -> Definition:
+    def initial_metadata(self, spec: TableSpec) -> TableMetadata:
         check_typed(self._schema)
-        return declaration.new(self._schema)
+        return spec.new(self._schema)
 
-    def edit(self, attempt: Attempt) -> Edit:
-        return Edit(Operation.CREATE)
+    def file_changes(self, attempt: Attempt) -> FileChanges:
+        return FileChanges(Operation.CREATE)
 
 
 class FrameWrite(Write):
@@ -51,17 +57,17 @@ class FrameWrite(Write):
         self._schema_mode = schema_mode
         self.replaces_rows = replaces_rows
 
-    def definition(self, existing: Definition) -> Definition:
+    def updated_metadata(self, existing: TableMetadata) -> TableMetadata:
         schema = fit_schema(
             existing.schema, self._stored_part(existing), self._schema_mode, existing.generated
         )
         return replace(existing, schema=schema)
 
-    def first_definition(self, declaration: Declaration) -> Definition:
+    def initial_metadata(self, spec: TableSpec) -> TableMetadata:
         check_typed(schema := self._stored_part(None))
-        return declaration.new(schema)
+        return spec.new(schema)
 
-    def _stored_part(self, existing: Definition | None) -> pa.Schema:
+    def _stored_part(self, existing: TableMetadata | None) -> pa.Schema:
         return self._frame_schema
 
 
@@ -73,45 +79,45 @@ class Append(FrameWrite):
         super().__init__(rows.schema, schema_mode, replaces_rows=replaces_rows)
         self._within = within
         self._rows, self.workers = rows, rows.workers
-        self._layout: Layout | None = None
+        self._context: WriteContext | None = None
         self._files: list[NewFile] = []
 
-    def edit(self, attempt: Attempt) -> Edit:
+    def file_changes(self, attempt: Attempt) -> FileChanges:
         files = self._staged(attempt)
-        edit = Edit(Operation.APPEND, added=list(files), inserted=sum(file.rows for file in files))
+        changes = FileChanges(Operation.APPEND, added=list(files), inserted=sum(file.rows for file in files))
         if self.replaces_rows:
-            clear(attempt, edit)
-        return edit
+            clear(attempt, changes)
+        return changes
 
     def lasting_files(self) -> Iterable[str]:
         return [file.path for file in self._files]
 
     def _staged(self, attempt: Attempt) -> list[NewFile]:
         """The source is evaluated once. If the table has changed since, the files are converted."""
-        layout, earlier, store = attempt.layout, self._layout, attempt.store
-        if earlier is not None and earlier.definition == layout.definition:
+        context, earlier, store = attempt.context, self._context, attempt.store
+        if earlier is not None and earlier.metadata == context.metadata:
             return self._files
-        schema, stale = layout.definition.schema, self._files
+        schema, stale = context.metadata.schema, self._files
         rules = self._rules(schema)
 
         def conformed(batches: Iterable[Batch]) -> Iterator[pl.DataFrame]:
-            return checked(completed(typed(batches, schema), layout), rules)
+            return checked(completed(typed(batches, schema), context), rules)
 
         self.has_lost_its_source = True
         if earlier is None:
             self._files = []
             for files in self._rows.consumed(
-                lambda batches: stage(store, layout, conformed(batches)),
-                may_split=not layout.partition_values,
+                lambda batches: stage(store, context, conformed(batches)),
+                may_split=not context.partition_values,
             ):
                 self._files += files
         else:
-            given = project(earlier.definition.schema, self._rows.schema.names)
-            shares = self.workers.shares(stale, lambda file: file.size)
+            given = project(earlier.metadata.schema, self._rows.schema.names)
+            splits = self.workers.splits(stale, lambda file: file.size)
             self._files = stage_each(
-                self.workers, store, layout, lambda share: conformed(read_back(store, share, given)), shares
+                self.workers, store, context, lambda split: conformed(read_back(store, split, given)), splits
             )
-        self._layout, self.has_lost_its_source = layout, False
+        self._context, self.has_lost_its_source = context, False
         discard(store, (file.path for file in stale))
         return self._files
 
@@ -126,21 +132,21 @@ class ReplaceWhere(Append):
         super().__init__(rows, schema_mode, within=within)
         self._where = where
 
-    def edit(self, attempt: Attempt) -> Edit:
-        schema = attempt.layout.definition.schema
+    def file_changes(self, attempt: Attempt) -> FileChanges:
+        schema = attempt.context.metadata.schema
         where = self._where
         predicate = (
             where.condition(schema) if isinstance(where, Scope) else condition(where, polars_schema(schema))
         )
-        edit = super().edit(attempt)
-        edit.operation = Operation.REPLACE_WHERE
-        doomed = rows_where(attempt.base, schema, predicate, attempt.workers) if attempt.base else {}
-        edit.deleted = sum(map(len, doomed.values()))
-        remove_rows(attempt, edit, doomed)
-        if any(len(positions) < piece.row_count() - piece.dead_rows for piece, positions in doomed.items()):
-            feed_stored_rows(attempt, edit, "delete", doomed)
-            feed_new_rows(attempt, edit, "insert", self._files)
-        return edit
+        changes = super().file_changes(attempt)
+        changes.operation = Operation.REPLACE_WHERE
+        to_delete = rows_where(attempt.base, schema, predicate, attempt.workers) if attempt.base else {}
+        changes.deleted = sum(map(len, to_delete.values()))
+        remove_rows(attempt, changes, to_delete)
+        if any(len(positions) < each.row_count() - each.dead_rows for each, positions in to_delete.items()):
+            stage_change_files_of_stored(attempt, changes, "delete", to_delete)
+            stage_change_files_of_new(attempt, changes, "insert", self._files)
+        return changes
 
     def _rules(self, schema: pa.Schema) -> dict[str, pl.Expr]:
         if isinstance(self._where, Scope):
@@ -150,11 +156,11 @@ class ReplaceWhere(Append):
         }
 
 
-def clear(attempt: Attempt, edit: Edit) -> None:
-    """Make `edit` replace all that the table holds, and what it remembers about those rows."""
-    edit.operation = Operation.OVERWRITE
+def clear(attempt: Attempt, changes: FileChanges) -> None:
+    """Make `changes` replace all that the table holds, and what it remembers about those rows."""
+    changes.operation = Operation.OVERWRITE
     if attempt.base:
-        edit.removed, edit.deleted = attempt.base.slices(), attempt.base.row_count()
-        edit.records = {
+        changes.removed, changes.deleted = attempt.base.slices(), attempt.base.row_count()
+        changes.records = {
             name: None for name in attempt.base.records if name.startswith((STATE, ROWS))
-        } | edit.records
+        } | changes.records

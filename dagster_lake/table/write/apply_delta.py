@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from dagster_lake.model.commit import Edit
+from dagster_lake.model.commit import FileChanges
 from dagster_lake.model.errors import GapError
 from dagster_lake.model.schema import columns
 from dagster_lake.table.frames.multiset import paired, without
@@ -10,9 +10,9 @@ from dagster_lake.table.frames.source import Rows
 from dagster_lake.table.metadata.partition_scope import Scope
 from dagster_lake.table.scan.lookup import KeyFinder
 from dagster_lake.table.scan.reader import collect
-from dagster_lake.table.transaction.commit import Attempt, Write
+from dagster_lake.table.transaction.attempt import Attempt, Write
 from dagster_lake.table.transaction.constraints import check_rows, typed
-from dagster_lake.table.transaction.row_delta import RowChanges, as_edit, write_changes
+from dagster_lake.table.transaction.row_delta import RowChanges, as_file_changes, write_changes
 
 _IS_PAIRED = "_lake_is_paired"
 
@@ -23,9 +23,9 @@ class Patch(Write):
         self._finder = KeyFinder()
         self._sides = retracted, inserted
 
-    def edit(self, attempt: Attempt) -> Edit:
+    def file_changes(self, attempt: Attempt) -> FileChanges:
         assert attempt.base is not None
-        schema = attempt.layout.definition.schema
+        schema = attempt.context.metadata.schema
         # A partition's query may have dropped a column that the table keeps.
         empty = collect([], schema)
         old, new = (
@@ -38,10 +38,10 @@ class Patch(Write):
         slices, stored = self._finder.find(
             attempt.store, attempt.base, old.unique(columns(schema.names)), schema
         )
-        doomed = paired(stored, old, schema.names, **{_IS_PAIRED: pl.lit(True)}).filter(_IS_PAIRED)
-        if doomed.height < old.height:
-            raise GapError("it lacks rows that its query gave before.")
-        changes = RowChanges.swapping(attempt.layout, slices, doomed.drop(_IS_PAIRED), new)
-        written = write_changes(attempt.store, attempt.layout, [changes])
+        to_delete = paired(stored, old, schema.names, **{_IS_PAIRED: pl.lit(True)}).filter(_IS_PAIRED)
+        if to_delete.height < old.height:
+            raise GapError("Rows that the table should have held were missing.")
+        changes = RowChanges.swapping(attempt.context, slices, to_delete.drop(_IS_PAIRED), new)
+        written = write_changes(attempt.store, attempt.context, [changes])
         attempt.paths += written.paths
-        return as_edit(attempt, [written])
+        return as_file_changes(attempt, [written])

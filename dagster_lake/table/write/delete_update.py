@@ -7,32 +7,36 @@ import polars as pl
 import pyarrow as pa
 from pyarrow import types
 
-from dagster_lake.model.commit import Edit, Operation
+from dagster_lake.model.commit import FileChanges, Operation
 from dagster_lake.model.errors import InputError, SchemaError
-from dagster_lake.model.format import Layout
+from dagster_lake.model.format import WriteContext
 from dagster_lake.model.predicate import Where, condition, require_row_wise
 from dagster_lake.model.schema import ROW_ID, listed, polars_schema, project
 from dagster_lake.model.types import type_name
 from dagster_lake.table.frames.source import Rows
 from dagster_lake.table.metadata.schema_merge import fit_schema
-from dagster_lake.table.scan.lookup import Places, rows_where, selections_of
+from dagster_lake.table.scan.lookup import RowPositions, rows_where, selections_of
 from dagster_lake.table.scan.reader import read_selections
-from dagster_lake.table.transaction.commit import Attempt, Write
+from dagster_lake.table.transaction.attempt import Attempt, Write
 from dagster_lake.table.transaction.constraints import completed, typed
-from dagster_lake.table.transaction.row_deletes import feed_new_rows, feed_stored_rows, remove_rows
+from dagster_lake.table.transaction.row_deletes import (
+    remove_rows,
+    stage_change_files_of_new,
+    stage_change_files_of_stored,
+)
 
 
 class Delete(Write):
     def __init__(self, where: Where) -> None:
         self._where = where
 
-    def edit(self, attempt: Attempt) -> Edit:
-        doomed = _matching(attempt, self._where)
-        edit = Edit(Operation.DELETE, deleted=sum(map(len, doomed.values())))
-        remove_rows(attempt, edit, doomed)
-        if edit.added or edit.masked:
-            feed_stored_rows(attempt, edit, "delete", doomed)
-        return edit
+    def file_changes(self, attempt: Attempt) -> FileChanges:
+        to_delete = _matching(attempt, self._where)
+        changes = FileChanges(Operation.DELETE, deleted=sum(map(len, to_delete.values())))
+        remove_rows(attempt, changes, to_delete)
+        if changes.added or changes.masked:
+            stage_change_files_of_stored(attempt, changes, "delete", to_delete)
+        return changes
 
 
 class Update(Write):
@@ -42,42 +46,44 @@ class Update(Write):
         self._values = values
         self._where = where
 
-    def edit(self, attempt: Attempt) -> Edit:
-        assignments = self._assignments(attempt.layout)
-        doomed = _matching(attempt, self._where)
-        files = attempt.stage(completed(_updated(attempt.layout, doomed, assignments), attempt.layout))
-        edit = Edit(Operation.UPDATE, added=list(files), updated=sum(map(len, doomed.values())))
-        remove_rows(attempt, edit, doomed)
-        feed_stored_rows(attempt, edit, "update_preimage", doomed)
-        feed_new_rows(attempt, edit, "update_postimage", files)
-        return edit
+    def file_changes(self, attempt: Attempt) -> FileChanges:
+        assignments = self._assignments(attempt.context)
+        to_delete = _matching(attempt, self._where)
+        files = attempt.stage(completed(_updated(attempt.context, to_delete, assignments), attempt.context))
+        changes = FileChanges(Operation.UPDATE, added=list(files), updated=sum(map(len, to_delete.values())))
+        remove_rows(attempt, changes, to_delete)
+        stage_change_files_of_stored(attempt, changes, "update_preimage", to_delete)
+        stage_change_files_of_new(attempt, changes, "update_postimage", files)
+        return changes
 
-    def _assignments(self, layout: Layout) -> list[pl.Expr]:
-        definition = layout.definition
-        assigned, kinds = project(definition.schema, self._values), polars_schema(definition.schema)
-        if keys := [name for name in assigned.names if name in definition.primary_key]:
+    def _assignments(self, context: WriteContext) -> list[pl.Expr]:
+        metadata = context.metadata
+        assigned, dtypes = project(metadata.schema, self._values), polars_schema(metadata.schema)
+        if keys := [name for name in assigned.names if name in metadata.primary_key]:
             raise InputError(
                 f"updating the key {listed(keys)} could repeat a key. Merge a delete and an insert."
             )
         assignments = [_expression(self._values[field.name], field).alias(field.name) for field in assigned]
         for assignment in assignments:
-            require_row_wise(assignment, kinds)
-        fit_schema(assigned, Rows.of(pl.DataFrame(schema=kinds).select(assignments)).schema, "strict")
+            require_row_wise(assignment, dtypes)
+        fit_schema(assigned, Rows.of(pl.DataFrame(schema=dtypes).select(assignments)).schema, "strict")
         return assignments
 
 
-def _matching(attempt: Attempt, where: Where) -> Places:
+def _matching(attempt: Attempt, where: Where) -> RowPositions:
     assert attempt.base is not None
-    schema = attempt.layout.definition.schema
+    schema = attempt.context.metadata.schema
     return rows_where(attempt.base, schema, condition(where, polars_schema(schema)), attempt.workers)
 
 
-def _updated(layout: Layout, doomed: Places, assignments: list[pl.Expr]) -> Iterator[pl.DataFrame]:
+def _updated(
+    context: WriteContext, to_delete: RowPositions, assignments: list[pl.Expr]
+) -> Iterator[pl.DataFrame]:
     schema = pa.schema(
-        [*layout.definition.schema, *(field for field in layout.lineage if field.name == ROW_ID)]
+        [*context.metadata.schema, *(field for field in context.row_lineage if field.name == ROW_ID)]
     )
-    stale = set(layout.definition.generated) - {assignment.meta.output_name() for assignment in assignments}
-    frames = read_selections(selections_of(doomed), schema)
+    stale = set(context.metadata.generated) - {assignment.meta.output_name() for assignment in assignments}
+    frames = read_selections(selections_of(to_delete), schema)
     return typed(
         (frame.with_columns(assignments).drop(pl.selectors.by_name(stale)) for frame in frames), schema
     )

@@ -55,12 +55,12 @@ class Expect:
 
 
 @dataclass
-class Tally:
+class ViolationCounts:
     rows: int = 0
     violations: int = 0
     sample: pl.DataFrame = field(default_factory=pl.DataFrame)
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "ViolationCounts") -> None:
         self.rows += other.rows
         self.violations += other.violations
         self.sample = pl.concat([self.sample, other.sample], how="diagonal").head(_SAMPLE_ROWS)
@@ -70,13 +70,13 @@ class ExpectationError(ConstraintError):
     """Rows broke an expectation that fails the batch."""
 
 
-class Gate:
+class ExpectationValidator:
     """One batch's way through the expectations."""
 
     def __init__(
         self, expectations: Sequence[Expect] = (), deletes: Where | None = None, *, merges: bool = False
     ) -> None:
-        """In a merge, rows that only delete their key are not judged."""
+        """In a merge, rows that only delete their key are not validated."""
         self.expectations = expectations
         self._deletes = deletes
         self._merges = merges
@@ -94,7 +94,7 @@ class Gate:
 
     def checked_frame(self, rows: pl.DataFrame) -> pl.DataFrame:
         self._start()
-        passed = self._judged(rows) if self.expectations else rows
+        passed = self._validate_frame(rows) if self.expectations else rows
         self.finish()
         return passed
 
@@ -102,47 +102,53 @@ class Gate:
         self._start()
         if not self.expectations:
             return rows
-        self._judged(pl.DataFrame(schema=polars_schema(rows.schema)))  # A bad rule fails with no rows too.
+        self._validate_frame(
+            pl.DataFrame(schema=polars_schema(rows.schema))
+        )  # A bad rule fails with no rows too.
 
         return rows.through(self)
 
-    def judged(self, batches: Iterable[Batch], schema: pa.Schema) -> Iterator[pl.DataFrame]:
-        return map(self._judged, typed(batches, schema))
+    def validate(self, batches: Iterable[Batch], schema: pa.Schema) -> Iterator[pl.DataFrame]:
+        return map(self._validate_frame, typed(batches, schema))
 
-    def for_worker(self) -> "Gate":
-        return Gate(self.expectations, self._deletes, merges=self._merges)
+    def for_worker(self) -> "ExpectationValidator":
+        return ExpectationValidator(self.expectations, self._deletes, merges=self._merges)
 
-    def add_up(self, gates: Iterable["Gate"]) -> None:
-        """Take the counts and the quarantined rows of the workers' gates, and finish."""
+    def add_up(self, validators: Iterable["ExpectationValidator"]) -> None:
+        """Take the counts and the quarantined rows of the workers' validators, and finish."""
         self._start()
-        for gate in gates:
-            self.quarantined += gate.quarantined
-            for name, tally in self.tallies.items():
-                tally.add(gate.tallies[name])
+        for validator in validators:
+            self.quarantined += validator.quarantined
+            for name, counts in self.counts_by_name.items():
+                counts.add(validator.counts_by_name[name])
         self.finish()
 
     def _start(self) -> None:
-        self.tallies = {each.name: Tally() for each in self.expectations}
+        self.counts_by_name = {each.name: ViolationCounts() for each in self.expectations}
         self.quarantined: list[pl.DataFrame] = []
         self.withheld: list[pl.DataFrame] = []
         """Of a merge: all rows that were left out."""
 
-    def _judged(self, rows: pl.DataFrame) -> pl.DataFrame:
-        is_judged = (
+    def _validate_frame(self, rows: pl.DataFrame) -> pl.DataFrame:
+        is_validated = (
             pl.lit(True) if self._deletes is None else ~condition(self._deletes, rows.schema).fill_null(False)
         )
         if self._merges and CHANGE_TYPE in rows.columns:
-            is_judged &= ~pl.col(CHANGE_TYPE).is_in(["delete", "update_preimage"]).fill_null(False)
+            is_validated &= ~pl.col(CHANGE_TYPE).is_in(["delete", "update_preimage"]).fill_null(False)
         breaks = {
-            each.name: is_judged & ~condition(each.condition, rows.schema).fill_null(False)
+            each.name: is_validated & ~condition(each.condition, rows.schema).fill_null(False)
             for each in self.expectations
         }
         broken = rows.with_columns(**{f"_lake_{name}": each for name, each in breaks.items()}).select(
             pl.col(f"_lake_{name}").alias(name) for name in breaks
         )
-        judged = rows.filter(is_judged).height
-        for name, tally in self.tallies.items():
-            tally.add(Tally(judged, int(broken[name].sum()), rows.filter(broken[name]).head(_SAMPLE_ROWS)))
+        validated_rows = rows.filter(is_validated).height
+        for name, counts in self.counts_by_name.items():
+            counts.add(
+                ViolationCounts(
+                    validated_rows, int(broken[name].sum()), rows.filter(broken[name]).head(_SAMPLE_ROWS)
+                )
+            )
 
         def breaking(*actions: str) -> pl.Series:
             names = [each.name for each in self.expectations if each.on_violation in actions]
@@ -158,8 +164,8 @@ class Gate:
     def finish(self) -> None:
         """At the end, so that the counts are whole."""
         for each in self.expectations:
-            if each.on_violation == "fail" and (tally := self.tallies[each.name]).violations:
+            if each.on_violation == "fail" and (counts := self.counts_by_name[each.name]).violations:
                 raise ExpectationError(
-                    f"{tally.violations} of {tally.rows} rows break the expectation {each.name!r}, so "
+                    f"{counts.violations} of {counts.rows} rows break the expectation {each.name!r}, so "
                     "nothing was committed. Correct the rows, or choose another `on_violation`."
                 )

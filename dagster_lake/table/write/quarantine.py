@@ -12,13 +12,14 @@ from itertools import count
 import polars as pl
 
 from dagster_lake.model.commit import Records
-from dagster_lake.model.errors import concerning
+from dagster_lake.model.errors import error_context
 from dagster_lake.model.format import TableState
 from dagster_lake.table.frames.source import Rows
-from dagster_lake.table.metadata.handle import Access
-from dagster_lake.table.metadata.spec import Declaration
+from dagster_lake.table.metadata.handle import TableHandle
+from dagster_lake.table.metadata.spec import TableSpec
 from dagster_lake.table.metadata.state_store import STATE, read_state
-from dagster_lake.table.transaction.commit import Attempt, Terms
+from dagster_lake.table.transaction.attempt import Attempt
+from dagster_lake.table.transaction.commit import CommitOptions
 from dagster_lake.table.transaction.progress import ProgressMovedError, commit_with_progress
 from dagster_lake.table.write.append import Append
 
@@ -29,8 +30,8 @@ _OUTBOX = f"{STATE}quarantine/"
 
 @dataclass(frozen=True)
 class Quarantine:
-    source: Access
-    table: Access
+    source: TableHandle
+    table: TableHandle
 
     def records(self, attempt: Attempt, frames: Sequence[pl.DataFrame]) -> Mapping[str, int | None]:
         """For the source's commit. Slots are used again, since some formats never forget a record's name."""
@@ -59,8 +60,8 @@ class Quarantine:
             return {receipt: number}
 
         rows = Rows.of(read_state(self.source.store, number))
-        with concerning(self.table.name):
-            commit_with_progress(self.table, Append(rows, "merge"), Terms(Declaration(), records))
+        with error_context(self.table.name):
+            commit_with_progress(self.table, Append(rows, "merge"), CommitOptions(TableSpec(), records))
 
     def _due(self, source: TableState | None) -> Records:
         if source is None or not (outbox := _outbox(source)):

@@ -18,12 +18,12 @@ def forge(table, *lines):
 
 
 def protocol(table):
-    return table._access.head().metadata.protocol.action
+    return table._handle.head().native.protocol.action
 
 
 def forge_features(table, readers=(), writers=(), properties=None, column_metadata=None):
     """As if another engine had turned features on. The column metadata goes on the last column."""
-    metadata = dict(table._access.head().metadata.action)
+    metadata = dict(table._handle.head().native.action)
     schema = json.loads(metadata["schemaString"])
     schema["fields"][-1]["metadata"] |= column_metadata or {}
     metadata |= {

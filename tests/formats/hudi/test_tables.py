@@ -1,4 +1,4 @@
-"""What is particular to Hudi: file groups, query types, the timeline and its upkeep."""
+"""What is particular to Hudi: file groups, query types, the timeline and its maintenance."""
 
 import re
 import shutil
@@ -305,7 +305,7 @@ def test_a_hole_in_the_active_timeline_is_filled_from_the_archive(make_table):
     table = make_table(rows([0], 0))
     table.overwrite(rows([1], 0))
     table.append(rows([2], 0))
-    found = table._access.format._history.timeline()
+    found = table._handle.format._history.timeline()
     archive_instants(found.store, found.config, found.commits[2:3], trims=False)
     table = open_table(table.uri)
     assert table.remove_orphans(**NOW) == []

@@ -239,7 +239,7 @@ def test_the_credentials_that_a_catalog_vends_are_used(tmp_path):
         with patch.object(SqlCatalog, "load_table", load_table):
             table = open_table("ns.table", catalog=catalog)
             assert_rows(table.scan(), rows([1], "a"))
-        assert table._access.store._client.fs.client_kwargs["aws_access_key_id"] == keys[-1] != keys[0]
+        assert table._handle.store._client.fs.client_kwargs["aws_access_key_id"] == keys[-1] != keys[0]
 
 
 def test_a_commit_that_may_still_land_keeps_its_files(tmp_path):

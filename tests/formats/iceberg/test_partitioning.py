@@ -133,7 +133,7 @@ def test_a_large_manifest_is_read_as_columns_and_loses_nothing(tmp_path, monkeyp
     table.append(rows)
 
     def described():
-        entries = open_table(tmp_path)._access.head().data
+        entries = open_table(tmp_path)._handle.head().data
         return entries, {each.path: (each.with_metrics(), each.partition, each.sequence) for each in entries}
 
     entries, by_columns = described()
@@ -147,7 +147,7 @@ def test_a_large_manifest_is_read_as_columns_and_loses_nothing(tmp_path, monkeyp
 
     open_table(tmp_path).delete("n = 0")  # This writes the other entries anew.
     wanted = pl.col("ratio").is_between(50, 50.5)
-    assert len(matching_slices(open_table(tmp_path)._access.head(), wanted & (number > 190))) < 10
+    assert len(matching_slices(open_table(tmp_path)._handle.head(), wanted & (number > 190))) < 10
     assert sorted(open_table(tmp_path).scan().filter(wanted).collect()["n"]) == [201, 202]
     theirs = pyiceberg_table(table).scan("ratio >= 50 and ratio <= 50.5 and ratio is not nan")
     assert sorted(task.file.partition[0] for task in theirs.plan_files()) == [201, 202]

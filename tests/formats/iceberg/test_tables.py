@@ -43,10 +43,10 @@ NOW = {"older_than": timedelta(0), "force": True}
 
 def forge(table, change):
     """Commit changed metadata, as another engine would."""
-    metadata = table._access.head().metadata
+    metadata = table._handle.head().native
     changed = json.loads(json.dumps(metadata.json))
     change(changed)
-    assert table._access.format._pointer.swap(metadata, changed)
+    assert table._handle.format._pointer.swap(metadata, changed)
 
 
 def roll_back(table, version):
@@ -178,7 +178,7 @@ def test_a_column_replaced_without_a_snapshot_is_a_gap_once(pipeline):
 def upsert_by_equality(table, rows):
     """As Flink does: new rows, and in the same commit a delete of their keys that spares them."""
     table.append(rows)
-    state, path = table._access.head(), f"{table.uri}/data/{uuid.uuid4()}-deletes.parquet"
+    state, path = table._handle.head(), f"{table.uri}/data/{uuid.uuid4()}-deletes.parquet"
     pq.write_table(
         rows.select("id")
         .to_arrow()
@@ -188,7 +188,7 @@ def upsert_by_equality(table, rows):
     file = {"content": 2, "file_path": path, "file_format": "PARQUET", "equality_ids": [1]}
     file |= {"record_count": rows.height, "file_size_in_bytes": Path(path).stat().st_size}
     entry = Entry(file, 0, state.version, state.order, state.order, {})
-    told = ManifestWriter(state.reader, state.metadata, state.snapshot).write(
+    told = ManifestWriter(state.reader, state.native, state.snapshot).write(
         state.manifests, [entry], [], forgets=False
     )
     forge(table, lambda m: m["snapshots"][-1].update(told, summary={"operation": "overwrite"}))
@@ -219,7 +219,7 @@ def test_a_minor_compaction_rewrites_only_the_files_that_equality_deletes_hit(ma
         upsert_by_equality(table, ROWS.head(2).with_columns(v=pl.lit(value)))
     before, since, newest = table.scan().collect(), table.version, table.snapshot().files()["path"][-1]
     assert table.compact(minor=True).files_removed == 2
-    assert table._access.head().deletes == []
+    assert table._handle.head().deletes == []
     assert newest in table.snapshot().files()["path"]
     assert table.changes(since).is_empty
     assert not table.compact(minor=True).committed
@@ -232,7 +232,7 @@ def test_a_purge_drops_an_equality_delete_that_hits_no_row(make_table):
     upsert_by_equality(table, ROWS.head(1).with_columns(id=pl.lit(-1, pl.Int64)))
     table.append(ROWS.head(1).with_columns(id=pl.lit(-2, pl.Int64)))
     assert table.compact(1, purge=True).committed
-    assert table._access.head().deletes == []
+    assert table._handle.head().deletes == []
     assert not table.compact(1, purge=True).committed
 
 
@@ -242,7 +242,7 @@ def test_version_3_has_one_vector_a_file(make_table):
     table.set_properties({"format-version": "3"})
     table.delete("id = 1")
     table.merge(ROWS[2].with_columns(v=pl.lit("b")))
-    [vector] = table._access.head().deletes
+    [vector] = table._handle.head().deletes
     assert (vector.file["file_format"], vector.file["record_count"]) == ("PUFFIN", 3)
     assert table.scan().collect().height == 198
     assert_others_agree(table)
@@ -342,7 +342,7 @@ print([name for name in sys.modules if name.startswith("pyiceberg")])
 
 
 def foreign_snapshot(table):
-    """Another engine's upkeep, which moves no row."""
+    """Another engine's maintenance, which moves no row."""
 
     def add(metadata):
         parent = next(
@@ -353,7 +353,7 @@ def foreign_snapshot(table):
         metadata["snapshots"].append(parent | own | {"summary": {"operation": "replace"}})
 
     forge(table, add)
-    roll_back(table, table._access.head().metadata.json["last-sequence-number"])
+    roll_back(table, table._handle.head().native.json["last-sequence-number"])
 
 
 @pytest.mark.parametrize("is_rolled_back", [False, True])

@@ -102,7 +102,7 @@ def test_only_what_changed_is_listed_and_a_mask_can_go(pipeline, format, target)
 
 
 @each_pair
-def test_neither_tables_upkeep_breaks_the_other(pipeline, format, target):
+def test_neither_tables_maintenance_breaks_the_other(pipeline, format, target):
     mirrored = Mirrored(pipeline, target, orders(range(400)))
     source, old = mirrored.source, int(mirrored.refresh()["version"])
     [first_file] = data_files(source)

@@ -134,7 +134,7 @@ def test_the_cursor_moves_on_without_rows_but_not_on_none(pipeline, source):
     assert pipeline.run(appender())["target"]["refresh"] == "unchanged"
 
 
-def test_cursors_survive_checkpoints_and_upkeep_on_both_sides(pipeline, source):
+def test_cursors_survive_checkpoints_and_maintenance_on_both_sides(pipeline, source):
     before = pipeline.run(appender())["target"]
     target = pipeline.lake.table("target")
     for number in range(11):

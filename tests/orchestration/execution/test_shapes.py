@@ -60,7 +60,7 @@ def test_a_table_whose_clock_runs_ahead_is_read_as_dagster_last_knew_it(pipeline
     )
     first = int(pipeline.run(upstream)["upstream"]["version"])
     pipeline.run(upstream)
-    kind = type(pipeline.lake.table("upstream")._access.format)
+    kind = type(pipeline.lake.table("upstream")._handle.format)
     real = kind.commits
 
     def commits(*arguments):

@@ -236,10 +236,10 @@ def test_restore_brings_back_rows_as_a_new_commit(make_table, row_updates):
 def test_slices_can_be_sent_to_another_process(make_table, row_updates):
     table = make_table(ROWS, row_updates=row_updates)
     table.delete("id = 2")
-    state = table._access.head()
-    [piece] = pickle.loads(pickle.dumps(state.slices()))
-    ids = piece.blocks(state.definition.schema)[0].read()["id"]
-    assert [ids[position].as_py() for position in piece.live_positions()] == [1, 3, 4]
+    state = table._handle.head()
+    [file_slice] = pickle.loads(pickle.dumps(state.slices()))
+    ids = file_slice.blocks(state.metadata.schema)[0].read()["id"]
+    assert [ids[position].as_py() for position in file_slice.live_positions()] == [1, 3, 4]
 
 
 def test_a_scan_can_be_pickled_as_dagsters_default_io_manager_does(make_table):

@@ -35,7 +35,7 @@ def overwritten(make_table, times):
 
 
 def hold(table, version, max_age=None):
-    place_hold(table._access, "consumer", table._access.format.state(version), max_age)
+    place_hold(table._handle, "consumer", table._handle.format.state(version), max_age)
 
 
 def test_compaction_packs_each_partition_once(make_table):
@@ -146,28 +146,28 @@ def test_a_lapsed_hold_holds_nothing(make_table):
 
 def test_a_hold_placed_just_before_the_floor_is_honoured(make_table):
     table, versions = overwritten(make_table, 4)
-    real, racers = expire.publish_floor, [lambda: hold(table, versions[1])]
+    real, racers = expire.publish_min_retained, [lambda: hold(table, versions[1])]
 
-    def publish_floor(*arguments):
+    def publish_min_retained(*arguments):
         while racers:
             racers.pop()()
         real(*arguments)
 
-    with patch.object(expire, "publish_floor", publish_floor):
+    with patch.object(expire, "publish_min_retained", publish_min_retained):
         assert table.expire(**NOW).oldest_version == versions[1]
     assert_rows(table.scan(version=versions[1]), numbered(1))
 
 
 def test_a_hold_placed_just_after_the_floor_is_refused(make_table):
     table, versions = overwritten(make_table, 4)
-    real = expire.publish_floor
+    real = expire.publish_min_retained
 
-    def publish_floor(*arguments):
+    def publish_min_retained(*arguments):
         real(*arguments)
         with pytest.raises(VersionNotFoundError, match="expired"):
             hold(table, versions[1])
 
-    with patch.object(expire, "publish_floor", publish_floor):
+    with patch.object(expire, "publish_min_retained", publish_min_retained):
         assert table.expire(**NOW).oldest_version == versions[3]
 
 
@@ -183,11 +183,11 @@ def test_expiry_deletes_superseded_state_and_keeps_the_current(make_table):
 
 def test_a_slow_holder_does_not_undo_its_own_newer_hold(make_table):
     table, versions = overwritten(make_table, 4)
-    slow = table._access.format.state(versions[0])
+    slow = table._handle.format.state(versions[0])
     hold(table, versions[2])
     table.expire(**NOW)
     with pytest.raises(VersionNotFoundError):
-        place_hold(table._access, "consumer", slow, None)
+        place_hold(table._handle, "consumer", slow, None)
     assert [each.version for each in table.holds()] == [versions[2]]
 
 

@@ -177,7 +177,7 @@ def test_the_report_names_what_keeps_a_value(make_table):
     table = make_table(people(*range(200)), primary_key="id")
     before = table.version
     table.delete("id = 7")
-    place_hold(table._access, "consumer", table._access.format.state(before), None)
+    place_hold(table._handle, "consumer", table._handle.format.state(before), None)
     assert "Dead rows in live files (1), until `compact(purge=True)`." in table.expire().still_stored
     table.compact(purge=True)
     assert any(

@@ -40,15 +40,15 @@ def deliveries(draw):
 
 def history(stream):
     rows, current = [], {}
-    for id, seq, v, note in stream:
+    for id, seq, v, info in stream:
         row = current.get(id)
         if row and row[2] == v:
-            row[1], row[3] = seq, note
+            row[1], row[3] = seq, info
             continue
         if row:
             current.pop(id)[5] = seq
         if v != "D":
-            rows.append(current.setdefault(id, [id, seq, v, note, seq, None]))
+            rows.append(current.setdefault(id, [id, seq, v, info, seq, None]))
     return sorted(map(tuple, rows), key=repr)
 
 

@@ -19,7 +19,7 @@ from dagster_lake import (
 from dagster_lake.storage.commit_lease import CommitLease
 from dagster_lake.storage.store import Store
 from dagster_lake.table.frames.source import Rows
-from dagster_lake.table.transaction.commit import Terms, commit
+from dagster_lake.table.transaction.commit import CommitOptions, commit
 from dagster_lake.table.transaction.idempotency import WriteIdentity
 from dagster_lake.table.write.append import Append
 from tests.checks import assert_others_agree, before_publish, data_files, files_of, tuples
@@ -31,7 +31,7 @@ def row(id, v):
 
 def test_put_if_absent_has_one_winner(folder):
     store = Store(str(folder))
-    rounds = 3 if store.lanes else 50  # SeaweedFS makes each loser wait about a second.
+    rounds = 3 if store.io_concurrency else 50  # SeaweedFS makes each loser wait about a second.
     with ThreadPoolExecutor(8) as pool:
         for name in map(str, range(rounds)):
             won = list(pool.map(store.put_if_absent, [name] * 8, [bytes([n]) * 10_000 for n in range(8)]))
@@ -175,7 +175,7 @@ def test_two_attempts_at_one_write_commit_once(make_table, others):
     table, identity = make_table(row(1, 0)), WriteIdentity("the write", datetime.now(UTC))
 
     def attempt(table, identity=identity):
-        return commit(table._access, Append(Rows.of(row(2, 0)), "strict"), Terms(identity=identity))
+        return commit(table._handle, Append(Rows.of(row(2, 0)), "strict"), CommitOptions(identity=identity))
 
     with before_publish(table, lambda: attempt(open_table(table.uri))):
         first = attempt(table)
@@ -232,13 +232,13 @@ def test_an_expiry_is_not_starved_by_writers_who_let_others_have_their_turn(make
     rival, real = open_table(table.uri), Store.claim
 
     def claim(store, path, content):
-        if store is table._access.store and not CommitLease(store).is_in_demand():
+        if store is table._handle.store and not CommitLease(store).is_in_demand():
             rival.append(row(2, 0))
         return real(store, path, content)
 
     with patch.object(Store, "claim", claim):
         assert table.expire(timedelta(0), force=True).versions_expired
-    assert not CommitLease(table._access.store).is_in_demand()
+    assert not CommitLease(table._handle.store).is_in_demand()
     assert_others_agree(table)
 
 
@@ -266,7 +266,7 @@ def test_a_hint_that_stalls_past_an_expiry_is_mended(make_table, format):
     table, real, pending = make_table(row(0, 0)), Store.put, [2, 3, 4]
 
     def put(store, path, content):
-        if store is table._access.store and path.endswith("version-hint.text") and pending:
+        if store is table._handle.store and path.endswith("version-hint.text") and pending:
             while pending:
                 open_table(table.uri).append(row(pending.pop(), 0))
             open_table(table.uri).expire(timedelta(0), force=True)

@@ -18,7 +18,7 @@ Actions = Mapping[str, list[Action]]
 LogicalFile = tuple[str, str | None]
 """A decoded path, and its deletion vector's id."""
 
-NOTE_KEY = "dagsterLake"
+INFO_KEY = "dagsterLake"
 COUNT_KEY = "dagsterLakeActions"
 
 _TEXT, _LONG, _FLAG = pa.string(), pa.int64(), pa.bool_()
@@ -62,7 +62,7 @@ ACTION_TYPES = {
     "checkpointMetadata": _struct(version=_LONG, tags=_MAP),
     "sidecar": _struct(path=_TEXT, sizeInBytes=_LONG, modificationTime=_LONG, tags=_MAP),
 }
-_FIELD_NAMES = {kind: fields.names for kind, fields in ACTION_TYPES.items()}
+_FIELD_NAMES = {action_type: fields.names for action_type, fields in ACTION_TYPES.items()}
 _PART = pl.col("deletionVector").struct
 _MASK_ID = _PART["storageType"] + _PART["pathOrInlineDv"] + pl.format("@{}", _PART["offset"]).fill_null("")
 _REQUIRED = {
@@ -82,12 +82,12 @@ def parse_actions(data: bytes, path: str) -> Actions:
     try:
         lines = [json.loads(line) for line in data.splitlines() if line.strip()]
         for line in lines:
-            for kind, action in line.items():
+            for action_type, action in line.items():
                 if action is None:
                     continue
-                if missing := [key for key in _REQUIRED.get(kind, ()) if action.get(key) is None]:
-                    raise ValueError(f"an action '{kind}' has no {missing[0]}")
-                actions[kind].append(action)
+                if missing := [key for key in _REQUIRED.get(action_type, ()) if action.get(key) is None]:
+                    raise ValueError(f"an action '{action_type}' has no {missing[0]}")
+                actions[action_type].append(action)
         # A file cut at the end of a line is still JSON, so our own commits say how long they are.
         promised = next((info.get(COUNT_KEY) for info in actions.get("commitInfo", ())), None)
         if len(lines) < (promised or 1):
@@ -99,8 +99,8 @@ def parse_actions(data: bytes, path: str) -> Actions:
 
 def serialize_actions(actions: Iterable[tuple[str, Action]]) -> bytes:
     lines = (
-        json.dumps({kind: {k: v for k, v in action.items() if v is not None}}, separators=(",", ":"))
-        for kind, action in actions
+        json.dumps({action_type: {k: v for k, v in action.items() if v is not None}}, separators=(",", ":"))
+        for action_type, action in actions
     )
     return "".join(f"{line}\n" for line in lines).encode()
 
@@ -122,22 +122,22 @@ def logical_file(action: Action) -> LogicalFile:
         raise damaged_log(f"that names {action['path']!r}", repr(error)) from error
 
 
-def file_frame(kind: str, actions: list[Action] | pa.ChunkedArray) -> pl.DataFrame:
+def file_frame(action_type: str, actions: list[Action] | pa.ChunkedArray) -> pl.DataFrame:
     """`add` or `remove` actions as columns, with the decoded `file` and the vector's `mask_id`."""
-    return _file_frame(kind, actions) if len(actions) else _no_files(kind).clone()
+    return _file_frame(action_type, actions) if len(actions) else _no_files(action_type).clone()
 
 
 @cache
-def _no_files(kind: str) -> pl.DataFrame:
-    return _file_frame(kind, [])
+def _no_files(action_type: str) -> pl.DataFrame:
+    return _file_frame(action_type, [])
 
 
-def _file_frame(kind: str, actions: list[Action] | pa.ChunkedArray) -> pl.DataFrame:
+def _file_frame(action_type: str, actions: list[Action] | pa.ChunkedArray) -> pl.DataFrame:
     if isinstance(actions, list):
         try:
-            actions = pa.chunked_array([pa.array(actions, ACTION_TYPES[kind])])
+            actions = pa.chunked_array([pa.array(actions, ACTION_TYPES[action_type])])
         except (pa.ArrowException, OverflowError, TypeError) as error:
-            raise damaged_log(f"with an action '{kind}'", error) from error
+            raise damaged_log(f"with an action '{action_type}'", error) from error
     frame = pl.DataFrame(pa.Table.from_struct_array(actions))
     frame = frame.with_columns(file="path", mask_id=_MASK_ID)
     if not (is_escaped := frame["path"].str.contains("%", literal=True)).any():
@@ -146,9 +146,9 @@ def _file_frame(kind: str, actions: list[Action] | pa.ChunkedArray) -> pl.DataFr
     return frame.with_columns(pl.col("file").replace({path: unquote(path) for path in escaped}))
 
 
-def as_action(kind: str, row: Mapping[str, Any]) -> Action:
+def as_action(action_type: str, row: Mapping[str, Any]) -> Action:
     """The fields of `row` that belong in an action of this kind."""
-    action = {name: row[name] for name in _FIELD_NAMES[kind] if row.get(name) is not None}
+    action = {name: row[name] for name in _FIELD_NAMES[action_type] if row.get(name) is not None}
     if vector := action.get("deletionVector"):
         action["deletionVector"] = {key: value for key, value in vector.items() if value is not None}
     return action

@@ -28,7 +28,7 @@ _PRIMITIVES = {
     "timestamp_ntz": pa.timestamp("us"),
     "void": pa.null(),
 }
-_NAMES = {kind: name for name, kind in _PRIMITIVES.items()}
+_NAMES = {dtype: name for name, dtype in _PRIMITIVES.items()}
 
 
 def parse_schema(text: str, mapping: str) -> pa.Schema:
@@ -45,17 +45,17 @@ def native(field: pa.Field) -> dict[str, Any]:
     return json.loads(annotation(field, NATIVE) or "{}")
 
 
-def parse_type(kind: str | dict[str, Any], mapping: str = "none") -> pa.DataType:
-    if isinstance(kind, str):
-        return parse_primitive(kind, _PRIMITIVES)
-    if kind["type"] == "udt":
-        return parse_type(kind["sqlType"], mapping)
-    if kind["type"] == "array":
-        return pa.list_(pa.field("element", parse_type(kind["elementType"], mapping), kind["containsNull"]))
-    if kind["type"] == "map":
-        value = pa.field("value", parse_type(kind["valueType"], mapping), kind["valueContainsNull"])
-        return pa.map_(parse_type(kind["keyType"], mapping), value)
-    return pa.struct([_parse_field(field, mapping) for field in kind["fields"]])
+def parse_type(dtype: str | dict[str, Any], mapping: str = "none") -> pa.DataType:
+    if isinstance(dtype, str):
+        return parse_primitive(dtype, _PRIMITIVES)
+    if dtype["type"] == "udt":
+        return parse_type(dtype["sqlType"], mapping)
+    if dtype["type"] == "array":
+        return pa.list_(pa.field("element", parse_type(dtype["elementType"], mapping), dtype["containsNull"]))
+    if dtype["type"] == "map":
+        value = pa.field("value", parse_type(dtype["valueType"], mapping), dtype["valueContainsNull"])
+        return pa.map_(parse_type(dtype["keyType"], mapping), value)
+    return pa.struct([_parse_field(field, mapping) for field in dtype["fields"]])
 
 
 def _parse_field(field: dict[str, Any], mapping: str) -> pa.Field:
@@ -70,29 +70,29 @@ def _parse_field(field: dict[str, Any], mapping: str) -> pa.Field:
     return pa.field(field["name"], parse_type(field["type"], mapping), field["nullable"], annotations)
 
 
-def serialize_type(kind: pa.DataType, column: str) -> str | dict[str, Any]:
-    if types.is_struct(kind):
-        return {"type": "struct", "fields": [_serialize_field(field, column) for field in kind]}
-    if is_list(kind):
-        element = serialize_type(kind.value_type, column)
-        return {"type": "array", "elementType": element, "containsNull": kind.value_field.nullable}
-    if types.is_map(kind):
+def serialize_type(dtype: pa.DataType, column: str) -> str | dict[str, Any]:
+    if types.is_struct(dtype):
+        return {"type": "struct", "fields": [_serialize_field(field, column) for field in dtype]}
+    if is_list(dtype):
+        element = serialize_type(dtype.value_type, column)
+        return {"type": "array", "elementType": element, "containsNull": dtype.value_field.nullable}
+    if types.is_map(dtype):
         return {
             "type": "map",
-            "keyType": serialize_type(kind.key_type, column),
-            "valueType": serialize_type(kind.item_type, column),
-            "valueContainsNull": kind.item_field.nullable,
+            "keyType": serialize_type(dtype.key_type, column),
+            "valueType": serialize_type(dtype.item_type, column),
+            "valueContainsNull": dtype.item_field.nullable,
         }
-    if types.is_decimal128(kind) and kind.scale >= 0:
-        return f"decimal({kind.precision},{kind.scale})"
-    if kind not in _NAMES:
-        raise no_such_type(column, kind, "Delta")
-    return _NAMES[kind]
+    if types.is_decimal128(dtype) and dtype.scale >= 0:
+        return f"decimal({dtype.precision},{dtype.scale})"
+    if dtype not in _NAMES:
+        raise no_such_type(column, dtype, "Delta")
+    return _NAMES[dtype]
 
 
 def _serialize_field(field: pa.Field, parent: str) -> dict[str, Any]:
     metadata = native(field)
     if field_id := annotation(field, FIELD_ID):
         metadata |= {_ID: int(field_id), _PHYSICAL_NAME: stored_name(field)}
-    kind = serialize_type(field.type, f"{parent}.{field.name}" if parent else field.name)
-    return {"name": field.name, "type": kind, "nullable": field.nullable, "metadata": metadata}
+    dtype = serialize_type(field.type, f"{parent}.{field.name}" if parent else field.name)
+    return {"name": field.name, "type": dtype, "nullable": field.nullable, "metadata": metadata}

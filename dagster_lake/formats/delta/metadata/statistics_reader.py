@@ -37,15 +37,15 @@ ROW_COUNT = pl.coalesce(_LEADING_COUNT, _OTHER_COUNT).cast(pl.Int64, strict=Fals
 def read_bounds(stats: pl.Series, schema: pa.Schema, paths: Sequence[FieldPath]) -> pl.DataFrame:
     measures: dict[str, pl.Expr] = {}
     for path in paths:
-        kind, stored = _polars_type(fields_along(schema, path)[-1]), stored_path(schema, path)
+        dtype, stored = _polars_type(fields_along(schema, path)[-1]), stored_path(schema, path)
         nulls = leaf(("nullCount", *stored)).cast(pl.Int64, strict=False)
         measures |= {
-            statistic("min", path): _bound(leaf(("minValues", *stored)), kind, -1),
-            statistic("max", path): _bound(leaf(("maxValues", *stored)), kind, 1),
+            statistic("min", path): _bound(leaf(("minValues", *stored)), dtype, -1),
+            statistic("max", path): _bound(leaf(("maxValues", *stored)), dtype, 1),
             statistic("may_be_null", path): nulls.ne_missing(0),
             statistic("may_be_present", path): (nulls != pl.col("numRecords")).fill_null(True),
             # Some writers' maximum ignores NaN, and the log does not count them.
-            statistic("may_be_nan", path): pl.lit(kind.is_float()),
+            statistic("may_be_nan", path): pl.lit(dtype.is_float()),
         }
     wanted = [field for field in schema if any(path[0] == field.name for path in paths)]
     return _decode(stats, wanted).with_columns(**measures).select(*map(pl.col, measures))
@@ -64,8 +64,8 @@ def parse_statistics(stats: pl.Series, schema: pa.Schema) -> pl.Series:
                 members[path[-1]] = section(name, field.type, path)
             elif name == "nullCount":
                 members[path[-1]] = leaf((name, *path)).cast(pl.Int64, strict=False)
-            elif has_bounds(kind := _polars_type(field)) and not kind.is_decimal():
-                members[path[-1]] = parse_value(leaf((name, *path)), kind)
+            elif has_bounds(dtype := _polars_type(field)) and not dtype.is_decimal():
+                members[path[-1]] = parse_value(leaf((name, *path)), dtype)
         present = [value.alias(key) for key, value in members.items() if value is not None]
         return pl.struct(present) if present else None
 
@@ -75,23 +75,25 @@ def parse_statistics(stats: pl.Series, schema: pa.Schema) -> pl.Series:
     return _decode(stats, schema).select(pl.struct("numRecords", "tightBounds", *sections)).to_series()
 
 
-def _bound(text: pl.Expr, kind: pl.DataType, outward: int) -> pl.Expr:
+def _bound(text: pl.Expr, dtype: pl.DataType, outward: int) -> pl.Expr:
     """A bound that holds whichever writer spelled it."""
-    if not has_bounds(kind):
-        return pl.lit(None, kind)
-    if kind.is_float() or kind.is_decimal():
+    if not has_bounds(dtype):
+        return pl.lit(None, dtype)
+    if dtype.is_float() or dtype.is_decimal():
         # Decimals pass through floats, and a float32 that was widened keeps its short spelling.
         number = text.cast(pl.Float64, strict=False).fill_nan(None)
-        number += outward * (number.abs() * 1e-6 + (1e-44 if kind.is_float() else 0))
+        number += outward * (number.abs() * 1e-6 + (1e-44 if dtype.is_float() else 0))
         limit = (
-            10.0 ** ((kind.precision or 38) - kind.scale) * 0.99 if isinstance(kind, pl.Decimal) else math.inf
+            10.0 ** ((dtype.precision or 38) - dtype.scale) * 0.99
+            if isinstance(dtype, pl.Decimal)
+            else math.inf
         )
-        return pl.when(number.abs() < limit).then(number).cast(kind, strict=False)
-    if outward > 0 and kind == pl.String:
+        return pl.when(number.abs() < limit).then(number).cast(dtype, strict=False)
+    if outward > 0 and dtype == pl.String:
         return text.str.strip_suffix("\ufffd") + LAST_CHARACTER * 2  # It may be a prefix of the maximum.
-    if isinstance(kind, pl.Datetime):
-        return parse_value(text, kind) + pl.duration(microseconds=999 * outward)
-    return parse_value(text, kind)
+    if isinstance(dtype, pl.Datetime):
+        return parse_value(text, dtype) + pl.duration(microseconds=999 * outward)
+    return parse_value(text, dtype)
 
 
 def _decode(stats: pl.Series, fields: Iterable[pa.Field]) -> pl.DataFrame:
@@ -101,15 +103,15 @@ def _decode(stats: pl.Series, fields: Iterable[pa.Field]) -> pl.DataFrame:
         )
 
     sections = dict.fromkeys(STATISTICS_SECTIONS, texts(fields))
-    kind = pl.Struct({"numRecords": pl.Int64, "tightBounds": pl.Boolean, **sections})
+    dtype = pl.Struct({"numRecords": pl.Int64, "tightBounds": pl.Boolean, **sections})
 
     def decoded(start: int) -> pl.Series:
         some = stats.slice(start, _DECODED_AT_ONCE)
         try:
-            return some.str.json_decode(kind)
+            return some.str.json_decode(dtype)
         except pl.exceptions.PolarsError:
             # Statistics are optional: ones that do not parse count as absent, and cost speed alone.
-            return pl.Series(stats.name, [None] * len(some), dtype=kind)
+            return pl.Series(stats.name, [None] * len(some), dtype=dtype)
 
     return pl.concat(ordered_map(decoded, range(0, max(1, len(stats)), _DECODED_AT_ONCE))).struct.unnest()
 

@@ -27,17 +27,17 @@ _Source = Callable[[str, FieldPath, FieldPath], tuple[pl.Expr, pl.DataType] | No
 def spell_new_statistics(measured: pl.DataFrame, schema: pa.Schema) -> pl.Series:
     """`stats` for files that we wrote."""
 
-    kinds = measured.schema
+    dtypes = measured.schema
 
     def value(section: str, path: FieldPath, _: FieldPath) -> tuple[pl.Expr, pl.DataType] | None:
         name = statistic(_MEASURES[section], path)
-        if name not in kinds:
+        if name not in dtypes:
             return None
         found = pl.col(name)
-        if section != "nullCount" and statistic("nans", path) in kinds:
+        if section != "nullCount" and statistic("nans", path) in dtypes:
             # Engines disagree on where NaN sorts.
             found = pl.when(pl.col(statistic("nans", path)) == 0).then(found)
-        return found, kinds[name]
+        return found, dtypes[name]
 
     return _spell(measured, schema, pl.col("len"), pl.lit(True), value)
 
@@ -47,15 +47,15 @@ def spell_parsed_statistics(parsed: pl.Series, schema: pa.Schema) -> pl.Series:
     frame = parsed.struct.unnest()
 
     def value(section: str, path: FieldPath, stored: FieldPath) -> tuple[pl.Expr, pl.DataType] | None:
-        kind: Any = parsed.dtype
+        dtype: Any = parsed.dtype
         for name in (section, *stored):
-            kind = dict(kind.to_schema()).get(name) if isinstance(kind, pl.Struct) else None
-        if kind is None or any(map(is_pattern, stored)):
+            dtype = dict(dtype.to_schema()).get(name) if isinstance(dtype, pl.Struct) else None
+        if dtype is None or any(map(is_pattern, stored)):
             return None
-        if isinstance(kind, pl.Datetime):  # INT96 does not say whether it has a zone. The table does.
-            kind = pl.Datetime("us", getattr(fields_along(schema, path)[-1].type, "tz", None))
-            return leaf((section, *stored)).cast(kind), kind
-        return leaf((section, *stored)), kind
+        if isinstance(dtype, pl.Datetime):  # INT96 does not say whether it has a zone. The table does.
+            dtype = pl.Datetime("us", getattr(fields_along(schema, path)[-1].type, "tz", None))
+            return leaf((section, *stored)).cast(dtype), dtype
+        return leaf((section, *stored)), dtype
 
     count = pl.col("numRecords") if "numRecords" in frame.columns else pl.lit(None, pl.Int64)
     tight = pl.col("tightBounds") if "tightBounds" in frame.columns else pl.lit(None, pl.Boolean)
@@ -100,10 +100,10 @@ def _json_object(members: dict[str, pl.Expr]) -> pl.Expr:
     )
 
 
-def _json_value(value: pl.Expr, kind: pl.DataType, section: str) -> pl.Expr:
-    if not has_bounds(kind):
+def _json_value(value: pl.Expr, dtype: pl.DataType, section: str) -> pl.Expr:
+    if not has_bounds(dtype):
         return pl.lit(None, pl.String)
-    if kind == pl.String:
+    if dtype == pl.String:
         short = value.str.head(_PREFIX_LENGTH)
         if section == "maxValues":
             is_cut = value.str.len_chars() > _PREFIX_LENGTH
@@ -111,13 +111,13 @@ def _json_value(value: pl.Expr, kind: pl.DataType, section: str) -> pl.Expr:
             short = pl.when(~is_cut).then(value).when(is_above).then(short + LAST_CHARACTER)
         quoted = pl.struct(v=short).struct.json_encode().str.slice(len('{"v":')).str.strip_suffix("}")
         return pl.when(short.is_not_null()).then(quoted)
-    if kind.is_temporal():
+    if dtype.is_temporal():
         value = pl.when(has_plain_year(value)).then(value)
-        if isinstance(kind, pl.Datetime):
-            zone = "Z" if kind.time_zone else ""
+        if isinstance(dtype, pl.Datetime):
+            zone = "Z" if dtype.time_zone else ""
             return value.dt.to_string(f'"%Y-%m-%dT%H:%M:%S%.3f{zone}"')
         return value.dt.to_string('"%Y-%m-%d"')
-    if kind.is_float():
+    if dtype.is_float():
         # Some engines sort -0.0 below 0.0.
         zero = pl.lit("-0.0" if section == "minValues" else "0.0")
         return (

@@ -11,7 +11,7 @@ from dagster_lake.formats.delta.metadata.protocol import Protocol
 from dagster_lake.formats.delta.metadata.schemas import native, parse_schema, parse_type
 from dagster_lake.model.errors import InputError, unsupported
 from dagster_lake.model.schema import walk
-from dagster_lake.model.table_metadata import Definition
+from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.model.types import widens
 
 PRIMARY_KEY = "lake.primaryKey"
@@ -19,6 +19,8 @@ CONSTRAINT = "delta.constraints."
 STATISTICS_COLUMNS = "delta.dataSkippingStatsColumns"
 GENERATED = "delta.generationExpression"
 DELETION_VECTORS = "delta.enableDeletionVectors"
+LOG_RETENTION = "delta.logRetentionDuration"
+FILE_RETENTION = "delta.deletedFileRetentionDuration"
 MAPPING_MODE = "delta.columnMapping.mode"
 MAX_COLUMN_ID = "delta.columnMapping.maxColumnId"
 ROW_ID_COLUMN = "delta.rowTracking.materializedRowIdColumnName"
@@ -51,7 +53,7 @@ _UNITS = "week|day|hour|minute|second|millisecond|microsecond"
 
 
 @dataclass(frozen=True)
-class Metadata:
+class DeltaMetadata:
     action: Action
     protocol: Protocol
 
@@ -101,7 +103,7 @@ class Metadata:
         return sum((timedelta(**{f"{unit}s": int(count)}) for count, unit in parts), timedelta())
 
     @cached_property
-    def definition(self) -> Definition:
+    def table_metadata(self) -> TableMetadata:
         self.protocol.check_readable()
         if (provider := (self.action.get("format") or {}).get("provider", "parquet")) != "parquet":
             raise unsupported(f"{provider!r} data files", "read")
@@ -119,7 +121,7 @@ class Metadata:
                     raise unsupported(f"'typeWidening' of {'.'.join(path)!r} from {types}", "read")
         settings = self.configuration.items()
         hidden = {*BOOKKEEPING, PRIMARY_KEY, DELETION_VECTORS}
-        return Definition(
+        return TableMetadata(
             schema,
             partition_by=tuple(partition_by),
             # Another engine may have renamed or dropped a key column, and then no key is known.

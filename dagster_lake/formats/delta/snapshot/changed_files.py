@@ -4,13 +4,13 @@ from dataclasses import replace
 
 from dagster_lake.formats.delta.metadata.actions import Action, file_frame, logical_file
 from dagster_lake.formats.delta.metadata.protocol import Protocol
-from dagster_lake.formats.delta.metadata.table import Metadata
+from dagster_lake.formats.delta.metadata.table import DeltaMetadata
 from dagster_lake.formats.delta.snapshot.log import Log
 from dagster_lake.formats.delta.snapshot.slices import make_slices
 from dagster_lake.formats.delta.snapshot.state import DeltaState
 from dagster_lake.model.commit import CommitFiles
 from dagster_lake.model.errors import GapError
-from dagster_lake.model.file_slice import Slice
+from dagster_lake.model.file_slice import FileSlice
 
 
 def changed_files(log: Log, since: int, until: DeltaState) -> list[CommitFiles]:
@@ -25,20 +25,20 @@ def changed_files(log: Log, since: int, until: DeltaState) -> list[CommitFiles]:
 
     # The state before the range tells what a terse `remove` leaves out. Its log may be gone, though.
     before = log.state(listing, since) if since >= listing.oldest else None
-    metadata = (before or log.state(listing, max(since + 1, listing.oldest))).metadata
+    metadata = (before or log.state(listing, max(since + 1, listing.oldest))).native
     commits = {at: log.actions(listing, at) for at in range(since + 1, until.version + 1)}
-    live: dict[str, Slice] = {}
+    live: dict[str, FileSlice] = {}
     if before:
         paths = [
             logical_file(action)[0]
             for actions in commits.values()
             for action in (*actions.get("add", ()), *actions.get("remove", ()))
         ]
-        live = {piece.path: piece for piece in before.slices(before.files["file"].is_in(paths))}
+        live = {each.path: each for each in before.slices(before.files["file"].is_in(paths))}
     knows_all = before is not None or since == -1
 
-    def slices(actions: list[Action]) -> list[Slice]:
-        return make_slices(log.store, file_frame("add", actions), metadata.definition) if actions else []
+    def slices(actions: list[Action]) -> list[FileSlice]:
+        return make_slices(log.store, file_frame("add", actions), metadata.table_metadata) if actions else []
 
     result = []
     for version, actions in commits.items():
@@ -49,7 +49,7 @@ def changed_files(log: Log, since: int, until: DeltaState) -> list[CommitFiles]:
                 gone = live.pop(path)
             elif knows_all:
                 continue
-            elif metadata.definition.partition_by and action.get("partitionValues") is None:
+            elif metadata.table_metadata.partition_by and action.get("partitionValues") is None:
                 raise GapError(f"version {version} removes {path}, whose partition has expired from the log.")
             else:
                 [gone] = slices([action])
@@ -57,12 +57,12 @@ def changed_files(log: Log, since: int, until: DeltaState) -> list[CommitFiles]:
         if "protocol" in actions:
             metadata = replace(metadata, protocol=Protocol(actions["protocol"][-1]))
         if "metaData" in actions:
-            metadata = Metadata(actions["metaData"][-1], metadata.protocol)
+            metadata = DeltaMetadata(actions["metaData"][-1], metadata.protocol)
         added = slices(actions.get("add", []))
-        removed += [live[piece.path] for piece in added if piece.path in live]  # Added again, not twice.
-        live |= {piece.path: piece for piece in added}
-        feed = (
+        removed += [live[each.path] for each in added if each.path in live]  # Added again, not twice.
+        live |= {each.path: each for each in added}
+        change_files = (
             slices(actions["cdc"]) if "cdc" in actions else [] if metadata.is_on("changeDataFeed") else None
         )
-        result.append(CommitFiles(log.commit(listing, version), added, removed, feed))
+        result.append(CommitFiles(log.commit(listing, version), added, removed, change_files))
     return result

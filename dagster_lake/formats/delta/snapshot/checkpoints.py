@@ -27,7 +27,7 @@ from dagster_lake.formats.delta.metadata.partitions import parse_partitions
 from dagster_lake.formats.delta.metadata.protocol import Protocol
 from dagster_lake.formats.delta.metadata.statistics_reader import parse_statistics
 from dagster_lake.formats.delta.metadata.statistics_writer import spell_parsed_statistics
-from dagster_lake.formats.delta.metadata.table import Metadata
+from dagster_lake.formats.delta.metadata.table import FILE_RETENTION, DeltaMetadata
 from dagster_lake.formats.delta.snapshot.replay import Replay
 from dagster_lake.formats.delta.snapshot.state import DeltaState
 from dagster_lake.model.errors import SchemaError
@@ -39,7 +39,6 @@ from dagster_lake.storage.parquet_reader import open_parquet
 from dagster_lake.storage.store import Store
 
 SIDECARS = f"{LOG}/_sidecars"
-FILE_RETENTION = "delta.deletedFileRetentionDuration"
 
 _FILE_KINDS = ("add", "remove")
 
@@ -51,7 +50,7 @@ def read_checkpoint(store: Store, names: Sequence[str]) -> Replay:
     replay = Replay().after(part.actions for part in parts)
     if replay.metadata is None or replay.protocol is None:
         raise damaged_log(f"{LOG}/{names[0]}", "it has no metadata or protocol")
-    metadata = Metadata(replay.metadata, Protocol(replay.protocol))
+    metadata = DeltaMetadata(replay.metadata, Protocol(replay.protocol))
     return replace(
         replay,
         adds=pl.concat([replay.adds, *(part.adds(metadata) for part in parts)]),
@@ -70,7 +69,7 @@ def sidecars_of(store: Store, name: str) -> list[str]:
 
 def write_checkpoint(state: DeltaState, *, is_newest: bool) -> None:
     """One file under the classic name, which tables with and without `v2Checkpoint` allow."""
-    replay, metadata = state.replay, state.metadata
+    replay, metadata = state.replay, state.native
     kept_for = metadata.duration(FILE_RETENTION)
     oldest = (time.time() - (timedelta(days=7) if kept_for is None else kept_for).total_seconds()) * 1000
     small = {
@@ -82,7 +81,10 @@ def write_checkpoint(state: DeltaState, *, is_newest: bool) -> None:
     if "v2Checkpoint" in metadata.protocol.features:
         small |= {"checkpointMetadata": [{"version": state.version}], "sidecar": []}
     tombstones = replay.removes.filter(pl.col("deletionTimestamp") >= oldest)
-    tables = [pa.table({kind: pa.array(actions, ACTION_TYPES[kind])}) for kind, actions in small.items()]
+    tables = [
+        pa.table({action_type: pa.array(actions, ACTION_TYPES[action_type])})
+        for action_type, actions in small.items()
+    ]
     tables += [_column("add", _checkpoint_adds(state)), _column("remove", tombstones)]
     table = pa.concat_tables(tables, promote_options="default")
 
@@ -95,22 +97,22 @@ def write_checkpoint(state: DeltaState, *, is_newest: bool) -> None:
 
 
 def _checkpoint_adds(state: DeltaState) -> pl.DataFrame:
-    adds, definition = state.files, state.definition
-    as_json = state.metadata.flag("delta.checkpoint.writeStatsAsJson", True)
+    adds, table = state.files, state.metadata
+    as_json = state.native.flag("delta.checkpoint.writeStatsAsJson", True)
     # One form or the other is needed: a file with a deletion vector must have its row count.
-    if state.metadata.flag("delta.checkpoint.writeStatsAsStruct", not as_json):
-        measured = pa.schema([f for f in definition.schema if f.name not in definition.partition_by])
+    if state.native.flag("delta.checkpoint.writeStatsAsStruct", not as_json):
+        measured = pa.schema([f for f in table.schema if f.name not in table.partition_by])
         adds = adds.with_columns(stats_parsed=parse_statistics(adds["stats"], measured))
-        if definition.partition_by:
-            stored = {name: stored_name(definition.schema.field(name)) for name in definition.partition_by}
-            values = parse_partitions(adds, definition).rename(stored)
+        if table.partition_by:
+            stored = {name: stored_name(table.schema.field(name)) for name in table.partition_by}
+            values = parse_partitions(adds, table).rename(stored)
             adds = adds.with_columns(partitionValues_parsed=values.to_struct())
     return adds if as_json else adds.drop("stats")
 
 
-def _column(kind: str, files: pl.DataFrame) -> pa.Table:
+def _column(action_type: str, files: pl.DataFrame) -> pa.Table:
     rows = files.drop("file", "mask_id").with_columns(dataChange=False).to_arrow()
-    return pa.table({kind: rows.to_struct_array().cast(storable(pa.struct(rows.schema)))})
+    return pa.table({action_type: rows.to_struct_array().cast(storable(pa.struct(rows.schema)))})
 
 
 class _Part:
@@ -126,9 +128,9 @@ class _Part:
             with open_parquet(store, path) as file:
                 self._table = file.read(use_threads=False)
             self.actions = {
-                kind: actions
-                for kind in ACTION_TYPES
-                if kind not in _FILE_KINDS and (actions := self._few(kind))
+                action_type: actions
+                for action_type in ACTION_TYPES
+                if action_type not in _FILE_KINDS and (actions := self._few(action_type))
             }
         self.sidecars = [unquote(each["path"]).rpartition("/")[2] for each in self.actions.get("sidecar", ())]
 
@@ -136,31 +138,33 @@ class _Part:
         """For later, without keeping the rest of the file in memory."""
         return partial(_files, self._path, "remove", self._present("remove"))
 
-    def adds(self, metadata: Metadata) -> pl.DataFrame:
+    def adds(self, metadata: DeltaMetadata) -> pl.DataFrame:
         adds = _files(self._path, "add", held := self._present("add"))
         if adds["stats"].has_nulls() and "stats_parsed" in held.type.names:
             parsed = pl.Series(pc.struct_field(held, "stats_parsed"))
-            spelled = spell_parsed_statistics(parsed, metadata.definition.schema)
+            spelled = spell_parsed_statistics(parsed, metadata.table_metadata.schema)
             return adds.with_columns(pl.col("stats").fill_null(spelled))
         return adds
 
-    def _few(self, kind: str) -> list[Action]:
+    def _few(self, action_type: str) -> list[Action]:
         try:
-            actions = pa.array(self._present(kind).to_pylist(), ACTION_TYPES[kind])
+            actions = pa.array(self._present(action_type).to_pylist(), ACTION_TYPES[action_type])
         except (pa.ArrowException, OverflowError, TypeError, ValueError) as error:
             raise damaged_log(self._path, error) from error
         return actions.to_pylist(maps_as_pydicts="lossy")
 
-    def _present(self, kind: str) -> pa.ChunkedArray:
-        if kind not in self._table.column_names:
+    def _present(self, action_type: str) -> pa.ChunkedArray:
+        if action_type not in self._table.column_names:
             return pa.chunked_array([], pa.null())
-        return self._table[kind].drop_null()
+        return self._table[action_type].drop_null()
 
 
-def _files(path: str, kind: str, present: pa.ChunkedArray) -> pl.DataFrame:
+def _files(path: str, action_type: str, present: pa.ChunkedArray) -> pl.DataFrame:
     if not len(present):
-        return file_frame(kind, [])
+        return file_frame(action_type, [])
     try:
-        return file_frame(kind, reshape_column(present, pa.field(kind, ACTION_TYPES[kind]), by_name))
+        return file_frame(
+            action_type, reshape_column(present, pa.field(action_type, ACTION_TYPES[action_type]), by_name)
+        )
     except SchemaError as error:
         raise damaged_log(path, error.message) from error

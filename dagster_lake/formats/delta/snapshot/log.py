@@ -6,14 +6,14 @@ from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from threading import Lock
 
-from dagster_lake.formats.delta.metadata.actions import NOTE_KEY, Action, Actions, damaged_log, parse_actions
+from dagster_lake.formats.delta.metadata.actions import INFO_KEY, Action, Actions, damaged_log, parse_actions
 from dagster_lake.formats.delta.metadata.listing import LOG, Listing, commit_path
 from dagster_lake.formats.delta.metadata.operations import operation_of
 from dagster_lake.formats.delta.metadata.records import read_records
 from dagster_lake.formats.delta.snapshot.checkpoints import read_checkpoint
 from dagster_lake.formats.delta.snapshot.replay import Replay
 from dagster_lake.formats.delta.snapshot.state import DeltaState
-from dagster_lake.model.commit import Commit, Note
+from dagster_lake.model.commit import Commit, CommitInfo
 from dagster_lake.model.errors import MissingFileError
 from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.store import Entry, Store
@@ -92,7 +92,7 @@ class Log:
         info = commit_info(actions)
         stamped = info.get("inCommitTimestamp")
         files = [*actions.get("add", ()), *actions.get("remove", ())]
-        note = info.get(NOTE_KEY)
+        ours = info.get(INFO_KEY)
         return Commit(
             version=version,
             order=version,
@@ -103,7 +103,7 @@ class Log:
             changes_rows=any(action.get("dataChange", True) for action in files),
             is_first=version == 0,
             records=read_records(actions.get("txn", ())),
-            note=None if note is None else Note.parse(json.dumps(note), commit_path(version)),
+            info=None if ours is None else CommitInfo.parse(json.dumps(ours), commit_path(version)),
         )
 
     def _latest_in(self, listing: Listing) -> DeltaState | None:
@@ -112,7 +112,7 @@ class Log:
     def _replay(self, listing: Listing, replay: Replay, since: int, version: int) -> DeltaState:
         entries = [listing.commits[at] for at in range(since + 1, version + 1)]
         if entries:
-            replay = replay.after(ordered_map(self._read, entries, self.store.lanes))
+            replay = replay.after(ordered_map(self._read, entries, self.store.io_concurrency))
         state = DeltaState(self.store, version, replay)
         if version in listing.checksums:
             self._verify(state, f"{LOG}/{listing.checksums[version].name}")

@@ -82,5 +82,5 @@ def _without(files: pl.DataFrame, named: Collection[LogicalFile]) -> pl.DataFram
     return files.join(gone, ["file", "mask_id"], "anti", nulls_equal=True, maintain_order="left")
 
 
-def _joined(kind: str, files: pl.DataFrame, actions: list[Action]) -> pl.DataFrame:
-    return pl.concat([files, file_frame(kind, actions)]) if actions else files
+def _joined(action_type: str, files: pl.DataFrame, actions: list[Action]) -> pl.DataFrame:
+    return pl.concat([files, file_frame(action_type, actions)]) if actions else files

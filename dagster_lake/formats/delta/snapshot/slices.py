@@ -12,23 +12,23 @@ from dagster_lake.formats.delta.metadata.actions import Action
 from dagster_lake.formats.delta.metadata.deletion_vectors import read_vector, vector_path
 from dagster_lake.formats.delta.metadata.partitions import parse_partitions
 from dagster_lake.formats.delta.metadata.statistics_reader import ROW_COUNT
-from dagster_lake.model.file_slice import Block, PlainFile, Slice
+from dagster_lake.model.file_slice import Block, FileSlice, PlainFile
 from dagster_lake.model.schema import identity
-from dagster_lake.model.table_metadata import Definition
+from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.storage.parquet_reader import parquet_blocks, plain_parquet
 from dagster_lake.storage.row_lineage import with_lineage_defaults
 from dagster_lake.storage.store import Store
 
 
 @dataclass(frozen=True, eq=False)
-class DeltaSlice(Slice):
+class DeltaSlice(FileSlice):
     store: Store
     action: Action
     constants: Mapping[str, pa.Scalar]
 
     @property
-    def lanes(self) -> int:
-        return self.store.lanes
+    def io_concurrency(self) -> int:
+        return self.store.io_concurrency
 
     @property
     def dead_rows(self) -> int:
@@ -59,13 +59,13 @@ class DeltaSlice(Slice):
         return read_vector(self.store, vector, self.path) if vector else BitMap()
 
 
-def make_slices(store: Store, files: pl.DataFrame, definition: Definition) -> list[Slice]:
-    """Slices for a frame of file actions, which were written under `definition`."""
+def make_slices(store: Store, files: pl.DataFrame, table: TableMetadata) -> list[FileSlice]:
+    """Slices for a frame of file actions, which were written under `table`."""
     if files.is_empty():
         return []
-    values = parse_partitions(files, definition).to_arrow()
-    constants = {identity(definition.schema.field(name)): values[name] for name in definition.partition_by}
-    slices: list[Slice] = []
+    values = parse_partitions(files, table).to_arrow()
+    constants = {identity(table.schema.field(name)): values[name] for name in table.partition_by}
+    slices: list[FileSlice] = []
     for index, action in enumerate(files.with_columns(rows=ROW_COUNT).to_dicts()):
         own = {name: column[index] for name, column in constants.items()}
         slices.append(
@@ -83,6 +83,6 @@ def make_slices(store: Store, files: pl.DataFrame, definition: Definition) -> li
     return slices
 
 
-def action_of(piece: Slice) -> Action:
-    assert isinstance(piece, DeltaSlice)
-    return piece.action
+def action_of(file_slice: FileSlice) -> Action:
+    assert isinstance(file_slice, DeltaSlice)
+    return file_slice.action

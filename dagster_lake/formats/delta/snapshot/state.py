@@ -11,10 +11,10 @@ from dagster_lake.formats.delta.metadata.partitions import parse_partitions
 from dagster_lake.formats.delta.metadata.protocol import Protocol
 from dagster_lake.formats.delta.metadata.records import read_records
 from dagster_lake.formats.delta.metadata.statistics_reader import ROW_COUNT, read_bounds
-from dagster_lake.formats.delta.metadata.table import Metadata
+from dagster_lake.formats.delta.metadata.table import DeltaMetadata
 from dagster_lake.formats.delta.snapshot.replay import Replay
 from dagster_lake.formats.delta.snapshot.slices import make_slices
-from dagster_lake.model.file_slice import Slice
+from dagster_lake.model.file_slice import FileSlice
 from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import FieldPath
 from dagster_lake.model.statistics import Bounds, constant_bounds
@@ -27,10 +27,10 @@ class DeltaState(TableState):
             raise damaged_log(commit_path(version), "no metadata or protocol comes before it")
         self.store = store
         self.replay = replay
-        self.metadata = Metadata(replay.metadata, Protocol(replay.protocol))
+        self.native = DeltaMetadata(replay.metadata, Protocol(replay.protocol))
         self.table_id = replay.metadata["id"]
         self.version = self.order = version
-        self.definition = self.metadata.definition
+        self.metadata = self.native.table_metadata
         self.records = read_records(replay.transactions.values())
 
     @cached_property
@@ -47,19 +47,17 @@ class DeltaState(TableState):
         return self._index.clone()
 
     def bounds(self, paths: Sequence[FieldPath]) -> Bounds:
-        measured = [path for path in paths if path[0] not in self.definition.partition_by]
+        measured = [path for path in paths if path[0] not in self.metadata.partition_by]
         found = (
-            read_bounds(self.files["stats"], self.definition.schema, measured).get_columns()
-            if measured
-            else []
+            read_bounds(self.files["stats"], self.metadata.schema, measured).get_columns() if measured else []
         )
-        for value in parse_partitions(self.files, self.definition) if len(measured) < len(paths) else ():
+        for value in parse_partitions(self.files, self.metadata) if len(measured) < len(paths) else ():
             found += constant_bounds(value)
         return Bounds(pl.DataFrame(found))
 
-    def slices(self, chosen: pl.Series | None = None) -> list[Slice]:
+    def slices(self, chosen: pl.Series | None = None) -> list[FileSlice]:
         files = self.files if chosen is None else self.files.filter(chosen)
-        return make_slices(self.store, files, self.definition)
+        return make_slices(self.store, files, self.metadata)
 
 
 def delta_state(state: TableState) -> DeltaState:

@@ -6,11 +6,11 @@ import pyarrow as pa
 
 from dagster_lake.formats.delta.metadata.table import MAPPING_MODE
 from dagster_lake.model.schema import FIELD_ID, MATCH_BY_ID, STORED_NAME, annotation
-from dagster_lake.model.table_metadata import Definition
+from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.model.types import children, with_children
 
 
-def adopted(had: Definition | None, foreign: Definition) -> Definition:
+def for_added_files(had: TableMetadata | None, foreign: TableMetadata) -> TableMetadata:
     fields = _mapped(list(foreign.schema), list(had.schema) if had else [])
     by_id = {MAPPING_MODE: "id"} if annotation(fields[0], MATCH_BY_ID) else {}
     return replace(foreign, schema=pa.schema(fields), properties={**foreign.properties, **by_id})
@@ -28,13 +28,13 @@ def _mapped(fields: list[pa.Field], known: list[pa.Field]) -> list[pa.Field]:
     return mapped
 
 
-def _inside(kind: pa.DataType, old: pa.DataType | None) -> pa.DataType:
+def _inside(dtype: pa.DataType, old: pa.DataType | None) -> pa.DataType:
     """The parts of lists and maps have no mapping of their own."""
-    known = children(old) if old is not None and old.id == kind.id else []
-    if pa.types.is_struct(kind):
-        return pa.struct(_mapped(children(kind), known))
+    known = children(old) if old is not None and old.id == dtype.id else []
+    if pa.types.is_struct(dtype):
+        return pa.struct(_mapped(children(dtype), known))
     parts = [
         pa.field(part.name, _inside(part.type, known[at].type if known else None))
-        for at, part in enumerate(children(kind))
+        for at, part in enumerate(children(dtype))
     ]
-    return with_children(kind, parts)
+    return with_children(dtype, parts)

@@ -1,4 +1,4 @@
-"""The metadata and protocol that a wanted definition needs, or the reason that it cannot be had."""
+"""The metadata and protocol that a wanted change needs, or the reason that it cannot be had."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from pyarrow import types
 from dagster_lake.formats.delta.metadata import table as keys
 from dagster_lake.formats.delta.metadata.protocol import IMPLEMENTED, Protocol
 from dagster_lake.formats.delta.metadata.schemas import native, serialize_schema, serialize_type
-from dagster_lake.formats.delta.metadata.table import Metadata
+from dagster_lake.formats.delta.metadata.table import DeltaMetadata
 from dagster_lake.formats.delta.snapshot.state import DeltaState
 from dagster_lake.model.errors import InputError, UnsupportedError
 from dagster_lake.model.schema import (
@@ -27,32 +27,32 @@ from dagster_lake.model.schema import (
     stored_name,
     walk,
 )
-from dagster_lake.model.table_metadata import Definition
+from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.model.types import children, shape, type_name, with_children
 
 _FEATURE = "delta.feature."
 _NEEDS_MAPPING = re.compile(r"[ ,;{}()\n\t=]")
 
 
-def evolve_metadata(base: DeltaState | None, wanted: Definition, *, keeps_files: bool) -> Metadata:
-    if base is not None and wanted == base.definition:
-        return base.metadata
-    before = base.metadata.configuration if base else {}
+def evolve_metadata(base: DeltaState | None, wanted: TableMetadata, *, keeps_files: bool) -> DeltaMetadata:
+    if base is not None and wanted == base.metadata:
+        return base.native
+    before = base.native.configuration if base else {}
     configuration = _configuration(base, wanted)
     asked = _asked_features({k: v for k, v in configuration.items() if before.get(k) != v})
     configuration = {key: value for key, value in configuration.items() if not key.startswith(_FEATURE)}
 
-    had = base.metadata.protocol.features if base else frozenset({"appendOnly", "invariants"})
+    had = base.native.protocol.features if base else frozenset({"appendOnly", "invariants"})
     if base is None:
         asked |= _schema_features(wanted.schema).keys()
         if "columnMapping" in asked and configuration.get(keys.MAPPING_MODE, "none") == "none":
             configuration[keys.MAPPING_MODE] = "name"
     if base and asked <= had:
-        protocol = base.metadata.protocol
+        protocol = base.native.protocol
     else:
-        lists_features = base is not None and base.metadata.protocol.action["minWriterVersion"] == 7
+        lists_features = base is not None and base.native.protocol.action["minWriterVersion"] == 7
         protocol = Protocol.needing(had | asked, lists_features=lists_features)
-    draft = Metadata({"configuration": configuration}, protocol)
+    draft = DeltaMetadata({"configuration": configuration}, protocol)
     _check_transitions(base, draft, wanted.schema)
 
     if draft.is_on("rowTracking"):
@@ -60,25 +60,25 @@ def evolve_metadata(base: DeltaState | None, wanted: Definition, *, keeps_files:
         configuration.setdefault(keys.ROW_VERSION_COLUMN, f"_row-commit-version-col-{uuid.uuid4()}")
     fields = list(wanted.schema)
     if base is not None and keeps_files:
-        fields = _over_old_files(pa.struct(base.definition.schema), pa.struct(fields), draft, ())
+        fields = _over_old_files(pa.struct(base.metadata.schema), pa.struct(fields), draft, ())
     elif base is not None:
         _check_mapping_fits(wanted.schema, draft)
     _check_new_fields(wanted.schema)
     if draft.mapping != "none":
-        adopted = (int(annotation(field, FIELD_ID) or 0) for _, field in walk(fields))
-        ids = count(max(draft.number(keys.MAX_COLUMN_ID, 0, least=0), *adopted) + 1)
+        for_added_files = (int(annotation(field, FIELD_ID) or 0) for _, field in walk(fields))
+        ids = count(max(draft.number(keys.MAX_COLUMN_ID, 0, least=0), *for_added_files) + 1)
         fields = [_mapped(field, ids) for field in fields]
         configuration[keys.MAX_COLUMN_ID] = str(next(ids) - 1)
 
-    action = base.metadata.action if base else _new_table()
+    action = base.native.action if base else _new_table()
     changed = {
         "schemaString": _schema_text(base, pa.schema(fields)),
         "partitionColumns": list(wanted.partition_by),
         "configuration": configuration,
     }
-    evolved = Metadata({**action, **changed}, protocol)
-    if base and protocol == base.metadata.protocol and configuration == before:
-        return base.metadata if evolved.definition == base.definition else evolved
+    evolved = DeltaMetadata({**action, **changed}, protocol)
+    if base and protocol == base.native.protocol and configuration == before:
+        return base.native if evolved.table_metadata == base.metadata else evolved
     return evolved
 
 
@@ -86,14 +86,14 @@ def _schema_text(base: DeltaState | None, schema: pa.Schema) -> str:
     text = serialize_schema(schema)
     if base is None:
         return text
-    if text == serialize_schema(base.definition.schema):
-        return base.metadata.action["schemaString"]
-    if re.search(r'"type"\s*:\s*"udt"', base.metadata.action["schemaString"]):
+    if text == serialize_schema(base.metadata.schema):
+        return base.native.action["schemaString"]
+    if re.search(r'"type"\s*:\s*"udt"', base.native.action["schemaString"]):
         raise UnsupportedError("it has a column of a user-defined Spark type. Change its schema with Spark.")
     return text
 
 
-def _check_mapping_fits(schema: pa.Schema, draft: Metadata) -> None:
+def _check_mapping_fits(schema: pa.Schema, draft: DeltaMetadata) -> None:
     """For a restore: files written under one column mapping are not readable under every other."""
     for _, field in walk(schema):
         written = (
@@ -129,12 +129,12 @@ def _new_table() -> dict[str, object]:
     }
 
 
-def _configuration(base: DeltaState | None, wanted: Definition) -> dict[str, str]:
+def _configuration(base: DeltaState | None, wanted: TableMetadata) -> dict[str, str]:
     if reserved := wanted.properties.keys() & {*keys.BOOKKEEPING, keys.PRIMARY_KEY}:
         raise InputError(f"the property {min(reserved)} is kept up by writers. Leave it out.")
-    before = base.metadata.configuration if base else {}
+    before = base.native.configuration if base else {}
     configuration = {k: v for k, v in before.items() if k in {*keys.BOOKKEEPING, keys.DELETION_VECTORS}}
-    if wanted.merge_on_read != (base is not None and base.definition.merge_on_read):
+    if wanted.merge_on_read != (base is not None and base.metadata.merge_on_read):
         configuration[keys.DELETION_VECTORS] = str(wanted.merge_on_read).lower()
     if wanted.primary_key:
         configuration[keys.PRIMARY_KEY] = json.dumps(wanted.primary_key)
@@ -177,29 +177,29 @@ def _schema_features(schema: pa.Schema) -> dict[str, FieldPath]:
     return needed
 
 
-def _check_transitions(base: DeltaState | None, draft: Metadata, schema: pa.Schema) -> None:
+def _check_transitions(base: DeltaState | None, draft: DeltaMetadata, schema: pa.Schema) -> None:
     if draft.is_on("rowTracking") and draft.flag("delta.rowTrackingSuspended"):
         raise InputError("row tracking cannot be both enabled and suspended. Set one of the two.")
     if base is None:
         return
     _check_statistics_columns(draft, schema)
-    needed, known = _schema_features(schema), _schema_features(base.definition.schema)
+    needed, known = _schema_features(schema), _schema_features(base.metadata.schema)
     if "timestampNtz" in needed and "timestampNtz" not in draft.protocol.features:
         what = f"the zoneless timestamp {'.'.join(needed['timestampNtz'])!r}"
         raise _upgrade_needed(what, f"{_FEATURE}timestampNtz", "supported")
     if "columnMapping" in needed.keys() - known.keys() and draft.mapping == "none":
         raise _upgrade_needed(f"the name {'.'.join(needed['columnMapping'])!r}", keys.MAPPING_MODE, "name")
-    if draft.mapping != base.metadata.mapping and (base.metadata.mapping, draft.mapping) != ("none", "name"):
+    if draft.mapping != base.native.mapping and (base.native.mapping, draft.mapping) != ("none", "name"):
         raise UnsupportedError(
-            f"its column mapping cannot change from {base.metadata.mapping!r} to {draft.mapping!r}. "
+            f"its column mapping cannot change from {base.native.mapping!r} to {draft.mapping!r}. "
             "Copy the rows to a new table."
         )
-    is_newly_tracked = draft.is_on("rowTracking") and not base.metadata.is_on("rowTracking")
+    is_newly_tracked = draft.is_on("rowTracking") and not base.native.is_on("rowTracking")
     if is_newly_tracked and base.files["baseRowId"].has_nulls():
         raise UnsupportedError("turning on 'rowTracking' needs ids for the rows it has. Turn it on in Spark.")
 
 
-def _check_statistics_columns(draft: Metadata, schema: pa.Schema) -> None:
+def _check_statistics_columns(draft: DeltaMetadata, schema: pa.Schema) -> None:
     known = {".".join(path).lower() for path, _ in walk(schema)}
     if unknown := set(draft.statistics_columns or ()) - known:
         raise InputError(
@@ -207,7 +207,9 @@ def _check_statistics_columns(draft: Metadata, schema: pa.Schema) -> None:
         )
 
 
-def _over_old_files(old: pa.DataType, new: pa.DataType, draft: Metadata, parent: FieldPath) -> list[pa.Field]:
+def _over_old_files(
+    old: pa.DataType, new: pa.DataType, draft: DeltaMetadata, parent: FieldPath
+) -> list[pa.Field]:
     """The struct's fields, with their type changes recorded, if files of the `old` struct stay readable."""
     stored = {stored_name(field): field for field in old}
     fields = []
@@ -232,7 +234,7 @@ def _over_old_files(old: pa.DataType, new: pa.DataType, draft: Metadata, parent:
 def _widened(
     old: pa.DataType,
     new: pa.DataType,
-    draft: Metadata,
+    draft: DeltaMetadata,
     path: FieldPath,
     inner: FieldPath,
     changes: list[dict[str, object]],

@@ -1,4 +1,4 @@
-"""Turn an edit into the next commit file."""
+"""Turn file changes into the next commit file."""
 
 import json
 import re
@@ -12,7 +12,7 @@ import polars as pl
 from dagster_lake.formats.delta.metadata import table as keys
 from dagster_lake.formats.delta.metadata.actions import (
     COUNT_KEY,
-    NOTE_KEY,
+    INFO_KEY,
     Action,
     as_action,
     serialize_actions,
@@ -26,14 +26,20 @@ from dagster_lake.formats.delta.metadata.statistics_writer import loosened, spel
 from dagster_lake.formats.delta.snapshot.log import EPOCH, Log
 from dagster_lake.formats.delta.snapshot.slices import action_of
 from dagster_lake.formats.delta.snapshot.state import DeltaState
-from dagster_lake.formats.delta.write.context import DeltaLayout
-from dagster_lake.model.commit import Edit, NewFile, Note, Operation
+from dagster_lake.formats.delta.write.context import DeltaWriteContext
+from dagster_lake.model.commit import CommitInfo, FileChanges, NewFile, Operation
 from dagster_lake.model.errors import StorageError
 
 _ROW_TRACKING = "delta.rowTracking"
 
 
-def publish(log: Log, base: DeltaState | None, layout: DeltaLayout, edit: Edit, note: Note) -> int | None:
+def publish(
+    log: Log,
+    base: DeltaState | None,
+    context: DeltaWriteContext,
+    changes: FileChanges,
+    commit_info: CommitInfo,
+) -> int | None:
     # Put-if-absent alone is not enough: while we worked, the next version may have come and been expired.
     listing = log.recent()
     if listing.head != (base.version if base else None):
@@ -42,39 +48,41 @@ def publish(log: Log, base: DeltaState | None, layout: DeltaLayout, edit: Edit, 
         return None
 
     version, now = base.version + 1 if base else 0, int(time.time() * 1000)
-    info, header = _header(log, listing, base, layout, edit, now)
-    kept = [*edit.revived, *(piece for piece, _ in edit.masked)]
-    adds = _new_files(edit.added, layout, now) + [dict(action_of(piece)) for piece in kept]
-    counts = [file.rows for file in edit.added] + [piece.row_count() for piece in kept]
-    masks = {at: file.dead for at, file in enumerate(edit.added) if file.dead}
-    masks |= enumerate((mask for _, mask in edit.masked), len(adds) - len(edit.masked))
+    info, header = _header(log, listing, base, context, changes, now)
+    kept = [*changes.revived, *(each for each, _ in changes.masked)]
+    adds = _new_files(changes.added, context, now) + [dict(action_of(each)) for each in kept]
+    counts = [file.rows for file in changes.added] + [each.row_count() for each in kept]
+    masks = {at: file.dead for at, file in enumerate(changes.added) if file.dead}
+    masks |= enumerate((mask for _, mask in changes.masked), len(adds) - len(changes.masked))
     vectors = write_vectors(log.store, [mask for mask in masks.values() if mask])
     unused = iter(vectors)
     for at, mask in masks.items():
         adds[at]["deletionVector"] = next(unused) if mask else None
         adds[at]["stats"] = loosened(adds[at]["stats"], counts[at])
-    domains = _assign_row_ids(adds, counts, base, layout, version)
-    removes = [action_of(piece) for piece in [*edit.removed, *(piece for piece, _ in edit.masked)]]
+    domains = _assign_row_ids(adds, counts, base, context, version)
+    removes = [
+        action_of(file_slice) for file_slice in [*changes.removed, *(each for each, _ in changes.masked)]
+    ]
 
     # A mirror may list a file anew. A commit cannot both add and remove one, and the new action replaces it.
     anew = {action["path"] for action in adds if not action.get("deletionVector")}
     removes = [action for action in removes if action["deletionVector"] or action["path"] not in anew]
 
-    changed = {"dataChange": edit.changes_rows}
+    changed = {"dataChange": changes.changes_rows}
     removal = {**changed, "deletionTimestamp": now, "extendedFileMetadata": True}
     actions = [
         *header,
-        *(("txn", action) for action in record_actions(edit.records, now)),
+        *(("txn", action) for action in record_actions(changes.records, now)),
         *(("domainMetadata", action) for action in domains),
         *(("remove", as_action("remove", action | removal)) for action in removes),
         *(("add", as_action("add", action | changed)) for action in adds),
-        *(("cdc", action) for action in _feed_files(edit.feed, layout)),
+        *(("cdc", action) for action in _change_files(changes.change_files, context)),
     ]
-    info |= {NOTE_KEY: note.model_dump(exclude_none=True), COUNT_KEY: len(actions) + 1}
+    info |= {INFO_KEY: commit_info.model_dump(exclude_none=True), COUNT_KEY: len(actions) + 1}
     content = serialize_actions([("commitInfo", info), *actions])
     stored = log.store.claim(commit_path(version), content)
     if stored in (content, None):
-        _check_not_overtaken(log, version, layout.metadata.action["id"])
+        _check_not_overtaken(log, version, context.native.action["id"])
     if stored == content:
         return version
     log.store.delete(filter(None, map(vector_path, vectors[:1])))
@@ -93,19 +101,24 @@ def _check_not_overtaken(log: Log, version: int, table_id: str) -> None:
 
 
 def _header(
-    log: Log, listing: Listing, base: DeltaState | None, layout: DeltaLayout, edit: Edit, now: int
+    log: Log,
+    listing: Listing,
+    base: DeltaState | None,
+    context: DeltaWriteContext,
+    changes: FileChanges,
+    now: int,
 ) -> tuple[Action, list[tuple[str, Action]]]:
     """The `commitInfo`, and the actions that change the protocol and the metadata."""
-    metadata, action = layout.metadata, layout.metadata.action
+    metadata, action = context.native, context.native.action
     info = {
         "timestamp": now,
-        **spell_operation(edit.operation),
+        **spell_operation(changes.operation),
         "readVersion": base.version if base else None,
         "isolationLevel": "Serializable",
-        "isBlindAppend": edit.operation is Operation.APPEND and not edit.records,
+        "isBlindAppend": changes.operation is Operation.APPEND and not changes.records,
         "engineInfo": "dagster-lake",
     }
-    if layout.lineage:
+    if context.row_lineage:
         info["tags"] = {f"{_ROW_TRACKING}.preserved": "true"}
     if metadata.is_on("inCommitTimestamp"):
         stamp = now
@@ -113,22 +126,22 @@ def _header(
             previous = (log.commit(listing, base.version).timestamp - EPOCH) // timedelta(milliseconds=1)
             stamp = max(now, previous + 1)
         info = {"inCommitTimestamp": stamp, **info}
-        if base and not base.metadata.is_on("inCommitTimestamp"):
+        if base and not base.native.is_on("inCommitTimestamp"):
             since = {
                 keys.TIMESTAMPS_SINCE_VERSION: str(base.version + 1),
                 keys.TIMESTAMPS_SINCE_TIME: str(stamp),
             }
             action = {**action, "configuration": metadata.configuration | since}
     header = []
-    if base is None or metadata.protocol != base.metadata.protocol:
+    if base is None or metadata.protocol != base.native.protocol:
         header.append(("protocol", metadata.protocol.action))
-    if layout.is_changed:
+    if context.is_changed:
         header.append(("metaData", action))
     return info, header
 
 
-def _located(files: Sequence[NewFile], layout: DeltaLayout) -> list[Action]:
-    partitions = spell_partitions([file.partition for file in files], layout.definition)
+def _located(files: Sequence[NewFile], context: DeltaWriteContext) -> list[Action]:
+    partitions = spell_partitions([file.partition for file in files], context.metadata)
     return [
         {"path": _as_uri(file.path), "partitionValues": values, "size": file.size}
         for file, values in zip(files, partitions, strict=True)
@@ -141,23 +154,27 @@ def _as_uri(path: str) -> str:
     return origin + quote(path.removeprefix(origin), safe="/=")
 
 
-def _feed_files(files: Sequence[NewFile], layout: DeltaLayout) -> list[Action]:
-    return [{**action, "dataChange": False} for action in _located(files, layout)]
+def _change_files(files: Sequence[NewFile], context: DeltaWriteContext) -> list[Action]:
+    return [{**action, "dataChange": False} for action in _located(files, context)]
 
 
-def _new_files(files: Sequence[NewFile], layout: DeltaLayout, now: int) -> list[Action]:
+def _new_files(files: Sequence[NewFile], context: DeltaWriteContext, now: int) -> list[Action]:
     if not files:
         return []
-    stats = spell_new_statistics(pl.concat(file.statistics for file in files), layout.file_schema)
-    located = zip(_located(files, layout), stats, strict=True)
+    stats = spell_new_statistics(pl.concat(file.statistics for file in files), context.file_schema)
+    located = zip(_located(files, context), stats, strict=True)
     return [{**action, "modificationTime": now, "stats": text} for action, text in located]
 
 
 def _assign_row_ids(
-    adds: list[Action], counts: Sequence[int], base: DeltaState | None, layout: DeltaLayout, version: int
+    adds: list[Action],
+    counts: Sequence[int],
+    base: DeltaState | None,
+    context: DeltaWriteContext,
+    version: int,
 ) -> list[Action]:
     """Number the new files' rows in place, and return the action that moves the high-water mark."""
-    metadata = layout.metadata
+    metadata = context.native
     if (
         not adds
         or "rowTracking" not in metadata.protocol.features

@@ -13,7 +13,7 @@ from dagster_lake.formats.delta.metadata.table import GENERATED
 from dagster_lake.model.errors import SchemaError, UnsupportedError
 from dagster_lake.model.format import RowRules
 from dagster_lake.model.schema import leaf, polars_schema, struct_leaves, walk
-from dagster_lake.model.table_metadata import Definition
+from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.model.types import children
 
 _LENGTH_LIMIT = "__CHAR_VARCHAR_TYPE_STRING"
@@ -26,21 +26,21 @@ class _Rule(NamedTuple):
     generates: str | None = None
 
 
-def row_rules(definition: Definition) -> RowRules:
-    checks, generated = dict(_length_checks(definition.schema)), {}
-    if rules := list(_sql_rules(definition)):
+def row_rules(table: TableMetadata) -> RowRules:
+    checks, generated = dict(_length_checks(table.schema)), {}
+    if rules := list(_sql_rules(table)):
         from dagster_lake.formats.delta.write.spark_sql import (  # Slow to import.
             UntranslatableError,
             translate,
         )
 
-        kinds = polars_schema(definition.schema)
+        dtypes = polars_schema(table.schema)
         for rule in rules:
             try:
                 if rule.generates is None:
-                    checks[f"{rule.description} ({rule.text})"] = translate(rule.text, kinds, pl.Boolean())
+                    checks[f"{rule.description} ({rule.text})"] = translate(rule.text, dtypes, pl.Boolean())
                 else:
-                    generated[rule.generates] = translate(rule.text, kinds, kinds[rule.generates])
+                    generated[rule.generates] = translate(rule.text, dtypes, dtypes[rule.generates])
             except UntranslatableError as error:
                 raise UnsupportedError(
                     f"the feature {rule.feature!r} cannot be kept for {rule.description} ({rule.text}): "
@@ -49,7 +49,7 @@ def row_rules(definition: Definition) -> RowRules:
     return RowRules(checks, generated)
 
 
-def check_rules_keep_their_columns(before: Definition, after: Definition) -> None:
+def check_rules_keep_their_columns(before: TableMetadata, after: TableMetadata) -> None:
     """Rules name columns as text, so a column that one names cannot be renamed, dropped or retyped."""
     if not (rules := list(_sql_rules(after))):
         return
@@ -60,7 +60,7 @@ def check_rules_keep_their_columns(before: Definition, after: Definition) -> Non
         for each in (before, after)
     )
     changed = [
-        path for path, kind in had.items() if path not in has or (not children(kind) and has[path] != kind)
+        path for path, dtype in had.items() if path not in has or (not children(dtype) and has[path] != dtype)
     ]
     for rule in rules if changed else ():
         try:
@@ -74,15 +74,15 @@ def check_rules_keep_their_columns(before: Definition, after: Definition) -> Non
             )
 
 
-def _sql_rules(definition: Definition) -> Iterator[_Rule]:
-    for name, text in definition.constraints.items():
+def _sql_rules(table: TableMetadata) -> Iterator[_Rule]:
+    for name, text in table.constraints.items():
         yield _Rule("checkConstraints", f"the constraint {name!r}", text)
-    for path, field in walk(definition.schema):
+    for path, field in walk(table.schema):
         if invariant := native(field).get("delta.invariants"):
             text = json.loads(invariant)["expression"]["expression"]
             yield _Rule("invariants", f"the invariant of {'.'.join(path)!r}", text)
-    for name in definition.generated:
-        text = native(definition.schema.field(name))[GENERATED]
+    for name in table.generated:
+        text = native(table.schema.field(name))[GENERATED]
         yield _Rule("generatedColumns", f"the generated column {name!r}", text, name)
 
 

@@ -88,14 +88,14 @@ class UntranslatableError(Exception):
     """The part of the text that cannot be evaluated as Spark would."""
 
 
-def translate(text: str, schema: pl.Schema, kind: pl.DataType) -> pl.Expr:
-    """The expression's value as `kind`. Times are taken in UTC, as in a Spark session set to it."""
+def translate(text: str, schema: pl.Schema, dtype: pl.DataType) -> pl.Expr:
+    """The expression's value as `dtype`. Times are taken in UTC, as in a Spark session set to it."""
     try:
         translator = _Translator(schema)
         value = translator.value(sqlglot.parse_one(text, dialect="spark"))
-        if (kind == pl.Boolean) != (translator.type_of(value) == pl.Boolean):
-            raise UntranslatableError(f"it gives {translator.type_of(value)}, not {kind}")
-        result = translator.cast(value, kind)
+        if (dtype == pl.Boolean) != (translator.type_of(value) == pl.Boolean):
+            raise UntranslatableError(f"it gives {translator.type_of(value)}, not {dtype}")
+        result = translator.cast(value, dtype)
         pl.DataFrame(schema=schema).select(result)
     except (SqlglotError, PolarsError) as error:
         raise UntranslatableError(re.sub(r"\x1b\[\d+m", "", str(error).partition("\n")[0])) from error
@@ -133,51 +133,55 @@ class _Translator:
             raise UntranslatableError(f"`{node.sql('spark')}` is not supported")
         return result
 
-    def cast(self, value: pl.Expr, kind: pl.DataType) -> pl.Expr:
+    def cast(self, value: pl.Expr, dtype: pl.DataType) -> pl.Expr:
         held = self.type_of(value)
-        if held == kind or held == pl.Null:
-            return value.cast(kind)
-        if held == pl.String and kind.is_temporal() and value.meta.is_literal():
-            zone = getattr(kind, "time_zone", None)
+        if held == dtype or held == pl.Null:
+            return value.cast(dtype)
+        if held == pl.String and dtype.is_temporal() and value.meta.is_literal():
+            zone = getattr(dtype, "time_zone", None)
             return pl.lit(
-                pl.select(value.str.to_datetime(time_unit="us", time_zone=zone).cast(kind)).item(), kind
+                pl.select(value.str.to_datetime(time_unit="us", time_zone=zone).cast(dtype)).item(), dtype
             )
-        if held.is_decimal() and kind.is_integer():
-            return pl.when(value < 0).then(value.ceil()).otherwise(value.floor()).cast(kind)
-        if held.is_decimal() and isinstance(kind, pl.Decimal):
-            return value.round(kind.scale, mode="half_away_from_zero").cast(kind)
+        if held.is_decimal() and dtype.is_integer():
+            return pl.when(value < 0).then(value.ceil()).otherwise(value.floor()).cast(dtype)
+        if held.is_decimal() and isinstance(dtype, pl.Decimal):
+            return value.round(dtype.scale, mode="half_away_from_zero").cast(dtype)
         is_alike = (
-            (held.is_numeric() and kind.is_numeric() and not (held.is_float() and kind.is_decimal()))
-            or (held.is_temporal() and kind.is_temporal())
-            or (kind == pl.String and (held.is_integer() or held in (pl.Date, pl.Boolean)))
-            or (held in (pl.String, pl.Boolean) and kind.is_integer())
+            (held.is_numeric() and dtype.is_numeric() and not (held.is_float() and dtype.is_decimal()))
+            or (held.is_temporal() and dtype.is_temporal())
+            or (dtype == pl.String and (held.is_integer() or held in (pl.Date, pl.Boolean)))
+            or (held in (pl.String, pl.Boolean) and dtype.is_integer())
         )
         if not is_alike:
-            raise UntranslatableError(f"a cast from {held} to {kind} is not supported")
-        return value.cast(kind)
+            raise UntranslatableError(f"a cast from {held} to {dtype} is not supported")
+        return value.cast(dtype)
 
     def _alike(self, *nodes: exp.Expr) -> list[pl.Expr]:
         """The values under the one type that Spark would compare them as."""
         values = [self.value(node) for node in nodes]
-        kinds = [self.type_of(value) for value in values]
-        if times := [kind for kind in kinds if kind.is_temporal()]:
+        dtypes = [self.type_of(value) for value in values]
+        if times := [dtype for dtype in dtypes if dtype.is_temporal()]:
             widest = max(
-                times, key=lambda kind: (kind != pl.Date, getattr(kind, "time_zone", None) is not None)
+                times, key=lambda dtype: (dtype != pl.Date, getattr(dtype, "time_zone", None) is not None)
             )
             return [self.cast(value, widest) for value in values]
-        if any(kind.is_float() for kind in kinds) and all(
-            kind.is_numeric() or kind == pl.Null for kind in kinds
+        if any(dtype.is_float() for dtype in dtypes) and all(
+            dtype.is_numeric() or dtype == pl.Null for dtype in dtypes
         ):
-            return values if len(set(kinds)) == 1 else [value.cast(pl.Float64) for value in values]
+            return values if len(set(dtypes)) == 1 else [value.cast(pl.Float64) for value in values]
         return values
 
     def _arithmetic(self, node: exp.Expr) -> pl.Expr:
         left, right = self._alike(node.this, node.expression)
-        kinds = [self.type_of(left), self.type_of(right)]
-        scales = [kind.scale for kind in kinds if isinstance(kind, pl.Decimal)]
-        is_whole = all(kind.is_integer() for kind in kinds)
-        if not all(kind.is_numeric() for kind in kinds) or (scales and node.key in {"div", "mod", "intdiv"}):
-            raise UntranslatableError(f"`{node.sql('spark')}` is not supported on {kinds[0]} and {kinds[1]}")
+        dtypes = [self.type_of(left), self.type_of(right)]
+        scales = [dtype.scale for dtype in dtypes if isinstance(dtype, pl.Decimal)]
+        is_whole = all(dtype.is_integer() for dtype in dtypes)
+        if not all(dtype.is_numeric() for dtype in dtypes) or (
+            scales and node.key in {"div", "mod", "intdiv"}
+        ):
+            raise UntranslatableError(
+                f"`{node.sql('spark')}` is not supported on {dtypes[0]} and {dtypes[1]}"
+            )
         divisor = pl.when(right != 0).then(right)
         if node.key == "div":
             return left.cast(pl.Float64) / divisor.cast(pl.Float64)
@@ -200,8 +204,8 @@ class _Translator:
             if name is None:
                 raise UntranslatableError(f"there is no column {node.sql('spark')}")
             value = column(name) if value is None else value.struct.field(name)
-            kind = self.type_of(value)
-            names = list(kind.to_schema()) if isinstance(kind, pl.Struct) else []
+            dtype = self.type_of(value)
+            names = list(dtype.to_schema()) if isinstance(dtype, pl.Struct) else []
         assert value is not None
         return value
 
@@ -241,7 +245,7 @@ class _Translator:
             return None
         wildcards = {"%": ".*", "_": "."}
         pieces = re.findall(r"\\.|.", node.expression.name, re.DOTALL)
-        pattern = "".join(wildcards.get(piece) or pl.escape_regex(piece[-1]) for piece in pieces)
+        pattern = "".join(wildcards.get(each) or pl.escape_regex(each[-1]) for each in pieces)
         test = self.value(node.this).str.contains(rf"(?s)\A{pattern}\z")
         return ~test if node.args.get("negate") else test
 
@@ -312,8 +316,8 @@ class _Translator:
             node.to.this.name,
             [int(size.name) for size in node.to.expressions if size.name.isdigit()],
         )
-        kind = pl.Decimal(*sizes, *[10, 0][len(sizes) :]) if name == "DECIMAL" else _TYPES.get(name)
-        return None if kind is None else self.cast(self.value(node.this), kind)
+        dtype = pl.Decimal(*sizes, *[10, 0][len(sizes) :]) if name == "DECIMAL" else _TYPES.get(name)
+        return None if dtype is None else self.cast(self.value(node.this), dtype)
 
     _on_trycast = _on_cast
 
@@ -330,7 +334,7 @@ class _Translator:
 
     def _on_timestamptrunc(self, node: exp.Expr) -> pl.Expr | None:
         period = _PERIODS.get(node.args["unit"].name.upper())
-        kind = pl.Date() if node.key == "datetrunc" else _TYPES["TIMESTAMP"]
-        return self.cast(self.value(node.this), kind).dt.truncate(period) if period else None
+        dtype = pl.Date() if node.key == "datetrunc" else _TYPES["TIMESTAMP"]
+        return self.cast(self.value(node.this), dtype).dt.truncate(period) if period else None
 
     _on_datetrunc = _on_timestamptrunc

@@ -28,7 +28,7 @@ from dagster_lake.formats.hudi.write.context import whole_number
 from dagster_lake.formats.hudi.write.lock import TableLock
 from dagster_lake.formats.hudi.write.transitions import (
     announced,
-    complete_upkeep,
+    complete_table_service,
     delete_with_checksums,
     settled_timeline,
 )
@@ -37,17 +37,20 @@ from dagster_lake.storage.store import Store
 _POLICY = "KEEP_LATEST_COMMITS"
 
 
-def superseded_files(history: History, floor: HudiState) -> list[FileName]:
+def superseded_files(history: History, min_retained: HudiState) -> list[FileName]:
     files = list_files(history.store)
     timeline = history.timeline()
     saved = (
         history.replayed(timeline, each) for each in timeline.commits if each.time in timeline.savepoints
     )
     needed = {
-        path for replay in (floor.replay, *saved) for group in replay.groups.values() for path in group.paths
+        path
+        for replay in (min_retained.replay, *saved)
+        for group in replay.groups.values()
+        for path in group.paths
     }
     later = {each.time for each in timeline.pending} | {
-        each.time for each in takewhile(lambda each: each.order > floor.order, timeline.newest_first())
+        each.time for each in takewhile(lambda each: each.order > min_retained.order, timeline.newest_first())
     }
 
     replacing = (
@@ -55,13 +58,13 @@ def superseded_files(history: History, floor: HudiState) -> list[FileName]:
     )
     replaced = {key for each in replacing for key in replaced_groups(each.metadata())}
     known = {each.time for each in (*timeline.instants, *timeline.archived)}
-    start = timeline.unbroken[0].time if timeline.unbroken else str(floor.version)
+    start = timeline.unbroken[0].time if timeline.unbroken else str(min_retained.version)
 
     def is_superseded(file: FileName) -> bool:
         """Only on proof. A log file that no commit names may hold the rollback of a failed one."""
-        if file.path in needed or file.time in later or int(file.time.ljust(17, "0")) > floor.order:
+        if file.path in needed or file.time in later or int(file.time.ljust(17, "0")) > min_retained.order:
             return False
-        group = floor.replay.groups.get(file.group)
+        group = min_retained.replay.groups.get(file.group)
         # Once archiving has passed it, a file of no instant would count as committed.
         is_stray = file.time not in known and file.time > start
         return (
@@ -80,13 +83,13 @@ def superseded_files(history: History, floor: HudiState) -> list[FileName]:
     )
 
 
-def clean(history: History, floor: HudiState, files: Sequence[FileName]) -> None:
+def clean(history: History, min_retained: HudiState, files: Sequence[FileName]) -> None:
     store, names = history.store, defaultdict(list)
     for file in files:
         names[file.partition].append(file.path)
     with TableLock(store, uuid.uuid4().hex) as lock:
         timeline = settled_timeline(history)
-        oldest = timeline.find(floor.version)
+        oldest = timeline.find(min_retained.version)
         assert oldest is not None
         shared = {"lastCompletedCommitTimestamp": str(timeline.version), "version": 2}
         plan = shared | {
@@ -119,45 +122,52 @@ def clean(history: History, floor: HudiState, files: Sequence[FileName]) -> None
                 },
             }
             lock.acquire()
-            complete_upkeep(
+            complete_table_service(
                 settled_timeline(history), pending, encode_metadata("HoodieCleanMetadata", outcome)
             )
 
 
-def archive(history: History, floor: HudiState, options: Config) -> None:
+def archive(history: History, min_retained: HudiState, options: Config) -> None:
     """After the cleaning, since Hudi takes any file that is older than the timeline for a live one."""
-    write_checkpoint(history.store, floor.replay)
-    drop_checkpoints(history.store, before=floor.version)
+    write_checkpoint(history.store, min_retained.replay)
+    drop_checkpoints(history.store, before=min_retained.version)
     with TableLock(history.store, uuid.uuid4().hex):
         timeline = settled_timeline(history)
-        for commit in takewhile(lambda each: each.order < floor.order, timeline.commits):
+        for commit in takewhile(lambda each: each.order < min_retained.order, timeline.commits):
             _drop_bounds(history.store, commit)
-        if instants := _archivable(timeline, floor, options):
-            archive_instants(history.store, timeline.config, instants, trims=_may_forget(timeline, floor))
+        if instants := _archivable(timeline, min_retained, options):
+            archive_instants(
+                history.store, timeline.config, instants, trims=_may_forget(timeline, min_retained)
+            )
 
 
 def _drop_bounds(store: Store, commit: Instant) -> None:
-    """They may be values that were erased. The floor's checkpoint has those of the files that are left."""
+    """They may be erased values. The oldest retained checkpoint has those of the files that are left."""
     if (facts := facts_of(commit)) and (bare := facts.without_bounds()) != facts:
         metadata = commit.metadata()
         extra = metadata["extraMetadata"] | {FACTS: bare.model_dump_json()}
-        kind = "HoodieReplaceCommitMetadata" if commit.action == REPLACE_COMMIT else "HoodieCommitMetadata"
-        store.put(commit.files[-1], encode_metadata(kind, metadata | {"extraMetadata": extra}))
+        schema_name = (
+            "HoodieReplaceCommitMetadata" if commit.action == REPLACE_COMMIT else "HoodieCommitMetadata"
+        )
+        store.put(commit.files[-1], encode_metadata(schema_name, metadata | {"extraMetadata": extra}))
 
 
-def _may_forget(timeline: Timeline, floor: HudiState) -> bool:
+def _may_forget(timeline: Timeline, min_retained: HudiState) -> bool:
     """Whether the files' names alone tell which of the old ones are live."""
     began_early = any(
-        group.base and log.time < group.base.time for group in floor.groups for log in group.logs
+        group.base and log.time < group.base.time for group in min_retained.groups for log in group.logs
     )
     return not (began_early or timeline.savepoints or any(e.action in COMPLETES_AS for e in timeline.pending))
 
 
-def _archivable(timeline: Timeline, floor: HudiState, options: Config) -> list[Instant]:
+def _archivable(timeline: Timeline, min_retained: HudiState, options: Config) -> list[Instant]:
     fewest = max(1, whole_number(options, "hoodie.keep.min.commits", 20))
     if len(timeline.commits) <= max(fewest, whole_number(options, "hoodie.keep.max.commits", 30)):
         return []
-    kept = [*timeline.commits[-fewest:], *(each for each in timeline.commits if each.order >= floor.order)]
+    kept = [
+        *timeline.commits[-fewest:],
+        *(each for each in timeline.commits if each.order >= min_retained.order),
+    ]
     kept += [each for each in timeline.instants if not each.completion or each.action == SAVEPOINT]
     first = min(each.time for each in kept)
     # The newest clean tells readers which versions are left.

@@ -25,21 +25,23 @@ def decode_metadata(content: bytes, path: str) -> Json:
         raise damaged(path, repr(error)) from error
 
 
-def encode_metadata(kind: str, value: Json) -> bytes:
+def encode_metadata(schema_name: str, value: Json) -> bytes:
     content = io.BytesIO()
-    fastavro.writer(content, _parsed(kind), [value], strict_allow_default=True)
+    fastavro.writer(content, _parsed(schema_name), [value], strict_allow_default=True)
     return content.getvalue()
 
 
 @cache
-def _parsed(kind: str) -> Any:
-    return fastavro.parse_schema(_SCHEMAS[kind])
+def _parsed(schema_name: str) -> Any:
+    return fastavro.parse_schema(_SCHEMAS[schema_name])
 
 
 def _record(name: str, required: Mapping[str, Any] | None = None, /, **optional: Any) -> Json:
     """Avro matches fields by name, so those that we never fill are left out."""
-    fields = [{"name": key, "type": kind} for key, kind in (required or {}).items()]
-    fields += [{"name": key, "type": ["null", kind], "default": None} for key, kind in optional.items()]
+    fields = [{"name": key, "type": avro_type} for key, avro_type in (required or {}).items()]
+    fields += [
+        {"name": key, "type": ["null", avro_type], "default": None} for key, avro_type in optional.items()
+    ]
     return {"type": "record", "name": name, "namespace": "org.apache.hudi.avro.model", "fields": fields}
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Annotated, Self
 
 from dagster_lake.formats.hudi.metadata.instants import Instant
-from dagster_lake.model.commit import Note, Operation
-from dagster_lake.model.stored import StoredRecord
+from dagster_lake.model.commit import CommitInfo, Operation
+from dagster_lake.model.stored import StoredRecord, stored_as
 
 FACTS = "dagster_lake.commit"
 """Their key in a commit's extra metadata."""
@@ -36,7 +36,7 @@ class LogFacts(FileFacts):
     follows: str
     """The slice that the positions were worked out on."""
     killed: str
-    """A bitmap of the positions that the file kills."""
+    """A bitmap of the positions that the file deletes."""
     tells_all: bool
     """Whether it has the earlier dead positions too, because no commit had told them."""
     has_deletes: bool
@@ -58,7 +58,7 @@ class Settings:
 
 class CommitFacts(StoredRecord):
     instant: str
-    note: Note
+    info: Annotated[CommitInfo, stored_as("note")]
     operation: Operation
     changes_rows: bool
     is_first: bool

@@ -12,11 +12,11 @@ _PLAIN_SCALE = 6
 """Beyond it, Java spells small decimals with an exponent."""
 
 
-def can_be_key(kind: pa.DataType) -> bool:
+def can_be_key(dtype: pa.DataType) -> bool:
     return (
-        can_partition_by(kind)
-        or types.is_timestamp(kind)
-        or (types.is_decimal(kind) and kind.scale <= _PLAIN_SCALE)
+        can_partition_by(dtype)
+        or types.is_timestamp(dtype)
+        or (types.is_decimal(dtype) and dtype.scale <= _PLAIN_SCALE)
     )
 
 

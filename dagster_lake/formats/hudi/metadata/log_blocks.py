@@ -53,11 +53,11 @@ def split_blocks(content: bytes, path: str) -> Iterator[LogBlock]:
         yield block
 
 
-def join_block(kind: BlockType, header: Mapping[Header, str], content: bytes) -> bytes:
+def join_block(block_type: BlockType, header: Mapping[Header, str], content: bytes) -> bytes:
     texts = {key: value.encode() for key, value in header.items()}
     entries = b"".join(struct.pack(">ii", key, len(text)) + text for key, text in texts.items())
     body = (
-        struct.pack(">iii", 1, kind, len(texts))
+        struct.pack(">iii", 1, block_type, len(texts))
         + entries
         + struct.pack(">q", len(content))
         + content
@@ -118,7 +118,7 @@ def delete_content(keys: pl.Series, partition: str) -> bytes:
 
 
 def _block_at(content: bytes, start: int, path: str) -> tuple[LogBlock, int]:
-    magic, length, _, kind, entries = struct.unpack_from(">6sqiii", content, start)
+    magic, length, _, block_type, entries = struct.unpack_from(">6sqiii", content, start)
     end = start + len(_MAGIC) + 8 + length
     if magic != _MAGIC or length < 0 or content[end - 8 : end] != struct.pack(">q", length + len(_MAGIC)):
         raise ValueError
@@ -129,7 +129,7 @@ def _block_at(content: bytes, start: int, path: str) -> tuple[LogBlock, int]:
             raise ValueError
         header[key], at = content[at + 8 : at + 8 + size].decode(), at + 8 + size
     [size] = struct.unpack_from(">q", content, at)
-    return LogBlock(path, kind, header, content[at + 8 : at + 8 + size]), end
+    return LogBlock(path, block_type, header, content[at + 8 : at + 8 + size]), end
 
 
 def _varint(number: int) -> bytes:
@@ -145,8 +145,8 @@ def _ordering(wrapped: tuple[str, Any] | None) -> Sequence[Any]:
     return [each and each[1]["value"] for each in value or ()] if name == "Array" else [value]
 
 
-def _wrapper(name: str, kind: Any) -> Any:
-    return {"type": "record", "name": name, "fields": [{"name": "value", "type": kind}]}
+def _wrapper(name: str, avro_type: Any) -> Any:
+    return {"type": "record", "name": name, "fields": [{"name": "value", "type": avro_type}]}
 
 
 _WRAPPED = {
@@ -156,7 +156,11 @@ _WRAPPED = {
     **{"Time": "long", "Timestamp": "long"},
 }
 _SEVERAL = ["null", {"type": "array", "items": ["null", *_WRAPPED, _wrapper("LocalDate", "int")]}]
-_ORDERING = ["null", *(_wrapper(name, kind) for name, kind in _WRAPPED.items()), _wrapper("Array", _SEVERAL)]
+_ORDERING = [
+    "null",
+    *(_wrapper(name, avro_type) for name, avro_type in _WRAPPED.items()),
+    _wrapper("Array", _SEVERAL),
+]
 _DELETE_FIELDS = {"key": ["null", "string"], "partition": ["null", "string"], "ordering": _ORDERING}
 _DELETES = fastavro.parse_schema(
     {
@@ -164,7 +168,7 @@ _DELETES = fastavro.parse_schema(
         "items": {
             "type": "record",
             "name": "Delete",
-            "fields": [{"name": name, "type": kind} for name, kind in _DELETE_FIELDS.items()],
+            "fields": [{"name": name, "type": avro_type} for name, avro_type in _DELETE_FIELDS.items()],
         },
     }
 )

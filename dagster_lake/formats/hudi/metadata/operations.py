@@ -25,7 +25,7 @@ def commit_of(timeline: Timeline, instant: Instant) -> Commit:
     head = instant.version, instant.order, timeline.moment(instant.completion)
     if facts := facts_of(instant):
         records = {name: value for name, value in facts.records.items() if value is not None}
-        return Commit(*head, facts.operation, facts.changes_rows, facts.is_first, records, facts.note)
+        return Commit(*head, facts.operation, facts.changes_rows, facts.is_first, records, facts.info)
     metadata = instant.metadata()
     operation = _operation(metadata)
     if operation is Operation.REPLACE_WHERE and not timeline.config.names(PARTITION_FIELDS):
@@ -40,7 +40,7 @@ def unfinished_of(timeline: Timeline, instant: Instant) -> Unfinished:
     return Unfinished(instant.version, timeline.moment(instant.time), operation, instant.state)
 
 
-def is_upkeep(metadata: Json) -> bool:
+def is_table_service(metadata: Json) -> bool:
     return _operation(metadata) is Operation.COMPACT
 
 

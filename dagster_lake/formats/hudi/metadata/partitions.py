@@ -24,9 +24,9 @@ _ESCAPED = {each: f"%{ord(each):02X}" for each in [*map(chr, range(32)), *"\"#%'
 _LONGEST_NAME = 255
 
 
-def can_partition_by(kind: pa.DataType) -> bool:
+def can_partition_by(dtype: pa.DataType) -> bool:
     """Hudi's own writers spell other types in more than one way."""
-    return types.is_integer(kind) or kind in (pa.string(), pa.bool_(), pa.date32())
+    return types.is_integer(dtype) or dtype in (pa.string(), pa.bool_(), pa.date32())
 
 
 def partition_path(config: Config, values: Mapping[str, pa.Scalar]) -> str:
@@ -64,9 +64,9 @@ def partition_values(config: Config, schema: pa.Schema, paths: Sequence[str]) ->
         held = [
             None if text == _NULL else unquote(text) if config.flag(URL_ENCODED) else text for text in texts
         ]
-        if can_partition_by(kind := schema.field(name).type):
+        if can_partition_by(dtype := schema.field(name).type):
             with suppress(pa.ArrowInvalid):  # Then the files' own values serve.
-                values[name] = pa.array(held, pa.string()).cast(kind)
+                values[name] = pa.array(held, pa.string()).cast(dtype)
     return values
 
 

@@ -42,8 +42,8 @@ _LOGICAL = {
     ("long", "time-micros"): pa.time64("us"),
 }
 _TO_AVRO: dict[pa.DataType, Any] = {
-    **{kind: name for name, kind in _PRIMITIVES.items()},
-    **{kind: {"type": base, "logicalType": name} for (base, name), kind in _LOGICAL.items()},
+    **{dtype: name for name, dtype in _PRIMITIVES.items()},
+    **{dtype: {"type": base, "logicalType": name} for (base, name), dtype in _LOGICAL.items()},
     pa.int8(): "int",
     pa.int16(): "int",
 }
@@ -77,9 +77,9 @@ def _field(name: str, avro: Any, named: dict[str, pa.DataType]) -> pa.Field:
     choices = [each for each in avro if each != "null"] if isinstance(avro, list) else [avro]
     if len(choices) > 1:
         raise unsupported(f"a union of several types in {name!r}", "read")
-    kind = _type(name, choices[0], named) if choices else pa.null()
-    is_nullable = types.is_null(kind) or (isinstance(avro, list) and "null" in avro)
-    return text_field(name, is_nullable) if kind == pa.string() else pa.field(name, kind, is_nullable)
+    dtype = _type(name, choices[0], named) if choices else pa.null()
+    is_nullable = types.is_null(dtype) or (isinstance(avro, list) and "null" in avro)
+    return text_field(name, is_nullable) if dtype == pa.string() else pa.field(name, dtype, is_nullable)
 
 
 def _type(name: str, avro: Any, named: dict[str, pa.DataType]) -> pa.DataType:
@@ -89,22 +89,22 @@ def _type(name: str, avro: Any, named: dict[str, pa.DataType]) -> pa.DataType:
         return known
     base, logical = avro["type"], avro.get("logicalType")
     if logical == "decimal" and avro["precision"] <= 38:
-        kind = pa.decimal128(avro["precision"], avro.get("scale", 0))
+        dtype = pa.decimal128(avro["precision"], avro.get("scale", 0))
     elif (base, logical) in _LOGICAL if isinstance(base, str) else False:
-        kind = _LOGICAL[base, logical]
+        dtype = _LOGICAL[base, logical]
     elif logical not in (None, "uuid"):
         raise unsupported(f"the type {logical!r} in {name!r}", "read")
     elif base == "record":
-        kind = pa.struct([_member(each, named) for each in avro["fields"]])
+        dtype = pa.struct([_member(each, named) for each in avro["fields"]])
     elif base == "array":
-        kind = pa.list_(_field("element", avro["items"], named))
+        dtype = pa.list_(_field("element", avro["items"], named))
     elif base == "map":
-        kind = pa.map_(pa.string(), _field("value", avro["values"], named))
+        dtype = pa.map_(pa.string(), _field("value", avro["values"], named))
     else:
-        kind = _type(name, {"enum": "string", "fixed": "bytes"}.get(str(base), base), named)
+        dtype = _type(name, {"enum": "string", "fixed": "bytes"}.get(str(base), base), named)
     if "name" in avro:
-        named[avro["name"].rpartition(".")[2]] = kind
-    return kind
+        named[avro["name"].rpartition(".")[2]] = dtype
+    return dtype
 
 
 def _member(avro: dict[str, Any], named: dict[str, pa.DataType]) -> pa.Field:
@@ -130,20 +130,20 @@ def _record(fields: list[pa.Field], name: str, namespace: str, path: str) -> dic
 
 
 def _avro(field: pa.Field, name: str, namespace: str, path: str) -> Any:
-    kind = field.type
+    dtype = field.type
     avro: Any = None
-    if types.is_struct(kind):
-        avro = _record(list(kind), name, namespace, f"{path}.")
-    elif shape(kind) == "list":
-        avro = {"type": "array", "items": _avro(kind.value_field, name, namespace, path)}
-    elif types.is_map(kind) and kind.key_type == pa.string():
-        avro = {"type": "map", "values": _avro(kind.item_field, name, namespace, path)}
-    elif types.is_decimal(kind):
-        size = math.ceil((kind.precision * math.log2(10) + 1) / 8)
+    if types.is_struct(dtype):
+        avro = _record(list(dtype), name, namespace, f"{path}.")
+    elif shape(dtype) == "list":
+        avro = {"type": "array", "items": _avro(dtype.value_field, name, namespace, path)}
+    elif types.is_map(dtype) and dtype.key_type == pa.string():
+        avro = {"type": "map", "values": _avro(dtype.item_field, name, namespace, path)}
+    elif types.is_decimal(dtype):
+        size = math.ceil((dtype.precision * math.log2(10) + 1) / 8)
         avro = {"type": "fixed", "name": "fixed", "namespace": f"{namespace}.{name}", "size": size}
-        avro |= {"logicalType": "decimal", "precision": kind.precision, "scale": kind.scale}
-    elif not types.is_time(kind):  # Spark cannot read one.
-        avro = _TO_AVRO.get(kind)
+        avro |= {"logicalType": "decimal", "precision": dtype.precision, "scale": dtype.scale}
+    elif not types.is_time(dtype):  # Spark cannot read one.
+        avro = _TO_AVRO.get(dtype)
     if avro is None:
-        raise no_such_type(path, kind, "Hudi")
+        raise no_such_type(path, dtype, "Hudi")
     return ["null", avro] if field.nullable and avro != "null" else avro

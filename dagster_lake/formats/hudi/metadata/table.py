@@ -1,4 +1,4 @@
-"""A table's definition, from its schema, our settings and `hoodie.properties`."""
+"""A table's metadata, from its schema, our settings and `hoodie.properties`."""
 
 import json
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ from dagster_lake.formats.hudi.metadata.config import (
 from dagster_lake.formats.hudi.metadata.facts import Settings
 from dagster_lake.formats.hudi.metadata.schemas import parse_schema, text_field
 from dagster_lake.model.errors import TableNotFoundError, unsupported
-from dagster_lake.model.table_metadata import Definition
+from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.storage.store import Store
 
 DERIVED = {
@@ -37,12 +37,12 @@ DERIVED = {
     TABLE_ID,
     TYPE,
 }
-"""The entries of `hoodie.properties` that follow from a table's definition."""
+"""The entries of `hoodie.properties` that follow from a table's metadata."""
 
 _parsed = lru_cache(64)(parse_schema)
 
 
-def definition_of(config: Config, avro: str | None, settings: Settings | None) -> Definition:
+def table_metadata_of(config: Config, avro: str | None, settings: Settings | None) -> TableMetadata:
     if not (avro := avro or config.text(CREATE_SCHEMA)):
         raise TableNotFoundError("it has neither a commit nor a schema yet. Let its writer finish a commit.")
     schema = _parsed(avro)
@@ -61,11 +61,11 @@ def definition_of(config: Config, avro: str | None, settings: Settings | None) -
             if name in schema.names and schema.field(name).type == pa.int64()
         }
         schema = pa.schema([text_field(f.name, f.nullable) if f.name in is_epoch else f for f in schema])
-    return Definition(schema, **vars(settings or _settings(config, schema)))
+    return TableMetadata(schema, **vars(settings or _settings(config, schema)))
 
 
-def settings_of(definition: Definition) -> Settings:
-    return Settings(**{name: getattr(definition, name) for name in Settings.__annotations__})
+def settings_of(table: TableMetadata) -> Settings:
+    return Settings(**{name: getattr(table, name) for name in Settings.__annotations__})
 
 
 def check_names_are_stable(store: Store) -> None:
@@ -95,10 +95,10 @@ def _settings(config: Config, schema: pa.Schema) -> Settings:
     )
 
 
-def _ids(kind: Any, parent: str) -> Iterator[tuple[int, str]]:
-    if isinstance(kind, dict):
-        for each in kind.get("fields", ()):
+def _ids(avro_type: Any, parent: str) -> Iterator[tuple[int, str]]:
+    if isinstance(avro_type, dict):
+        for each in avro_type.get("fields", ()):
             yield each["id"], f"{parent}.{each['name']}"
             yield from _ids(each["type"], f"{parent}.{each['name']}")
         for inner in ("element", "value"):
-            yield from _ids(kind.get(inner), parent)
+            yield from _ids(avro_type.get(inner), parent)

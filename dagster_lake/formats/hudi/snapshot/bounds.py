@@ -53,9 +53,9 @@ class Footers:
     def _read(self, path: str) -> Measures:
         """Not of times, whose unit some of Hudi's releases label wrongly."""
         return {
-            _name((name,), each.kind): (*_spelled(each.low, each.high), each.nulls > 0, True, False)
+            _name((name,), each.dtype): (*_spelled(each.low, each.high), each.nulls > 0, True, False)
             for name, each in read_footer(self._store, path).extents.items()
-            if not types.is_timestamp(each.kind)
+            if not types.is_timestamp(each.dtype)
         }
 
 
@@ -101,14 +101,14 @@ def group_bounds(
 
 
 def _joined(files: Sequence[Sequence[Measures]], path: FieldPath, field: pa.Field) -> dict[str, pl.Series]:
-    name, kind = _name(path, field.type), polars_schema(pa.schema([field]))[field.name]
+    name, dtype = _name(path, field.type), polars_schema(pa.schema([field]))[field.name]
     rows = [(number, *(each.get(name, UNKNOWN))) for number, own in enumerate(files) for each in own]
 
     def typed(end: str) -> pl.Expr:
         text = pl.col(end)
-        if kind == pl.Boolean:
+        if dtype == pl.Boolean:
             return text == "True"
-        return (text.cast(pl.Int64, strict=False) if kind.is_temporal() else text).cast(kind, strict=False)
+        return (text.cast(pl.Int64, strict=False) if dtype.is_temporal() else text).cast(dtype, strict=False)
 
     def known(end: str, joined: pl.Expr) -> pl.Expr:
         return pl.when(~(pl.col(end).is_null() & pl.col("present")).any()).then(joined)
@@ -128,9 +128,9 @@ def _joined(files: Sequence[Sequence[Measures]], path: FieldPath, field: pa.Fiel
     )
 
 
-def _name(path: FieldPath, kind: pa.DataType) -> str:
+def _name(path: FieldPath, dtype: pa.DataType) -> str:
     """With the type, so that bounds are not used after a change of type that alters their meaning."""
-    return f"{'.'.join(path)} {'integer' if types.is_integer(kind) else storable(kind)}"
+    return f"{'.'.join(path)} {'integer' if types.is_integer(dtype) else storable(dtype)}"
 
 
 def _spelled(low: Any, high: Any) -> tuple[str | None, str | None]:

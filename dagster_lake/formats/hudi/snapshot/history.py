@@ -62,7 +62,9 @@ class History:
             start, commits = self._start(timeline, commit)
             replay = start.copy()
             for each, _ in zip(
-                commits, ordered_map(lambda each: each.metadata(), commits, self.store.lanes), strict=True
+                commits,
+                ordered_map(lambda each: each.metadata(), commits, self.store.io_concurrency),
+                strict=True,
             ):
                 replay.apply(each)
             replay.covered = frozenset(each.time for each in timeline.commits if each.order <= commit.order)

@@ -16,7 +16,7 @@ from dagster_lake.formats.hudi.metadata.file_groups import (
 )
 from dagster_lake.formats.hudi.metadata.instants import REPLACE_COMMIT, Instant, Json
 from dagster_lake.formats.hudi.metadata.listing import cleaned_files, list_files
-from dagster_lake.formats.hudi.metadata.operations import is_upkeep, write_stats
+from dagster_lake.formats.hudi.metadata.operations import is_table_service, write_stats
 from dagster_lake.formats.hudi.metadata.timeline import Timeline
 from dagster_lake.model.format import NO_VERSION
 
@@ -71,9 +71,9 @@ class Replay:
         return before
 
     def _take_schema(self, metadata: Json) -> None:
-        """Upkeep may have begun under an earlier schema, and a delete may carry none."""
+        """Maintenance may have begun under an earlier schema, and a delete may carry none."""
         extra = metadata.get("extraMetadata") or {}
-        if _has_fields(extra.get("schema")) and not (self.schema and is_upkeep(metadata)):
+        if _has_fields(extra.get("schema")) and not (self.schema and is_table_service(metadata)):
             self.schema = extra["schema"]
         self.evolves_on_read |= bool(extra.get("latest_schema"))
 

@@ -23,7 +23,7 @@ from dagster_lake.formats.hudi.metadata.partitions import dropped_values, partit
 from dagster_lake.formats.hudi.metadata.schemas import parse_schema
 from dagster_lake.formats.hudi.snapshot.log_merge import Merged, Part, merge_logs
 from dagster_lake.model.errors import UnsupportedError, unsupported
-from dagster_lake.model.file_slice import Block, PlainFile, Slice
+from dagster_lake.model.file_slice import Block, FileSlice, PlainFile
 from dagster_lake.model.reshape import by_stored_field
 from dagster_lake.storage.bitmaps import as_bitmap, as_numbers
 from dagster_lake.storage.file_columns import FileColumns
@@ -33,7 +33,7 @@ from dagster_lake.storage.store import Store
 
 
 @dataclass(frozen=True, eq=False)
-class HudiSlice(Slice):
+class HudiSlice(FileSlice):
     store: Store
     config: Config
     schema: pa.Schema
@@ -51,8 +51,8 @@ class HudiSlice(Slice):
         return bool(self.group.logs)
 
     @property
-    def lanes(self) -> int:
-        return self.store.lanes
+    def io_concurrency(self) -> int:
+        return self.store.io_concurrency
 
     @property
     def dead_rows(self) -> int:
@@ -243,9 +243,9 @@ def rows_at(blocks: Sequence[Block], positions: BitMap) -> Iterator[pa.Table]:
     return (rows for rows in ordered_map(read, blocks) if rows is not None)
 
 
-def hudi_slice(piece: Slice) -> HudiSlice:
-    assert isinstance(piece, HudiSlice)
-    return piece
+def hudi_slice(file_slice: FileSlice) -> HudiSlice:
+    assert isinstance(file_slice, HudiSlice)
+    return file_slice
 
 
 def _is_of(block: LogBlock, log: LogFile) -> bool:

@@ -11,13 +11,13 @@ import polars as pl
 from dagster_lake.formats.hudi.metadata.config import KEY_FIELDS, PARTITION_FIELDS, Config
 from dagster_lake.formats.hudi.metadata.file_groups import FileGroup
 from dagster_lake.formats.hudi.metadata.schemas import with_meta_fields
-from dagster_lake.formats.hudi.metadata.table import check_names_are_stable, definition_of
+from dagster_lake.formats.hudi.metadata.table import check_names_are_stable, table_metadata_of
 from dagster_lake.formats.hudi.metadata.timeline import Timeline
 from dagster_lake.formats.hudi.snapshot.bounds import Footers, group_bounds
 from dagster_lake.formats.hudi.snapshot.replay import Replay
 from dagster_lake.formats.hudi.snapshot.slices import HudiSlice
 from dagster_lake.model.capabilities import SupportsQueryTypes
-from dagster_lake.model.file_slice import Slice
+from dagster_lake.model.file_slice import FileSlice
 from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import FieldPath
 from dagster_lake.model.statistics import Bounds
@@ -31,7 +31,7 @@ class HudiState(SupportsQueryTypes):
         self.replay = replay
         self.table_id = self.config.table_id
         self.version, self.order, self.records = replay.version, replay.order, replay.records
-        self.definition = definition_of(self.config, replay.schema, replay.settings)
+        self.metadata = table_metadata_of(self.config, replay.schema, replay.settings)
         self.outlives_expiry = str(self.version) in timeline.savepoints
         self.groups = [group for group in replay.groups.values() if group.rows != 0]
         self._footers = footers
@@ -40,7 +40,7 @@ class HudiState(SupportsQueryTypes):
 
     @property
     def options(self) -> Config:
-        return self.config.overlaid(self.definition.properties)
+        return self.config.overlaid(self.metadata.properties)
 
     def without_logs(self) -> "HudiState":
         bare = copy(self)
@@ -50,28 +50,28 @@ class HudiState(SupportsQueryTypes):
 
     def with_meta_columns(self) -> "HudiState":
         wide = copy(self)
-        wide.definition = replace(self.definition, schema=with_meta_fields(self.definition.schema))
+        wide.metadata = replace(self.metadata, schema=with_meta_fields(self.metadata.schema))
         return wide
 
     def slice_index(self) -> pl.DataFrame:
-        def describe(piece: Slice) -> tuple[str, int, int | None, int]:
-            rows = piece.row_count() if piece.has_logs else piece.rows
-            return piece.path, piece.size, rows, piece.dead_rows
+        def describe(file_slice: FileSlice) -> tuple[str, int, int | None, int]:
+            rows = file_slice.row_count() if file_slice.has_logs else file_slice.rows
+            return file_slice.path, file_slice.size, rows, file_slice.dead_rows
 
         spread = map if all(group.dead is not None for group in self.groups) else ordered_map
-        kinds = {"path": pl.String, "size": pl.Int64, "rows": pl.Int64, "dead_rows": pl.Int64}
-        return pl.DataFrame(list(spread(describe, self.slices())), kinds, orient="row")
+        dtypes = {"path": pl.String, "size": pl.Int64, "rows": pl.Int64, "dead_rows": pl.Int64}
+        return pl.DataFrame(list(spread(describe, self.slices())), dtypes, orient="row")
 
     def bounds(self, paths: Sequence[FieldPath]) -> Bounds:
         return group_bounds(
-            self._own_config, self.definition.schema, self.groups, paths, self._footers.measures
+            self._own_config, self.metadata.schema, self.groups, paths, self._footers.measures
         )
 
-    def slices(self, chosen: pl.Series | None = None) -> list[Slice]:
+    def slices(self, chosen: pl.Series | None = None) -> list[FileSlice]:
         return self.slices_of(self.groups if chosen is None else compress(self.groups, chosen))
 
-    def slices_of(self, groups: Iterable[FileGroup | None]) -> list[Slice]:
-        schema = self.definition.schema
+    def slices_of(self, groups: Iterable[FileGroup | None]) -> list[FileSlice]:
+        schema = self.metadata.schema
         return [
             HudiSlice.of(self.store, self.config, schema, each) for each in groups if each and each.rows != 0
         ]
@@ -79,7 +79,7 @@ class HudiState(SupportsQueryTypes):
     @cached_property
     def _own_config(self) -> Config:
         """An overwrite may have changed the partitioning since this version."""
-        if self.definition.partition_by == self.config.names(PARTITION_FIELDS):
+        if self.metadata.partition_by == self.config.names(PARTITION_FIELDS):
             return self.config
         return Config({PARTITION_FIELDS: "", KEY_FIELDS: ""})
 

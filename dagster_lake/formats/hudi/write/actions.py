@@ -1,4 +1,4 @@
-"""Which of Hudi's actions an edit is, and the metadata of each of its states."""
+"""Which of Hudi's actions a commit is, and the metadata of each of its states."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -19,7 +19,7 @@ from dagster_lake.formats.hudi.metadata.instants import (
 from dagster_lake.formats.hudi.metadata.listing import in_partition
 from dagster_lake.formats.hudi.snapshot.slices import hudi_slice
 from dagster_lake.formats.hudi.snapshot.state import HudiState
-from dagster_lake.model.commit import Edit, Operation
+from dagster_lake.model.commit import FileChanges, Operation
 
 _SPARK_STRATEGY = "org.apache.hudi.client.clustering.run.strategy.SparkSortAndSizeExecutionStrategy"
 _WRITE_TYPES = {
@@ -66,20 +66,20 @@ class Action:
         }
 
 
-def action_of(base: HudiState | None, config: Config, edit: Edit, url: str) -> Action:
+def action_of(base: HudiState | None, config: Config, changes: FileChanges, url: str) -> Action:
     groups = list(base.replay.groups.values()) if base else []
-    if edit.placement.repacked:
-        return _repacking(edit, [group for group in groups if group.rows == 0], url)
-    if edit.operation is Operation.OVERWRITE or (
-        edit.operation is Operation.RESTORE and _empties(edit, groups)
+    if changes.placement.repacked:
+        return _repacking(changes, [group for group in groups if group.rows == 0], url)
+    if changes.operation is Operation.OVERWRITE or (
+        changes.operation is Operation.RESTORE and _empties(changes, groups)
     ):
         return _overwriting("INSERT_OVERWRITE_TABLE", groups)
-    if edit.operation is Operation.REPLACE_WHERE and edit.placement.rewritten:
-        partitions = {piece.partition for piece, _ in edit.placement.rewritten}
-        if _empties(edit, inside := [group for group in groups if group.partition in partitions]):
+    if changes.operation is Operation.REPLACE_WHERE and changes.placement.rewritten:
+        partitions = {each.partition for each, _ in changes.placement.rewritten}
+        if _empties(changes, inside := [group for group in groups if group.partition in partitions]):
             return _overwriting("INSERT_OVERWRITE", inside)
     return Action(
-        DELTA_COMMIT if config.is_merge_on_read else COMMIT, _WRITE_TYPES.get(edit.operation, "UPSERT")
+        DELTA_COMMIT if config.is_merge_on_read else COMMIT, _WRITE_TYPES.get(changes.operation, "UPSERT")
     )
 
 
@@ -91,14 +91,16 @@ def planned_groups(instant: Instant) -> set[str]:
     return {group_key(each["partitionPath"], each["fileId"]) for each in slices}
 
 
-def _empties(edit: Edit, groups: Sequence[FileGroup]) -> bool:
+def _empties(changes: FileChanges, groups: Sequence[FileGroup]) -> bool:
     gone = {
-        hudi_slice(piece).group.key
-        for piece, dead in edit.placement.rewritten
-        if len(dead) == piece.row_count()
+        hudi_slice(each).group.key
+        for each, dead in changes.placement.rewritten
+        if len(dead) == each.row_count()
     }
     return (
-        edit.changes_files and not edit.masked and gone == {group.key for group in groups if group.rows != 0}
+        changes.changes_files
+        and not changes.masked
+        and gone == {group.key for group in groups if group.rows != 0}
     )
 
 
@@ -107,12 +109,12 @@ def _overwriting(operation: str, groups: Sequence[FileGroup]) -> Action:
     return Action(REPLACE_COMMIT, operation, groups, plan)
 
 
-def _repacking(edit: Edit, empty: Sequence[FileGroup], url: str) -> Action:
+def _repacking(changes: FileChanges, empty: Sequence[FileGroup], url: str) -> Action:
     """One commit is one action, so logs are folded in place only when no files are joined or split."""
-    inputs = [[hudi_slice(piece).group for piece in slices] for slices, _ in edit.placement.repacked]
-    if not edit.placement.reorders and all(
+    inputs = [[hudi_slice(each).group for each in slices] for slices, _ in changes.placement.repacked]
+    if not changes.placement.reorders and all(
         len(slices) == 1 and slices[0].has_logs and len(files) <= 1
-        for slices, files in edit.placement.repacked
+        for slices, files in changes.placement.repacked
     ):
         operations = [
             _slice_info(group, "") | {"baseInstantTime": (group.base or group.logs[0]).time, "metrics": {}}
@@ -121,7 +123,7 @@ def _repacking(edit: Edit, empty: Sequence[FileGroup], url: str) -> Action:
         plan = {"operations": operations, "extraMetadata": {}, "version": 2}
         return Action(COMPACTION, "COMPACT", plan=encode_metadata("HoodieCompactionPlan", plan))
     inputs += [[group] for group in empty]
-    outputs = [*(len(files) for _, files in edit.placement.repacked), *(0 for _ in empty)]
+    outputs = [*(len(files) for _, files in changes.placement.repacked), *(0 for _ in empty)]
     clustering = {
         "inputGroups": [
             {

@@ -1,4 +1,4 @@
-"""What a Hudi table demands of new rows. They go to drafts, from which `placement.py` takes them."""
+"""What a Hudi table demands of new rows. They are staged, and `placement.py` then takes them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -29,24 +29,24 @@ from dagster_lake.formats.hudi.write.evolution import (
 )
 from dagster_lake.model.errors import InputError
 from dagster_lake.model.format import (
-    DRAFTS,
+    STAGING_FOLDER,
     TARGET_FILE_SIZE,
     FileTuning,
-    Layout,
     RowRules,
     SortKey,
+    WriteContext,
     WriteFeatures,
 )
 from dagster_lake.model.schema import ROW_ID, STORED_NAME, column, struct_leaves
 from dagster_lake.model.sizes import byte_size
-from dagster_lake.model.table_metadata import Definition
+from dagster_lake.model.table_metadata import TableMetadata
 
 _MEASURED_COLUMNS = 32
 _CODECS = {"uncompressed": "none", "snappy": "snappy", "gzip": "gzip"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class HudiLayout(Layout):
+class HudiWriteContext(WriteContext):
     config: Config
     """As it will be after the commit."""
     avro: str
@@ -54,27 +54,29 @@ class HudiLayout(Layout):
     small_file_limit: int
     """New rows join a base file that is smaller."""
 
-    def new_path(self, partition: Mapping[str, pa.Scalar], name: UUID, *, feed: bool) -> str:
-        return f"{DRAFTS}/{name}"
+    def new_path(self, partition: Mapping[str, pa.Scalar], name: UUID, *, is_change_file: bool) -> str:
+        return f"{STAGING_FOLDER}/{name}"
 
 
-def hudi_layout(base: HudiState | None, name: str, wanted: Definition, *, keeps_files: bool) -> HudiLayout:
+def hudi_write_context(
+    base: HudiState | None, name: str, wanted: TableMetadata, *, keeps_files: bool
+) -> HudiWriteContext:
     if base:
         check_writable(base)
-    is_same = base is not None and wanted.schema.equals(base.definition.schema)
+    is_same = base is not None and wanted.schema.equals(base.metadata.schema)
     avro = (base and is_same and base.replay.schema) or avro_schema(
         wanted.schema, base.config.text(NAME) if base else name
     )
-    definition = replace(wanted, schema=parse_schema(avro))
+    table = replace(wanted, schema=parse_schema(avro))
     if base:
-        check_change(base, definition, keeps_files=keeps_files)
-    config = fitted_config(base.config, definition) if base else new_config(name, definition, avro)
-    check_config(config, definition)
+        check_change(base, table, keeps_files=keeps_files)
+    config = fitted_config(base.config, table) if base else new_config(name, table, avro)
+    check_config(config, table)
 
-    schema, options = definition.schema, config.overlaid(definition.properties)
+    schema, options = table.schema, config.overlaid(table.properties)
     leaves = [path for path, _ in struct_leaves(schema)]
     measured = [
-        path for at, path in enumerate(leaves) if at < _MEASURED_COLUMNS or path[0] in definition.primary_key
+        path for at, path in enumerate(leaves) if at < _MEASURED_COLUMNS or path[0] in table.primary_key
     ]
     codec = _CODECS.get(options.text("hoodie.parquet.compression.codec").lower(), "zstd")
     checks = key_checks(config, schema) | partition_checks(config, schema)
@@ -88,24 +90,24 @@ def hudi_layout(base: HudiState | None, name: str, wanted: Definition, *, keeps_
     size = byte_size(options.text("hoodie.parquet.max.file.size")) or TARGET_FILE_SIZE
     # Every merge reads the key, and here twice.
     packed = [
-        each.name for each in schema if each.name in definition.primary_key and pa.types.is_integer(each.type)
+        each.name for each in schema if each.name in table.primary_key and pa.types.is_integer(each.type)
     ]
-    return HudiLayout(
+    return HudiWriteContext(
         config=config,
         avro=avro,
         key=record_key(config, schema),
         small_file_limit=whole_number(options, "hoodie.parquet.small.file.limit", 0),
-        definition=definition,
+        metadata=table,
         is_changed=base is None
-        or not schema.equals(base.definition.schema)
-        or settings_of(definition) != settings_of(base.definition),
+        or not schema.equals(base.metadata.schema)
+        or settings_of(table) != settings_of(base.metadata),
         file_schema=schema,
-        partition_values={each: column(each) for each in definition.partition_by},
-        sort_keys=[SortKey(column(each), False, False) for each in definition.sort_by],
+        partition_values={each: column(each) for each in table.partition_by},
+        sort_keys=[SortKey(column(each), False, False) for each in table.sort_by],
         # Hudi's writers read files through Avro, whose decimals are bytes.
         tuning=FileTuning(codec, measured, packed, decimals_as_bytes=True, target_size=size),
         rules=lambda: RowRules(checks, {}),
-        lineage=[
+        row_lineage=[
             pa.field(each, pa.string(), metadata={STORED_NAME: stored}) for each, stored in carried.items()
         ],
         features=WriteFeatures(places_rows=True),

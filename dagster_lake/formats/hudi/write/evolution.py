@@ -30,7 +30,7 @@ from dagster_lake.formats.hudi.metadata.table import DERIVED
 from dagster_lake.formats.hudi.snapshot.state import HudiState
 from dagster_lake.model.errors import InputError, SchemaError, UnsupportedError, unsupported
 from dagster_lake.model.schema import FieldPath, listed, project, walk
-from dagster_lake.model.table_metadata import Definition
+from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.model.types import shape, type_name
 
 _FIXED = {VERSION: "9", "hoodie.table.initial.version": "9", "hoodie.timeline.layout.version": "2"}
@@ -50,7 +50,7 @@ _AGREED = re.compile(r"hoodie\.(table|timeline|database|record\.merge|populate|d
 """The properties that live in `hoodie.properties`, and that stay as the table was made."""
 
 
-def new_config(name: str, wanted: Definition, schema: str) -> Config:
+def new_config(name: str, wanted: TableMetadata, schema: str) -> Config:
     given = {key: value for key, value in wanted.properties.items() if _AGREED.match(key)}
     if taken := [key for key in given if key in DERIVED or key in _FIXED]:
         raise InputError(
@@ -61,7 +61,7 @@ def new_config(name: str, wanted: Definition, schema: str) -> Config:
     return fitted_config(Config(_DEFAULTS | own | given | _FIXED), wanted)
 
 
-def fitted_config(config: Config, wanted: Definition) -> Config:
+def fitted_config(config: Config, wanted: TableMetadata) -> Config:
     """A merge-on-read table stays one, since it may have log files."""
     key, partition_by = _record_key(wanted), wanted.partition_by
     values = dict(config.values)
@@ -104,11 +104,11 @@ def check_writable(state: HudiState) -> None:
         )
     if state.replay.evolves_on_read:
         raise unsupported("schema-on-read", "write")
-    if not set(config.names(KEY_FIELDS)) <= set(state.definition.schema.names) and not state.replay.settings:
+    if not set(config.names(KEY_FIELDS)) <= set(state.metadata.schema.names) and not state.replay.settings:
         raise unsupported("a key inside a struct", "write")
 
 
-def check_config(config: Config, wanted: Definition) -> None:
+def check_config(config: Config, wanted: TableMetadata) -> None:
     for key, usual in (
         ("hoodie.populate.meta.fields", True),
         ("hoodie.table.cdc.enabled", False),
@@ -147,8 +147,8 @@ def check_config(config: Config, wanted: Definition) -> None:
                 )
 
 
-def check_change(base: HudiState, wanted: Definition, *, keeps_files: bool) -> None:
-    had = base.definition
+def check_change(base: HudiState, wanted: TableMetadata, *, keeps_files: bool) -> None:
+    had = base.metadata
     for key in had.properties.keys() | wanted.properties.keys():
         value = wanted.properties.get(key)
         if _AGREED.match(key) and value not in (had.properties.get(key), base.config.values.get(key, "")):
@@ -189,5 +189,5 @@ def _check_columns(before: Iterable[tuple[FieldPath, pa.Field]], after: dict[Fie
             )
 
 
-def _record_key(definition: Definition) -> tuple[str, ...]:
-    return () if definition.key_is_derived else definition.primary_key
+def _record_key(table: TableMetadata) -> tuple[str, ...]:
+    return () if table.key_is_derived else table.primary_key

@@ -28,7 +28,7 @@ from dagster_lake.formats.hudi.metadata.schemas import (
 )
 from dagster_lake.formats.hudi.snapshot.bounds import measures_of
 from dagster_lake.formats.hudi.snapshot.slices import HudiSlice
-from dagster_lake.formats.hudi.write.context import HudiLayout
+from dagster_lake.formats.hudi.write.context import HudiWriteContext
 from dagster_lake.formats.hudi.write.transitions import Pending
 from dagster_lake.model.commit import NewFile
 from dagster_lake.model.schema import polars_schema
@@ -45,14 +45,16 @@ class Written:
 class FileWriter:
     """Rows come with the meta columns that they keep. A null there marks a row as new."""
 
-    def __init__(self, store: Store, layout: HudiLayout, pending: Pending, task: int, try_: int) -> None:
+    def __init__(
+        self, store: Store, context: HudiWriteContext, pending: Pending, task: int, try_: int
+    ) -> None:
         self._store = store
-        self._layout = layout
+        self._context = context
         self._time = pending.time
         self._pending = pending
         self._numbers = count(task << 20)
         self._token = f"{task}-0-{try_}"
-        self.schema = with_meta_fields(layout.definition.schema)
+        self.schema = with_meta_fields(context.metadata.schema)
 
     def mark_partition(self, partition: str) -> None:
         depth = len(partition.split("/")) if partition else 0
@@ -65,7 +67,7 @@ class FileWriter:
     def base_file(
         self, partition: str, home: FileGroup | NewFile, frames: Iterable[pl.DataFrame], **counts: int
     ) -> Written | None:
-        """The next version of the group, which may be empty. Or, if there are rows, a draft's own group."""
+        """The next version of the group, which may be empty. Or a staged file's own group, if it has rows."""
         group = home if isinstance(home, FileGroup) else None
         frames = _in_row_groups(frames)
         first = next(frames, None)
@@ -82,8 +84,10 @@ class FileWriter:
         stat["numInserts"] = counts.get("numInserts", 0) if group else facts.rows
         return Written(stat, facts)
 
-    def log_file(self, piece: HudiSlice, rows: pl.DataFrame, deleted: pl.Series, dead: BitMap) -> Written:
-        group = piece.group
+    def log_file(
+        self, file_slice: HudiSlice, rows: pl.DataFrame, deleted: pl.Series, dead: BitMap
+    ) -> Written:
+        group = file_slice.group
         facts = FileFacts({}, (), True)
         header = {Header.INSTANT: self._time, Header.SCHEMA: self._avro}
         name = f".{group.file_id}_{self._time}.log.1_{self._token}"
@@ -103,23 +107,23 @@ class FileWriter:
         base_name = group.base.path.rpartition("/")[2] if group.base else ""
         stat |= {"prevCommit": group.base.time if group.base else self._time, "baseFile": base_name}
         stat |= {"logVersion": 1, "logOffset": 0, "logFiles": [name]}
-        killed = pack_positions(dead if group.dead is None else dead - piece.dead_positions())
+        killed = pack_positions(dead if group.dead is None else dead - file_slice.dead_positions())
         told = LogFacts(
             **vars(facts),
             follows=group.identity,
             killed=killed,
             tells_all=group.dead is None,
             has_deletes=bool(len(deleted)),
-            slice_rows=piece.row_count() + rows.height,
+            slice_rows=file_slice.row_count() + rows.height,
         )
         return Written(stat, told)
 
     @cached_property
     def _avro(self) -> str:
-        return avro_schema(self.schema, self._layout.config.text(NAME))
+        return avro_schema(self.schema, self._context.config.text(NAME))
 
     def _write(self, sink: Sink, partition: str, name: str, frames: Iterable[pl.DataFrame]) -> FileFacts:
-        tuning, number = self._layout.tuning, next(self._numbers)
+        tuning, number = self._context.tuning, next(self._numbers)
         empty = pl.DataFrame(schema=polars_schema(self.schema))
         writer, rows, hashes = None, 0, [np.empty(0, np.uint64)]
         blocks = []

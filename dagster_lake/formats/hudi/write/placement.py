@@ -1,4 +1,4 @@
-"""Move drafted rows into file groups. A key stays in its group, where other writers look for it."""
+"""Move staged rows into file groups. A key stays in its group, where other writers look for it."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -16,11 +16,11 @@ from dagster_lake.formats.hudi.metadata.log_blocks import BlockType, deleted_key
 from dagster_lake.formats.hudi.metadata.partitions import partition_path
 from dagster_lake.formats.hudi.metadata.schemas import COMMIT_TIME, META_FIELDS, RECORD_KEY, SEQUENCE_NUMBER
 from dagster_lake.formats.hudi.snapshot.slices import HudiSlice, hudi_slice, rows_at
-from dagster_lake.formats.hudi.write.context import HudiLayout
+from dagster_lake.formats.hudi.write.context import HudiWriteContext
 from dagster_lake.formats.hudi.write.file_writer import FileWriter, Written
 from dagster_lake.model.commit import NewFile
 from dagster_lake.model.errors import UnsupportedError
-from dagster_lake.model.file_slice import Slice
+from dagster_lake.model.file_slice import FileSlice
 from dagster_lake.model.schema import polars_schema, project
 from dagster_lake.model.workers import Workers
 from dagster_lake.storage.bitmaps import as_bitmap
@@ -42,9 +42,9 @@ class Change:
     dead: BitMap
     may_log: bool
     seen: pl.DataFrame | None = None
-    """Some columns of rows that die now, if the edit has read them."""
+    """Some columns of rows that are deleted now, if the write has read them."""
     killed: pl.DataFrame = field(default_factory=pl.DataFrame)
-    """The keys and ordering values of the rows that die now."""
+    """The keys and ordering values of the rows that are deleted now."""
     returning: pl.Series = field(default_factory=lambda: pl.Series(RECORD_KEY, [], pl.String))
     """Keys that were deleted by a log file, and that an index of the base file would still find."""
     rows: list[pl.DataFrame] = field(default_factory=list)
@@ -54,70 +54,70 @@ Job = Callable[["Placement"], list[Written | None]]
 
 
 def placing_jobs(
-    layout: HudiLayout,
+    context: HudiWriteContext,
     workers: Workers,
-    drafts: Sequence[NewFile],
+    staged_files: Sequence[NewFile],
     changes: Sequence[Change],
     others: Sequence[HudiSlice],
 ) -> Iterator[Job]:
-    """One for each partition, since a row must meet the keys that died there. Several if none did."""
+    """One for each partition, since a row must meet the keys that were deleted there. Several if none did."""
     partitions: dict[str, tuple[list[NewFile], list[Change], list[HudiSlice]]] = defaultdict(
         lambda: ([], [], [])
     )
-    for draft in drafts:
-        partitions[partition_path(layout.config, draft.partition)][0].append(draft)
+    for staged in staged_files:
+        partitions[partition_path(context.config, staged.partition)][0].append(staged)
     for change in changes:
         partitions[change.slice.group.partition][1].append(change)
-    for piece in others:
-        if piece.group.partition in partitions:
-            partitions[piece.group.partition][2].append(piece)
+    for file_slice in others:
+        if file_slice.group.partition in partitions:
+            partitions[file_slice.group.partition][2].append(file_slice)
     for partition, (new, changed, staying) in partitions.items():
         has_homes = (
             changed
-            or layout.small_file_limit
+            or context.small_file_limit
             or any(log.has_deletes for each in staying for log in each.group.logs)
         )
-        for share in [new] if has_homes else workers.shares(new, lambda draft: draft.size):
+        for split in [new] if has_homes else workers.splits(new, lambda staged: staged.size):
             yield methodcaller(
-                "place", partition, list(share), changed, staying if has_homes else staying[:1]
+                "place", partition, list(split), changed, staying if has_homes else staying[:1]
             )
 
 
 class Placement:
     def __init__(
-        self, store: Store, layout: HudiLayout, writer: FileWriter, *, keeps_commit_times: bool
+        self, store: Store, context: HudiWriteContext, writer: FileWriter, *, keeps_commit_times: bool
     ) -> None:
         self._store = store
-        self._layout = layout
+        self._context = context
         self._writer = writer
         self._kept = [RECORD_KEY, COMMIT_TIME, SEQUENCE_NUMBER] if keeps_commit_times else [RECORD_KEY]
-        self._ordering = list(layout.config.ordering_fields)
+        self._ordering = list(context.config.ordering_fields)
         self._empty = pl.DataFrame(schema=polars_schema(writer.schema))
 
     def repack(
-        self, slices: Sequence[Slice], drafts: Sequence[NewFile], *, in_place: bool
+        self, slices: Sequence[FileSlice], staged_files: Sequence[NewFile], *, in_place: bool
     ) -> list[Written | None]:
         group = hudi_slice(slices[0]).group
         parts: list[tuple[FileGroup | NewFile, Sequence[NewFile]]] = (
-            [(group, drafts)] if in_place else [(draft, [draft]) for draft in drafts]
+            [(group, staged_files)] if in_place else [(staged, [staged]) for staged in staged_files]
         )
         return [
-            self._writer.base_file(group.partition, home, chain(*map(self._drafted, part)))
+            self._writer.base_file(group.partition, home, chain(*map(self._staged_rows, part)))
             for home, part in parts
         ]
 
     def place(
-        self, partition: str, drafts: list[NewFile], changes: list[Change], others: list[HudiSlice]
+        self, partition: str, staged_files: list[NewFile], changes: list[Change], others: list[HudiSlice]
     ) -> list[Written | None]:
-        """`others` are the partition's slices that stay, and that the edit did not touch."""
+        """`others` are the partition's slices that stay, and that the write did not touch."""
         if not changes and not others:
             self._writer.mark_partition(partition)
         list(ordered_map(self._find_killed, changes))
-        size = sum(draft.size for draft in drafts)
-        if drafts and self._layout.key is not None:
-            may_log = self._layout.definition.merge_on_read
-            with_deletes = [piece for piece in others if any(log.has_deletes for log in piece.group.logs)]
-            changes += [Change(piece, piece.dead_positions(), may_log) for piece in with_deletes]
+        size = sum(staged.size for staged in staged_files)
+        if staged_files and self._context.key is not None:
+            may_log = self._context.metadata.merge_on_read
+            with_deletes = [each for each in others if any(log.has_deletes for log in each.group.logs)]
+            changes += [Change(each, each.dead_positions(), may_log) for each in with_deletes]
             list(ordered_map(self._find_returning, changes))
         homes = pl.concat(
             [
@@ -131,8 +131,8 @@ class Placement:
             ]
         ).unique(RECORD_KEY, keep="first")
 
-        def new_rows(draft: NewFile) -> Iterator[pl.DataFrame]:
-            for frame in self._drafted(draft):
+        def new_rows(staged: NewFile) -> Iterator[pl.DataFrame]:
+            for frame in self._staged_rows(staged):
                 if homes.is_empty():
                     yield frame
                     continue
@@ -143,13 +143,15 @@ class Placement:
                     else:
                         changes[number].rows.append(rows)
 
-        host = self._host(changes, others, size) if drafts else None
+        host = self._host(changes, others, size) if staged_files else None
         if host is None:
             written = list(
-                ordered_map(lambda draft: self._writer.base_file(partition, draft, new_rows(draft)), drafts)
+                ordered_map(
+                    lambda staged: self._writer.base_file(partition, staged, new_rows(staged)), staged_files
+                )
             )
         else:
-            written, inserts = [], [rows for draft in drafts for rows in new_rows(draft)]
+            written, inserts = [], [rows for staged in staged_files for rows in new_rows(staged)]
             host.rows += inserts
             changes += [] if any(host is each for each in changes) else [host]
         return [*written, *ordered_map(self._apply, changes)]
@@ -160,21 +162,23 @@ class Placement:
             if not change.may_log and change.killed.height and change.slice.size + size <= _PACKED_BYTES:
                 return change
         plain = [
-            piece
-            for piece in others
-            if not piece.has_logs and piece.size + size <= self._layout.small_file_limit
+            each
+            for each in others
+            if not each.has_logs and each.size + size <= self._context.small_file_limit
         ]
-        return Change(min(plain, key=lambda piece: piece.size), BitMap(), may_log=False) if plain else None
+        return Change(min(plain, key=lambda each: each.size), BitMap(), may_log=False) if plain else None
 
     def _apply(self, change: Change) -> Written | None:
-        piece, rows = change.slice, pl.concat([self._empty, *change.rows], how="diagonal")
+        file_slice, rows = change.slice, pl.concat([self._empty, *change.rows], how="diagonal")
         if rows.is_empty() and change.killed.is_empty():
             return None
         killed = change.killed.get_column(RECORD_KEY, default=self._empty[RECORD_KEY])
         deleted = killed.filter(~killed.is_in(rows[RECORD_KEY].implode()))
         if change.may_log and self._can_log(change, rows):
-            return self._writer.log_file(piece, rows, deleted, change.dead)
-        survivors = rows_at(piece.blocks(self._writer.schema), change.dead.flip(0, piece.row_count()))
+            return self._writer.log_file(file_slice, rows, deleted, change.dead)
+        survivors = rows_at(
+            file_slice.blocks(self._writer.schema), change.dead.flip(0, file_slice.row_count())
+        )
         updated = min(len(killed) - len(deleted), rows.height)
         counts = {
             "numUpdateWrites": updated,
@@ -182,10 +186,10 @@ class Placement:
             "numInserts": rows.height - updated,
         }
         frames = chain(map(pl.DataFrame, survivors), [rows])
-        return self._writer.base_file(piece.group.partition, piece.group, frames, **counts)
+        return self._writer.base_file(file_slice.group.partition, file_slice.group, frames, **counts)
 
     def _can_log(self, change: Change, rows: pl.DataFrame) -> bool:
-        """Whether every reader, merging by key, would end up with just the rows that the edit leaves."""
+        """Whether every reader, merging by key, would end up with just the rows that the write leaves."""
         if rows[RECORD_KEY].is_duplicated().any():
             return False
         if self._ordering and rows.height:
@@ -198,15 +202,15 @@ class Placement:
         return True
 
     def _find_killed(self, change: Change) -> None:
-        piece, key = change.slice, self._layout.key
-        positions, base = change.dead - piece.dead_positions(), piece.group.base
+        file_slice, key = change.slice, self._context.key
+        positions, base = change.dead - file_slice.dead_positions(), file_slice.group.base
         # Only for our own files do we know that the columns spell the key, and that no key repeats.
-        is_known = piece.group.is_ours and bool(base and base.facts and base.facts.has_unique_keys)
-        names = [*self._layout.config.names(KEY_FIELDS), *self._ordering]
+        is_known = file_slice.group.is_ours and bool(base and base.facts and base.facts.has_unique_keys)
+        names = [*self._context.config.names(KEY_FIELDS), *self._ordering]
         names += [] if is_known and key is not None else [RECORD_KEY]
         rows = change.seen
         if rows is None or not set(names) <= set(rows.columns) or as_bitmap(rows[POSITION]) != positions:
-            rows = self._read(piece, names, positions)
+            rows = self._read(file_slice, names, positions)
         if key is not None:
             spelled = rows.select(key).to_series().alias(RECORD_KEY)
             if not is_known and (odd := rows.filter(_KEY.ne_missing(spelled))).height:
@@ -219,8 +223,8 @@ class Placement:
         change.killed = rows.select(RECORD_KEY, *self._ordering)
         if change.may_log and not is_known:
             # Readers differ over which of a base file's rows with one key a log record replaces.
-            everything = BitMap(range(piece.row_count()))
-            stored = self._read(piece.without_logs(), [RECORD_KEY], everything) if base else self._empty
+            everything = BitMap(range(file_slice.row_count()))
+            stored = self._read(file_slice.without_logs(), [RECORD_KEY], everything) if base else self._empty
             change.may_log = (
                 not stored.filter(_KEY.is_in(rows[RECORD_KEY].implode()))[RECORD_KEY].is_duplicated().any()
             )
@@ -232,25 +236,25 @@ class Placement:
             return
         deleted = pl.Series(RECORD_KEY, keys, pl.String)
         # One that has come back since is live, and a second row with its key must not override it.
-        piece, live = change.slice, change.slice.live_positions()
-        if (base := piece.group.base) and base.facts and not self._ordering:
+        file_slice, live = change.slice, change.slice.live_positions()
+        if (base := file_slice.group.base) and base.facts and not self._ordering:
             live.remove_range(0, base.facts.rows)
         change.returning = deleted.filter(
-            ~deleted.is_in(self._read(piece, [RECORD_KEY], live)[RECORD_KEY].implode())
+            ~deleted.is_in(self._read(file_slice, [RECORD_KEY], live)[RECORD_KEY].implode())
         )
 
-    def _read(self, piece: HudiSlice, names: Sequence[str], positions: BitMap) -> pl.DataFrame:
+    def _read(self, file_slice: HudiSlice, names: Sequence[str], positions: BitMap) -> pl.DataFrame:
         schema = project(self._writer.schema, names)
-        if (few := few_rows(piece, schema, positions)) is not None:
+        if (few := few_rows(file_slice, schema, positions)) is not None:
             return few.drop(POSITION)
-        parts = rows_at(piece.blocks(schema), positions) if positions else ()
+        parts = rows_at(file_slice.blocks(schema), positions) if positions else ()
         return pl.concat([self._empty.select(schema.names), *map(pl.DataFrame, parts)])
 
-    def _drafted(self, draft: NewFile) -> Iterator[pl.DataFrame]:
+    def _staged_rows(self, staged: NewFile) -> Iterator[pl.DataFrame]:
         schema = pa.schema(
-            [*(each for each in META_FIELDS if each.name in self._kept), *self._layout.definition.schema]
+            [*(each for each in META_FIELDS if each.name in self._kept), *self._context.metadata.schema]
         )
-        key = self._layout.key
-        for block in parquet_blocks(self._store, draft.path, schema, {}, size=draft.size):
+        key = self._context.key
+        for block in parquet_blocks(self._store, staged.path, schema, {}, size=staged.size):
             rows = pl.DataFrame(block.read())
             yield rows if key is None else rows.with_columns(_KEY.fill_null(key))

@@ -1,4 +1,4 @@
-"""Turn an edit into an instant on the timeline."""
+"""Turn file changes into an instant on the timeline."""
 
 import secrets
 from collections.abc import Iterable, Sequence
@@ -14,13 +14,13 @@ from dagster_lake.formats.hudi.snapshot.history import History
 from dagster_lake.formats.hudi.snapshot.slices import hudi_slice
 from dagster_lake.formats.hudi.snapshot.state import HudiState
 from dagster_lake.formats.hudi.write.actions import Action, action_of, planned_groups
-from dagster_lake.formats.hudi.write.context import HudiLayout
+from dagster_lake.formats.hudi.write.context import HudiWriteContext
 from dagster_lake.formats.hudi.write.file_writer import FileWriter, Written
 from dagster_lake.formats.hudi.write.lock import TableLock
 from dagster_lake.formats.hudi.write.placement import Change, Job, Placement, placing_jobs
 from dagster_lake.formats.hudi.write.rollback import our_heartbeats, roll_back_under_lock
 from dagster_lake.formats.hudi.write.transitions import Pending, announced, complete_write, settled_timeline
-from dagster_lake.model.commit import Edit, Note, Operation
+from dagster_lake.model.commit import CommitInfo, FileChanges, Operation
 from dagster_lake.model.errors import ConflictError, MissingFileError
 from dagster_lake.model.format import NO_VERSION
 from dagster_lake.model.workers import Workers
@@ -35,35 +35,35 @@ class Publication:
         self,
         history: History,
         base: HudiState | None,
-        layout: HudiLayout,
-        edit: Edit,
-        note: Note,
+        context: HudiWriteContext,
+        changes: FileChanges,
+        info: CommitInfo,
         workers: Workers,
     ) -> None:
         self._history = history
         self._store = history.store
         self._base = base
-        self._layout = layout
-        self._edit = edit
-        self._note = note
+        self._context = context
+        self._changes = changes
+        self._info = info
         self._workers = workers
         self.has_written = False
 
     def run(self, *, keeps_lock: bool) -> int | None:
         """With `keeps_lock`, a writer that lost all its work once cannot lose it again."""
-        edit = self._edit
+        changes = self._changes
         if self._base is None and not self._create():
             return None
-        action = action_of(self._base, self._layout.config, edit, self._store.url)
-        size = sum(file.size for file in edit.added) + sum(
-            piece.size for piece, _ in edit.placement.rewritten
+        action = action_of(self._base, self._context.config, changes, self._store.url)
+        size = sum(file.size for file in changes.added) + sum(
+            each.size for each, _ in changes.placement.rewritten
         )
-        with TableLock(self._store, self._note.id) as lock:
+        with TableLock(self._store, self._info.id) as lock:
             if (timeline := self._timeline()) is None:
                 return None
             # Readers must look for log files before there are any.
-            if (kind := self._layout.config.text(TYPE)) != timeline.config.text(TYPE):
-                replace_file(self._store, CONFIG, timeline.config.overlaid({TYPE: kind}).content())
+            if (table_type := self._context.config.text(TYPE)) != timeline.config.text(TYPE):
+                replace_file(self._store, CONFIG, timeline.config.overlaid({TYPE: table_type}).content())
             with announced(timeline, action.name, action.plan, action.inflight) as pending:
                 if is_slow := size > _QUICK_BYTES and not keeps_lock:
                     lock.release()
@@ -89,14 +89,14 @@ class Publication:
             return int(pending.time)
 
     def _create(self) -> bool:
-        created = self._layout.config.overlaid({TABLE_ID: self._note.id})
+        created = self._context.config.overlaid({TABLE_ID: self._info.id})
         if self._store.put_if_absent(CONFIG, created.content()):
             return True
         found = read_config(self._store)
-        return found is not None and found.table_id == self._note.id
+        return found is not None and found.table_id == self._info.id
 
     def _timeline(self) -> Timeline | None:
-        """None unless the table is still the one that the edit was made for."""
+        """None unless the table is still the one that the write was made for."""
         timeline, base = settled_timeline(self._history), self._base
         if base is None:
             return timeline if timeline.version == NO_VERSION else None
@@ -105,15 +105,15 @@ class Publication:
         return timeline if is_same and timeline.version == base.version else None
 
     def _write(self, action: Action, pending: Pending) -> list[Written]:
-        store, layout, is_remote = self._store, self._layout, self._workers.is_remote
-        is_compaction = self._edit.operation is Operation.COMPACT
+        store, context, is_remote = self._store, self._context, self._workers.is_remote
+        is_compaction = self._changes.operation is Operation.COMPACT
 
         def run(numbered: tuple[int, Job]) -> list[Written | None]:
             # Two tries of one task must not write to one name.
             writer = FileWriter(
-                store, layout, pending, numbered[0], secrets.randbelow(2**30) if is_remote else 0
+                store, context, pending, numbered[0], secrets.randbelow(2**30) if is_remote else 0
             )
-            return numbered[1](Placement(store, layout, writer, keeps_commit_times=is_compaction))
+            return numbered[1](Placement(store, context, writer, keeps_commit_times=is_compaction))
 
         try:
             written = [
@@ -129,23 +129,23 @@ class Publication:
         return written
 
     def _jobs(self, action: Action) -> Iterable[Job]:
-        edit = self._edit
-        if edit.placement.repacked:
+        file_changes = self._changes
+        if file_changes.placement.repacked:
             return [
                 methodcaller("repack", *pair, in_place=action.name == COMPACTION)
-                for pair in edit.placement.repacked
+                for pair in file_changes.placement.repacked
             ]
         replaced = {group.key for group in action.replaced}
         changes = [
-            Change(hudi_slice(piece), dead, may_log, edit.placement.seen.get(piece.path))
-            for may_log, pairs in ((True, edit.masked), (False, edit.placement.rewritten))
-            for piece, dead in pairs
-            if hudi_slice(piece).group.key not in replaced
+            Change(hudi_slice(each), dead, may_log, file_changes.placement.seen.get(each.path))
+            for may_log, pairs in ((True, file_changes.masked), (False, file_changes.placement.rewritten))
+            for each, dead in pairs
+            if hudi_slice(each).group.key not in replaced
         ]
         taken = replaced | {change.slice.group.key for change in changes}
         staying = [] if self._base is None or action.replaced else self._base.slices()
         others = [each for each in map(hudi_slice, staying) if each.group.key not in taken]
-        return placing_jobs(self._layout, self._workers, edit.added, changes, others)
+        return placing_jobs(self._context, self._workers, file_changes.added, changes, others)
 
     def _overtaken_plans(
         self, timeline: Timeline, action: Action, pending: Pending, written: Sequence[Written]
@@ -176,22 +176,22 @@ class Publication:
         return overtaken
 
     def _metadata(self, action: Action, pending: Pending, written: Sequence[Written]) -> bytes:
-        base, edit, settings = self._base, self._edit, settings_of(self._layout.definition)
+        base, changes, settings = self._base, self._changes, settings_of(self._context.metadata)
         files = {each.stat["path"]: each.facts for each in written}
         # All of them now and then, so that the active timeline alone still tells them.
         known = base.records if base else {}
         repeated = known if len(known) <= _FEW_RECORDS or (base and not base.replay.since_checkpoint) else {}
         facts = CommitFacts(
             instant=pending.time,
-            note=self._note,
-            operation=edit.operation,
-            changes_rows=edit.changes_rows,
+            info=self._info,
+            operation=changes.operation,
+            changes_rows=changes.changes_rows,
             is_first=base is None or base.version == NO_VERSION,
-            records={**repeated, **edit.records},
+            records={**repeated, **changes.records},
             settings=settings,
             base_files={path: each for path, each in files.items() if not isinstance(each, LogFacts)},
             log_files={path: each for path, each in files.items() if isinstance(each, LogFacts)},
         )
         return action.completed(
-            (each.stat for each in written), {"schema": self._layout.avro, FACTS: facts.model_dump_json()}
+            (each.stat for each in written), {"schema": self._context.avro, FACTS: facts.model_dump_json()}
         )

@@ -16,7 +16,7 @@ from dagster_lake.formats.hudi.write.transitions import (
     HEARTBEATS,
     OUR_HEARTBEAT,
     announced,
-    complete_upkeep,
+    complete_table_service,
     delete_with_checksums,
     forget,
     settled_timeline,
@@ -115,4 +115,4 @@ def _roll_back(timeline: Timeline, instant: Instant, files: Sequence[FileName]) 
             },
             "version": 1,
         }
-        complete_upkeep(timeline, pending, encode_metadata("HoodieRollbackMetadata", outcome))
+        complete_table_service(timeline, pending, encode_metadata("HoodieRollbackMetadata", outcome))

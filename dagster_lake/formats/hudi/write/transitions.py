@@ -114,7 +114,7 @@ def complete_write(history: History, timeline: Timeline, pending: Pending, conte
     return pending.may_complete
 
 
-def complete_upkeep(timeline: Timeline, pending: Pending, content: bytes) -> None:
+def complete_table_service(timeline: Timeline, pending: Pending, content: bytes) -> None:
     """For an action that changes no rows, and so cannot conflict."""
     pending.may_complete = True
     name = completed_name(pending.time, timeline.next_time(pending.time), pending.action)

@@ -1,22 +1,22 @@
 """Which snapshots an expiry keeps, and which files only the others reach."""
 
-import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from dagster_lake.formats.iceberg.metadata.manifests import Manifests
 from dagster_lake.formats.iceberg.metadata.schemas import Json
 from dagster_lake.formats.iceberg.metadata.snapshots import order_of
-from dagster_lake.formats.iceberg.metadata.table import Metadata
+from dagster_lake.formats.iceberg.metadata.table import IcebergMetadata
 
 _STATISTICS = ("statistics", "partition-statistics")
-_TABLE_FILE = re.compile(r"(data|metadata)/(.*/)?[^._/][^/]*\.(parquet|orc|avro|puffin)")
 
 
-def without_expired(metadata: Metadata, floor: Json, fewest: int) -> Json:
-    """Refs are kept whatever their age, and other branches as far back as the floor or their own settings."""
+def without_expired(metadata: IcebergMetadata, min_retained: Json, fewest: int) -> Json:
+    """Refs are kept whatever their age, and other branches back to `min_retained` or by their settings."""
     kept = {
-        number for number, snapshot in metadata.snapshots.items() if order_of(snapshot) >= order_of(floor)
+        number
+        for number, snapshot in metadata.snapshots.items()
+        if order_of(snapshot) >= order_of(min_retained)
     }
     for ref in metadata.refs.values():
         line = list(metadata.ancestry(metadata.snapshots.get(ref["snapshot-id"])))
@@ -35,7 +35,7 @@ def without_expired(metadata: Metadata, floor: Json, fewest: int) -> Json:
         "metadata-log": [
             each
             for each in metadata.json.get("metadata-log") or ()
-            if each["timestamp-ms"] >= floor["timestamp-ms"]
+            if each["timestamp-ms"] >= min_retained["timestamp-ms"]
         ],
     }
     for key in metadata.json.keys() & set(_STATISTICS):
@@ -43,29 +43,20 @@ def without_expired(metadata: Metadata, floor: Json, fewest: int) -> Json:
     return metadata.json | trimmed
 
 
-def unreachable_files(reader: Manifests, before: Metadata, after: Metadata) -> tuple[list[str], list[str]]:
+def unreachable_files(
+    reader: Manifests, before: IcebergMetadata, after: IcebergMetadata
+) -> tuple[list[str], list[str]]:
     """The data and delete files, then the metadata files. A read that fails stops it."""
     expired = [snapshot for number, snapshot in before.snapshots.items() if number not in after.snapshots]
     if not expired:
         return [], []
-    kept_data, kept_metadata = _reach(reader, after, after.snapshots.values())
-    old_data, old_metadata = _reach(reader, before, expired)
+    kept_data, kept_metadata = reached_files(reader, after, after.snapshots.values())
+    old_data, old_metadata = reached_files(reader, before, expired)
     return sorted(old_data - kept_data), sorted(old_metadata - kept_metadata)
 
 
-def unreached_files(reader: Manifests, metadata: Metadata, paths: Sequence[str]) -> list[str]:
-    """By name alone, since metadata can spell one file's path in several ways."""
-    snapshots = list(metadata.snapshots.values())
-    names = {
-        path.rpartition("/")[2]
-        for part in _reach(reader, metadata, snapshots, anywhere=True)
-        for path in part
-    }
-    return [path for path in paths if _TABLE_FILE.fullmatch(path) and path.rpartition("/")[2] not in names]
-
-
-def _reach(
-    reader: Manifests, metadata: Metadata, snapshots: Iterable[Json], *, anywhere: bool = False
+def reached_files(
+    reader: Manifests, metadata: IcebergMetadata, snapshots: Iterable[Json], *, anywhere: bool = False
 ) -> tuple[set[str], set[str]]:
     snapshots, files = list(snapshots), reader.files
     manifests = {each["manifest_path"]: each for snapshot in snapshots for each in reader.of(snapshot)}

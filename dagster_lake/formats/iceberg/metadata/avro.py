@@ -54,21 +54,21 @@ def record(name: str, fields: Iterable[Json]) -> Json:
     return {"type": "record", "name": name, "fields": list(fields)}
 
 
-def required(number: int, name: str, kind: Any) -> Json:
-    return {"name": name, "type": kind, "field-id": number}
+def required(number: int, name: str, avro_type: Any) -> Json:
+    return {"name": name, "type": avro_type, "field-id": number}
 
 
-def optional(number: int, name: str, kind: Any) -> Json:
-    return {"name": name, "type": ["null", kind], "default": None, "field-id": number}
+def optional(number: int, name: str, avro_type: Any) -> Json:
+    return {"name": name, "type": ["null", avro_type], "default": None, "field-id": number}
 
 
-def array(number: int, kind: Any) -> Json:
-    return {"type": "array", "items": kind, "element-id": number}
+def array(number: int, avro_type: Any) -> Json:
+    return {"type": "array", "items": avro_type, "element-id": number}
 
 
-def by_column(key_id: int, value_id: int, kind: str) -> Json:
+def by_column(key_id: int, value_id: int, avro_type: str) -> Json:
     pair = record(
-        f"k{key_id}_v{value_id}", [required(key_id, "key", "int"), required(value_id, "value", kind)]
+        f"k{key_id}_v{value_id}", [required(key_id, "key", "int"), required(value_id, "value", avro_type)]
     )
     return {"type": "array", "logicalType": "map", "items": pair}
 

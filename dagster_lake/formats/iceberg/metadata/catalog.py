@@ -18,7 +18,7 @@ from pyiceberg.table.update import TableRequirement, TableUpdate
 
 from dagster_lake.formats.iceberg.metadata.pointers import Pointer
 from dagster_lake.formats.iceberg.metadata.schemas import Json
-from dagster_lake.formats.iceberg.metadata.table import Metadata
+from dagster_lake.formats.iceberg.metadata.table import IcebergMetadata
 from dagster_lake.model.errors import LakeError, StorageError, TableNotFoundError, UnsupportedError
 from dagster_lake.storage.redaction import redacted
 from dagster_lake.storage.store import Store
@@ -62,7 +62,7 @@ class CatalogPointer(Pointer):
         assert self._bound is not None
         return self._bound[1]
 
-    def load(self) -> Metadata | None:
+    def load(self) -> IcebergMetadata | None:
         with self._asking("load it"):
             try:
                 self._table = table = self._catalog().load_table(self._name)
@@ -82,22 +82,24 @@ class CatalogPointer(Pointer):
                     else None
                 )
                 self._bound = (location, given), Store(location, self._storage_options, vended)
-            return Metadata.of(table.metadata.model_dump(mode="json"), table.metadata_location)
+            return IcebergMetadata.of(table.metadata.model_dump(mode="json"), table.metadata_location)
 
-    def check_writable(self, metadata: Metadata) -> None:
+    def check_writable(self, metadata: IcebergMetadata) -> None:
         if metadata.format_version > 2:
             raise UnsupportedError(
                 "format version 3 cannot be written through a PyIceberg catalog. Use version 2."
             )
 
-    def swap(self, old: Metadata | None, new: Json) -> bool:
+    def swap(self, old: IcebergMetadata | None, new: Json) -> bool:
         if old is None:
             return self._create(new)
         current = self.load()
         if current is None or self._table is None or current.path != old.path:
             return False
         requirements = TypeAdapter(tuple[TableRequirement, ...]).validate_python(_requirements(old, new))
-        updates = TypeAdapter(tuple[TableUpdate, ...]).validate_python(list(_updates(old, Metadata(new))))
+        updates = TypeAdapter(tuple[TableUpdate, ...]).validate_python(
+            list(_updates(old, IcebergMetadata(new)))
+        )
         with self._asking("commit"):
             try:
                 self._catalog().commit_table(self._table, requirements, updates)
@@ -148,7 +150,7 @@ def _connect(settings: tuple[tuple[str, str], ...]) -> Catalog:
     return load_catalog(properties.pop("name", "default"), **properties)
 
 
-def _requirements(old: Metadata, new: Json) -> list[Json]:
+def _requirements(old: IcebergMetadata, new: Json) -> list[Json]:
     refs = dict.fromkeys(["main", *(new.get("refs") or ())]) | {
         n: r["snapshot-id"] for n, r in old.refs.items()
     }
@@ -165,7 +167,7 @@ def _requirements(old: Metadata, new: Json) -> list[Json]:
     ]
 
 
-def _updates(old: Metadata, new: Metadata) -> Iterator[Json]:
+def _updates(old: IcebergMetadata, new: IcebergMetadata) -> Iterator[Json]:
     """The steps of the REST protocol that lead from one metadata to the other."""
     if new.format_version > old.format_version:
         yield {"action": "upgrade-format-version", "format-version": new.format_version}

@@ -92,23 +92,23 @@ def entry_schema(version: int, partition: list[Json]) -> Json:
     return record("manifest_entry", entry)
 
 
-def avro_type(kind: pa.DataType, name: str) -> Any:
-    if types.is_decimal(kind):
-        sized = {"type": "fixed", "name": name, "size": decimal_size(kind)}
-        return {**sized, "logicalType": "decimal", "precision": kind.precision, "scale": kind.scale}
-    if kind == pa.uuid():
+def avro_type(dtype: pa.DataType, name: str) -> Any:
+    if types.is_decimal(dtype):
+        sized = {"type": "fixed", "name": name, "size": decimal_size(dtype)}
+        return {**sized, "logicalType": "decimal", "precision": dtype.precision, "scale": dtype.scale}
+    if dtype == pa.uuid():
         return {"type": "fixed", "name": name, "size": 16, "logicalType": "uuid"}
-    if types.is_fixed_size_binary(kind):
-        return {"type": "fixed", "name": name, "size": kind.byte_width}
-    if types.is_timestamp(kind):
-        return {"type": "long", "logicalType": "timestamp-micros", "adjust-to-utc": kind.tz is not None}
-    if types.is_time(kind):
+    if types.is_fixed_size_binary(dtype):
+        return {"type": "fixed", "name": name, "size": dtype.byte_width}
+    if types.is_timestamp(dtype):
+        return {"type": "long", "logicalType": "timestamp-micros", "adjust-to-utc": dtype.tz is not None}
+    if types.is_time(dtype):
         return {"type": "long", "logicalType": "time-micros"}
-    return {"type": "int", "logicalType": "date"} if kind == pa.date32() else _PLAIN[kind]
+    return {"type": "int", "logicalType": "date"} if dtype == pa.date32() else _PLAIN[dtype]
 
 
-def decimal_size(kind: pa.DataType) -> int:
-    return (10**kind.precision - 1).bit_length() // 8 + 1
+def decimal_size(dtype: pa.DataType) -> int:
+    return (10**dtype.precision - 1).bit_length() // 8 + 1
 
 
 LIST_NAMES = field_names(list_schema(3))

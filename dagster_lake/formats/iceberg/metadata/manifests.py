@@ -10,7 +10,7 @@ from dagster_lake.formats.iceberg.metadata.avro import read_entries, read_record
 from dagster_lake.formats.iceberg.metadata.entry_columns import EntryColumns
 from dagster_lake.formats.iceberg.metadata.manifest_schemas import DATA, DELETED, ENTRY_NAMES, LIST_NAMES
 from dagster_lake.formats.iceberg.metadata.schemas import Json
-from dagster_lake.formats.iceberg.metadata.table import Metadata, damaged
+from dagster_lake.formats.iceberg.metadata.table import IcebergMetadata, damaged
 from dagster_lake.formats.iceberg.metadata.values import Raw
 from dagster_lake.storage.avro_files import uncollected
 from dagster_lake.storage.parallel import ordered_map
@@ -114,12 +114,14 @@ class Manifests:
             for path in snapshot["manifests"]
         ]
 
-    def entries(self, manifests: list[Json], metadata: Metadata) -> list[list[Entry]]:
+    def entries(self, manifests: list[Json], metadata: IcebergMetadata) -> list[list[Entry]]:
         keys = [(manifest["manifest_path"], manifest.get("first_row_id")) for manifest in manifests]
         known = self._entries if len(self._entries) < 2 * len(keys) + 1000 else {}
         missing = {key: manifest for key, manifest in zip(keys, manifests, strict=True) if key not in known}
         read = ordered_map(
-            lambda manifest: self._read_entries(manifest, metadata), missing.values(), self.files.store.lanes
+            lambda manifest: self._read_entries(manifest, metadata),
+            missing.values(),
+            self.files.store.io_concurrency,
         )
         with uncollected():
             self._entries = known = known | dict(zip(missing, read, strict=True))
@@ -129,7 +131,7 @@ class Manifests:
         path = self.files.local(path)
         return read_records(self.files.store.read(path), path, LIST_NAMES)
 
-    def _read_entries(self, manifest: Json, metadata: Metadata) -> list[Entry]:
+    def _read_entries(self, manifest: Json, metadata: IcebergMetadata) -> list[Entry]:
         path = self.files.local(manifest["manifest_path"])
         records, columns, header = read_entries(self.files.store.read(path), path, ENTRY_NAMES)
         counts = [manifest.get(f"{status}_files_count") for status in ("added", "existing")]

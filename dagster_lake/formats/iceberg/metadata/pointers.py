@@ -12,7 +12,7 @@ from pydantic_core import to_json
 
 from dagster_lake.formats.iceberg.metadata.manifests import Files
 from dagster_lake.formats.iceberg.metadata.schemas import Json
-from dagster_lake.formats.iceberg.metadata.table import Metadata
+from dagster_lake.formats.iceberg.metadata.table import IcebergMetadata
 from dagster_lake.model.errors import InputError, MissingFileError, StorageError, UnsupportedError
 from dagster_lake.storage.best_effort import best_effort
 from dagster_lake.storage.store import Store
@@ -33,16 +33,16 @@ class Pointer(ABC):
     def store(self) -> Store: ...
 
     @abstractmethod
-    def load(self) -> Metadata | None: ...
+    def load(self) -> IcebergMetadata | None: ...
 
     @abstractmethod
-    def check_writable(self, metadata: Metadata) -> None: ...
+    def check_writable(self, metadata: IcebergMetadata) -> None: ...
 
     @abstractmethod
-    def swap(self, old: Metadata | None, new: Json) -> bool:
+    def swap(self, old: IcebergMetadata | None, new: Json) -> bool:
         """False if `old` is no longer current. A StorageError means that the outcome is unknown."""
 
-    def mend(self) -> None:
+    def recover(self) -> None:
         return
 
 
@@ -53,7 +53,7 @@ class FolderPointer(Pointer):
         self._store = store
         self._pinned = pinned
         self._is_a_catalogs = False
-        self._last: tuple[bytes, Metadata] | None = None
+        self._last: tuple[bytes, IcebergMetadata] | None = None
 
     @property
     def store(self) -> Store:
@@ -63,13 +63,13 @@ class FolderPointer(Pointer):
         has_hint = self.store.exists(f"metadata/{_HINT}")
         return has_hint or any(map(METADATA_FILE.fullmatch, self.store.names("metadata")))
 
-    def load(self) -> Metadata | None:
+    def load(self) -> IcebergMetadata | None:
         try:
             return self._newest()
         except MissingFileError:
             return self._newest()  # An expiry may have come between the listing and the read.
 
-    def check_writable(self, metadata: Metadata) -> None:
+    def check_writable(self, metadata: IcebergMetadata) -> None:
         if self._pinned:
             raise UnsupportedError("it was opened at one metadata file, which is read-only. Open its folder.")
         if self._is_a_catalogs:
@@ -78,7 +78,7 @@ class FolderPointer(Pointer):
                 "Write it through `LakeResource(catalog=...)`, or `open_table(name, catalog=...)`."
             )
 
-    def swap(self, old: Metadata | None, new: Json) -> bool:
+    def swap(self, old: IcebergMetadata | None, new: Json) -> bool:
         # Put-if-absent alone is not enough: while we worked, the next file may have come and been expired.
         current = self.load()
         if (current and (current.path, current.json.get("table-uuid"))) != (
@@ -112,7 +112,7 @@ class FolderPointer(Pointer):
             self._point_at(path)
         return True
 
-    def _check_not_overtaken(self, old: Metadata | None, new: str, table_id: str | None) -> None:
+    def _check_not_overtaken(self, old: IcebergMetadata | None, new: str, table_id: str | None) -> None:
         """A put that stalls can land on a name that was taken and expired meanwhile, and fork the table."""
         if (old and self.store.exists(old.path)) or (self._hinted() or 0) <= _number(new):
             return
@@ -120,7 +120,7 @@ class FolderPointer(Pointer):
             self.store.delete([new])
             raise StorageError(f"{new} was expired while it was being written.")
 
-    def mend(self) -> None:
+    def recover(self) -> None:
         with best_effort(_STALE_HINT):
             if (
                 (current := self.load())
@@ -147,7 +147,7 @@ class FolderPointer(Pointer):
         text = (self.store.read_if_any(f"metadata/{_HINT}") or b"").strip()
         return int(text) if text.isdigit() else None
 
-    def _newest(self) -> Metadata | None:
+    def _newest(self) -> IcebergMetadata | None:
         if self._pinned:
             return self._read(self._pinned)
         if self._last and not self._is_a_catalogs:
@@ -183,10 +183,10 @@ class FolderPointer(Pointer):
             path = successor
         return path
 
-    def _read(self, path: str) -> Metadata:
+    def _read(self, path: str) -> IcebergMetadata:
         content, last = self.store.read(path), self._last
         if last is None or last[0] != content or last[1].path != path:
-            self._last = last = content, Metadata.parse(content, path)
+            self._last = last = content, IcebergMetadata.parse(content, path)
         return last[1]
 
 

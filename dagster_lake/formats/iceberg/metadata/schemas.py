@@ -31,7 +31,7 @@ _PRIMITIVES = {
     "binary": pa.binary(),
     "unknown": pa.null(),
 }
-_NAMES = {kind: name for name, kind in _PRIMITIVES.items()} | {pa.int8(): "int", pa.int16(): "int"}
+_NAMES = {dtype: name for name, dtype in _PRIMITIVES.items()} | {pa.int8(): "int", pa.int16(): "int"}
 _FIXED = re.compile(r"fixed\[\s*(\d+)\s*\]")
 _CARRIED = ("doc", "initial-default", "write-default")
 
@@ -55,21 +55,21 @@ def serialize_fields(fields: pa.Schema | pa.StructType, parent: str = "") -> lis
 
 
 def serialize_type(field: pa.Field, column: str) -> str | Json:
-    kind = field.type
-    if types.is_struct(kind):
-        return {"type": "struct", "fields": serialize_fields(kind, f"{column}.")}
-    if inner := children(kind):
-        spelled: Json = {"type": "list" if is_list(kind) else "map"}
-        for role, child in zip(["element"] if is_list(kind) else ["key", "value"], inner, strict=True):
+    dtype = field.type
+    if types.is_struct(dtype):
+        return {"type": "struct", "fields": serialize_fields(dtype, f"{column}.")}
+    if inner := children(dtype):
+        spelled: Json = {"type": "list" if is_list(dtype) else "map"}
+        for role, child in zip(["element"] if is_list(dtype) else ["key", "value"], inner, strict=True):
             spelled |= {f"{role}-id": field_id(child), role: serialize_type(child, column)}
             if role != "key":
                 spelled[f"{role}-required"] = not child.nullable
         return spelled
-    if types.is_decimal128(kind) and kind.scale >= 0:
-        return f"decimal({kind.precision}, {kind.scale})"
-    if kind not in _NAMES:
-        raise no_such_type(column, kind, "Iceberg")
-    return native(field).get("type") or _NAMES[kind]
+    if types.is_decimal128(dtype) and dtype.scale >= 0:
+        return f"decimal({dtype.precision}, {dtype.scale})"
+    if dtype not in _NAMES:
+        raise no_such_type(column, dtype, "Iceberg")
+    return native(field).get("type") or _NAMES[dtype]
 
 
 def field_id(field: pa.Field) -> int:
@@ -110,11 +110,11 @@ def filed_type(field: pa.Field) -> pa.DataType:
 
 
 def _parse_field(field: Json, former: dict[int, list[str]] | None) -> pa.Field:
-    kind, carried = field["type"], {key: field[key] for key in _CARRIED if field.get(key) is not None}
-    if isinstance(kind, str) and (kind == "uuid" or _FIXED.fullmatch(kind)):
-        kind, carried["type"] = "binary", kind
+    dtype, carried = field["type"], {key: field[key] for key in _CARRIED if field.get(key) is not None}
+    if isinstance(dtype, str) and (dtype == "uuid" or _FIXED.fullmatch(dtype)):
+        dtype, carried["type"] = "binary", dtype
     parsed = identified(
-        pa.field(field["name"], _parse_type(kind, former), not field.get("required")), field["id"]
+        pa.field(field["name"], _parse_type(dtype, former), not field.get("required")), field["id"]
     )
     if carried:
         parsed = annotated(parsed, {NATIVE: json.dumps(carried)})
@@ -125,19 +125,19 @@ def _parse_field(field: Json, former: dict[int, list[str]] | None) -> pa.Field:
     return parsed
 
 
-def _parse_type(kind: str | Json, former: dict[int, list[str]] | None) -> pa.DataType:
-    if isinstance(kind, str):
-        return parse_primitive(kind, _PRIMITIVES)
-    if kind["type"] == "struct":
-        return pa.struct([_parse_field(field, former) for field in kind["fields"]])
+def _parse_type(dtype: str | Json, former: dict[int, list[str]] | None) -> pa.DataType:
+    if isinstance(dtype, str):
+        return parse_primitive(dtype, _PRIMITIVES)
+    if dtype["type"] == "struct":
+        return pa.struct([_parse_field(field, former) for field in dtype["fields"]])
 
     def part(role: str) -> pa.Field:
-        required = kind.get(f"{role}-required", role == "key")
+        required = dtype.get(f"{role}-required", role == "key")
         return _parse_field(
-            {"id": kind[f"{role}-id"], "name": role, "type": kind[role], "required": required}, former
+            {"id": dtype[f"{role}-id"], "name": role, "type": dtype[role], "required": required}, former
         )
 
-    return pa.list_(part("element")) if kind["type"] == "list" else pa.map_(part("key"), part("value"))
+    return pa.list_(part("element")) if dtype["type"] == "list" else pa.map_(part("key"), part("value"))
 
 
 def _mapped_names(mapping: list[Json]) -> Iterator[tuple[int, list[str]]]:

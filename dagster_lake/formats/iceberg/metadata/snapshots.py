@@ -4,11 +4,11 @@ from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 
 from dagster_lake.formats.iceberg.metadata.schemas import Json
-from dagster_lake.formats.iceberg.metadata.table import RECORDS, Metadata
-from dagster_lake.model.commit import Commit, Note, Operation, Records
+from dagster_lake.formats.iceberg.metadata.table import RECORDS, IcebergMetadata
+from dagster_lake.model.commit import Commit, CommitInfo, Operation, Records
 from dagster_lake.model.stored import StoredRecord
 
-NOTE, OPERATION = "lake.commit", "lake.operation"
+INFO, OPERATION = "lake.commit", "lake.operation"
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _FILE_COUNTS = ("added-data-files", "deleted-data-files", "added-delete-files", "removed-delete-files")
@@ -42,7 +42,7 @@ def is_first(snapshot: Json) -> bool:
 def commit_of(snapshot: Json) -> Commit:
     summary, place = snapshot.get("summary") or {}, f"snapshot {snapshot['snapshot-id']}"
     # Each count is optional, so only our own summaries prove that nothing moved.
-    moves_files = NOTE not in summary or any(name in summary for name in _FILE_COUNTS)
+    moves_files = INFO not in summary or any(name in summary for name in _FILE_COUNTS)
     return Commit(
         version=snapshot["snapshot-id"],
         order=order_of(snapshot),
@@ -51,15 +51,15 @@ def commit_of(snapshot: Json) -> Commit:
         changes_rows=moves_files and summary.get("operation") != "replace",
         is_first=is_first(snapshot),
         records=StoredRecords.parse(summary[RECORDS], place).records if RECORDS in summary else {},
-        note=Note.parse(summary[NOTE], place) if NOTE in summary else None,
+        info=CommitInfo.parse(summary[INFO], place) if INFO in summary else None,
     )
 
 
-def records_at(metadata: Metadata, snapshot: Json | None, rows_at: Callable[[Json], int]) -> Records:
+def records_at(metadata: IcebergMetadata, snapshot: Json | None, rows_at: Callable[[Json], int]) -> Records:
     """Those of the nearest ancestor of ours, so that a rollback takes the cursors back with the rows."""
     oldest = None
     for oldest in metadata.ancestry(snapshot):
-        if NOTE in (oldest.get("summary") or {}):
+        if INFO in (oldest.get("summary") or {}):
             return commit_of(oldest).records
     if oldest is None or RECORDS not in metadata.properties:
         return {}
@@ -67,7 +67,7 @@ def records_at(metadata: Metadata, snapshot: Json | None, rows_at: Callable[[Jso
     parent = oldest.get("parent-snapshot-id")
     if parent == last.snapshot_id:
         return last.records
-    # The line to our commit has expired. Upkeep keeps the number of rows, and a rollback seldom does.
+    # The line to our commit has expired. Maintenance keeps the number of rows, and a rollback seldom does.
     distance = order_of(oldest) - last.sequence_number
     is_abandoned = (
         last.snapshot_id in metadata.snapshots or distance < 1 or (distance == 1 and parent is not None)

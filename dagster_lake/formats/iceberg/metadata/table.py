@@ -13,7 +13,7 @@ from dagster_lake.formats.iceberg.metadata.schemas import Json, field_id, parse_
 from dagster_lake.formats.iceberg.metadata.transforms import Transform
 from dagster_lake.model.errors import DamagedTableError, unsupported
 from dagster_lake.model.schema import FieldPath, walk
-from dagster_lake.model.table_metadata import Definition
+from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.storage.limits import unpacked
 
 PRIMARY_KEY = "lake.primary-key-ids"
@@ -36,7 +36,7 @@ class PartitionField:
 
 
 @dataclass(frozen=True, eq=False)
-class Metadata:
+class IcebergMetadata:
     json: Json
     path: str = ""
     """The file that it came from."""
@@ -147,7 +147,7 @@ class Metadata:
             (o["fields"] for o in orders if o["order-id"] == self.json.get("default-sort-order-id")), []
         )
 
-    def definition(self, schema_id: int) -> Definition:
+    def table_metadata(self, schema_id: int) -> TableMetadata:
         schema = self.schema(schema_id)
         names = {number: ".".join(path) for number, (path, _) in fields_by_id(schema).items()}
         identifiers = (self.schema_json(schema_id) or {}).get("identifier-field-ids") or []
@@ -158,7 +158,7 @@ class Metadata:
         partitions = (
             each for each in self.default_spec if each.transform.name != "void" and each.source_id in names
         )
-        return Definition(
+        return TableMetadata(
             schema,
             partition_by=tuple(each.transform.term(names[each.source_id]) for each in partitions),
             primary_key=tuple(key) if set(key) <= set(schema.names) else (),

@@ -41,26 +41,28 @@ class Transform:
             return column
         return f"{self.name}({self.width}, {column})" if self.width else f"{self.name}({column})"
 
-    def accepts(self, kind: pa.DataType) -> bool:
+    def accepts(self, dtype: pa.DataType) -> bool:
         if (self.name in {"bucket", "truncate"}) != (self.width > 0):
             return False
         if self.name in _TIME_UNITS:
-            return types.is_timestamp(kind) or (kind == pa.date32() and self.name != "hour")
-        is_cuttable = types.is_integer(kind) or types.is_decimal(kind) or kind in (pa.string(), pa.binary())
+            return types.is_timestamp(dtype) or (dtype == pa.date32() and self.name != "hour")
+        is_cuttable = (
+            types.is_integer(dtype) or types.is_decimal(dtype) or dtype in (pa.string(), pa.binary())
+        )
         accepted = {
             "identity": True,
             "void": True,
             "truncate": is_cuttable,
-            "bucket": is_cuttable or types.is_temporal(kind),
+            "bucket": is_cuttable or types.is_temporal(dtype),
         }
         return accepted.get(self.name, False)
 
-    def result_type(self, kind: pa.DataType) -> pa.DataType:
+    def result_type(self, dtype: pa.DataType) -> pa.DataType:
         if self.name in {"identity", "truncate"}:
-            return kind
+            return dtype
         return pa.date32() if self.name == "day" else pa.int32()
 
-    def apply(self, value: pl.Expr, kind: pa.DataType) -> pl.Expr:
+    def apply(self, value: pl.Expr, dtype: pa.DataType) -> pl.Expr:
         match self.name:
             case "identity":
                 return value
@@ -69,60 +71,60 @@ class Transform:
             case "month":
                 return (value.dt.year() - 1970) * 12 + value.dt.month() - 1
             case "day":
-                return (value.to_physical() // ticks_a_day(kind)).cast(pl.Int32).cast(pl.Date)
+                return (value.to_physical() // ticks_a_day(dtype)).cast(pl.Int32).cast(pl.Date)
             case "hour":
-                return (value.to_physical() // (ticks_a_day(kind) // 24)).cast(pl.Int32)
+                return (value.to_physical() // (ticks_a_day(dtype) // 24)).cast(pl.Int32)
             case "bucket":
                 return value.map_batches(
-                    lambda values: self.buckets(values, kind), pl.Int32, is_elementwise=True
+                    lambda values: self.buckets(values, dtype), pl.Int32, is_elementwise=True
                 )
             case "truncate":
-                return self._truncated(value, kind)
+                return self._truncated(value, dtype)
         return pl.lit(None, pl.Int32)
 
-    def buckets(self, values: pl.Series, kind: pa.DataType) -> pl.Series:
+    def buckets(self, values: pl.Series, dtype: pa.DataType) -> pl.Series:
         from pyiceberg_core import transform  # Slow to import, and only bucketed tables need it.
 
-        return pl.Series(transform.bucket(values.rechunk().to_arrow().cast(kind), self.width))
+        return pl.Series(transform.bucket(values.rechunk().to_arrow().cast(dtype), self.width))
 
-    def source_range(self, low: Raw, high: Raw, kind: pa.DataType) -> tuple[Raw, Raw]:
+    def source_range(self, low: Raw, high: Raw, dtype: pa.DataType) -> tuple[Raw, Raw]:
         """Bounds on the source values whose results lie from `low` to `high`. None is unbounded."""
         if self.name == "identity":
             return low, high
-        if low is None or high is None or not self.accepts(kind):
+        if low is None or high is None or not self.accepts(dtype):
             return None, None
         if self.name in _TIME_UNITS:
             # Before 1970, old Java writers rounded towards zero.
-            first, last = self._start(low - (low <= 0), kind), self._start(high + 1, kind) - 1
+            first, last = self._start(low - (low <= 0), dtype), self._start(high + 1, dtype) - 1
             return first, last
         if self.name != "truncate":
             return None, None
         if isinstance(high, int):
             # The lowest values wrap around when they are truncated.
-            fits = types.is_decimal(kind) or high + self.width < 2**31 or 2**31 <= high < 2**63 - self.width
+            fits = types.is_decimal(dtype) or high + self.width < 2**31 or 2**31 <= high < 2**63 - self.width
             return (low, high + self.width - 1) if fits else (None, None)
         if len(high) < self.width:
             return low, high
         return low, rounded_up(high + high, self.width)
 
-    def _start(self, ordinal: int, kind: pa.DataType) -> int:
+    def _start(self, ordinal: int, dtype: pa.DataType) -> int:
         if self.name == "hour":
-            return ordinal * ticks_a_day(kind) // 24
+            return ordinal * ticks_a_day(dtype) // 24
         unit = {"year": "Y", "month": "M", "day": "D"}[self.name]
         return int(
             np.array(ordinal, f"datetime64[{unit}]").astype("datetime64[D]").astype(int)
-        ) * ticks_a_day(kind)
+        ) * ticks_a_day(dtype)
 
-    def _truncated(self, value: pl.Expr, kind: pa.DataType) -> pl.Expr:
-        if kind == pa.string():
+    def _truncated(self, value: pl.Expr, dtype: pa.DataType) -> pl.Expr:
+        if dtype == pa.string():
             return value.str.head(self.width)
-        if kind == pa.binary():
+        if dtype == pa.binary():
             return value.bin.head(self.width)
-        if not types.is_decimal(kind):
+        if not types.is_decimal(dtype):
             return value - value % self.width
 
         def rescaled(unscaled: pl.Series) -> pl.Series:
-            return pl.Series(unscaled.cast(pl.Decimal(38, 0)).to_arrow().view(kind))
+            return pl.Series(unscaled.cast(pl.Decimal(38, 0)).to_arrow().view(dtype))
 
         whole = value.to_physical() - value.to_physical() % self.width
-        return whole.map_batches(rescaled, pl.Decimal(kind.precision, kind.scale), is_elementwise=True)
+        return whole.map_batches(rescaled, pl.Decimal(dtype.precision, dtype.scale), is_elementwise=True)

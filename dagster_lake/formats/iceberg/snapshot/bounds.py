@@ -10,7 +10,7 @@ from pyarrow import types
 
 from dagster_lake.formats.iceberg.metadata.manifests import Entry
 from dagster_lake.formats.iceberg.metadata.schemas import Json, field_id
-from dagster_lake.formats.iceberg.metadata.table import Metadata, PartitionField
+from dagster_lake.formats.iceberg.metadata.table import IcebergMetadata, PartitionField
 from dagster_lake.formats.iceberg.metadata.values import Raw, decode_bound, from_raw
 from dagster_lake.model.schema import FieldPath, fields_along
 from dagster_lake.model.statistics import Bounds, statistic
@@ -42,7 +42,7 @@ class _Part:
 
 
 def file_bounds(
-    metadata: Metadata, schema: pa.Schema, entries: Sequence[Entry], paths: Sequence[FieldPath]
+    metadata: IcebergMetadata, schema: pa.Schema, entries: Sequence[Entry], paths: Sequence[FieldPath]
 ) -> Bounds:
     with uncollected():
         parts = [
@@ -52,7 +52,7 @@ def file_bounds(
 
 
 def manifest_bounds(
-    metadata: Metadata, schema: pa.Schema, manifests: Sequence[Json], paths: Sequence[FieldPath]
+    metadata: IcebergMetadata, schema: pa.Schema, manifests: Sequence[Json], paths: Sequence[FieldPath]
 ) -> Bounds:
     parts = [
         _Part(each.get("partition_spec_id", -1), partial(_of_summary, each), lambda *_: _Range())
@@ -62,30 +62,37 @@ def manifest_bounds(
 
 
 def _bounds(
-    metadata: Metadata, schema: pa.Schema, parts: list[_Part], paths: Sequence[FieldPath], *, are_files: bool
+    metadata: IcebergMetadata,
+    schema: pa.Schema,
+    parts: list[_Part],
+    paths: Sequence[FieldPath],
+    *,
+    are_files: bool,
 ) -> Bounds:
     columns: list[pl.Series] = []
     bucketings: dict[FieldPath, list[Callable[[pl.Series], pl.Expr]]] = {}
     for path in paths:
         field = fields_along(schema, path)[-1]
-        if types.is_null(kind := field.type):
+        if types.is_null(dtype := field.type):
             continue
         number = field_id(field)
         sourced = {
             spec_id: [
                 (at, each)
                 for at, each in enumerate(spec)
-                if each.source_id == number and each.transform.name != "void" and each.transform.accepts(kind)
+                if each.source_id == number
+                and each.transform.name != "void"
+                and each.transform.accepts(dtype)
             ]
             for spec_id, spec in metadata.specs.items()
         }
         ranges, constants = list[_Range](), list[Raw]()
         buckets: dict[PartitionField, list[_Range]] = {}
         for index, part in enumerate(parts):
-            known = part.column(number, kind)
+            known = part.column(number, dtype)
             for at, each in sourced.get(part.spec_id, ()):
-                held = part.partition(at, each, each.transform.result_type(kind))
-                known.narrow(*each.transform.source_range(held.low, held.high, kind))
+                held = part.partition(at, each, each.transform.result_type(dtype))
+                known.narrow(*each.transform.source_range(held.low, held.high, dtype))
                 known.may_be_null &= held.may_be_null
                 known.may_be_present &= held.may_be_present
                 known.may_be_nan &= held.may_be_nan
@@ -97,8 +104,8 @@ def _bounds(
                     constants.append(held.low)
             ranges.append(known)
         columns += [
-            _series(statistic("min", path), [each.low for each in ranges], kind),
-            _series(statistic("max", path), [each.high for each in ranges], kind),
+            _series(statistic("min", path), [each.low for each in ranges], dtype),
+            _series(statistic("max", path), [each.high for each in ranges], dtype),
             pl.Series(statistic("may_be_null", path), [each.may_be_null for each in ranges], pl.Boolean),
             pl.Series(
                 statistic("may_be_present", path), [each.may_be_present for each in ranges], pl.Boolean
@@ -106,48 +113,48 @@ def _bounds(
             pl.Series(statistic("may_be_nan", path), [each.may_be_nan for each in ranges], pl.Boolean),
         ]
         if are_files and parts and len(constants) == len(parts):
-            columns.append(pl.Series(statistic("value", path), from_raw(constants, kind)))
+            columns.append(pl.Series(statistic("value", path), from_raw(constants, dtype)))
         for each, helds in buckets.items():
             ends = [
                 pl.Series([getattr(held, end) for held in helds], dtype=pl.Int32) for end in ("low", "high")
             ]
-            bucketings.setdefault(path, []).append(partial(_in_buckets, each, kind, *ends))
+            bucketings.setdefault(path, []).append(partial(_in_buckets, each, dtype, *ends))
     return Bounds(pl.DataFrame(columns) if columns else pl.DataFrame(height=len(parts)), bucketings)
 
 
 def _in_buckets(
-    field: PartitionField, kind: pa.DataType, low: pl.Series, high: pl.Series, values: pl.Series
+    field: PartitionField, dtype: pa.DataType, low: pl.Series, high: pl.Series, values: pl.Series
 ) -> pl.Expr:
-    wanted = field.transform.buckets(values.drop_nulls(), kind).unique().sort()
+    wanted = field.transform.buckets(values.drop_nulls(), dtype).unique().sort()
     is_hit = wanted.search_sorted(low, "left") < wanted.search_sorted(high, "right")
     return pl.lit(low.is_null() | high.is_null() | is_hit)
 
 
-def _series(name: str, values: list[Raw], kind: pa.DataType) -> pl.Series:
-    if types.is_decimal(kind) or types.is_integer(kind) or types.is_temporal(kind):
+def _series(name: str, values: list[Raw], dtype: pa.DataType) -> pl.Series:
+    if types.is_decimal(dtype) or types.is_integer(dtype) or types.is_temporal(dtype):
         # The end of a partition's range can lie beyond the type's.
-        limit = 10**kind.precision if types.is_decimal(kind) else 2 ** (kind.bit_width - 1)
+        limit = 10**dtype.precision if types.is_decimal(dtype) else 2 ** (dtype.bit_width - 1)
         values = [value if value is not None and -limit < value < limit else None for value in values]
-    return pl.Series(name, from_raw(values, kind))
+    return pl.Series(name, from_raw(values, dtype))
 
 
-def _of_value(entry: Entry, _: int, field: PartitionField, kind: pa.DataType) -> _Range:
+def _of_value(entry: Entry, _: int, field: PartitionField, dtype: pa.DataType) -> _Range:
     value = entry.partition.get(field.id)
     return _Range(value, value, value is None, value is not None, value != value)
 
 
-def _of_summary(manifest: Json, at: int, _: PartitionField, kind: pa.DataType) -> _Range:
+def _of_summary(manifest: Json, at: int, _: PartitionField, dtype: pa.DataType) -> _Range:
     if at >= len(summaries := manifest.get("partitions") or ()):
         return _Range()
     summary = summaries[at]
-    low, high = (decode_bound(summary.get(end), kind) for end in ("lower_bound", "upper_bound"))
+    low, high = (decode_bound(summary.get(end), dtype) for end in ("lower_bound", "upper_bound"))
     return _Range(low, high, summary["contains_null"], True, summary.get("contains_nan") is not False)
 
 
-def _of_metrics(entry: Entry, number: int, kind: pa.DataType) -> _Range:
+def _of_metrics(entry: Entry, number: int, dtype: pa.DataType) -> _Range:
     low, high, nulls, nans = (
         entry.metric(name, number)
         for name in ("lower_bounds", "upper_bounds", "null_value_counts", "nan_value_counts")
     )
     is_all_null = nulls is not None and nulls == entry.file["record_count"]
-    return _Range(decode_bound(low, kind), decode_bound(high, kind), nulls != 0, not is_all_null, nans != 0)
+    return _Range(decode_bound(low, dtype), decode_bound(high, dtype), nulls != 0, not is_all_null, nans != 0)

@@ -1,4 +1,4 @@
-"""Which delete files apply to a data file, and which of its rows each one kills."""
+"""Which delete files apply to a data file, and which of its rows each one deletes."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -59,9 +59,9 @@ def file_blocks(
         "parquet": partial(parquet_blocks, size=entry.file["file_size_in_bytes"]),
         "orc": orc_blocks,
     }
-    if (kind := entry.file["file_format"].lower()) not in readers:
-        raise unsupported(f"{kind} files, such as {files.local(entry.path)}", "read")
-    return readers[kind](files.store, files.local(entry.path), schema, constants)
+    if (file_format := entry.file["file_format"].lower()) not in readers:
+        raise unsupported(f"{file_format} files, such as {files.local(entry.path)}", "read")
+    return readers[file_format](files.store, files.local(entry.path), schema, constants)
 
 
 def deleted_positions(files: Files, delete: Entry, data: Entry) -> BitMap:

@@ -10,7 +10,7 @@ from pyroaring import BitMap
 
 from dagster_lake.formats.iceberg.metadata.manifest_schemas import EQUALITY_DELETES
 from dagster_lake.formats.iceberg.metadata.manifests import Entry, Files
-from dagster_lake.formats.iceberg.metadata.table import Metadata
+from dagster_lake.formats.iceberg.metadata.table import IcebergMetadata
 from dagster_lake.formats.iceberg.metadata.values import from_raw
 from dagster_lake.formats.iceberg.snapshot.deletes import (
     delete_rows,
@@ -20,7 +20,7 @@ from dagster_lake.formats.iceberg.snapshot.deletes import (
 )
 from dagster_lake.model.capabilities import SupportsDeleteFiles
 from dagster_lake.model.errors import UnsupportedError
-from dagster_lake.model.file_slice import Block, PlainFile, Slice
+from dagster_lake.model.file_slice import Block, FileSlice, PlainFile
 from dagster_lake.model.schema import STORED_NAME, FieldPath, SchemaKey, annotated, identity, leaf
 from dagster_lake.storage.parquet_reader import plain_parquet
 from dagster_lake.storage.row_lineage import with_lineage_defaults
@@ -34,8 +34,8 @@ class IcebergSlice(SupportsDeleteFiles):
     context: "SliceContext"
 
     @property
-    def lanes(self) -> int:
-        return self.files.store.lanes
+    def io_concurrency(self) -> int:
+        return self.files.store.io_concurrency
 
     @property
     def dead_rows(self) -> int:
@@ -61,9 +61,9 @@ class IcebergSlice(SupportsDeleteFiles):
         return plain_parquet(self.files.store, self.path, schema, self._constants()) if is_parquet else None
 
     def file_constants(self) -> Mapping[str, pa.Scalar]:
-        if (kind := self.entry.file["file_format"].lower()) != "parquet":
+        if (file_format := self.entry.file["file_format"].lower()) != "parquet":
             raise UnsupportedError(
-                f"only Parquet files can be shared, and {self.path} is {kind}. Compact it."
+                f"only Parquet files can be shared, and {self.path} is {file_format}. Compact it."
             )
         return self._constants()
 
@@ -118,7 +118,7 @@ class SliceContext:
     """By field id, the column to read for an equality delete, and the path within it."""
 
     @classmethod
-    def of(cls, metadata: Metadata, data: Sequence[Entry], deletes: Sequence[Entry]) -> "SliceContext":
+    def of(cls, metadata: IcebergMetadata, data: Sequence[Entry], deletes: Sequence[Entry]) -> "SliceContext":
         constants = {
             spec_id: {
                 each.id: metadata.find_field(each.source_id)[2]
@@ -136,6 +136,6 @@ class SliceContext:
         return cls(constants, compared)
 
 
-def iceberg_slice(piece: Slice) -> IcebergSlice:
-    assert isinstance(piece, IcebergSlice)
-    return piece
+def iceberg_slice(file_slice: FileSlice) -> IcebergSlice:
+    assert isinstance(file_slice, IcebergSlice)
+    return file_slice

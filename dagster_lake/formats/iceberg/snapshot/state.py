@@ -13,7 +13,7 @@ from dagster_lake.formats.iceberg.metadata.manifest_schemas import DATA, EQUALIT
 from dagster_lake.formats.iceberg.metadata.manifests import Entry, Manifests
 from dagster_lake.formats.iceberg.metadata.schemas import Json
 from dagster_lake.formats.iceberg.metadata.snapshots import order_of, records_at
-from dagster_lake.formats.iceberg.metadata.table import Metadata, damaged
+from dagster_lake.formats.iceberg.metadata.table import IcebergMetadata, damaged
 from dagster_lake.formats.iceberg.snapshot.bounds import file_bounds, manifest_bounds
 from dagster_lake.formats.iceberg.snapshot.deletes import DeleteIndex
 from dagster_lake.formats.iceberg.snapshot.slices import IcebergSlice, SliceContext, iceberg_slice
@@ -25,7 +25,7 @@ from dagster_lake.model.capabilities import (
     files_of,
 )
 from dagster_lake.model.commit import Records
-from dagster_lake.model.file_slice import Slice
+from dagster_lake.model.file_slice import FileSlice
 from dagster_lake.model.format import NO_VERSION, TableState
 from dagster_lake.model.schema import FieldPath
 from dagster_lake.model.statistics import Bounds
@@ -33,11 +33,11 @@ from dagster_lake.model.statistics import Bounds
 
 class IcebergState(SupportsEqualityDeletes, SupportsManifests, SupportsSchemaIds):
     def __init__(
-        self, reader: Manifests, metadata: Metadata, snapshot: Json | None, *, is_head: bool
+        self, reader: Manifests, metadata: IcebergMetadata, snapshot: Json | None, *, is_head: bool
     ) -> None:
         """The head has the table's current schema, which may be newer than its snapshot."""
         self.reader = reader
-        self.metadata = metadata
+        self.native = metadata
         self.snapshot = snapshot
         self.table_id = metadata.json.get("table-uuid") or metadata.json["location"]
         self.version = snapshot["snapshot-id"] if snapshot else NO_VERSION
@@ -46,15 +46,15 @@ class IcebergState(SupportsEqualityDeletes, SupportsManifests, SupportsSchemaIds
         self.schema_id = (
             own if own is not None and metadata.schema_json(own) else metadata.json["current-schema-id"]
         )
-        self.definition = metadata.definition(self.schema_id)
+        self.metadata = metadata.table_metadata(self.schema_id)
         self.outlives_expiry = any(ref["snapshot-id"] == self.version for ref in metadata.refs.values())
 
     @cached_property
     def records(self) -> Records:  # type: ignore[override]
         def rows_at(snapshot: Json) -> int:
-            return IcebergState(self.reader, self.metadata, snapshot, is_head=False).row_count()
+            return IcebergState(self.reader, self.native, snapshot, is_head=False).row_count()
 
-        return records_at(self.metadata, self.snapshot, rows_at)
+        return records_at(self.native, self.snapshot, rows_at)
 
     @cached_property
     def manifests(self) -> list[Json]:
@@ -75,39 +75,44 @@ class IcebergState(SupportsEqualityDeletes, SupportsManifests, SupportsSchemaIds
 
     @cached_property
     def delete_index(self) -> DeleteIndex:
-        specs = self.metadata.specs.items()
+        specs = self.native.specs.items()
         return DeleteIndex(
             self.deletes, {n for n, spec in specs if all(f.transform.name == "void" for f in spec)}
         )
 
     def earlier_schema(self, schema_id: int) -> pa.Schema | None:
-        return self.metadata.schema(schema_id) if self.metadata.schema_json(schema_id) else None
+        return self.native.schema(schema_id) if self.native.schema_json(schema_id) else None
 
     def has_idle_deletes(self) -> bool:
-        busy = {each.id for piece in self.slices() if piece.has_logs for each in iceberg_slice(piece).deletes}
+        busy = {
+            each.id
+            for file_slice in self.slices()
+            if file_slice.has_logs
+            for each in iceberg_slice(file_slice).deletes
+        }
         return any(each.content == EQUALITY_DELETES and each.id not in busy for each in self.deletes)
 
     def slice_index(self) -> pl.DataFrame:
-        rows = [(piece.path, piece.size, piece.rows, piece.dead_rows) for piece in self.slices()]
+        rows = [(each.path, each.size, each.rows, each.dead_rows) for each in self.slices()]
         return pl.DataFrame(
             rows, {"path": pl.String, "size": pl.Int64, "rows": pl.Int64, "dead_rows": pl.Int64}, orient="row"
         )
 
     def file_tree(self) -> Iterator[ListedFile]:
-        local, listed = self.reader.files.local, defaultdict[str, list[Slice]](list)
-        for piece in self.slices():
-            listed[iceberg_slice(piece).entry.manifest].append(piece)
-        yield ListedFile(0, "metadata", local(self.metadata.path))
+        local, listed = self.reader.files.local, defaultdict[str, list[FileSlice]](list)
+        for file_slice in self.slices():
+            listed[iceberg_slice(file_slice).entry.manifest].append(file_slice)
+        yield ListedFile(0, "metadata", local(self.native.path))
         if self.snapshot and "manifest-list" in self.snapshot:
             yield ListedFile(1, "manifest list", local(self.snapshot["manifest-list"]))
         for each in self.manifests:
             kind = "delete manifest" if each.get("content") else "manifest"
             yield ListedFile(2, kind, local(each["manifest_path"]), each.get("manifest_length"))
-            for piece in listed[each["manifest_path"]]:
-                yield from files_of(piece, 3)
+            for file_slice in listed[each["manifest_path"]]:
+                yield from files_of(file_slice, 3)
 
     def narrowed(self, paths: Sequence[FieldPath], may_match: Callable[[Bounds], pl.Series]) -> TableState:
-        keep = may_match(manifest_bounds(self.metadata, self.definition.schema, self.manifests, paths))
+        keep = may_match(manifest_bounds(self.native, self.metadata.schema, self.manifests, paths))
         return self if keep.all() else self.with_manifests(list(compress(self.manifests, keep)))
 
     def with_manifests(self, manifests: list[Json]) -> "IcebergState":
@@ -118,15 +123,15 @@ class IcebergState(SupportsEqualityDeletes, SupportsManifests, SupportsSchemaIds
         return part
 
     def bounds(self, paths: Sequence[FieldPath]) -> Bounds:
-        return file_bounds(self.metadata, self.definition.schema, self.data, paths)
+        return file_bounds(self.native, self.metadata.schema, self.data, paths)
 
-    def slices(self, chosen: pl.Series | None = None) -> list[Slice]:
+    def slices(self, chosen: pl.Series | None = None) -> list[FileSlice]:
         return self.slices_of(self.data if chosen is None else list(compress(self.data, chosen)))
 
-    def slices_of(self, entries: Sequence[Entry]) -> list[Slice]:
+    def slices_of(self, entries: Sequence[Entry]) -> list[FileSlice]:
         if not entries:
             return []
-        context, files = SliceContext.of(self.metadata, entries, self.deletes), self.reader.files
+        context, files = SliceContext.of(self.native, entries, self.deletes), self.reader.files
         return [
             IcebergSlice(
                 path=files.local(entry.path),
@@ -145,7 +150,7 @@ class IcebergState(SupportsEqualityDeletes, SupportsManifests, SupportsSchemaIds
 
     def _entries(self, manifests: list[Json]) -> list[Entry]:
         """Writers list the newest manifest first."""
-        return [entry for entries in self.reader.entries(manifests[::-1], self.metadata) for entry in entries]
+        return [entry for entries in self.reader.entries(manifests[::-1], self.native) for entry in entries]
 
 
 def iceberg_state(state: TableState) -> IcebergState:

@@ -15,19 +15,19 @@ from dagster_lake.formats.iceberg.metadata.schemas import (
     serialize_fields,
     with_new_ids,
 )
-from dagster_lake.formats.iceberg.metadata.table import NAME_MAPPING, Metadata
+from dagster_lake.formats.iceberg.metadata.table import NAME_MAPPING, IcebergMetadata
 from dagster_lake.model.errors import UnsupportedError
 from dagster_lake.model.schema import FORMER_NAMES, annotation, stored_name, walk
-from dagster_lake.model.table_metadata import MIRROR_OF, Definition
+from dagster_lake.model.table_metadata import MIRROR_OF, TableMetadata
 from dagster_lake.model.types import children, shape, type_name, with_children
 
 _LAST_ID = 2**31 - 201
 """Those above it are reserved."""
 
 
-def adopted(
-    base: Metadata | None, foreign: Definition, hidden: Sequence[str], *, keeps_files: bool
-) -> Definition:
+def for_added_files(
+    base: IcebergMetadata | None, foreign: TableMetadata, hidden: Sequence[str], *, keeps_files: bool
+) -> TableMetadata:
     if field_id(foreign.schema[0]):
         for path, field in walk(foreign.schema):
             if shape(field.type) in ("list", "map"):

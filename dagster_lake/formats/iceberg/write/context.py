@@ -10,12 +10,19 @@ import pyarrow as pa
 from pyarrow import types
 
 from dagster_lake.formats.iceberg.metadata.schemas import filed_type, identified, native, promotes
-from dagster_lake.formats.iceberg.metadata.table import Metadata, fields_by_id
+from dagster_lake.formats.iceberg.metadata.table import IcebergMetadata, fields_by_id
 from dagster_lake.formats.iceberg.metadata.transforms import Transform
 from dagster_lake.formats.iceberg.metadata.values import parse_json_value
 from dagster_lake.formats.iceberg.write.metrics import metrics_mode
 from dagster_lake.model.errors import UnsupportedError, unsupported
-from dagster_lake.model.format import TARGET_FILE_SIZE, FileTuning, Layout, RowRules, SortKey, WriteFeatures
+from dagster_lake.model.format import (
+    TARGET_FILE_SIZE,
+    FileTuning,
+    RowRules,
+    SortKey,
+    WriteContext,
+    WriteFeatures,
+)
 from dagster_lake.model.schema import ROW_ID, ROW_VERSION, STORED_NAME, leaf, map_fields, struct_leaves, walk
 from dagster_lake.model.sizes import byte_size
 
@@ -30,27 +37,27 @@ _LINEAGE = [
 
 
 @dataclass(frozen=True, kw_only=True)
-class IcebergLayout(Layout):
-    metadata: Metadata
+class IcebergWriteContext(WriteContext):
+    native: IcebergMetadata
 
     def reads_as(self, stored: pa.DataType, wanted: pa.DataType) -> bool:
         return promotes(stored, wanted)
 
-    def new_path(self, partition: Mapping[str, pa.Scalar], name: UUID, *, feed: bool) -> str:
+    def new_path(self, partition: Mapping[str, pa.Scalar], name: UUID, *, is_change_file: bool) -> str:
         """Folders are only for people to browse, so they keep to characters that no reader unescapes."""
-        texts = [(each.name, _text(partition[each.key])) for each in self.metadata.default_spec]
+        texts = [(each.name, _text(partition[each.key])) for each in self.native.default_spec]
         folders = ["=".join(re.sub(r"[^A-Za-z0-9.-]", "_", text)[:60] for text in pair) for pair in texts]
         return "/".join(["data", *(folder.lstrip("._") or "_" for folder in folders), f"part-{name}.parquet"])
 
 
-def iceberg_layout(metadata: Metadata, *, is_changed: bool) -> IcebergLayout:
+def iceberg_write_context(metadata: IcebergMetadata, *, is_changed: bool) -> IcebergWriteContext:
     if metadata.format_version < 2:
         raise UnsupportedError(
             "it is in format version 1, which dagster-lake reads and does not write. "
             "To upgrade the table, set its property 'format-version' to '2'."
         )
-    definition = metadata.definition(metadata.json["current-schema-id"])
-    schema, fields = definition.schema, fields_by_id(definition.schema)
+    table = metadata.table_metadata(metadata.json["current-schema-id"])
+    schema, fields = table.schema, fields_by_id(table.schema)
     for path, field in walk(schema):
         is_nested_default = len(path) > 1 and "write-default" in native(field)
         if (types.is_timestamp(field.type) and field.type.unit == "ns") or is_nested_default:
@@ -86,9 +93,9 @@ def iceberg_layout(metadata: Metadata, *, is_changed: bool) -> IcebergLayout:
         if metadata.properties.get(_BLOOM_FILTER + ".".join(path), "").lower() == "true"
     ]
     size = byte_size(metadata.properties.get("write.target-file-size-bytes")) or TARGET_FILE_SIZE
-    return IcebergLayout(
-        metadata=metadata,
-        definition=definition,
+    return IcebergWriteContext(
+        native=metadata,
+        metadata=table,
         is_changed=is_changed,
         file_schema=pa.schema(map_fields([pa.field("", pa.struct(schema))], _as_filed)[0].type),
         partition_values={
@@ -98,7 +105,7 @@ def iceberg_layout(metadata: Metadata, *, is_changed: bool) -> IcebergLayout:
         # Iceberg's vectorized reader in Spark learnt the delta encoding only lately.
         tuning=FileTuning(codec, measured, packed=(), bloom_filtered=bloom_filtered, target_size=size),
         rules=lambda: RowRules({}, {}, defaults),
-        lineage=_LINEAGE if metadata.format_version >= 3 else [],
+        row_lineage=_LINEAGE if metadata.format_version >= 3 else [],
         # Java's expiry deletes a file that a snapshot removed, even if a later one brought it back.
         features=WriteFeatures(revives_files=False),
     )

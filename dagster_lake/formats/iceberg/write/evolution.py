@@ -1,4 +1,4 @@
-"""The metadata that a wanted definition needs, or the reason that it cannot be had."""
+"""The metadata that a wanted change needs, or the reason that it cannot be had."""
 
 import json
 import re
@@ -21,20 +21,20 @@ from dagster_lake.formats.iceberg.metadata.table import (
     PRIMARY_KEY,
     RECORDS,
     ROW_MODES,
-    Metadata,
+    IcebergMetadata,
     fields_by_id,
 )
 from dagster_lake.formats.iceberg.metadata.transforms import Transform
 from dagster_lake.model.errors import InputError, SchemaError, UnsupportedError
 from dagster_lake.model.schema import map_fields, struct_leaves, walk
-from dagster_lake.model.table_metadata import Definition
+from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.model.types import shape, type_name
 
 _VERSION = "format-version"
 
 
-def blank_metadata(location: str) -> Metadata:
-    return Metadata(
+def blank_metadata(location: str) -> IcebergMetadata:
+    return IcebergMetadata(
         {
             _VERSION: 2,
             "table-uuid": str(uuid.uuid4()),
@@ -52,14 +52,14 @@ def blank_metadata(location: str) -> Metadata:
 
 
 def evolve_metadata(
-    base: Metadata, had: Definition | None, wanted: Definition, *, keeps_files: bool
-) -> Metadata:
+    base: IcebergMetadata, had: TableMetadata | None, wanted: TableMetadata, *, keeps_files: bool
+) -> IcebergMetadata:
     if wanted == had:
         return base
     if wanted.constraints:
         raise UnsupportedError("Iceberg has no CHECK constraints. Check the rows before writing them.")
-    adopted = (field_id(field) for _, field in walk(wanted.schema))
-    ids = count(max(base.json["last-column-id"], *adopted) + 1)
+    for_added_files = (field_id(field) for _, field in walk(wanted.schema))
+    ids = count(max(base.json["last-column-id"], *for_added_files) + 1)
     fields = [_kept(field, had) for field in wanted.schema]
     if had and not keeps_files:
         fields = map_fields(fields, partial(_never_narrower, base))
@@ -85,11 +85,11 @@ def evolve_metadata(
         f["source-id"] for f in base.sort_fields
     ):
         evolved |= _with_sort_order(base, [_sort_field(terms, term) for term in wanted.sort_by])
-    _check_partition_names(Metadata(evolved), schema)
-    return base if evolved == base.json else Metadata(evolved)
+    _check_partition_names(IcebergMetadata(evolved), schema)
+    return base if evolved == base.json else IcebergMetadata(evolved)
 
 
-def _kept(field: pa.Field, had: Definition | None) -> pa.Field:
+def _kept(field: pa.Field, had: TableMetadata | None) -> pa.Field:
     """A replacement that differs only by an integer width that Iceberg lacks is the same column."""
 
     def as_stored(each: pa.Field) -> pa.Field:
@@ -104,7 +104,7 @@ def _kept(field: pa.Field, had: Definition | None) -> pa.Field:
     )
 
 
-def _never_narrower(base: Metadata, field: pa.Field) -> pa.Field:
+def _never_narrower(base: IcebergMetadata, field: pa.Field) -> pa.Field:
     """A restore cannot take a promotion back."""
     schemas = (base.schema(each.get("schema-id", 0)) for each in reversed(base.json["schemas"]))
     if shape(field.type) != "leaf" or not any(field_id(field) in fields_by_id(each) for each in schemas):
@@ -112,7 +112,7 @@ def _never_narrower(base: Metadata, field: pa.Field) -> pa.Field:
     return field.with_type(base.find_field(field_id(field))[2].type)
 
 
-def _check_partition_names(metadata: Metadata, schema: pa.Schema) -> None:
+def _check_partition_names(metadata: IcebergMetadata, schema: pa.Schema) -> None:
     """Java cannot load a table in which a partition field has the name of another column."""
     ids = {".".join(path): number for number, (path, _) in fields_by_id(schema).items()}
     for each in (each for spec in metadata.specs.values() for each in spec if each.source_id in ids.values()):
@@ -133,7 +133,9 @@ def _check_promotions(before: pa.Schema, after: pa.Schema) -> None:
             )
 
 
-def _with_properties(base: Metadata, had: Definition | None, wanted: Definition, schema: pa.Schema) -> Json:
+def _with_properties(
+    base: IcebergMetadata, had: TableMetadata | None, wanted: TableMetadata, schema: pa.Schema
+) -> Json:
     if reserved := wanted.properties.keys() & {PRIMARY_KEY, RECORDS}:
         raise InputError(f"the property {min(reserved)} is kept up by writers. Leave it out.")
     properties = {key: value for key, value in base.properties.items() if key in {RECORDS, *ROW_MODES}}
@@ -165,7 +167,7 @@ def _with_properties(base: Metadata, had: Definition | None, wanted: Definition,
     return changed
 
 
-def _with_schema(base: Metadata, schema: pa.Schema, wanted: Definition) -> Json:
+def _with_schema(base: IcebergMetadata, schema: pa.Schema, wanted: TableMetadata) -> Json:
     spelled: Json = {"type": "struct", "fields": serialize_fields(schema)}
     key = [schema.field(name) for name in wanted.primary_key]
     # Iceberg's own notion of a key allows neither nulls nor floats.
@@ -197,7 +199,7 @@ def _with_schema(base: Metadata, schema: pa.Schema, wanted: Definition) -> Json:
 class _Terms:
     """Finds the column of a term such as `day(at)`, also when the same change renames that column."""
 
-    def __init__(self, had: Definition | None, schema: pa.Schema, keeps_files: bool) -> None:
+    def __init__(self, had: TableMetadata | None, schema: pa.Schema, keeps_files: bool) -> None:
         self._fields = {
             field_id(field): (path, field) for path, field in struct_leaves(schema, any_name=True)
         }
@@ -213,16 +215,16 @@ class _Terms:
             raise SchemaError(
                 f"its layout {term!r} needs a plain column {column!r}. Change the layout first."
             )
-        if not transform.accepts(kind := self._fields[number][1].type):
+        if not transform.accepts(dtype := self._fields[number][1].type):
             raise InputError(
-                f"{term!r} does not apply to {type_name(kind)}. "
+                f"{term!r} does not apply to {type_name(dtype)}. "
                 "Choose from a column, year(c), month(c), day(c), "
                 "hour(c), bucket(n, c) and truncate(n, c)."
             )
         return number, transform
 
 
-def _with_spec(base: Metadata, schema: pa.Schema, terms: list[tuple[int, Transform]]) -> Json:
+def _with_spec(base: IcebergMetadata, schema: pa.Schema, terms: list[tuple[int, Transform]]) -> Json:
     if len(set(terms)) < len(terms):
         raise InputError("`partition_by` has a term twice. Give it once.")
     times = [source for source, transform in terms if transform.name in {"year", "month", "day", "hour"}]
@@ -264,7 +266,7 @@ def _sort_field(terms: _Terms, term: str) -> Json:
     }
 
 
-def _with_sort_order(base: Metadata, fields: list[Json]) -> Json:
+def _with_sort_order(base: IcebergMetadata, fields: list[Json]) -> Json:
     orders = base.json["sort-orders"]
     if same := next((order for order in orders if order["fields"] == fields), None):
         return {"default-sort-order-id": same["order-id"]}

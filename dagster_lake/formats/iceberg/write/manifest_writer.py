@@ -23,7 +23,7 @@ from dagster_lake.formats.iceberg.metadata.manifest_schemas import (
 )
 from dagster_lake.formats.iceberg.metadata.manifests import Entry, Manifests
 from dagster_lake.formats.iceberg.metadata.schemas import Json, filed_type
-from dagster_lake.formats.iceberg.metadata.table import Metadata, PartitionField, fields_by_id
+from dagster_lake.formats.iceberg.metadata.table import IcebergMetadata, PartitionField, fields_by_id
 from dagster_lake.formats.iceberg.metadata.values import Raw, encode_bound
 
 _FAN_IN = 8
@@ -35,7 +35,7 @@ _STATUSES = {ADDED: "added", EXISTING: "existing", DELETED: "deleted"}
 
 
 class ManifestWriter:
-    def __init__(self, reader: Manifests, metadata: Metadata, snapshot: Json) -> None:
+    def __init__(self, reader: Manifests, metadata: IcebergMetadata, snapshot: Json) -> None:
         self._reader = reader
         self._metadata = metadata
         self._snapshot = snapshot
@@ -91,10 +91,10 @@ class ManifestWriter:
     def _manifest(self, holds_deletes: bool, spec_id: int, entries: list[tuple[int, Entry]]) -> Json:
         spec, version = self._metadata.specs[spec_id], self._metadata.format_version
         snapshot_id, sequence = self._snapshot["snapshot-id"], self._snapshot["sequence-number"]
-        kinds = {each: self._result_type(each) for each in spec}
+        dtypes = {each: self._result_type(each) for each in spec}
         names = {each: _avro_name(each) for each in spec}
         partition = [
-            optional(each.id, names[each], avro_type(kinds[each], f"fixed_{each.id}")) for each in spec
+            optional(each.id, names[each], avro_type(dtypes[each], f"fixed_{each.id}")) for each in spec
         ]
         records = (
             {
@@ -107,7 +107,7 @@ class ManifestWriter:
                     **(_NO_BOUNDS if status == DELETED and not entry.only_for else {}),
                     "content": entry.content,
                     "partition": {
-                        names[each]: _as_avro(entry.partition.get(each.id), kinds[each]) for each in spec
+                        names[each]: _as_avro(entry.partition.get(each.id), dtypes[each]) for each in spec
                     },
                 },
             }
@@ -143,7 +143,7 @@ class ManifestWriter:
             ),
             "added_snapshot_id": snapshot_id,
             "partitions": [
-                _summary([e.partition.get(each.id) for _, e in entries], kinds[each]) for each in spec
+                _summary([e.partition.get(each.id) for _, e in entries], dtypes[each]) for each in spec
             ],
         }
         for status, name in _STATUSES.items():
@@ -206,19 +206,19 @@ def _avro_name(field: PartitionField) -> str:
     return f"_{name}" if name[0].isdigit() else name
 
 
-def _as_avro(value: Raw, kind: pa.DataType) -> Raw:
+def _as_avro(value: Raw, dtype: pa.DataType) -> Raw:
     return (
-        value.to_bytes(decimal_size(kind), signed=True)
-        if value is not None and types.is_decimal(kind)
+        value.to_bytes(decimal_size(dtype), signed=True)
+        if value is not None and types.is_decimal(dtype)
         else value
     )
 
 
-def _summary(values: list[Raw], kind: pa.DataType) -> Json:
+def _summary(values: list[Raw], dtype: pa.DataType) -> Json:
     ordered = [value for value in values if value is not None and value == value]
     return {
         "contains_null": None in values,
         "contains_nan": any(value != value for value in values),
-        "lower_bound": encode_bound(min(ordered), kind, is_upper=False) if ordered else None,
-        "upper_bound": encode_bound(max(ordered), kind, is_upper=True) if ordered else None,
+        "lower_bound": encode_bound(min(ordered), dtype, is_upper=False) if ordered else None,
+        "upper_bound": encode_bound(max(ordered), dtype, is_upper=True) if ordered else None,
     }

@@ -7,7 +7,7 @@ import polars as pl
 import pyarrow as pa
 
 from dagster_lake.formats.iceberg.metadata.schemas import Json, field_id, filed_type
-from dagster_lake.formats.iceberg.metadata.table import Metadata
+from dagster_lake.formats.iceberg.metadata.table import IcebergMetadata
 from dagster_lake.formats.iceberg.metadata.values import encode_bound, rounded_up, to_raw
 from dagster_lake.model.commit import NewFile
 from dagster_lake.model.errors import InputError
@@ -18,7 +18,7 @@ _ENDS: tuple[Measure, Measure] = ("min", "max")
 _METRICS = ("value_counts", "null_value_counts", "nan_value_counts", "lower_bounds", "upper_bounds")
 
 
-def metrics_mode(metadata: Metadata, path: FieldPath) -> str:
+def metrics_mode(metadata: IcebergMetadata, path: FieldPath) -> str:
     default = metadata.properties.get("write.metadata.metrics.default", "truncate(16)")
     mode = metadata.properties.get(f"write.metadata.metrics.column.{'.'.join(path)}", default).lower()
     if not re.fullmatch(r"none|counts|full|truncate\([1-9]\d*\)", mode):
@@ -26,7 +26,7 @@ def metrics_mode(metadata: Metadata, path: FieldPath) -> str:
     return mode
 
 
-def file_metrics(files: list[NewFile], metadata: Metadata, schema: pa.Schema) -> list[Json]:
+def file_metrics(files: list[NewFile], metadata: IcebergMetadata, schema: pa.Schema) -> list[Json]:
     measured = {values.name: to_raw(values) for values in pl.concat(file.statistics for file in files)}
     described: list[Json] = [{name: [] for name in _METRICS} for _ in files]
     for path, field in struct_leaves(schema):

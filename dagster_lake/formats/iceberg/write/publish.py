@@ -1,4 +1,4 @@
-"""Turn an edit into a snapshot, and the metadata that makes it current."""
+"""Turn file changes into a snapshot, and the metadata that makes it current."""
 
 import secrets
 import time
@@ -10,25 +10,25 @@ import pyarrow as pa
 from dagster_lake.formats.iceberg.metadata.manifest_schemas import DATA, EQUALITY_DELETES
 from dagster_lake.formats.iceberg.metadata.manifests import Entry, Files
 from dagster_lake.formats.iceberg.metadata.schemas import Json
-from dagster_lake.formats.iceberg.metadata.snapshots import NOTE, OPERATION, StoredRecords
+from dagster_lake.formats.iceberg.metadata.snapshots import INFO, OPERATION, StoredRecords
 from dagster_lake.formats.iceberg.metadata.table import RECORDS
 from dagster_lake.formats.iceberg.metadata.values import to_raw
 from dagster_lake.formats.iceberg.snapshot.slices import iceberg_slice
 from dagster_lake.formats.iceberg.snapshot.state import IcebergState
-from dagster_lake.formats.iceberg.write.context import IcebergLayout
+from dagster_lake.formats.iceberg.write.context import IcebergWriteContext
 from dagster_lake.formats.iceberg.write.delete_writer import write_position_deletes, write_vectors
 from dagster_lake.formats.iceberg.write.manifest_writer import ManifestWriter
 from dagster_lake.formats.iceberg.write.metrics import file_metrics
 from dagster_lake.formats.iceberg.write.summaries import summarize
-from dagster_lake.model.commit import Edit, NewFile, Note, Operation
+from dagster_lake.model.commit import CommitInfo, FileChanges, NewFile, Operation
 from dagster_lake.storage.parallel import ordered_map
 
 
 def with_snapshot(
-    base: IcebergState, layout: IcebergLayout, edit: Edit, note: Note
+    base: IcebergState, context: IcebergWriteContext, changes: FileChanges, info: CommitInfo
 ) -> tuple[Json, list[str]]:
     """The new metadata, and the files written for it. Even a change of schema gets a snapshot."""
-    metadata, files = layout.metadata, base.reader.files
+    metadata, files = context.native, base.reader.files
     snapshot: Json = {
         "snapshot-id": secrets.randbits(63),
         "sequence-number": metadata.json["last-sequence-number"] + 1,
@@ -39,14 +39,14 @@ def with_snapshot(
     number, sequence = snapshot["snapshot-id"], snapshot["sequence-number"]
     added = [
         Entry(file, spec_id, number, sequence, sequence, partition)
-        for file, spec_id, partition in _data_files(files, edit.added, layout)
+        for file, spec_id, partition in _data_files(files, changes.added, context)
     ]
-    masks = [(entry, file.dead) for entry, file in zip(added, edit.added, strict=True) if file.dead]
-    masks += [(iceberg_slice(piece).entry, dead) for piece, dead in edit.masked if dead]
+    masks = [(entry, file.dead) for entry, file in zip(added, changes.added, strict=True) if file.dead]
+    masks += [(iceberg_slice(each).entry, dead) for each, dead in changes.masked if dead]
     if metadata.format_version >= 3:
         delete_files = write_vectors(files, masks) if masks else []
     else:
-        compression = layout.tuning.compression
+        compression = context.tuning.compression
         delete_files = list(
             ordered_map(lambda mask: write_position_deletes(files, *mask, compression), masks)
         )
@@ -54,20 +54,20 @@ def with_snapshot(
         Entry(file, data.spec_id, number, sequence, sequence, data.partition)
         for file, (data, _) in zip(delete_files, masks, strict=True)
     ]
-    removed = [iceberg_slice(piece).entry for piece in edit.removed] + _needless_deletes(base, edit)
+    removed = [iceberg_slice(each).entry for each in changes.removed] + _needless_deletes(base, changes)
     writer = ManifestWriter(base.reader, metadata, snapshot)
-    snapshot |= writer.write(base.manifests, added, removed, forgets=edit.operation is Operation.COMPACT)
+    snapshot |= writer.write(base.manifests, added, removed, forgets=changes.operation is Operation.COMPACT)
 
-    kept = {name: value for name, value in {**base.records, **edit.records}.items() if value is not None}
+    kept = {name: value for name, value in {**base.records, **changes.records}.items() if value is not None}
     records = {}
     if kept:
-        rows = base.row_count() + edit.inserted - edit.deleted
+        rows = base.row_count() + changes.inserted - changes.deleted
         records[RECORDS] = StoredRecords(
             snapshot_id=number, sequence_number=sequence, rows=rows, records=kept
         ).model_dump_json()
     parent = (base.snapshot or {}).get("summary") or {}
-    summary = summarize(edit.operation, added, removed, parent, lambda: [*base.data, *base.deletes])
-    summary |= {NOTE: note.model_dump_json(exclude_none=True), OPERATION: edit.operation.value}
+    summary = summarize(changes.operation, added, removed, parent, lambda: [*base.data, *base.deletes])
+    summary |= {INFO: info.model_dump_json(exclude_none=True), OPERATION: changes.operation.value}
     snapshot["summary"] = summary | records
     properties = {key: value for key, value in metadata.properties.items() if key != RECORDS}
     main = {**metadata.refs.get("main", {"type": "branch"}), "snapshot-id": number}
@@ -90,11 +90,11 @@ def with_snapshot(
 
 
 def _data_files(
-    files: Files, new: Sequence[NewFile], layout: IcebergLayout
+    files: Files, new: Sequence[NewFile], context: IcebergWriteContext
 ) -> list[tuple[Json, int, dict[int, object]]]:
     if not new:
         return []
-    metadata = layout.metadata
+    metadata = context.native
     values = {
         each.id: to_raw(pl.Series(pa.concat_arrays([pa.repeat(file.partition[each.key], 1) for file in new])))
         for each in metadata.default_spec
@@ -114,29 +114,29 @@ def _data_files(
             {number: raw[index] for number, raw in values.items()},
         )
         for index, (file, metrics) in enumerate(
-            zip(new, file_metrics(list(new), metadata, layout.definition.schema), strict=True)
+            zip(new, file_metrics(list(new), metadata, context.metadata.schema), strict=True)
         )
     ]
 
 
-def _needless_deletes(base: IcebergState, edit: Edit) -> list[Entry]:
+def _needless_deletes(base: IcebergState, changes: FileChanges) -> list[Entry]:
     """Delete files that apply to no file that stays, or that a new mask takes in."""
-    if not (edit.removed or edit.masked or edit.operation is Operation.COMPACT) or not base.deletes:
+    if not (changes.removed or changes.masked or changes.operation is Operation.COMPACT) or not base.deletes:
         return []
-    gone = {iceberg_slice(piece).entry.path for piece in edit.removed}
-    remasked = {iceberg_slice(piece).entry.path for piece, _ in edit.masked}
+    gone = {iceberg_slice(each).entry.path for each in changes.removed}
+    remasked = {iceberg_slice(each).entry.path for each, _ in changes.masked}
     staying = [data for data in base.data if data.path not in gone]
-    if edit.operation is Operation.COMPACT:
+    if changes.operation is Operation.COMPACT:
         # A mask cannot stand in for an equality delete: a rewrite that Spark has under way counts on it.
         needed = {
             delete.id
-            for piece in map(iceberg_slice, base.slices_of(staying))
-            for is_scattered in [piece.has_scattered_mask]
-            for delete in piece.deletes
+            for each in map(iceberg_slice, base.slices_of(staying))
+            for is_scattered in [each.has_scattered_mask]
+            for delete in each.deletes
             if (
-                piece.has_logs
+                each.has_logs
                 if delete.content == EQUALITY_DELETES
-                else piece.entry.path not in remasked and (delete.only_for or is_scattered)
+                else each.entry.path not in remasked and (delete.only_for or is_scattered)
             )
         }
     else:

@@ -30,13 +30,13 @@ def summarize(
     counts |= {f"total-{name}": before[name] + gained[name] - lost[name] for name in _TOTALS}
     counts["changed-partition-count"] = len({entry.partition_key for entry in [*added, *removed]})
     if operation is Operation.COMPACT:
-        kind = "replace"
+        spelled = "replace"
     elif not removed and not gained["delete-files"]:
-        kind = "append"
+        spelled = "append"
     else:
-        kind = "overwrite" if gained["data-files"] else "delete"
+        spelled = "overwrite" if gained["data-files"] else "delete"
     return {
-        "operation": kind,
+        "operation": spelled,
         **{name: str(count) for name, count in counts.items()},
         "engine-name": "dagster-lake",
     }
@@ -50,12 +50,12 @@ def _counts(entries: Iterable[Entry]) -> Counter[str]:
         if entry.content == DATA:
             counts.update({"data-files": 1, "records": rows})
         else:
-            kind = "equality" if entry.content == EQUALITY_DELETES else "position"
+            delete_type = "equality" if entry.content == EQUALITY_DELETES else "position"
             counts.update(
                 {
                     "delete-files": 1,
-                    "dvs" if entry.is_vector else f"{kind}-delete-files": 1,
-                    f"{kind}-deletes": rows,
+                    "dvs" if entry.is_vector else f"{delete_type}-delete-files": 1,
+                    f"{delete_type}-deletes": rows,
                 }
             )
     return counts
