@@ -30,7 +30,7 @@ CALLS |= {
     for member in vars(owner)
     if inspect.isroutine(getattr(owner, member, None))
     and not member.startswith(("_", "model_"))
-    and member not in ("build_defs", "load_input", "handle_output")  # Dagster calls these.
+    and member not in ("build_defs", "settings", "load_input", "handle_output")  # These serve Dagster.
 }
 
 # The same program, once as it should be and once with each fault in place of the text before it.

@@ -38,11 +38,15 @@ class LakeMaintenanceComponent(dg.Component, dg.Model, dg.Resolvable, _PolicyFie
     cron_schedule: str | None = Field(default=None, description="When to run the job.")
     policies: list[_TablePolicy] = Field(default=[], description="Other settings for single tables.")
 
+    def settings(self) -> Policy:
+        """The policy for all tables, as the keywords of `build_maintenance_defs`."""
+        return options_from(self, Policy)
+
     def build_defs(self, context: dg.ComponentLoadContext) -> dg.Definitions:
         return build_maintenance_defs(
             self.assets,
             self.cron_schedule,
             policies=[(each.asset, options_from(each, Policy)) for each in self.policies],
             **options_from(self, JobOptions),
-            **options_from(self, Policy),
+            **self.settings(),
         )
