@@ -12,7 +12,7 @@ POSTGRESQL := $(SERVERS)/postgresql/bin/postgres
 AZURITE := $(SERVERS)/azurite/node_modules/.bin/azurite-blob
 WITH_SERVERS := PATH="$$PATH:$(dir $(SEAWEEDFS)):$(dir $(POSTGRESQL)):$(dir $(AZURITE))"
 
-# docs/testing.md says what each part covers and needs.
+# docs/contributing/testing.md says what each part covers and needs.
 PLAIN_PARTS := test-formats test-pipelines test-processes test-stores test-catalogs test-interop test-neighbours test-browser test-typing
 PARTS := $(PLAIN_PARTS) test-spark test-install
 TOOLS := spark-jars spark-hudi neighbours sail
