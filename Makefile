@@ -21,7 +21,7 @@ TOOLS := spark-jars spark-hudi neighbours sail
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo ui test test-all $(PARTS) test-smoke smoke-tools stress soak $(TOOLS) lint bench clean
+.PHONY: demo ui test test-all $(PARTS) test-smoke smoke-tools stress soak $(TOOLS) lint bench screenshot clean
 
 demo: $(VENV)/.demo .demo/dagster/dagster.yaml
 	$(DEMO_ENV) $(BIN)/python -m example_project.demo
@@ -78,6 +78,10 @@ bench: $(VENV)/.ci $(SEAWEEDFS) neighbours sail spark-jars
 
 soak: $(VENV)/.test
 	$(BIN)/python -m benchmarks.soak
+
+# Retakes the README's picture. It needs chromium on the PATH.
+screenshot: $(VENV)/.ci
+	$(BIN)/python -m example_project.screenshot
 
 clean:
 	rm -rf $(VENV) .demo

@@ -2,16 +2,15 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from urllib.request import urlopen
 
 import dagster as dg
 import polars as pl
 import pytest
 
 from dagster_lake import open_table
+from example_project.screenshot import browser_page, demo_environment, demo_web_server, open_asset_graph
 from tests.checks import assert_others_agree, assert_rows
 from tests.safety.effort import IS_STRESS
-from tests.services import eventually, free_ports, program, running
 
 PROJECT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
@@ -19,8 +18,7 @@ BIN = Path(sys.executable).parent
 
 @pytest.fixture
 def environment(tmp_path):
-    (tmp_path / "dagster.yaml").write_text("telemetry:\n  enabled: false\nnux:\n  enabled: false\n")
-    return {**os.environ, "DAGSTER_HOME": str(tmp_path), "LAKE_ROOT": str(tmp_path / "lake")}
+    return demo_environment(tmp_path)
 
 
 def test_the_example_loads_without_a_warning(environment):
@@ -86,42 +84,21 @@ def test_the_demo_on_s3_and_then_a_tick_in_separate_processes(environment, forma
 
 @pytest.fixture
 def web_server(environment):
-    run(environment, sys.executable, "-m", "example_project.demo")
-    [port] = free_ports(1)
-    command = [
-        BIN / "dagster-webserver",
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-        "--workspace",
-        "workspace.yaml",
-    ]
-    with running(command, env=environment, cwd=PROJECT):
-        eventually(lambda: urlopen(f"http://127.0.0.1:{port}/server_info").close())
-        yield f"http://127.0.0.1:{port}"
+    with demo_web_server(environment) as url:
+        yield url
 
 
 @pytest.fixture
 def page():
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program("chromium"))
-        page = browser.new_page(viewport={"width": 2400, "height": 2000})
-        page.set_default_timeout(60_000)
-        page.route(lambda url: not url.startswith("http://127.0.0.1:"), lambda route: route.abort())
+    with browser_page() as page:
         yield page
-        browser.close()
 
 
 @pytest.mark.part("browser")
 @pytest.mark.smoke
 def test_the_ui_shows_lineage_and_metadata(page, web_server, tmp_path):
-    page.goto(f"{web_server}/asset-groups")
+    open_asset_graph(page, web_server)
     page.get_by_text("lake_maintenance").last.wait_for()
-    page.get_by_text("Hide navigation").click()
-    page.keyboard.press("Alt+e")  # Expands the groups.
     for name in (
         "order_events",
         "orders",
