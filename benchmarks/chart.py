@@ -1,4 +1,4 @@
-"""`python -m benchmarks.chart` draws the table of merges in docs/performance.md."""
+"""`python -m benchmarks.chart` draws the table of merges in docs/reference/performance.md."""
 
 import re
 from pathlib import Path
@@ -30,8 +30,8 @@ def chart(rows):
 
 
 if __name__ == "__main__":
-    table = (DOCS / "performance.md").read_text().partition("## Merge")[2].partition("\n## ")[0]
+    table = (DOCS / "reference/performance.md").read_text().partition("## Merge")[2].partition("\n## ")[0]
     found = re.findall(r"^\| (Delta|Iceberg|Hudi) \| ([^|]+) \| ([\d.]+) \|", table, re.MULTILINE)
-    (DOCS / "merge.svg").write_text(
+    (DOCS / "images/merge.svg").write_text(
         chart([(f"{format}: {engine}", float(time)) for format, engine, time in found])
     )
