@@ -18,13 +18,16 @@ from dagster_lake.orchestration.config.dagster_arguments import AssetArguments, 
 from dagster_lake.orchestration.config.options import InputOptions
 
 PROJECT = Path(__file__).parent.parent
-PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(PROJECT.glob("docs/*.md")))]
+PAGES = [
+    "README.md",
+    *(path.relative_to(PROJECT).as_posix() for path in sorted(PROJECT.glob("docs/**/*.md"))),
+]
 PRINTED = {
     "README.md": "EU",
-    "docs/tables.md": "update_postimage",
-    "docs/partitions.md": "(2, 2)",
-    "docs/ingest.md": "1299.50",
-    "docs/mirrors.md": "lake/orders/part-",
+    "docs/guides/tables.md": "update_postimage",
+    "docs/guides/partitions.md": "(2, 2)",
+    "docs/guides/ingest.md": "1299.50",
+    "docs/guides/mirrors.md": "lake/orders/part-",
 }
 """By the pages whose first example is a whole program."""
 
@@ -52,7 +55,7 @@ def test_a_whole_example_runs(page, capsys):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, marks=pytest.mark.part("spark")) if page == "docs/spark.md" else page
+        pytest.param(page, marks=pytest.mark.part("spark")) if page == "docs/guides/spark.md" else page
         for page in PAGES
         if blocks(page)[page in PRINTED :]
     ],
@@ -60,8 +63,7 @@ def test_a_whole_example_runs(page, capsys):
 def test_the_other_examples_load_beside_the_readmes(page):
     known = {name: getattr(dagster_lake, name) for name in dagster_lake.__all__}
     scope = known | run(blocks("README.md")[0], "definitions")
-    scope["daily_totals"] = dg.AssetSpec("daily_totals")
-    if page == "docs/iceberg.md":
+    if page == "docs/reference/iceberg.md":
         catalog = {"type": "sql", "uri": "sqlite:///catalog.db", "warehouse": Path.cwd().as_uri()}
         create_table("shop.orders", {"id": pl.Int64}, catalog=catalog)
     for code in blocks(page)[page in PRINTED :]:
@@ -69,14 +71,39 @@ def test_the_other_examples_load_beside_the_readmes(page):
         assert any(before.get(name) is not value for name, value in scope.items())
 
 
+def run_in_shell(script):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    return subprocess.check_output(["sh", "-ec", script], env=os.environ | {"PATH": path}, text=True)
+
+
 @pytest.mark.part("processes")
 def test_the_commands_run_after_the_readmes_example():
     run(blocks("README.md")[0])
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    printed = subprocess.check_output(
-        ["sh", "-ec", blocks("docs/cli.md", "sh")[0]], env=os.environ | {"PATH": path}
+    assert '"region":"EU"' in run_in_shell(blocks("docs/reference/cli.md", "sh")[0])
+
+
+@pytest.mark.part("processes")
+def test_the_tutorial_prints_what_it_shows():
+    """Follows every step in one shell, except the install and the start of the UI."""
+    page = (PROJECT / "docs/tutorial.md").read_text()
+    (_, install), *steps, (_, start_ui) = re.findall(r"```(sh|python)\n(.*?)```", page, re.DOTALL)
+    assert "pip install" in install
+    assert start_ui.startswith("dagster dev")
+    script = "".join(
+        code if language == "sh" else f"cat >> pipeline.py <<'PYTHON'\n{code}PYTHON\n"
+        for language, code in steps
     )
-    assert b'"region":"EU"' in printed
+    assert run_in_shell(script) == "".join(blocks("docs/tutorial.md", "text"))
+
+    with dg.DagsterInstance.from_config("dagster_home") as instance:
+        records = instance.fetch_materializations(dg.AssetKey("orders"), limit=10, ascending=True).records
+    refreshes = [record.asset_materialization.metadata["lake/refresh"].value for record in records]
+    assert refreshes == ["full", "incremental", "unchanged"]
+
+
+def test_the_index_links_to_every_page():
+    linked = re.findall(r"\]\(([^)#]+)", (PROJECT / "docs/README.md").read_text())
+    assert set(PAGES) - {"README.md", "docs/README.md"} <= {f"docs/{target}" for target in linked}
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -106,7 +133,7 @@ def options_of(thing):
 def test_the_reference_has_every_option():
     rows = [
         line.split("|")[1:3]
-        for line in (PROJECT / "docs/reference.md").read_text().splitlines()
+        for line in (PROJECT / "docs/reference/api.md").read_text().splitlines()
         if "| [" in line
     ]
     listed = {
@@ -127,7 +154,7 @@ def test_the_reference_has_every_option():
         wanted[name] -= {*AssetArguments.__annotations__, *SpecArguments.__annotations__}
     assert {name: lack for name in wanted if (lack := wanted[name] - listed[name])} == {}
 
-    page = (PROJECT / "docs/cli.md").read_text()
+    page = (PROJECT / "docs/reference/cli.md").read_text()
     for name, command in main.commands.items():
         assert f"| `{name} " in page
         assert [
