@@ -41,7 +41,7 @@ def lake_source(
     io_manager_key, format = spec.pop("io_manager_key", None), options.get("format")
     with error_context(asset_key.to_user_string()):
         if "partitions_def" in spec:
-            raise InputError("an outside table has no partitions of its own. Give `partition_expr` alone.")
+            raise InputError("an external source has no partitions of its own. Give `partition_expr` alone.")
         given = {name: value for name in options_of(SourceOptions) if (value := spec.pop(name, None))}
         metadata = {**(spec.pop("metadata", None) or {}), **given}
         parse_table_options(metadata)

@@ -1,1 +1,1 @@
-"""The lake, outside tables and maintenance, for `defs.yaml`."""
+"""The lake, external sources and maintenance, for `defs.yaml`."""

@@ -155,7 +155,7 @@ class _Part:
         cursors = self.cursors
         if self._policy.force_full:
             return self._full("A full refresh was asked for.")
-        empty = f"The {'partition' if cursors.scope else 'table'} was empty."
+        empty = f"The {'partition' if cursors.scope else 'table'} was empty, so all input rows were read."
         if (
             cursors.external_changes in ("edited", "replaced")
             and cursors.has_any
