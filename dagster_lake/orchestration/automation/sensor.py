@@ -139,7 +139,7 @@ class _Tick:
         for key, children in graph.watched(self._sources).items():
             # Work that was held back goes first, or a busy source would hold it back for good.
             if not (before.held and key in self._sources):
-                table = find_table(self._lake, key, graph.metadata(key), is_defined_here=graph.defines(key))
+                table = find_table(self._lake, key, graph.metadata(key), is_declared=True)
                 with error_context(table.handle.name):
                     self._look_at(table, children)
         ready, waiting = self._existing()

@@ -35,10 +35,6 @@ class AssetGraph:
     def partitions(self, key: dg.AssetKey) -> PartitionsDef | None:
         return self._graph.get(key).partitions_def
 
-    def defines(self, key: dg.AssetKey) -> bool:
-        """Whether this code location materializes or observes the asset."""
-        return self._graph.get(key).is_executable
-
     def is_materializable(self, key: dg.AssetKey) -> bool:
         return self._graph.get(key).is_materializable
 

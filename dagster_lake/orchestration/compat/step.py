@@ -89,10 +89,6 @@ class Step:
                 return graph.get(key).metadata
         return {}
 
-    def defines(self, key: dg.AssetKey) -> bool:
-        """Whether this code location materializes or observes the asset."""
-        return any(graph.has(key) and graph.get(key).is_executable for graph in self._graphs())
-
     def asset_names(self) -> tuple[set[str], bool]:
         """The keys of the assets in sight, and whether those are all of the code location's."""
         graphs = self._graphs()

@@ -47,14 +47,21 @@ class _LocationPointer(StoredRecord):
 
 
 def find_table(
-    lake: Lake, key: dg.AssetKey, metadata: Mapping[str, Any] | None, *, is_defined_here: bool
+    lake: Lake, key: dg.AssetKey, metadata: Mapping[str, Any] | None, *, is_declared: bool
 ) -> AssetTable:
-    """An asset's table, for reading. Of an asset that is defined elsewhere, only the key may be known."""
+    """An asset's table, for reading. `is_declared` says that `metadata` is from a definition of the asset.
+
+    A definition may be only a stand-in for another code location's, so it counts if its table exists.
+    """
     metadata = metadata or {}
-    locating = _LOCATING_KEYS | (_LOCATING_KEYS_OF_LAYOUTS if lake.layout else set())
-    if not is_defined_here and locating.isdisjoint(metadata):
-        metadata = {**metadata, **_pointed_to(lake, key)}
-    return asset_table(lake, key, metadata)
+    if (_LOCATING_KEYS | (_LOCATING_KEYS_OF_LAYOUTS if lake.layout else set())) & metadata.keys():
+        return asset_table(lake, key, metadata)
+    if is_declared:
+        table = asset_table(lake, key, metadata)
+        with error_context(table.handle.name):
+            if table.handle.format.latest() is not None:
+                return table
+    return asset_table(lake, key, {**metadata, **_pointed_to(lake, key)})
 
 
 def asset_table(lake: Lake, key: dg.AssetKey, metadata: Mapping[str, Any] | None) -> AssetTable:

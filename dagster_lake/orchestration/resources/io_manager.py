@@ -44,14 +44,12 @@ class LakeIOManager(dg.ConfigurableIOManager, PreviewSettings):
     def load_input(self, context: dg.InputContext) -> Any:
         key = _asset_key(context)
         metadata = context.upstream_output.definition_metadata if context.upstream_output else None
-        step = current_step()
-        table = find_table(self.lake, key, metadata, is_defined_here=step is None or step.defines(key))
-        upstream = Upstream(table)
+        upstream = Upstream(find_table(self.lake, key, metadata, is_declared=True))
         if context.has_asset_partitions:
             upstream = Upstream(upstream.table, context.asset_partitions_def, context.asset_partition_keys)
         name = context.name if context.has_input_name else key.to_user_string()
         form = wanted_form(context.dagster_type.typing_type)
-        return load_input(self.lake, step, upstream, name, context.definition_metadata, form)
+        return load_input(self.lake, current_step(), upstream, name, context.definition_metadata, form)
 
     def handle_output(self, context: dg.OutputContext, obj: Any) -> None:
         if obj is None and not context.has_asset_key:

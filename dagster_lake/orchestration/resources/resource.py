@@ -123,10 +123,8 @@ class LakeResource(dg.ConfigurableResource, Lake):  # type: ignore[type-arg]
         key = key_of(asset)
         if isinstance(asset, dg.AssetsDefinition | dg.AssetSpec | dg.SourceAsset):
             spec = asset.get_asset_spec() if isinstance(asset, dg.AssetsDefinition) else asset
-            return find_table(self, key, spec.metadata, is_defined_here=True)
-        if step is None:
-            return find_table(self, key, None, is_defined_here=False)
-        return find_table(self, key, step.metadata_of(key), is_defined_here=step.defines(key))
+            return find_table(self, key, spec.metadata, is_declared=True)
+        return find_table(self, key, step.metadata_of(key) if step else None, is_declared=False)
 
 
 def _check_settings(fields: Mapping[str, Any]) -> None:

@@ -73,7 +73,6 @@ class Watch:
 
 
 def test_a_table_with_a_uri_is_found_by_its_key_from_another_code_location(pipeline, tmp_path):
-    pipeline.run(lake_asset(name="orders")(lambda: events(1)))
     moved = lake_asset(name="orders", uri=tmp_path / "moved", mode="append")(lambda: events(2))
     pipeline.run(moved)
 
@@ -87,6 +86,18 @@ def test_a_table_with_a_uri_is_found_by_its_key_from_another_code_location(pipel
     pipeline.run(moved)
     assert watch.tick() == [("copy", None)]
     assert pipeline.rows("copy", "id") == [(2,), (2,)]
+
+
+def test_a_source_under_the_root_is_not_confused_with_where_its_key_once_pointed(pipeline, tmp_path):
+    pipeline.run(lake_asset(name="orders", uri=tmp_path / "former")(lambda: events(1)))
+    create_table(f"{pipeline.lake.root}/orders", events(2).schema).append(events(2))
+
+    @lake_asset
+    def copy(orders):
+        return orders
+
+    pipeline.run(lake_source("orders"), copy, select=[copy])
+    assert pipeline.rows("copy", "id") == [(2,)]
 
 
 def test_a_read_only_table_is_observed_and_followed(pipeline, outside):
