@@ -30,18 +30,20 @@ class FileLease(ABC):
         began = since = time.monotonic()
         seen = None
         while not self._store.put_if_absent(self._path, self._content()):
-            while (content := self._store.read_if_any(self._path)) is not None:
+            while True:
+                content, now = self._store.read_if_any(self._path), time.monotonic()
+                seen, since = content, since if content == seen else now
                 if self._is_ours(content):  # We hold it, or storage lost the reply to an earlier try.
                     self._store.put(self._path, self._content())
                     return True
-                now = time.monotonic()
-                seen, since = content, since if content == seen else now
-                if now - since > self._lifetime(content):
+                if content is not None and now - since > self._lifetime(content):
                     self._store.delete([self._path])
-                elif self._gives_up(now - since):
+                    break
+                if self._gives_up(now - since):
                     return False
-                else:
-                    time.sleep(random.uniform(0.005, 0.02 + min(0.2, (now - began) / 10)))
+                time.sleep(random.uniform(0.005, 0.02 + min(0.2, (now - began) / 10)))
+                if content is None:
+                    break
         return True
 
     def _renew(self) -> None:

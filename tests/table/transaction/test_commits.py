@@ -212,6 +212,14 @@ def test_a_commit_that_stalls_past_an_expiry_neither_forks_the_table_nor_lands_t
     assert_others_agree(table)
 
 
+def test_a_lease_that_can_be_neither_taken_nor_read_is_given_up(tmp_path):
+    (tmp_path / "_lake").mkdir()
+    (tmp_path / "_lake/turn").symlink_to(tmp_path / "nowhere")
+    lease = CommitLease(Store(str(tmp_path)))
+    lease.acquire(3, time.monotonic() + 0.05)
+    assert not lease.is_in_demand()
+
+
 def test_a_writer_that_loses_again_renews_its_lease_or_takes_it_back(tmp_path):
     store, deadline = Store(str(tmp_path)), time.monotonic() + 60
     lease = CommitLease(store)
