@@ -1,38 +1,42 @@
 # The public API. Type checkers read this list, and `__init__.py` imports each name on first use.
 
-from .model.errors import ClusterError as ClusterError
-from .model.errors import CommitUnknownError as CommitUnknownError
-from .model.errors import ConflictError as ConflictError
-from .model.errors import ConstraintError as ConstraintError
-from .model.errors import DamagedTableError as DamagedTableError
-from .model.errors import GapError as GapError
-from .model.errors import InputError as InputError
-from .model.errors import LakeError as LakeError
-from .model.errors import SchemaError as SchemaError
-from .model.errors import StorageError as StorageError
-from .model.errors import TableExistsError as TableExistsError
-from .model.errors import TableNotFoundError as TableNotFoundError
-from .model.errors import UnsupportedError as UnsupportedError
-from .model.errors import VersionNotFoundError as VersionNotFoundError
-from .orchestration.assets.decorators import lake_asset as lake_asset
-from .orchestration.assets.decorators import lake_view as lake_view
-from .orchestration.assets.explain import explain_view as explain_view
-from .orchestration.assets.ingest import build_ingest_asset as build_ingest_asset
-from .orchestration.assets.mirror import build_mirror_asset as build_mirror_asset
-from .orchestration.assets.sources import lake_source as lake_source
-from .orchestration.automation.conditions import on_new_data as on_new_data
-from .orchestration.automation.sensor import build_lake_sensor as build_lake_sensor
-from .orchestration.components.lake import LakeComponent as LakeComponent
-from .orchestration.components.maintenance import LakeMaintenanceComponent as LakeMaintenanceComponent
-from .orchestration.components.sources import LakeSourcesComponent as LakeSourcesComponent
-from .orchestration.maintenance.definitions import build_maintenance_defs as build_maintenance_defs
-from .orchestration.resources.io_manager import LakeIOManager as LakeIOManager
-from .orchestration.resources.resource import LakeResource as LakeResource
-from .table.api.changes import Changes as Changes
-from .table.api.open import convert_table as convert_table
-from .table.api.open import create_table as create_table
-from .table.api.open import open_table as open_table
-from .table.api.snapshot import Snapshot as Snapshot
-from .table.api.table import Table as Table
-from .table.write.expectations import Expect as Expect
-from .views.recording import union as union
+from dagster_lake.model.errors import ClusterError as ClusterError
+from dagster_lake.model.errors import CommitUnknownError as CommitUnknownError
+from dagster_lake.model.errors import ConflictError as ConflictError
+from dagster_lake.model.errors import ConstraintError as ConstraintError
+from dagster_lake.model.errors import DamagedTableError as DamagedTableError
+from dagster_lake.model.errors import GapError as GapError
+from dagster_lake.model.errors import InputError as InputError
+from dagster_lake.model.errors import LakeError as LakeError
+from dagster_lake.model.errors import SchemaError as SchemaError
+from dagster_lake.model.errors import StorageError as StorageError
+from dagster_lake.model.errors import TableExistsError as TableExistsError
+from dagster_lake.model.errors import TableNotFoundError as TableNotFoundError
+from dagster_lake.model.errors import UnsupportedError as UnsupportedError
+from dagster_lake.model.errors import VersionNotFoundError as VersionNotFoundError
+from dagster_lake.orchestration.assets.decorators import lake_asset as lake_asset
+from dagster_lake.orchestration.assets.decorators import lake_view as lake_view
+from dagster_lake.orchestration.assets.explain import explain_view as explain_view
+from dagster_lake.orchestration.assets.ingest import build_ingest_asset as build_ingest_asset
+from dagster_lake.orchestration.assets.mirror import build_mirror_asset as build_mirror_asset
+from dagster_lake.orchestration.assets.sources import lake_source as lake_source
+from dagster_lake.orchestration.automation.conditions import on_new_data as on_new_data
+from dagster_lake.orchestration.automation.sensor import build_lake_sensor as build_lake_sensor
+from dagster_lake.orchestration.components.lake import LakeComponent as LakeComponent
+from dagster_lake.orchestration.components.maintenance import (
+    LakeMaintenanceComponent as LakeMaintenanceComponent,
+)
+from dagster_lake.orchestration.components.sources import LakeSourcesComponent as LakeSourcesComponent
+from dagster_lake.orchestration.maintenance.definitions import (
+    build_maintenance_defs as build_maintenance_defs,
+)
+from dagster_lake.orchestration.resources.io_manager import LakeIOManager as LakeIOManager
+from dagster_lake.orchestration.resources.resource import LakeResource as LakeResource
+from dagster_lake.table.api.changes import Changes as Changes
+from dagster_lake.table.api.open import convert_table as convert_table
+from dagster_lake.table.api.open import create_table as create_table
+from dagster_lake.table.api.open import open_table as open_table
+from dagster_lake.table.api.snapshot import Snapshot as Snapshot
+from dagster_lake.table.api.table import Table as Table
+from dagster_lake.table.write.expectations import Expect as Expect
+from dagster_lake.views.recording import union as union

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -169,6 +170,12 @@ def run_example(name, folder, monkeypatch, **names):
     exec(example, EXPORTS | names)
 
 
-def test_tables_work_without_loading_dagster():
-    program = "import sys; from dagster_lake import open_table, union; sys.exit('dagster' in sys.modules)"
+def test_tables_work_without_loading_dagster_even_from_a_zip_as_spark_ships_it(tmp_path):
+    zipped = shutil.make_archive(tmp_path / "package", "zip", PROJECT, "dagster_lake")
+    program = f"""
+import sys
+sys.path.insert(0, {zipped!r})
+from dagster_lake import __file__, open_table, union
+assert __file__.startswith({zipped!r}) and "dagster" not in sys.modules
+"""
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -1,13 +1,17 @@
 """Column names as users give them: one, or a list."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated
 
 from pydantic import BeforeValidator
 
 Names = Annotated[
     str | Sequence[str] | None,
-    BeforeValidator(lambda names: names_of(names) if isinstance(names, Iterable) else names),
+    BeforeValidator(
+        lambda names: (
+            names_of(names) if isinstance(names, Iterable) and not isinstance(names, Mapping) else names
+        )
+    ),
 ]
 
 

@@ -3,7 +3,6 @@
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Annotated, Any, Literal, Unpack, overload
 
 import dagster as dg
@@ -62,8 +61,7 @@ def lake_asset(
         def orders(order_events: Changes) -> pl.LazyFrame:
             return order_events.upserts
     """
-    define = partial(define_asset, arguments=options)
-    return define(function) if function else define
+    return define_asset(function, options) if function else lambda function: define_asset(function, options)
 
 
 @overload
@@ -86,8 +84,9 @@ def lake_view(
             return orders.group_by("region").agg(pl.col("amount").sum())
     """
     marks = {VIEW: options.pop("incremental", "auto")}
-    define = partial(define_asset, arguments=options, marks=marks)
-    return define(function) if function else define
+    if function:
+        return define_asset(function, options, marks)
+    return lambda function: define_asset(function, options, marks)
 
 
 def define_asset(

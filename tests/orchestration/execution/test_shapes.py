@@ -217,6 +217,7 @@ def test_a_long_step_logs_its_progress(pipeline, monkeypatch):
         (lambda: lake_asset(mode="apend")(row), "Did you mean 'append'"),
         (lambda: lake_asset(tags={"lake/full_refresh": "ture"})(row), "Did you mean 'true'"),
         (lambda: lake_asset(ins={"id": dg.AssetIn(metadata={"verison": 1})})(row), "Did you mean 'version'"),
+        (lambda: lake_asset(sort_by={"at": "desc"})(row), "the option sort_by is"),
         (lambda: lake_asset(uri="a", catalog_table="b")(row), "not both"),
         (lambda: LakeResource(root="lake", formt="hudi"), "Did you mean 'format'"),
         (lambda: LakeResource(root="lake", format="parquet"), "no format 'parquet'"),
