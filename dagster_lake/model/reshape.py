@@ -80,7 +80,18 @@ def relabel(values: pa.Array, dtype: pa.DataType) -> pa.Array:
         return pa.Array.from_buffers(dtype, len(values), values.buffers()[:2], children=entries)
     parts = [values.values] if shape(dtype) == "list" else [values.field(i) for i in range(dtype.num_fields)]
     inner = [relabel(part, field.type) for part, field in zip(parts, children(dtype), strict=True)]
+    if types.is_struct(dtype):
+        inner = [_member(part, field, values.null_count) for part, field in zip(inner, dtype, strict=True)]
     return pa.Array.from_buffers(dtype, len(values), values.buffers()[: dtype.num_buffers], children=inner)
+
+
+def _member(values: pa.Array, field: pa.Field, null_structs: int) -> pa.Array:
+    """Older Arrow refuses to write a NOT NULL member that is null, even where its whole struct is."""
+    if field.nullable or shape(field.type) != "leaf" or not 0 < values.null_count == null_structs:
+        return values
+    return pa.Array.from_buffers(
+        values.type, len(values), [None, *values.buffers()[1:]], offset=values.offset
+    )
 
 
 def _reshape(values: pa.Array, wanted: pa.Field, match: Matcher, path: str) -> pa.Array:
