@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from datetime import date, datetime, timedelta
 
 import polars as pl
@@ -188,6 +189,18 @@ def test_invariants_and_generated_columns(make_table):
     for rows, rule in ((ROWS, "generated column 'n'"), (pl.DataFrame({"id": [5]}), "invariant of 'n'")):
         with untouched(table), pytest.raises(ConstraintError, match=rule):
             table.append(rows)
+
+
+@pytest.mark.parametrize(
+    "rule", ["n + 7 % 3 = n + 1", "n % 5 * 3 = n * 3", "n > 5 IS FALSE", "n * 1.5BD < n * 2"]
+)
+def test_a_rule_that_some_sqlglot_misreads_is_kept_or_refused(make_table, rule):
+    """Each is true of every row, and its opposite of none."""
+    table = make_table(ROWS)
+    with suppress(UnsupportedError):
+        table.add_constraint("true", rule)
+    with untouched(table), pytest.raises((ConstraintError, UnsupportedError)):
+        table.add_constraint("false", f"NOT ({rule})")
 
 
 def test_deltalake_and_we_read_each_others_change_feed(make_table):

@@ -4,6 +4,8 @@ Polars' own SQL differs in quoting, case, rounding and nulls, and a generated co
 differently corrupts the table. So only forms that are checked against Spark are accepted.
 """
 
+from __future__ import annotations  # Older sqlglot has no `exp.Expr`.
+
 import operator
 import re
 from collections.abc import Callable
@@ -92,7 +94,7 @@ def translate(text: str, schema: pl.Schema, dtype: pl.DataType) -> pl.Expr:
     """The expression's value as `dtype`. Times are taken in UTC, as in a Spark session set to it."""
     try:
         translator = _Translator(schema)
-        value = translator.value(sqlglot.parse_one(text, dialect="spark"))
+        value = translator.value(_parsed(text))
         if (dtype == pl.Boolean) != (translator.type_of(value) == pl.Boolean):
             raise UntranslatableError(f"it gives {translator.type_of(value)}, not {dtype}")
         result = translator.cast(value, dtype)
@@ -109,6 +111,20 @@ def column_paths(text: str) -> list[tuple[str, ...]]:
     except SqlglotError as error:
         raise UntranslatableError("it cannot be parsed") from error
     return [tuple(part.name.lower() for part in each.parts) for each in found]
+
+
+def _parsed(text: str) -> exp.Expr:
+    """Refuses what sqlglot, mostly in older releases, reads otherwise than Spark does."""
+    tree = sqlglot.parse_one(text, dialect="spark")
+    for node in tree.walk():
+        left, right = (getattr(each, "key", None) for each in (node.this, node.expression))
+        if (node.key == "mod" and (left in {"add", "sub"} or right in {"mul", "div", "intdiv"})) or (
+            node.key in _COMPARISONS and right in {*_COMPARISONS, "is", "in", "between", "like", "not"}
+        ):
+            raise UntranslatableError(f"`{node.sql('spark')}` needs brackets to show its order")
+        if isinstance(node, exp.TryCast) and node.this.is_number and node.to.sql() == "DECIMAL":
+            raise UntranslatableError(f"`{node.this.name}BD` is not supported")
+    return tree
 
 
 class _Translator:
