@@ -15,10 +15,16 @@ _PIN = re.compile(
     r"\s+(?:FOR\s+)?(?P<kind>VERSION|TIMESTAMP)\s+AS\s+OF\s+(?:TIMESTAMP\s+)?(?:'(?P<text>[^']*)'|(?P<number>-?\d+))",
     re.IGNORECASE,
 )
+_QUOTED_OR_PIN = re.compile(
+    r"""('[^']*'|"[^"]*"|--[^\n]*|/\*.*?\*/)|\b(?:FOR\s+)?(VERSION|TIMESTAMP)\s+AS\s+OF\b""",
+    re.IGNORECASE | re.DOTALL,
+)
 
 
 def query(text: str, opened: Callable[[str], Table]) -> pl.LazyFrame:
     """Only the tables' names are rewritten, so the rest is Polars' SQL as it was typed."""
+    # Older sqlglot parses a pin only with its FOR.
+    text = _QUOTED_OR_PIN.sub(lambda found: found[1] or f"FOR {found[2]} AS OF", text)
     tree, frames = _parsed(text), dict[str, pl.LazyFrame]()
     own = {each.alias for each in tree.find_all(exp.CTE)}
     named = [each for each in tree.find_all(exp.Table) if isinstance(each.this, exp.Identifier)]
