@@ -51,7 +51,7 @@ def _pairs(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dic
 
 def _duration(text: str) -> timedelta:
     if not (found := re.fullmatch(r"(\d{1,5})([smhdw])", text)):
-        raise ValueError("write it like 7d, 12h or 30m.")
+        raise click.BadParameter("write it like 7d, 12h or 30m.")
     return timedelta(**{_UNITS[found[2]]: int(found[1])})
 
 
@@ -59,7 +59,7 @@ def _size(text: str) -> int | None:
     try:
         return byte_size(text)
     except LakeError:
-        raise ValueError("write it like 128mb or 2gb.") from None
+        raise click.BadParameter("write it like 128mb or 2gb.") from None
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -89,7 +89,7 @@ def _command(function: _Command) -> click.Command:
 
 def _not_empty(text: str) -> str:
     if not text:
-        raise ValueError("it is empty.")
+        raise click.BadParameter("it is empty.")
     return text
 
 

@@ -68,8 +68,11 @@ def printable(text: str) -> str:
 def progress(work: str, total: int | None = None, done: Callable[[], int] = int) -> Iterator[None]:
     """On a terminal only, and on stderr, so that a pipe gets the result alone."""
     console = Console(stderr=True)
+    if not console.is_terminal:  # Older Rich ends even a disabled bar with an empty line.
+        yield
+        return
     columns = (*Progress.get_default_columns()[:3], TimeElapsedColumn())
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+    with Progress(*columns, console=console, transient=True) as bar:
         task = bar.add_task(work, total=total)
         with repeating(lambda: bar.update(task, completed=min(done(), (total or 0) * 0.99)), 0.1):
             yield
