@@ -3,9 +3,11 @@
 Its own `ls` and `info` ask again after a miss, hide some failures, and cannot start a listing at a name.
 """
 
+import inspect
 import random
 import time
 from contextlib import suppress
+from functools import cached_property
 from itertools import count
 
 from dagster_lake.storage.clients.generic import Client, Entry, is_between
@@ -15,7 +17,13 @@ _CONTESTED_TRIES = 6
 
 class S3Client(Client):
     def read(self, path: str, start: int | None, end: int | None) -> bytes:
-        return self.fs.cat_file(path, start=start, end=end, max_concurrency=1)
+        return self.fs.cat_file(path, start=start, end=end, **self._in_one_request)
+
+    @cached_property
+    def _in_one_request(self) -> dict[str, int]:
+        """Since 2026.3, s3fs asks for a file's size first unless it is told so."""
+        is_known = "max_concurrency" in inspect.signature(self.fs.cat_file).parameters
+        return {"max_concurrency": 1} if is_known else {}
 
     def entry(self, path: str) -> Entry:
         bucket, _, key = path.partition("/")
