@@ -2,6 +2,7 @@ PYTHON ?= python3
 FORMAT ?= delta
 VENV := .venv
 BIN := $(VENV)/bin
+OLDEST := $(VENV)/oldest
 DEMO_ENV := DAGSTER_HOME="$(CURDIR)/.demo/dagster" LAKE_ROOT="$(CURDIR)/.demo/$(FORMAT)" LAKE_FORMAT=$(FORMAT)
 PYTEST := $(BIN)/pytest -n auto --dist loadgroup
 
@@ -14,7 +15,7 @@ WITH_SERVERS := PATH="$$PATH:$(dir $(SEAWEEDFS)):$(dir $(POSTGRESQL)):$(dir $(AZ
 
 # docs/contributing/testing.md says what each part covers and needs.
 PLAIN_PARTS := test-formats test-pipelines test-processes test-stores test-catalogs test-interop test-neighbours test-browser test-typing
-PARTS := $(PLAIN_PARTS) test-spark test-install
+PARTS := $(PLAIN_PARTS) test-spark test-install test-oldest
 TOOLS := spark-jars spark-hudi neighbours sail
 
 # Python compiles a module when it is first imported, and not again in each process that a test starts.
@@ -52,6 +53,11 @@ test-spark: $(VENV)/.ci $(SEAWEEDFS) sail
 
 test-install: | $(BIN)/python
 	PYTHON="$(abspath $(BIN))/python" .ci/check-install
+
+# The quick suite, and then the tests of buckets, on the lower bounds in pyproject.toml.
+test-oldest: $(VENV)/.oldest $(SEAWEEDFS) $(AZURITE)
+	$(OLDEST)/bin/pytest -n auto --dist loadgroup $(PYTEST_ARGS)
+	$(WITH_SERVERS) LAKE_TEST_PART=stores $(OLDEST)/bin/pytest tests/safety/test_buckets.py
 
 # A process has one Spark session, so the cluster's test has a run of its own.
 test-smoke: smoke-tools
@@ -93,6 +99,13 @@ $(BIN)/python:
 # One stamp for each set of extras.
 $(VENV)/.demo $(VENV)/.test $(VENV)/.ci: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --constraint constraints.txt --editable '.[$*]'
+	touch $@
+
+$(VENV)/.oldest: pyproject.toml constraints.txt .ci/oldest-pins | $(BIN)/python
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info < (3, 13) else "The oldest releases have wheels only for Python 3.11 and 3.12: set PYTHON.")'
+	$(PYTHON) -m venv --clear $(OLDEST)
+	$(OLDEST)/bin/python .ci/oldest-pins > $(OLDEST)/pins.txt
+	$(OLDEST)/bin/pip install --quiet --no-compile --constraint $(OLDEST)/pins.txt --editable '.[test,azure,gcs,s3]' 'aiobotocore[boto3]'
 	touch $@
 
 $(TOOLS): %: $(VENV)/.%
