@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from pyarrow import types
 
 from dagster_lake.model.commit import NewFile
-from dagster_lake.model.errors import StorageError
+from dagster_lake.model.errors import StorageError, UnsupportedError
 from dagster_lake.model.format import FileTuning
 from dagster_lake.model.reshape import by_name, relabel, reshape_column
 from dagster_lake.model.schema import (
@@ -32,6 +32,8 @@ from dagster_lake.model.types import children, shape, with_children
 
 ROW_GROUP_ROWS = 128 * 1024
 """Small enough that fetching a few changed rows decodes little else."""
+
+WRITES_BLOOM_FILTERS = pa.cpp_version_info.major >= 24
 
 _SAMPLE_ROWS = 8192
 _BLOOM_ERROR = 0.01
@@ -63,13 +65,18 @@ class _Encoding:
             "store_schema": False,
             "store_decimal_as_integer": not tuning.decimals_as_bytes,
             "write_page_checksum": True,
-            "bloom_filter_options": {
-                ".".join(stored_path(schema, path)): {"ndv": max(1, rows), "fpp": _BLOOM_ERROR}
-                for path, field in struct_leaves(schema)
-                if path in tuning.bloom_filtered and not types.is_boolean(field.type)
-            }
-            or None,
         }
+        if bloom_filters := {
+            ".".join(stored_path(schema, path)): {"ndv": max(1, rows), "fpp": _BLOOM_ERROR}
+            for path, field in struct_leaves(schema)
+            if path in tuning.bloom_filtered and not types.is_boolean(field.type)
+        }:
+            if not WRITES_BLOOM_FILTERS:
+                raise UnsupportedError(
+                    f"it asks for bloom filters, which pyarrow {pa.__version__} cannot write. "
+                    "Upgrade pyarrow to 24 or later."
+                )
+            self._options["bloom_filter_options"] = bloom_filters
 
     def writer(self, sink: Sink | pa.NativeFile) -> pq.ParquetWriter:
         return pq.ParquetWriter(sink, self._stored, **self._options)

@@ -7,8 +7,9 @@ import numpy as np
 import polars as pl
 import pytest
 
-from dagster_lake import InputError, SchemaError, open_table
+from dagster_lake import InputError, SchemaError, UnsupportedError, open_table
 from dagster_lake.model.format import SortKey
+from dagster_lake.storage import parquet_writer
 from dagster_lake.table.frames import external_sort
 from tests.checks import assert_others_agree, assert_rows, before_publish, data_files_read, untouched
 from tests.table.samples import EDGES, EVERY_TYPE
@@ -146,6 +147,15 @@ def test_an_order_that_cannot_be_had_is_refused(make_table):
 
 
 @pytest.mark.on_disk
+def test_bloom_filters_are_refused_where_arrow_cannot_write_them(make_table, monkeypatch):
+    monkeypatch.setattr(parquet_writer, "WRITES_BLOOM_FILTERS", False)
+    table = make_table(points(10))
+    table.set_layout(bloom_filters="x")
+    with untouched(table), pytest.raises(UnsupportedError, match="Upgrade pyarrow to 24"):
+        table.append(points(10))
+
+
+@pytest.mark.skipif(not parquet_writer.WRITES_BLOOM_FILTERS, reason="they need pyarrow 24 (make test)")
 def test_bloom_filters_let_another_engine_skip_row_groups(make_table):
     table = make_table(points(5_000).with_columns(x=pl.col("id") * 2), bloom_filters="x")
     [path] = paths(table)

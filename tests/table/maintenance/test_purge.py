@@ -16,6 +16,7 @@ import pytest
 from deltalake import DeltaTable
 
 from dagster_lake import lake_view, open_table
+from dagster_lake.storage.parquet_writer import WRITES_BLOOM_FILTERS
 from dagster_lake.table.metadata.holds import place_hold
 from tests.checks import assert_others_agree, files_of
 
@@ -69,7 +70,7 @@ def erase(table):
 @pytest.mark.parametrize("key", ["id", "name"])
 def test_an_erased_value_is_in_no_file(make_table, format, row_updates, key):
     options = {"primary_key": key, "row_updates": row_updates, "table_properties": FEEDS.get(format)}
-    table = make_table(people(*range(200)), bloom_filters="name", **options)
+    table = make_table(people(*range(200)), bloom_filters="name" if WRITES_BLOOM_FILTERS else None, **options)
     table.merge(people(7, 8), sequence_by="at")
     for number in range(12):  # Enough for a checkpoint.
         table.append(people(1_000 + number))
