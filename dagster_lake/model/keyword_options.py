@@ -58,8 +58,7 @@ def showing_options(function: _Function) -> _Function:
     *named, rest = signature.parameters.values()
     options = options_of(get_args(rest.annotation)[0])
     keywords = (
-        inspect.Parameter(name, rest.KEYWORD_ONLY, default=option.default, annotation=option.type)
-        for name, option in options.items()
+        inspect.Parameter(name, rest.KEYWORD_ONLY, default=option.default) for name, option in options.items()
     )
     vars(function)["__signature__"] = signature.replace(parameters=[*named, *keywords])
     lines = (

@@ -30,7 +30,7 @@ def test_spark_and_polars_assets_mix_and_agree(pipeline):
         return order_events.to_spark().upserts.withColumn("region", sql.upper("region"))
 
     @lake_asset(expect=plausible, **ORDERS)
-    def duplicate(order_events: Changes) -> pl.LazyFrame:
+    def twin(order_events: Changes) -> pl.LazyFrame:
         return order_events.upserts.with_columns(pl.col("region").str.to_uppercase())
 
     @lake_view()
@@ -46,7 +46,7 @@ def test_spark_and_polars_assets_mix_and_agree(pipeline):
         return orders.to_spark().frame
 
     for refresh in ("full", "incremental"):
-        told = pipeline.run(orders, duplicate, revenue, spark_revenue, copy)
+        told = pipeline.run(orders, twin, revenue, spark_revenue, copy)
         assert [told["orders"][name] for name in COUNTS] == [told["twin"][name] for name in COUNTS]
         assert told["orders"]["refresh"] == told["revenue"]["refresh"] == told["copy"]["refresh"] == refresh
         assert pipeline.rows("orders") == pipeline.rows("twin") == pipeline.rows("copy") != []

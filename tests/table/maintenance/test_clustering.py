@@ -146,7 +146,6 @@ def test_an_order_that_cannot_be_had_is_refused(make_table):
             table.compact(max_bytes=0)
 
 
-@pytest.mark.on_disk
 def test_bloom_filters_are_refused_where_arrow_cannot_write_them(make_table, monkeypatch):
     monkeypatch.setattr(parquet_writer, "WRITES_BLOOM_FILTERS", False)
     table = make_table(points(10))
@@ -156,6 +155,7 @@ def test_bloom_filters_are_refused_where_arrow_cannot_write_them(make_table, mon
 
 
 @pytest.mark.skipif(not parquet_writer.WRITES_BLOOM_FILTERS, reason="they need pyarrow 24 (make test)")
+@pytest.mark.on_disk
 def test_bloom_filters_let_another_engine_skip_row_groups(make_table):
     table = make_table(points(5_000).with_columns(x=pl.col("id") * 2), bloom_filters="x")
     [path] = paths(table)
