@@ -51,6 +51,15 @@ class Sink(Protocol):
     def close(self) -> None: ...
 
 
+def check_writable(tuning: FileTuning) -> None:
+    """Call this before a file is created, so that a refusal leaves none behind."""
+    if tuning.bloom_filtered and not WRITES_BLOOM_FILTERS:
+        raise UnsupportedError(
+            f"it asks for bloom filters, which pyarrow {pa.__version__} cannot write. "
+            "Upgrade pyarrow to 24 or later."
+        )
+
+
 class _Encoding:
     def __init__(self, schema: pa.Schema, tuning: FileTuning, sample: pl.DataFrame, rows: int) -> None:
         """`sample` is some of the rows to come, and `rows` about how many a row group will have."""
@@ -71,11 +80,6 @@ class _Encoding:
             for path, field in struct_leaves(schema)
             if path in tuning.bloom_filtered and not types.is_boolean(field.type)
         }:
-            if not WRITES_BLOOM_FILTERS:
-                raise UnsupportedError(
-                    f"it asks for bloom filters, which pyarrow {pa.__version__} cannot write. "
-                    "Upgrade pyarrow to 24 or later."
-                )
             self._options["bloom_filter_options"] = bloom_filters
 
     def writer(self, sink: Sink | pa.NativeFile) -> pq.ParquetWriter:

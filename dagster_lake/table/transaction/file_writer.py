@@ -14,7 +14,7 @@ from dagster_lake.model.schema import CHANGE_TYPE
 from dagster_lake.model.workers import Item, Workers
 from dagster_lake.storage.best_effort import LEFT_BEHIND, best_effort
 from dagster_lake.storage.parallel import ordered_map
-from dagster_lake.storage.parquet_writer import ROW_GROUP_ROWS, ParquetFileWriter, SmallFiles
+from dagster_lake.storage.parquet_writer import ROW_GROUP_ROWS, ParquetFileWriter, SmallFiles, check_writable
 from dagster_lake.storage.store import Store, Upload
 
 _ROW_GROUP_BYTES = 64 * 2**20
@@ -81,6 +81,7 @@ class _Staging:
     def write(self, frame: pl.DataFrame) -> None:
         if frame.is_empty():
             return
+        check_writable(self._context.tuning)
         bytes_a_row = frame.estimated_size() / frame.height
         for partition, rows in self._split(frame):
             for part in rows.iter_slices(ROW_GROUP_ROWS):
