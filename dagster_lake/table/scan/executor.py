@@ -47,33 +47,35 @@ def live_rows(
         fits = file and file_slice.rows in (None, file.rows + sum(block.rows for block in file.rest))
         return number, file_slice, file if fits else None
 
+    def labelled(run: Iterable[_Planned]) -> list[Selection]:
+        return [
+            Selection(each, None, {SLICE: pl.lit(at, pl.UInt32)} if with_positions else {})
+            for at, each, _ in run
+        ]
+
     if meter:
         meter.add(0)
     planned = map(plan, range(len(slices)))
     for is_plain, group in groupby(
         planned, lambda each: each[2] and (each[2].stored_names, repr(each[2].constants))
     ):
-        for run in _runs(group) if is_plain else [list(group)]:
-            labelled = [
-                Selection(each, None, {SLICE: pl.lit(at, pl.UInt32)} if with_positions else {})
-                for at, each, _ in run
-            ]
-            if run[0][2] is None:
-                yield from read_selections(labelled, schema, with_positions=with_positions, meter=meter)
-                continue
+        if not is_plain:
+            yield from read_selections(labelled(group), schema, with_positions=with_positions, meter=meter)
+            continue
+        for run in batched_by_size(group, _plain_rows, _RUN_ROWS, max_items=_RUN_FILES):
             yield from _scanned(run, schema, hint, with_positions, meter)
             rests = [
                 (each, file.rest)
-                for each, (_, _, file) in zip(labelled, run, strict=True)
+                for each, (_, _, file) in zip(labelled(run), run, strict=True)
                 if file and file.rest
             ]
             yield from read_blocks(rests, schema, with_positions=with_positions, meter=meter)
 
 
-def _runs(planned: Iterator[_Planned]) -> Iterator[list[_Planned]]:
-    return batched_by_size(
-        planned, lambda each: each[2].rows if each[2] else 0, _RUN_ROWS, max_items=_RUN_FILES
-    )
+def _plain_rows(planned: _Planned) -> int:
+    _, _, file = planned
+    assert file is not None
+    return file.rows
 
 
 def _scanned(
