@@ -56,12 +56,14 @@ def find_table(
     metadata = metadata or {}
     if (_LOCATING_KEYS | (_LOCATING_KEYS_OF_LAYOUTS if lake.layout else set())) & metadata.keys():
         return asset_table(lake, key, metadata)
-    if is_declared:
-        table = asset_table(lake, key, metadata)
-        with error_context(table.handle.name):
-            if table.handle.format.latest() is not None:
-                return table
-    return asset_table(lake, key, {**metadata, **_pointed_to(lake, key)})
+    if not is_declared:
+        return asset_table(lake, key, {**metadata, **_pointed_to(lake, key)})
+    table = asset_table(lake, key, metadata)
+    with error_context(table.handle.name):
+        exists = table.handle.format.latest() is not None
+    if exists or not (pointer := _pointed_to(lake, key)):
+        return table
+    return asset_table(lake, key, {**metadata, **pointer})
 
 
 def asset_table(lake: Lake, key: dg.AssetKey, metadata: Mapping[str, Any] | None) -> AssetTable:
