@@ -8,8 +8,6 @@ from pydantic import BaseModel, Field, create_model
 
 from dagster_lake.model.keyword_options import Option, options_of
 
-_DAYS = "_days"
-
 
 def fields_from(declared: type, *, all_optional: bool = False, **types: Any) -> Any:
     """A base class with a field for each option of a TypedDict. YAML has no durations, so those are in days.
@@ -19,7 +17,7 @@ def fields_from(declared: type, *, all_optional: bool = False, **types: Any) -> 
     fields: dict[str, Any] = {}
     for name, option in options_of(declared).items():
         annotation = float if _is_duration(option) else types.get(name, option.type)
-        fields[name + _DAYS * _is_duration(option)] = (
+        fields[_field_name(name, option)] = (
             annotation | None if all_optional else annotation,
             Field(None if all_optional else option.default, description=option.description),
         )
@@ -32,8 +30,12 @@ def options_from(model: BaseModel, declared: type) -> Any:
     return {
         name: timedelta(days=value) if _is_duration(option) else value
         for name, option in options_of(declared).items()
-        if (value := values[name + _DAYS * _is_duration(option)]) is not None
+        if (value := values[_field_name(name, option)]) is not None
     }
+
+
+def _field_name(name: str, option: Option) -> str:
+    return f"{name}_days" if _is_duration(option) else name
 
 
 def _is_duration(option: Option) -> bool:
