@@ -56,12 +56,15 @@ class Commit:
     order: int
     """Grows along the history. Versions need not."""
     timestamp: datetime
+    """Grows along the history too, whatever the writers' clocks said."""
     operation: Operation
     changes_rows: bool
     is_first: bool
     records: Records
     """Those that the commit set."""
     info: CommitInfo | None
+    signature: str | None = None
+    """Tells it from another commit of the same version, in a format that can use a number twice."""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from dagster_lake.model.commit import ExternalChanges, Operation
 from dagster_lake.model.format import TableState
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.holds import min_retained_version
+from dagster_lake.table.metadata.state_store import digest
 
 _SEVERITY: list[ExternalChanges] = ["none", "edited", "unknown", "replaced"]
 
@@ -18,6 +19,12 @@ def rows_as_of(handle: TableHandle, state: TableState) -> int:
         if commit.info and commit.info.rows_as_of is not None:
             return commit.info.rows_as_of
     return version
+
+
+def commit_identity(handle: TableHandle, state: TableState) -> int | None:
+    """Differs between two commits that had one version. None if the version alone tells, or nothing does."""
+    commit = next(handle.format.commits(state), None)
+    return digest(commit.signature) if commit and commit.signature else None
 
 
 def external_changes_of(handle: TableHandle, state: TableState) -> ExternalChanges:

@@ -104,6 +104,8 @@ class Log:
             is_first=version == 0,
             records=read_records(actions.get("txn", ())),
             info=None if ours is None else CommitInfo.parse(json.dumps(ours), commit_path(version)),
+            # A table that is put back from a backup counts on from there.
+            signature=json.dumps([info, [action.get("path") for action in files[:1]]], sort_keys=True),
         )
 
     def _latest_in(self, listing: Listing) -> DeltaState | None:
