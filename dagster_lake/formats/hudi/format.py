@@ -14,7 +14,7 @@ from dagster_lake.formats.hudi.snapshot.bounds import Footers
 from dagster_lake.formats.hudi.snapshot.history import History, available
 from dagster_lake.formats.hudi.snapshot.replay import Replay
 from dagster_lake.formats.hudi.snapshot.state import HudiState, hudi_state
-from dagster_lake.formats.hudi.write import rollback
+from dagster_lake.formats.hudi.write import claims, rollback
 from dagster_lake.formats.hudi.write.context import HudiWriteContext, hudi_write_context, whole_number
 from dagster_lake.formats.hudi.write.evolution import fitted_config
 from dagster_lake.formats.hudi.write.lock import TableLock
@@ -130,7 +130,7 @@ class HudiFormat(LocatedFormat, SupportsPendingCommits):
         if fitted_config(timeline.config, context.metadata) != timeline.config:
             self._follow_with_config()
         if rollback.overtaken(timeline):
-            rollback.roll_back(self._history, rollback.overtaken)
+            claims.roll_back(self._history, rollback.overtaken)
 
     def _follow_with_config(self) -> None:
         """`hoodie.properties` cannot change along with a commit. If this fails, the next one does it."""

@@ -12,7 +12,7 @@ import polars as pl
 import pytest
 
 from dagster_lake import ConflictError, open_table
-from dagster_lake.formats.hudi.write import lock, publish, transitions
+from dagster_lake.formats.hudi.write import lock, publish
 from tests.checks import assert_others_agree, data_files, tuples, untouched
 from tests.formats.hudi.writers import die_before_completing
 
@@ -72,7 +72,7 @@ def test_a_lock_of_hudis_own_is_waited_for(make_table):
     assert (seen, tuples(table.scan())) == ([(0,)], [(0,), (1,)])
 
 
-@pytest.mark.parametrize(("module", "step"), [(publish, "complete_write"), (transitions, "_complete")])
+@pytest.mark.parametrize(("module", "step"), [(publish, "complete_write")])
 def test_a_writer_that_stalls_past_its_lease_still_commits_in_turn(make_table, module, step):
     table, real = make_table(pl.DataFrame({"id": [0], "n": [0]}), primary_key="id"), getattr(module, step)
     others = [lambda: open_table(table.uri).update({"n": pl.col("n") + 1}, "id = 0")]

@@ -24,13 +24,13 @@ from dagster_lake.formats.hudi.snapshot.history import History
 from dagster_lake.formats.hudi.snapshot.replay import replaced_groups
 from dagster_lake.formats.hudi.snapshot.state import HudiState
 from dagster_lake.formats.hudi.write.actions import planned_groups
+from dagster_lake.formats.hudi.write.claims import settled_timeline
 from dagster_lake.formats.hudi.write.context import whole_number
 from dagster_lake.formats.hudi.write.lock import TableLock
 from dagster_lake.formats.hudi.write.transitions import (
     announced,
     complete_table_service,
     delete_with_checksums,
-    settled_timeline,
 )
 from dagster_lake.storage.store import Store
 

@@ -5,14 +5,14 @@ from datetime import datetime
 
 from dagster_lake.formats.hudi.metadata.file_groups import FileName, parse_name
 from dagster_lake.formats.hudi.snapshot.history import History
-from dagster_lake.formats.hudi.write import rollback
+from dagster_lake.formats.hudi.write import claims, rollback
 
 
 def orphaned_files(history: History, paths: Sequence[str], before: datetime, *, dry_run: bool) -> list[str]:
     timeline = history.timeline()
     dead = {each.time for each in rollback.abandoned(timeline, before)}
     if dead and not dry_run:
-        rollback.roll_back(history, lambda now: rollback.abandoned(now, before))
+        claims.roll_back(history, lambda now: rollback.abandoned(now, before))
         dead -= {each.time for each in history.timeline().instants}  # Those came back to life.
     known = {each.time for each in (*timeline.instants, *timeline.archived)}
     groups = history.replayed(timeline, timeline.head).groups.values() if timeline.head else ()

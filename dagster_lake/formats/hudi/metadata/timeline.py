@@ -21,10 +21,12 @@ from dagster_lake.formats.hudi.metadata.instants import (
     time_after,
     time_of,
 )
+from dagster_lake.formats.hudi.metadata.verdicts import dropped
 from dagster_lake.model.format import NO_VERSION
 from dagster_lake.storage.store import Store
 
 _STATES = ("requested", "inflight", "completed")
+_REQUESTED, _INFLIGHT, _COMPLETED = range(len(_STATES))
 _ZONE_STEP, _CLOCK_SLACK = timedelta(minutes=15), timedelta(seconds=5)
 
 
@@ -41,6 +43,18 @@ class Timeline:
                 action, state = parts[3] or COMMIT, parts[4] or "completed"
                 # A savepoint bears the time of the write that it keeps.
                 found[parts[1], action == SAVEPOINT].append((_STATES.index(state), action, parts[2], name))
+        self.revoked: list[str] = []
+        """The files of writers that stalled, were rolled back, and then completed their instants."""
+        bare = [
+            time
+            for (time, _), files in found.items()
+            if {_INFLIGHT, _COMPLETED} & {file[0] for file in files} == {_COMPLETED}
+        ]
+        for time in dropped(store, bare if config.version >= 9 else ()):
+            files = found.pop((time, False), [])
+            self.revoked += [f"{folder}/{file[3]}" for file in files if file[0] == _COMPLETED]
+            if requested := [file for file in files if file[0] == _REQUESTED]:
+                found[time, False] = requested
         self.instants: list[Instant] = []
         shifts = (
             _shifts(

@@ -1,8 +1,7 @@
 """Roll back the instants of dead writers."""
 
-import uuid
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 
 from dagster_lake.formats.hudi.metadata.avro import encode_metadata
@@ -19,7 +18,6 @@ from dagster_lake.formats.hudi.write.transitions import (
     complete_table_service,
     delete_with_checksums,
     forget,
-    settled_timeline,
 )
 from dagster_lake.storage.store import Entry, Store
 
@@ -55,11 +53,6 @@ def abandoned(timeline: Timeline, before: datetime) -> list[Instant]:
     return [
         each for each in timeline.pending if (each.time in ours or each.action in WRITES) and is_dead(each)
     ]
-
-
-def roll_back(history: History, choose: Callable[[Timeline], Sequence[Instant]]) -> None:
-    with lock.TableLock(history.store, uuid.uuid4().hex):
-        roll_back_under_lock(history, choose(settled_timeline(history)))
 
 
 def roll_back_under_lock(history: History, instants: Sequence[Instant]) -> None:
