@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
-from itertools import count, pairwise
+from itertools import compress, count, pairwise
 from typing import Any, Self
 
 from dagster_lake.formats.iceberg.maintenance.expire import unreachable_files, without_expired
@@ -101,7 +101,8 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsRecovery, SupportsR
     def version_at(self, timestamp: datetime) -> int:
         metadata = self._metadata()
         log = metadata.json.get("snapshot-log") or list(metadata.ancestry(metadata.current))[::-1]
-        if not (earlier := [each for each in log if moment(each["timestamp-ms"]) <= timestamp]):
+        times = (max(each["timestamp-ms"], metadata.times.get(each["snapshot-id"], 0)) for each in log)
+        if not (earlier := list(compress(log, (moment(time) <= timestamp for time in times)))):
             raise VersionNotFoundError(
                 f"no version is as old as {timestamp.isoformat()}. {_available(metadata)}"
             )
@@ -128,7 +129,7 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsRecovery, SupportsR
 
     def commits(self, until: TableState) -> Iterator[Commit]:
         state = iceberg_state(until)
-        return map(commit_of, state.native.ancestry(state.snapshot))
+        return (commit_of(state.native, each) for each in state.native.ancestry(state.snapshot))
 
     def commit_files(self, since: int | None, until: TableState) -> list[CommitFiles]:
         state = iceberg_state(until)

@@ -13,10 +13,12 @@ _STATISTICS = ("statistics", "partition-statistics")
 
 def without_expired(metadata: IcebergMetadata, min_retained: Json, fewest: int) -> Json:
     """Refs are kept whatever their age, and other branches back to `min_retained` or by their settings."""
+    # Another expiry may have gone past it meanwhile.
+    is_there = min_retained["snapshot-id"] in metadata.snapshots
     kept = {
         number
         for number, snapshot in metadata.snapshots.items()
-        if order_of(snapshot) >= order_of(min_retained)
+        if not is_there or order_of(metadata, snapshot) >= order_of(metadata, min_retained)
     }
     for ref in metadata.refs.values():
         line = list(metadata.ancestry(metadata.snapshots.get(ref["snapshot-id"])))

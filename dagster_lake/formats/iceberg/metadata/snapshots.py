@@ -23,11 +23,11 @@ class StoredRecords(StoredRecord):
     records: dict[str, int]
 
 
-def order_of(snapshot: Json | None) -> int:
+def order_of(metadata: IcebergMetadata, snapshot: Json | None) -> int:
     if snapshot is None:
         return -(2**63)
     # Version 1 has no sequence numbers, and its snapshots come before any that have.
-    return snapshot.get("sequence-number") or snapshot["timestamp-ms"] - 2**62
+    return snapshot.get("sequence-number") or metadata.times[snapshot["snapshot-id"]] - 2**62
 
 
 def moment(milliseconds: int) -> datetime:
@@ -39,14 +39,14 @@ def is_first(snapshot: Json) -> bool:
     return snapshot.get("parent-snapshot-id") is None and snapshot.get("sequence-number", 0) <= 1
 
 
-def commit_of(snapshot: Json) -> Commit:
+def commit_of(metadata: IcebergMetadata, snapshot: Json) -> Commit:
     summary, place = snapshot.get("summary") or {}, f"snapshot {snapshot['snapshot-id']}"
     # Each count is optional, so only our own summaries prove that nothing moved.
     moves_files = INFO not in summary or any(name in summary for name in _FILE_COUNTS)
     return Commit(
         version=snapshot["snapshot-id"],
-        order=order_of(snapshot),
-        timestamp=moment(snapshot["timestamp-ms"]),
+        order=order_of(metadata, snapshot),
+        timestamp=moment(metadata.times[snapshot["snapshot-id"]]),
         operation=Operation(summary[OPERATION]) if OPERATION in summary else _foreign_operation(summary),
         changes_rows=moves_files and summary.get("operation") != "replace",
         is_first=is_first(snapshot),
@@ -60,7 +60,7 @@ def records_at(metadata: IcebergMetadata, snapshot: Json | None, rows_at: Callab
     oldest = None
     for oldest in metadata.ancestry(snapshot):
         if INFO in (oldest.get("summary") or {}):
-            return commit_of(oldest).records
+            return commit_of(metadata, oldest).records
     if oldest is None or RECORDS not in metadata.properties:
         return {}
     last = StoredRecords.parse(metadata.properties[RECORDS], f"the property {RECORDS}")
@@ -68,7 +68,7 @@ def records_at(metadata: IcebergMetadata, snapshot: Json | None, rows_at: Callab
     if parent == last.snapshot_id:
         return last.records
     # The line to our commit has expired. Maintenance keeps the number of rows, and a rollback seldom does.
-    distance = order_of(oldest) - last.sequence_number
+    distance = order_of(metadata, oldest) - last.sequence_number
     is_abandoned = (
         last.snapshot_id in metadata.snapshots or distance < 1 or (distance == 1 and parent is not None)
     )

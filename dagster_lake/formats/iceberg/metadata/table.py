@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import takewhile
 from typing import Self
 
 import pyarrow as pa
@@ -100,6 +101,17 @@ class IcebergMetadata:
                 return
             yield snapshot
             snapshot = self.snapshots.get(snapshot.get("parent-snapshot-id", -1))
+
+    @cached_property
+    def times(self) -> dict[int, int]:
+        """By snapshot, in milliseconds. Each is after its parent's, even if its writer's clock was behind."""
+        times: dict[int, int] = {}
+        for snapshot in self.snapshots.values():
+            line = takewhile(lambda each: each["snapshot-id"] not in times, self.ancestry(snapshot))
+            for each in reversed(list(line)):
+                earliest = times.get(each.get("parent-snapshot-id", -1), -1) + 1
+                times[each["snapshot-id"]] = max(each["timestamp-ms"], earliest)
+        return times
 
     def schema_json(self, schema_id: int) -> Json | None:
         return next((each for each in self.json["schemas"] if each.get("schema-id", 0) == schema_id), None)

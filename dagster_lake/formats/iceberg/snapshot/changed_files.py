@@ -7,7 +7,7 @@ from dagster_lake.model.commit import CommitFiles
 
 def changed_files(before: IcebergState, after: IcebergState) -> CommitFiles:
     assert after.snapshot is not None
-    commit = commit_of(after.snapshot)
+    commit = commit_of(after.native, after.snapshot)
     old, new = ({each["manifest_path"] for each in state.manifests} for state in (before, after))
     if all(
         each["manifest_path"] in old & new

@@ -41,7 +41,7 @@ class IcebergState(SupportsEqualityDeletes, SupportsManifests, SupportsSchemaIds
         self.snapshot = snapshot
         self.table_id = metadata.json.get("table-uuid") or metadata.json["location"]
         self.version = snapshot["snapshot-id"] if snapshot else NO_VERSION
-        self.order = order_of(snapshot)
+        self.order = order_of(metadata, snapshot)
         own = None if is_head or snapshot is None else snapshot.get("schema-id")
         self.schema_id = (
             own if own is not None and metadata.schema_json(own) else metadata.json["current-schema-id"]

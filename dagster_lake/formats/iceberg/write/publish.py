@@ -32,7 +32,11 @@ def with_snapshot(
     snapshot: Json = {
         "snapshot-id": secrets.randbits(63),
         "sequence-number": metadata.json["last-sequence-number"] + 1,
-        "timestamp-ms": max(int(time.time() * 1000), metadata.json["last-updated-ms"] + 1),
+        "timestamp-ms": max(
+            int(time.time() * 1000),
+            metadata.json["last-updated-ms"] + 1,
+            metadata.times.get(base.version, 0) + 1,
+        ),
         "schema-id": metadata.json["current-schema-id"],
         **({"parent-snapshot-id": base.version} if base.snapshot else {}),
     }
