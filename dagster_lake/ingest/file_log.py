@@ -1,5 +1,6 @@
 """Which files a table has loaded. It is a state file of the commit that holds their rows."""
 
+from contextlib import suppress
 from fnmatch import fnmatchcase
 
 import polars as pl
@@ -10,10 +11,9 @@ from dagster_lake.model.schema import column
 from dagster_lake.storage.store import Store
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.history import external_changes_of
-from dagster_lake.table.metadata.state_store import STATE, read_state
 from dagster_lake.table.scan.scan import scan_state
-
-FILE_LOG = f"{STATE}landed"
+from dagster_lake.table.state.kinds import FILE_LOG
+from dagster_lake.table.state.state import State
 
 _SEEN = {"path": pl.String(), "size": pl.Int64(), "modified": pl.Datetime("us", "UTC")}
 COLUMNS = pl.Schema({**_SEEN, "digest": pl.String(), "is_changed": pl.Boolean()})
@@ -33,26 +33,27 @@ def landed_files(store: Store, pattern: str) -> pl.DataFrame:
     return pl.DataFrame(files, _SEEN, orient="row").sort("path")
 
 
-def read_file_log(table: TableHandle, head: TableState | None, file_column: str) -> pl.DataFrame:
-    """Where the record may not go with the rows, the rows themselves say which files they came from."""
+def read_file_log(table: TableHandle, head: TableState | None, file_column: str) -> tuple[pl.DataFrame, bool]:
+    """The log, and whether it is the stored one. If that may not fit the rows, the rows tell the files."""
     file_log = pl.DataFrame(schema=COLUMNS)
     if head is None:
-        return file_log
+        return file_log, False
     if file_column not in head.metadata.schema.names:
         raise InputError(
-            f"it has no column {file_column!r} to say where its rows came from. Add it, or set `file_column`."
+            f"it has no column {file_column!r} to say where its rows came from. If that column has another "
+            "name, give it as `file_column`. Otherwise add it, and fill in the files that are loaded already."
         )
-    if FILE_LOG in head.records:
-        try:
-            file_log = read_state(table.store, head.records[FILE_LOG])
+    with suppress(GapError):  # The state file is gone.
+        if (stored := State.of(table.store, head).read(FILE_LOG.record)) is not None:
             if external_changes_of(table, head) in ("none", "edited"):
-                return file_log
-        except GapError:
-            pass  # The state file is gone.
+                return stored, True
+            file_log = stored
     paths = (
         scan_state(table.name, head).select(path=column(file_column).cast(pl.String)).drop_nulls().unique()
     )
-    return paths.collect(engine="streaming").join(file_log, "path", "left").fill_null(False).sort("path")
+    return paths.collect(engine="streaming").join(file_log, "path", "left").fill_null(False).sort(
+        "path"
+    ), False
 
 
 def _is_hidden(name: str) -> bool:

@@ -6,14 +6,14 @@ import polars as pl
 
 from dagster_lake.ingest.batch import Batch, reader_of
 from dagster_lake.ingest.fetching import download
-from dagster_lake.ingest.file_log import COLUMNS, FILE_LOG, landed_files, read_file_log
+from dagster_lake.ingest.file_log import COLUMNS, landed_files, read_file_log
 from dagster_lake.ingest.settings import ReadSettings
 from dagster_lake.model.errors import InputError
 from dagster_lake.storage.store import Store
 from dagster_lake.table.incremental.refresh import NoRows, Outcome
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.schema_merge import SchemaMode
-from dagster_lake.table.metadata.state_store import read_state
+from dagster_lake.table.state.kinds import FILE_LOG
 from dagster_lake.table.transaction.attempt import Attempt
 from dagster_lake.table.transaction.commit import CommitOptions
 from dagster_lake.table.transaction.progress import ProgressMovedError, commit_with_progress
@@ -31,8 +31,12 @@ class Ingestion:
     ) -> None:
         self._table, self._folder, self._schema_mode = table, folder, schema_mode
         self._head = head = table.format.latest()
-        self._before = read_file_log(table, head, settings.file_column)
+        self._before, self._is_logged = read_file_log(table, head, settings.file_column)
         landed = landed_files(folder, settings.pattern)
+        # A bucket has no folders, so there an emptied prefix cannot be told from a misspelt one.
+        self.is_folder_missing = (
+            landed.is_empty() and (folder.is_local or head is None) and not folder.has_folder()
+        )
         is_known = landed["path"].is_in(self._before["path"].implode())
         is_readable = pl.Series([reader_of(path) is not None for path in landed["path"]], dtype=pl.Boolean)
         self.ignored: list[str] = landed.filter(~is_readable & ~is_known)["path"].to_list()
@@ -66,15 +70,18 @@ class Ingestion:
         head = self._head
         if head is None and self._rows is None:
             return None
-        number = head.records.get(FILE_LOG) if head else None
-        if head and number is not None and self._rows is None and self._after.equals(self._before):
+        number = head.records.get(FILE_LOG.record) if head else None
+        if head and self._is_logged and self._rows is None and self._after.equals(self._before):
             return Outcome.unchanged(head, "No file is new.")
 
         def records(attempt: Attempt) -> dict[str, int]:
-            if (current := attempt.base.records.get(FILE_LOG) if attempt.base else None) != number:
-                theirs = read_state(attempt.store, current)["path"] if current is not None else ()
-                raise ProgressMovedError(covers_ours=set(self.loaded) <= set(theirs))
-            return {FILE_LOG: attempt.write_state(self._after)}
+            if (attempt.base.records.get(FILE_LOG.record) if attempt.base else None) != number:
+                theirs = attempt.state.read(FILE_LOG.record)
+                raise ProgressMovedError(
+                    covers_ours=set(self.loaded) <= set(() if theirs is None else theirs["path"])
+                )
+            attempt.state.put(self._after, FILE_LOG.record)
+            return {}
 
         write = NoRows() if self._rows is None else Append(validator.checked(self._rows), self._schema_mode)
         result = commit_with_progress(

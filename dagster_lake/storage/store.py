@@ -82,6 +82,10 @@ class Store:
         return f"file://{self._resolve(path)}" if self._client.is_local else path
 
     @property
+    def is_local(self) -> bool:
+        return self._client.is_local
+
+    @property
     def io_concurrency(self) -> int:
         return self._client.io_concurrency
 
@@ -108,6 +112,10 @@ class Store:
         with suppress(MissingFileError), self._attempt("look for", path):
             return self._client.entry(self._resolve(path))
         return None
+
+    def has_folder(self) -> bool:
+        """Whether its own folder exists. In a bucket it does while it holds anything."""
+        return os.path.isdir(self._root) if self.is_local else bool(self.names(""))
 
     def walk(self, enters: Callable[[Folder, str], bool]) -> Iterator[Folder]:
         """Every folder that `enters` lets in by its parent and name. Unlike fsspec's, it hides no failure."""

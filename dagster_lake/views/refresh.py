@@ -1,26 +1,33 @@
 """Bring a view up to date with its pinned inputs, by the cheapest way that is sure to be right."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache
 
 import polars as pl
+import pyarrow as pa
 from polars.exceptions import PolarsError
 
 from dagster_lake.model.commit import Operation
-from dagster_lake.model.errors import GapError, InputError, error_context
+from dagster_lake.model.errors import ConflictError, GapError, InputError, error_context
+from dagster_lake.model.format import TableState
+from dagster_lake.model.schema import identity, project, walk
+from dagster_lake.model.types import type_name
 from dagster_lake.table.api.rows import rows_of
 from dagster_lake.table.changes.commit_range import CommitRange
 from dagster_lake.table.frames.source import Frame, is_spark_frame
-from dagster_lake.table.incremental.cursors import QUERY, QUERY_STATE, Cursors, Source
+from dagster_lake.table.incremental.cursors import QUERY, Cursors, Source
 from dagster_lake.table.incremental.refresh import NOTHING_NEW, NoRows, Outcome, RefreshKind, commit_refresh
 from dagster_lake.table.metadata.handle import TableHandle
-from dagster_lake.table.metadata.partition_scope import for_each
+from dagster_lake.table.metadata.partition_scope import for_each, keys_of, split_name
 from dagster_lake.table.metadata.schema_merge import SchemaMode
 from dagster_lake.table.metadata.spec import TableSpec
-from dagster_lake.table.metadata.state_store import digest, read_state
+from dagster_lake.table.metadata.state_store import digest
 from dagster_lake.table.scan.scan import narrowed, scan_state
+from dagster_lake.table.state.kinds import GROUPS
+from dagster_lake.table.state.state import State
 from dagster_lake.table.transaction.attempt import Attempt, Write
 from dagster_lake.table.transaction.commit import CommitOptions
 from dagster_lake.table.write.append import Append, ReplaceWhere
@@ -34,6 +41,8 @@ from dagster_lake.views.patching import input_changes, view_changes, widened
 from dagster_lake.views.planning import plan_query, unique_key
 from dagster_lake.views.recording import Query, query_of, recorded
 
+_COLUMNS = "columns"
+"""The record of the table's columns, as the last refresh left them."""
 _TOO_MANY = "So many rows changed that computing it all was cheaper."
 _ALWAYS_CHEAP_ROWS = 100_000
 _SHARE, _LOOKUP_SHARE = 0.15, 0.005
@@ -42,7 +51,8 @@ _SHARE, _LOOKUP_SHARE = 0.15, 0.005
 
 @dataclass(frozen=True)
 class ViewPolicy:
-    max_hold_age: timedelta
+    max_hold_age: timedelta | None
+    """None for a refresh that is only explained, and holds nothing."""
     force_full: bool
     require_incremental: bool
     schema_mode: SchemaMode
@@ -182,9 +192,22 @@ class ViewRefresh:
             return f"The partition is new, or was last computed with others. {self._obstacle}".strip()
         if cursors.stored.get(QUERY) != self._fingerprint:
             return f"The query, or a column that it uses, has changed. {self._obstacle}".strip()
+        if self._has_other_columns(cursors.base):
+            return "The view's columns were changed by hand, or by another partition's query."
         if cursors.external_changes != "none":
             return "Another writer has changed the view's rows, or may have."
         return None
+
+    def _has_other_columns(self, base: TableState) -> bool:
+        schema = base.metadata.schema
+        known = {each.get(_COLUMNS) for each in self._cursors.records_found} - {None}
+        is_named = set(self._result.collect_schema()) <= set(schema.names)
+        return not is_named or bool(known - {self._columns_digest(schema)})
+
+    def _columns_digest(self, schema: pa.Schema) -> int:
+        """Other partitions may have more columns."""
+        fields = project(schema, self._result.collect_schema()) if self._options.scope else schema
+        return digest(repr([(path, identity(field), type_name(field.type)) for path, field in walk(fields)]))
 
     def _in_full(self, reason: str) -> Decision:
         if self._cursors.base and not self._policy.force_full and self._cursors.is_any_pin_behind():
@@ -264,27 +287,34 @@ class ViewRefresh:
         return scans
 
     def _state(self, slot: int) -> pl.DataFrame:
-        if (number := self._cursors.stored.get(_state_name(slot))) is None:
-            raise GapError("its state is missing.", self._target.name)
-        with error_context(self._target.name):
-            return from_storage(read_state(self._target.store, number))
+        assert self._cursors.base is not None
+        record, *_ = for_each({_state_name(slot): None}, self._options.scope)
+        with suppress(GapError):
+            if (groups := State.of(self._target.store, self._cursors.base).read(record)) is not None:
+                return from_storage(groups)
+        raise GapError("its state file is missing or damaged.", self._target.name)
 
     def _commit(self, write: Write, states: Mapping[int, pl.DataFrame], decision: Decision) -> Outcome:
         def records(attempt: Attempt) -> Mapping[str, int | None]:
             moved, own = self._cursors.records(attempt), {QUERY: self._fingerprint}
+            state, scope = attempt.state, self._options.scope
             if decision.kind == "full":
-                own |= dict.fromkeys(name for name in self._cursors.stored if name.startswith(QUERY_STATE))
-            own |= {
-                _state_name(slot): attempt.write_state(for_storage(state)) for slot, state in states.items()
-            }
-            return {**moved, **for_each(own, self._options.scope)}
+                keys = set(keys_of(scope))
+                state.drop(name for name in state.records(GROUPS) if split_name(name)[1] in keys)
+            elif attempt.base and self._has_other_columns(attempt.base):
+                raise ConflictError("another writer changed its columns during the refresh. Run it again.")
+            if decision.kind != "unchanged" and self._fingerprint is not None:
+                own[_COLUMNS] = self._columns_digest(state.schema)
+            for slot, groups in states.items():
+                state.put(for_storage(groups), *for_each({_state_name(slot): None}, scope))
+            return {**moved, **for_each(own, scope)}
 
         options = replace(self._options, records=records)
         return commit_refresh(self._target, [self._cursors], write, options, decision.kind, decision.reason)
 
 
 def _state_name(slot: int) -> str:
-    return f"{QUERY_STATE}/{slot}" if slot else QUERY_STATE
+    return f"{GROUPS.record}/{slot}" if slot else GROUPS.record
 
 
 def _known_changes(commits: CommitRange) -> int:

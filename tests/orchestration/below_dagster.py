@@ -1,8 +1,8 @@
 """Run assets without Dagster's executor and event log, which take most of the time of a small refresh.
 
 Everything of ours below the IO manager runs as it does in a step. The inputs are read at their newest version
-or by the run's tags, there are no retries, and an upstream's partitions are not mapped. `make test-formats`
-runs the same tests through Dagster.
+or by the run's tags, there are no retries or check results, and an upstream's partitions are not mapped.
+`make test-formats` runs the same tests through Dagster.
 """
 
 import inspect
@@ -13,12 +13,12 @@ from types import SimpleNamespace
 
 import dagster as dg
 
+from dagster_lake.orchestration.assets.checks import EXPECTATIONS
 from dagster_lake.orchestration.compat.step import Step
 from dagster_lake.orchestration.config.locations import asset_table
 from dagster_lake.orchestration.execution.inputs import Upstream, load_input
-from dagster_lake.orchestration.execution.outputs import store_output
+from dagster_lake.orchestration.execution.outputs import store_output, validator_for
 from dagster_lake.orchestration.execution.type_handlers import wanted_form
-from dagster_lake.table.write.expectations import ExpectationValidator
 from tests.orchestration.harness import Pipeline
 
 
@@ -32,9 +32,10 @@ class PipelineBelowDagster(Pipeline):
         ]
 
     def _compute(self, asset, specs, context):
-        assert not asset.check_specs, "An asset with checks needs Dagster."
         step, lake, arguments = Step(context), self.resources["io_manager"].lake, {}
         function = asset.op.compute_fn.decorated_fn
+        validator = validator_for(specs[asset.key], getattr(function, EXPECTATIONS, ()))
+        function = function.__wrapped__ if validator.expectations else function
         for name, key in asset.keys_by_input_name.items():
             assert specs[key].partitions_def is None, "A partitioned upstream needs Dagster."
             upstream, declared = Upstream(asset_table(lake, key, specs[key].metadata)), asset.op.ins[name]
@@ -42,7 +43,9 @@ class PipelineBelowDagster(Pipeline):
             arguments[name] = load_input(lake, step, upstream, name, declared.metadata, form)
         if "context" in inspect.signature(function).parameters:
             arguments["context"] = context
-        stored = store_output(lake, step, specs[asset.key], function(**arguments), 0, ExpectationValidator())
+        result = function(**arguments)
+        result = result.value if isinstance(result, dg.MaterializeResult) else result
+        stored = store_output(lake, step, specs[asset.key], result, 0, validator)
         tags = {"dagster/data_version": stored.data_version}
         return dg.AssetMaterialization(asset.key, metadata=stored.metadata, tags=tags)
 

@@ -12,6 +12,7 @@ from dagster_lake.orchestration.compat.step import Step, current_step
 from dagster_lake.orchestration.execution import reporting
 from dagster_lake.orchestration.execution.outputs import store_output, validator_for
 from dagster_lake.orchestration.resources.io_manager import LakeIOManager
+from dagster_lake.storage.best_effort import after_commit
 from dagster_lake.table.write.expectations import Expect, ExpectationError, ExpectationValidator
 
 EXPECTATIONS = "_lake_expectations"
@@ -96,9 +97,10 @@ def _results(validator: ExpectationValidator, sample_rows: int) -> Iterator[dg.A
             "lake/violations": reporting.count(counts.violations),
         }
         if counts.violations and sample_rows > 0:
-            metadata["lake/sample"] = reporting.markdown(
-                counts.sample.columns, [counts.sample.head(sample_rows)]
-            )
+            with after_commit(f"the rows that break {each.name!r} could not be shown"):
+                metadata["lake/sample"] = reporting.markdown(
+                    counts.sample.columns, [counts.sample.head(sample_rows)]
+                )
         yield dg.AssetCheckResult(
             check_name=each.name,
             passed=not counts.violations,

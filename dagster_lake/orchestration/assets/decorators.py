@@ -100,7 +100,8 @@ def define_asset(
         check_names(arguments, [*OPTION_NAMES, *_ASSET_ARGUMENTS, "expect"], "option")
         for tags in ("tags", "op_tags"):
             if misplaced := (arguments.get(tags) or {}).keys() & {FULL_REFRESH, AS_OF, VERSIONS}:
-                RunTags.of({key: str(arguments[tags][key]) for key in misplaced})
+                given_tags = RunTags.of({key: str(arguments[tags][key]) for key in misplaced})
+                given_tags.check_assets({name}, is_whole=False)
                 warnings.warn(f"{name}: {min(misplaced)} acts only as a tag of a run or a job.", stacklevel=3)
         given = {key: value for key, value in arguments.items() if key in OPTION_NAMES and value is not None}
         metadata = {**(arguments.get("metadata") or {}), **given, **(marks or {})}

@@ -62,5 +62,6 @@ def explain_view(view: dg.AssetsDefinition, lake: LakeResource, **arguments: Any
             CommitOptions(table_spec(target.options)),
             ExpectationValidator(expectations),
             force_full=False,
+            is_dry_run=True,
         ).decide()
     return f"{decision.kind}: {decision.reason}"

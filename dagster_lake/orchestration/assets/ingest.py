@@ -103,7 +103,9 @@ def build_ingest_asset(
             if f"{target.handle.name}/".startswith(f"{folder.uri}/"):
                 raise InputError(f"it lies within {folder.uri}, and would load its own files. Move one.")
             run = Ingestion(target.handle, folder, settings, target.options["schema_mode"] or "strict")
+        missing = f"There is no folder {folder.uri}. Check `source`, or create the folder."
         problems = [
+            *([missing] if run.is_folder_missing else []),
             *run.set_aside.values(),
             *(f"{path!r} has changed since it was loaded, and was not loaded again." for path in run.changed),
             *(

@@ -11,10 +11,9 @@ from dagster_lake.orchestration.compat.step import Step
 from dagster_lake.orchestration.config.dagster_arguments import AssetKeyLike, AssetName, StepArguments, key_of
 from dagster_lake.orchestration.config.options import LocationOptions, PropertiesOption
 from dagster_lake.orchestration.config.table_options import OPTION_NAMES
-from dagster_lake.orchestration.config.tags import RunTags
 from dagster_lake.orchestration.config.validation import refuse_options
 from dagster_lake.orchestration.execution.commit import OwnRefresh
-from dagster_lake.orchestration.execution.step_state import state_of
+from dagster_lake.orchestration.execution.step_state import run_tags, state_of
 from dagster_lake.orchestration.execution.target import own_target
 from dagster_lake.table.api.snapshot import Snapshot
 from dagster_lake.table.interop.mirror import refresh_mirror
@@ -50,7 +49,7 @@ def build_mirror_asset(
 
     def mirror(context: dg.AssetExecutionContext, source: Snapshot) -> Any:
         _, target = own_target(step := Step(context.op_execution_context))
-        pinned, may_go_back = state_of(step).sources["source"], RunTags.of(context.run.tags).full_refresh
+        pinned, may_go_back = state_of(step).sources["source"], run_tags(step).asks_full_refresh(target.key)
         return OwnRefresh(
             lambda commit_options, _: refresh_mirror(
                 target.handle, pinned, commit_options, may_go_back=may_go_back

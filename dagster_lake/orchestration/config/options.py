@@ -14,11 +14,11 @@ from dagster_lake.model.predicate import Where
 from dagster_lake.orchestration.config.partitions import PartitionExpr
 from dagster_lake.storage.store import Location
 from dagster_lake.table.changes.commit_range import ChangeMode
-from dagster_lake.table.merge.tombstones import DEFAULT_RETENTION
 from dagster_lake.table.metadata.file_options import FileKeywords
 from dagster_lake.table.metadata.holds import DEFAULT_HOLD_AGE
 from dagster_lake.table.metadata.schema_merge import SchemaMode
 from dagster_lake.table.metadata.spec import RowUpdates
+from dagster_lake.table.state.tombstones import DEFAULT_RETENTION
 from dagster_lake.table.write.expectations import Expect
 
 

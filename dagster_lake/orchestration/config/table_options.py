@@ -9,10 +9,11 @@ from dagster_lake.model.keyword_options import options_of
 from dagster_lake.orchestration.config import migration
 from dagster_lake.orchestration.config.options import InputOptions, TableOptions
 from dagster_lake.orchestration.config.validation import plain_values, suggestion, validated
-from dagster_lake.table.merge.scd2 import VALID_FROM, HistoryRule
+from dagster_lake.table.merge.scd2 import HistoryRule
 from dagster_lake.table.merge.upsert import MergeRule
 from dagster_lake.table.metadata.file_options import FileOptions
 from dagster_lake.table.metadata.spec import TableSpec
+from dagster_lake.table.state.events import VALID_FROM
 
 VIEW = "lake/view"
 OPTION_NAMES = frozenset(options_of(TableOptions))

@@ -1,20 +1,24 @@
 """The run tags that steer a refresh."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Self
+
+import dagster as dg
 
 from dagster_lake.model.errors import InputError
 from dagster_lake.orchestration.config.validation import suggestion
 from dagster_lake.table.metadata.time_travel import parse_timestamp
 
 FULL_REFRESH, AS_OF, VERSIONS = "lake/full_refresh", "lake/as_of", "lake/versions"
+_FULL_REFRESH_VALUES = "Set it to 'true', 'false', or asset keys as in 'orders,shop/items'."
 
 
 @dataclass(frozen=True)
 class RunTags:
-    full_refresh: bool = False
+    full_refresh: bool | frozenset[str] = False
+    """For all of the run's assets, or for those of these keys."""
     as_of: datetime | None = None
     versions: Mapping[str, str] = field(default_factory=dict)
 
@@ -28,15 +32,34 @@ class RunTags:
                 and (hint := suggestion(name, known, cutoff=0.8))
             ):
                 raise InputError(f"there is no run tag {name!r}.{hint}")
-        if (full_refresh := tags.get(FULL_REFRESH, "false").lower()) not in {"true", "false"}:
-            raise InputError(
-                f"the run tag {FULL_REFRESH} is {full_refresh!r}. "
-                f"Set it to 'true' or 'false'.{suggestion(full_refresh, ['true', 'false'])}"
-            )
+        text = tags.get(FULL_REFRESH, "false").strip()
+        if not (names := frozenset(filter(None, map(str.strip, text.split(","))))):
+            raise InputError(f"the run tag {FULL_REFRESH} is empty. {_FULL_REFRESH_VALUES}")
+        full_refresh = {"true": True, "false": False}.get(text.lower(), names)
         pairs = [pair.rpartition("=") for pair in tags.get(VERSIONS, "").split(",") if pair.strip()]
         if not all(key.strip() and version.strip() for key, _, version in pairs):
             raise InputError(
                 f"the run tag {VERSIONS} is {tags[VERSIONS]!r}. Write it like 'orders=12,shop/items=3'."
             )
         as_of = parse_timestamp(tags[AS_OF]) if AS_OF in tags else None
-        return cls(full_refresh == "true", as_of, {key.strip(): version.strip() for key, _, version in pairs})
+        return cls(full_refresh, as_of, {key.strip(): version.strip() for key, _, version in pairs})
+
+    @property
+    def refreshed_assets(self) -> frozenset[str]:
+        return frozenset() if isinstance(self.full_refresh, bool) else self.full_refresh
+
+    def asks_full_refresh(self, key: dg.AssetKey) -> bool:
+        return self.full_refresh is True or key.to_user_string() in self.refreshed_assets
+
+    def check_assets(self, known: Set[str], *, is_whole: bool) -> None:
+        """A misspelt key would do nothing. Unless `known` is whole, only a likely misspelling is refused."""
+        for tag, names in ((VERSIONS, self.versions.keys()), (FULL_REFRESH, self.refreshed_assets)):
+            for name in sorted(names - known):
+                longer = [each for each in known if each.endswith(f"/{name}")]
+                hint = suggestion(name, longer, cutoff=0) or suggestion(name, known - names, cutoff=0.8)
+                if tag == FULL_REFRESH and not hint and known.isdisjoint(names):
+                    hint = f" {_FULL_REFRESH_VALUES}{suggestion(name, ['true', 'false'])}"
+                if hint or is_whole:
+                    raise InputError(
+                        f"the run tag {tag} names {name!r}, which is no asset.{hint or ' Correct it.'}"
+                    )

@@ -1,19 +1,22 @@
 """Commit what a step returned."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from dagster_lake.model.errors import InputError
 from dagster_lake.orchestration.compat.step import Step
 from dagster_lake.orchestration.config.table_options import history_rule, merge_rule, table_spec
-from dagster_lake.orchestration.config.tags import RunTags
+from dagster_lake.orchestration.config.tags import FULL_REFRESH
+from dagster_lake.orchestration.execution.code_versions import CodeVersions
 from dagster_lake.orchestration.execution.idempotency import write_identity
-from dagster_lake.orchestration.execution.step_state import StepState, state_of
+from dagster_lake.orchestration.execution.step_state import StepState, run_tags, state_of
 from dagster_lake.orchestration.execution.target import Target
+from dagster_lake.storage.best_effort import warn
 from dagster_lake.table.api.changes import overlooked
 from dagster_lake.table.api.rows import rows_of
 from dagster_lake.table.frames.source import Frame
 from dagster_lake.table.incremental.refresh import (
+    NOTHING_NEW,
     ChangeRefresh,
     NoRows,
     Outcome,
@@ -28,6 +31,10 @@ from dagster_lake.table.transaction.commit import CommitOptions, commit
 from dagster_lake.table.write.append import Append, ReplaceWhere
 from dagster_lake.table.write.expectations import ExpectationValidator
 from dagster_lake.table.write.quarantine import Quarantine
+
+_ONLY_LOOKUPS = (
+    "Its `Changes` inputs have nothing new. The others are lookups, whose changes start no refresh."
+)
 
 
 @dataclass(frozen=True)
@@ -46,49 +53,81 @@ def commit_result(
     quarantine: Quarantine | None,
 ) -> Outcome | None:
     """None if nothing was written and there is no table."""
-    options, inputs, tags = target.options, state_of(step), RunTags.of(step.context.run.tags)
+    options, inputs = target.options, state_of(step)
+    is_asked_in_full = run_tags(step).asks_full_refresh(target.key)
     follows_changes = target.key in inputs.followers
     is_repeatable = follows_changes or options["mode"] == "overwrite" or isinstance(result, OwnRefresh)
     identity, is_retry = write_identity(step, target.key, target.scope, is_repeatable=is_repeatable)
     if is_retry and (earlier := earlier_outcome(target.handle, identity, is_repeatable=is_repeatable)):
         return earlier
+    if is_asked_in_full and (why := _why_not_in_full(target, result, follows_changes=follows_changes)):
+        warn(f"The tag {FULL_REFRESH} replaces none of its rows, because {why}.")
     if result is None:
         if (head := target.handle.format.latest()) is None:
             return None
         return Outcome.unchanged(head, "The function returned None, so nothing was written or consumed.")
     spec = replace(table_spec(options), prefers_partition_by=target.scope.columns if target.scope else ())
-    commit_options = CommitOptions(spec, identity=identity, scope=target.scope)
-    if quarantine:
-        commit_options = replace(
-            commit_options, late_records=lambda attempt: quarantine.records(attempt, validator.quarantined)
-        )
+    commit_options = CommitOptions(
+        spec,
+        identity=identity,
+        scope=target.scope,
+        late_records=[lambda attempt: quarantine.records(attempt, validator.quarantined, target.scope)]
+        if quarantine
+        else [],
+        gives_up_lost_state=is_asked_in_full,
+    )
     if isinstance(result, OwnRefresh):
         return result.run(commit_options, validator)
     if options["incremental"]:
         view = target.view_refresh(
-            list(inputs.sources.values()), result, commit_options, validator, force_full=tags.full_refresh
+            list(inputs.sources.values()), result, commit_options, validator, force_full=is_asked_in_full
         )
         inputs.origins = view.origins()
         return view.run()
     if not follows_changes:
         return _store_whole(target, result, validator, commit_options)
-    if tags.full_refresh and not options["allow_full_refresh"]:
-        step.context.log.warning(
-            f"{target.key.to_user_string()} has allow_full_refresh=False, and keeps its rows."
-        )
-    refresh = planned()
+    return _apply_changes(target, step, result, planned(), validator, commit_options)
+
+
+def _why_not_in_full(target: Target, result: Frame, *, follows_changes: bool) -> str | None:
+    if result is None:
+        return "its function returned None"
+    if target.options["mode"] == "overwrite":
+        return None
+    if not follows_changes:
+        return "it has no `Changes` input from which a full refresh could compute them again"
+    return None if target.options["allow_full_refresh"] else "it has allow_full_refresh=False"
+
+
+def _apply_changes(
+    target: Target,
+    step: Step,
+    result: Frame,
+    refresh: ChangeRefresh,
+    validator: ExpectationValidator,
+    options: CommitOptions,
+) -> Outcome:
+    inputs = state_of(step)
+    [spec] = (each for each in step.outputs() if each.key == target.key)
+    code = CodeVersions(spec.code_version, refresh, target.scope)
     if refresh.kind == "unchanged":
-        return refresh.commit(NoRows(), commit_options)
-    by_commit = any(inputs.sources[name].mode == "all" for name in inputs.changes)
-    write = _write(
-        target,
-        result,
-        validator,
-        refresh.rebuilt if target.scope else refresh.kind == "full",
-        by_commit=by_commit,
-    )
-    _check_nothing_overlooked(target, inputs)
-    return refresh.commit(write, commit_options)
+        outcome = refresh.commit(NoRows(), options)
+        if outcome.reason == NOTHING_NEW and inputs.sources.keys() - inputs.changes.keys():
+            outcome = replace(outcome, reason=_ONLY_LOOKUPS)
+    else:
+        logs = [refresh.log(name) for name in inputs.changes if inputs.sources[name].mode == "all"]
+        replaces = refresh.rebuilt if target.scope else refresh.kind == "full"
+        write = _write(target, result, validator, replaces, logs)
+        _check_nothing_overlooked(target, inputs)
+        options = replace(
+            options,
+            late_records=[*options.late_records, lambda attempt: code.records(attempt.base)],
+            gives_up_lost_state=options.gives_up_lost_state
+            or (bool(replaces) and target.options["on_gap"] == "rebuild"),
+        )
+        outcome = refresh.commit(write, options)
+    code.warn_if_mixed(refresh.base)
+    return outcome
 
 
 def _store_whole(
@@ -117,8 +156,7 @@ def _write(
     result: Frame,
     validator: ExpectationValidator,
     replaces: Scope | bool | None,
-    *,
-    by_commit: bool = False,
+    logs: Sequence[Sequence[int]] = (),
 ) -> Write:
     """`replaces` is some partitions, or whether it is the whole table."""
     replaces_rows, replaced = replaces is True, replaces if isinstance(replaces, Scope) else None
@@ -131,7 +169,7 @@ def _write(
     if target.options["mode"] == "merge":
         return Merge(
             rows,
-            replace(merge_rule(target.options), by_commit=by_commit),
+            replace(merge_rule(target.options), logs=logs),
             schema_mode,
             replaces_rows=replaces_rows,
             within=target.scope,

@@ -1,11 +1,12 @@
 """Commit one of a step's assets, and describe its materialization."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import dagster as dg
 
-from dagster_lake.model.errors import InputError, SchemaError, error_context
+from dagster_lake.model.errors import InputError, LakeError, SchemaError, error_context
 from dagster_lake.orchestration.compat.step import Step
 from dagster_lake.orchestration.config.locations import quarantine_table, update_location_pointer
 from dagster_lake.orchestration.config.settings import Lake
@@ -16,10 +17,13 @@ from dagster_lake.orchestration.execution.commit import commit_result
 from dagster_lake.orchestration.execution.progress import reporting_progress
 from dagster_lake.orchestration.execution.step_state import Stored, state_of
 from dagster_lake.orchestration.execution.target import Target, target_of
+from dagster_lake.storage.best_effort import after_commit, collecting_warnings
 from dagster_lake.table.frames.source import Frame
 from dagster_lake.table.incremental.refresh import Outcome
 from dagster_lake.table.write.expectations import Expect, ExpectationValidator
-from dagster_lake.table.write.quarantine import Quarantine
+from dagster_lake.table.write.quarantine import Quarantine, has_outbox
+
+_NO_TABLE = Stored({reporting.REFRESH: "unchanged", reporting.REASON: "There is no table yet."}, "no table")
 
 
 def validator_for(spec: dg.AssetSpec, expectations: Sequence[Expect]) -> ExpectationValidator:
@@ -62,51 +66,86 @@ def _store(
     target, name = target_of(lake, step, spec), spec.key.to_user_string()
     if (follower := state_of(step).followers.get(spec.key)) and follower.handle.name == target.handle.name:
         target = replace(target, handle=follower.handle)  # It has read the table's metadata already.
-    with error_context(target.handle.name):
-        update_location_pointer(lake, target)
-        quarantines = any(each.on_violation == "quarantine" for each in validator.expectations)
-        quarantine = Quarantine(target.handle, quarantine_table(lake, target).handle) if quarantines else None
-        with reporting_progress(step, f"Writing {name}", target.handle):
-            try:
-                outcome = commit_result(
-                    target, step, result, lambda: step_refreshes(step)[spec.key], validator, quarantine
-                )
-            except SchemaError as error:
-                if target.scope and 'schema_mode="overwrite"' in error.message:
-                    error.message += (
-                        " A partition's run cannot do that: do it on `lake.table(key)`, then backfill."
-                    )
-                raise
-            if quarantine:
-                quarantine.deliver()
-        if outcome is None:
-            return Stored(
-                {reporting.REFRESH: "unchanged", reporting.REASON: "There is no table yet."}, "no table"
-            )
-        step.context.log.info(f"{name} is at version {outcome.result.version}. {outcome.reason}")
-        return _report(step, target, outcome, preview_rows)
+    with collecting_warnings() as warnings:
+        try:
+            with (
+                error_context(target.handle.name),
+                reporting_progress(step, f"Writing {name}", target.handle),
+            ):
+                outcome = _commit(lake, step, target, result, validator)
+            stored = _report(step, target, outcome, preview_rows) if outcome else _NO_TABLE
+        finally:
+            for text in (texts := list(dict.fromkeys(warnings))):
+                step.context.log.warning(f"{name}: {text}")
+    return (
+        stored._replace(metadata={**stored.metadata, reporting.WARNINGS: "\n".join(texts)})
+        if texts
+        else stored
+    )
+
+
+def _commit(
+    lake: Lake, step: Step, target: Target, result: Frame, validator: ExpectationValidator
+) -> Outcome | None:
+    update_location_pointer(lake, target)
+    quarantines = any(each.on_violation == "quarantine" for each in validator.expectations)
+    quarantine = Quarantine(target.handle, quarantine_table(lake, target).handle) if quarantines else None
+    if quarantine:
+        # After a restore, the commit must find every undone batch there. A failure is met again below.
+        with suppress(LakeError):
+            quarantine.deliver()
+    try:
+        outcome = commit_result(
+            target, step, result, lambda: step_refreshes(step)[target.key], validator, quarantine
+        )
+    except SchemaError as error:
+        if target.scope and 'schema_mode="overwrite"' in error.message:
+            error.message += " A partition's run cannot do that: do it on `lake.table(key)`, then backfill."
+        raise
+    with after_commit("its quarantined rows wait for the next run"):
+        # Rows can still be due from a rule that is gone.
+        if outcome and (quarantine or has_outbox(target.handle)):
+            (quarantine or Quarantine(target.handle, quarantine_table(lake, target).handle)).deliver()
+    return outcome
 
 
 def _report(step: Step, target: Target, outcome: Outcome, preview_rows: int) -> Stored:
-    state, inputs = target.handle.format.state(outcome.result.version), state_of(step)
+    """Whatever fails here, the version is told, since the next steps are pinned by it."""
+    inputs, version = state_of(step), outcome.result.version
+    step.context.log.info(f"{target.key.to_user_string()} is at version {version}. {outcome.reason}")
     rows_read = sum(source.meter.rows for source in inputs.sources.values())
     versions = {
         inputs.asset_keys[name].to_user_string(): each.state.version for name, each in inputs.sources.items()
     }
-    metadata = reporting.write_metadata(outcome, rows_read, versions)
-    column_lineage = {
-        name: [dg.TableColumnDep(inputs.asset_keys[each], column) for each, column in sorted(origins)]
-        for name, origins in inputs.origins.items()
-    }
-    metadata |= reporting.table_metadata(target.handle, target.key, state, column_lineage)
-    metadata["dagster/row_count"] = reporting.count(state.row_count())
-    if preview_rows > 0:
+    metadata, data_version = (
+        reporting.write_metadata(outcome, rows_read, versions),
+        f"{version}@{step.context.run_id}",
+    )
+    with after_commit("the table could not be described"):
+        state = target.handle.format.state(version)
+        data_version = reporting.data_version(target.handle, state, target.scope)
+        column_lineage = {
+            name: [dg.TableColumnDep(inputs.asset_keys[each], column) for each, column in sorted(origins)]
+            for name, origins in inputs.origins.items()
+        }
+        metadata |= reporting.table_metadata(target.handle, target.key, state, column_lineage)
+        metadata["dagster/row_count"] = reporting.count(state.row_count())
         # A refresh with nothing to do reads no data file, not even for this.
-        is_current = outcome.kind == "unchanged" and target.scope is None
-        last = step.context.instance.get_latest_materialization_event(target.key) if is_current else None
-        shown = (
-            last and last.asset_materialization and last.asset_materialization.metadata.get(reporting.PREVIEW)
-        )
-        if shown or not (target.scope and outcome.kind == "unchanged"):
-            metadata[reporting.PREVIEW] = shown or reporting.preview(state, preview_rows, target.scope)
-    return Stored(metadata, reporting.data_version(target.handle, state, target.scope))
+        is_idle = outcome.kind == "unchanged"
+        if preview_rows > 0 and not (is_idle and target.scope):
+            with after_commit("its rows could not be previewed"):
+                shown = _last_preview(step, target, Stored(metadata, data_version)) if is_idle else None
+                metadata[reporting.PREVIEW] = shown or reporting.preview(state, preview_rows, target.scope)
+    return Stored(metadata, data_version)
+
+
+def _last_preview(step: Step, target: Target, now: Stored) -> object:
+    """Unless the rows or the columns have changed since, as by hand."""
+    event = step.context.instance.get_latest_materialization_event(target.key)
+    if not event or not (last := event.asset_materialization):
+        return None
+    columns = last.metadata.get(reporting.COLUMN_SCHEMA)
+    is_same = (last.tags or {}).get("dagster/data_version") == now.data_version and (
+        columns is not None and columns.value == now.metadata[reporting.COLUMN_SCHEMA]
+    )
+    return last.metadata.get(reporting.PREVIEW) if is_same else None

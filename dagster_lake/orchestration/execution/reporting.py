@@ -21,10 +21,11 @@ from dagster_lake.table.metadata.partition_scope import Scope, for_each
 from dagster_lake.table.metadata.state_store import digest
 from dagster_lake.table.scan.reader import Selection, read_selections
 from dagster_lake.table.scan.scan import scan_state
-from dagster_lake.table.transaction.commit import ROWS
+from dagster_lake.table.transaction.partitions import ROWS
 
 VERSION, REFRESH, REASON, PREVIEW = "lake/version", "lake/refresh", "lake/refresh_reason", "lake/preview"
 
+WARNINGS, COLUMN_SCHEMA = "lake/warnings", "dagster/column_schema"
 _PREVIEW_COLUMNS = 30
 _PREVIEW_CHARACTERS = 60
 
@@ -80,7 +81,7 @@ def table_metadata(
         for field in metadata.schema
     ]
     return {
-        "dagster/column_schema": dg.TableSchema(described),
+        COLUMN_SCHEMA: dg.TableSchema(described),
         "dagster/table_name": handle.format.catalog_name or ".".join(key.path),
         "dagster/uri": dg.MetadataValue.path(handle.store.uri),
         "dagster/storage_kind": handle.format.icon,

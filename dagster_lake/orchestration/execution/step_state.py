@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import dagster as dg
 
 from dagster_lake.orchestration.compat.step import Step
+from dagster_lake.orchestration.config.tags import RunTags
 from dagster_lake.orchestration.execution.target import Target
 from dagster_lake.table.api.changes import Changes
 from dagster_lake.table.incremental.cursors import Source
@@ -35,3 +36,14 @@ class StepState:
 
 def state_of(step: Step) -> StepState:
     return step.remembered("state", StepState)
+
+
+def run_tags(step: Step) -> RunTags:
+    def checked() -> RunTags:
+        tags = RunTags.of(step.context.run.tags)
+        if tags.versions or tags.refreshed_assets:
+            known, is_whole = step.asset_names()
+            tags.check_assets(known, is_whole=is_whole)
+        return tags
+
+    return step.remembered("tags", checked)

@@ -30,7 +30,7 @@ class Target(AssetTable):
         options = self.options
         policy = RefreshPolicy(
             max_hold_age=options["max_hold_age"],
-            force_full=tags.full_refresh and options["allow_full_refresh"],
+            force_full=tags.asks_full_refresh(self.key) and options["allow_full_refresh"],
             rebuild_on_gap=options["on_gap"] == "rebuild",
             is_sequenced=options["sequence_by"] is not None,
             appends=options["mode"] == "append",
@@ -45,10 +45,11 @@ class Target(AssetTable):
         validator: ExpectationValidator,
         *,
         force_full: bool,
+        is_dry_run: bool = False,
     ) -> ViewRefresh:
         options = self.options
         policy = ViewPolicy(
-            options["max_hold_age"],
+            None if is_dry_run else options["max_hold_age"],
             force_full,
             options["incremental"] == "require",
             options["schema_mode"] or "overwrite",

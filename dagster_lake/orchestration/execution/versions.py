@@ -8,13 +8,12 @@ from functools import cache
 import dagster as dg
 
 from dagster_lake.model.commit import Commit
-from dagster_lake.model.errors import InputError, VersionNotFoundError
+from dagster_lake.model.errors import VersionNotFoundError
 from dagster_lake.model.format import TableState
 from dagster_lake.orchestration.compat.step import Step
 from dagster_lake.orchestration.config.options import InputOptions
-from dagster_lake.orchestration.config.tags import VERSIONS, RunTags
-from dagster_lake.orchestration.config.validation import suggestion
 from dagster_lake.orchestration.execution.reporting import VERSION
+from dagster_lake.orchestration.execution.step_state import run_tags
 from dagster_lake.table.incremental.cursors import PinnedBy
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.time_travel import resolve_state
@@ -30,8 +29,7 @@ def pinned_state(
         return resolve_state(handle, options["version"], options["timestamp"]), "user"
     if step is None:
         return handle.head(), None
-    tags = RunTags.of(step.context.run.tags)
-    _check_keys(step, tags)
+    tags = run_tags(step)
     if (version := tags.versions.get(key.to_user_string())) is not None:
         return resolve_state(handle, version, None), "user"
     if event := _upstream_event(step, key):
@@ -42,20 +40,6 @@ def pinned_state(
     if tags.as_of:
         return resolve_state(handle, None, tags.as_of), "user"
     return _at_start(handle, key, step), None
-
-
-def _check_keys(step: Step, tags: RunTags) -> None:
-    """A misspelt key would read the newest version in place of the one meant."""
-    known, is_whole = step.asset_names() if tags.versions else (set(), True)
-    for name in tags.versions.keys() - known:
-        longer = [each for each in known if each.endswith(f"/{name}")]
-        hint = suggestion(name, longer, cutoff=0) or suggestion(
-            name, known - tags.versions.keys(), cutoff=0.8
-        )
-        if hint or is_whole:
-            raise InputError(
-                f"the run tag {VERSIONS} names {name!r}, which is no asset.{hint or ' Correct it.'}"
-            )
 
 
 def _at_start(handle: TableHandle, key: dg.AssetKey, step: Step) -> TableState:

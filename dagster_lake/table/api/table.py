@@ -36,7 +36,6 @@ from dagster_lake.table.maintenance.expire import ExpiryResult, expire, retained
 from dagster_lake.table.maintenance.orphans import remove_orphans
 from dagster_lake.table.maintenance.restore import restore
 from dagster_lake.table.merge.scd2 import HistoryMerge, HistoryRule
-from dagster_lake.table.merge.tombstones import DEFAULT_RETENTION
 from dagster_lake.table.merge.upsert import Merge, MergeRule
 from dagster_lake.table.metadata.file_options import FileKeywords, FileOptions
 from dagster_lake.table.metadata.handle import TableHandle
@@ -46,6 +45,7 @@ from dagster_lake.table.metadata.schema_merge import SchemaMode
 from dagster_lake.table.metadata.spec import TableSpec
 from dagster_lake.table.metadata.time_travel import resolve_state, version_number
 from dagster_lake.table.spark.executor import Cluster
+from dagster_lake.table.state.tombstones import DEFAULT_RETENTION
 from dagster_lake.table.transaction.attempt import WriteResult
 from dagster_lake.table.transaction.commit import commit
 from dagster_lake.table.write import alter

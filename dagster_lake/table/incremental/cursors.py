@@ -1,6 +1,5 @@
 """Cursors: which version of each source a target has consumed. They are records of the target's commits."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -16,20 +15,21 @@ import polars as pl
 from dagster_lake.model.capabilities import schema_id_of, schema_with_id
 from dagster_lake.model.commit import ExternalChanges, Operation, Records
 from dagster_lake.model.errors import (
+    AccessDeniedError,
     ConflictError,
     GapError,
     InputError,
-    StorageError,
     VersionNotFoundError,
     error_context,
 )
 from dagster_lake.model.format import TableState
 from dagster_lake.model.predicate import condition
 from dagster_lake.model.schema import polars_schema
+from dagster_lake.storage.best_effort import after_commit
 from dagster_lake.table.changes.commit_range import ChangeMode, CommitRange
 from dagster_lake.table.metadata.handle import TableHandle
-from dagster_lake.table.metadata.history import external_changes_of
-from dagster_lake.table.metadata.holds import hold_if_writable
+from dagster_lake.table.metadata.history import commit_identity, external_changes_of
+from dagster_lake.table.metadata.holds import check_not_expired, hold_if_writable, release_hold
 from dagster_lake.table.metadata.partition_scope import Scope, by_partition, for_each, keys_of, split_name
 from dagster_lake.table.metadata.schema_compat import check_columns_carry_over
 from dagster_lake.table.metadata.state_store import STATE, digest
@@ -43,9 +43,8 @@ PinnedBy = Literal["user", "upstream"] | None
 
 QUERY = "query"
 """The record of the query whose result the rows are."""
-QUERY_STATE = f"{STATE}groups"
 
-_CURSOR, _SCHEMA, _START, _KEYS = "cursor/", "schema/", "start/", "keys/"
+_CURSOR, _COMMIT, _SCHEMA, _START, _KEYS = "cursor/", "commit/", "schema/", "start/", "keys/"
 
 
 @dataclass(frozen=True)
@@ -65,6 +64,7 @@ class Source:
     matches_target: bool = False
     """Whether the keys of `scope` are the target's, each of which needs only its own."""
     meter: RowMeter = field(default_factory=RowMeter)
+    _identities: dict[int, int | None] = field(default_factory=dict)
 
     @cached_property
     def condition(self) -> pl.Expr | None:
@@ -91,6 +91,19 @@ class Source:
         return f"{self.cursor_prefix}{self.state.table_id}"
 
     @property
+    def commit_name(self) -> str:
+        return f"{_COMMIT}{quote(self.name, safe='')}"
+
+    def identity_of(self, state: TableState) -> int | None:
+        if state.version not in self._identities:
+            self._identities[state.version] = commit_identity(self.handle, state)
+        return self._identities[state.version]
+
+    def is_commit(self, state: TableState, identity: int | None) -> bool:
+        """Whether its version still names the commit that was consumed. Old cursors have no identity."""
+        return identity is None or self.identity_of(state) in (None, identity)
+
+    @property
     def schema_name(self) -> str:
         return f"{_SCHEMA}{quote(self.name, safe='')}"
 
@@ -111,9 +124,10 @@ class Cursors:
         target: TableHandle,
         base: TableState | None,
         sources: Sequence[Source],
-        max_hold_age: timedelta,
+        max_hold_age: timedelta | None,
         scope: Scope | None,
     ) -> None:
+        """With no `max_hold_age`, nothing is held."""
         self.scope = scope
         self._target = target
         self._sources = sources
@@ -123,6 +137,9 @@ class Cursors:
         self._is_full = self._needs_empty = False
         self.base = base
         self._found = self._own(base)
+        partitions = by_partition(base.records if base else {})
+        self.records_found = [partitions.get(key, {}) for key in keys_of(scope)]
+        """Each partition's, even those in which partitions that have consumed the same may differ."""
         self.stored: Records = self._found[0] if all(each == self._found[0] for each in self._found) else {}
         """Empty if the partitions differ."""
         self.external_changes: ExternalChanges = (
@@ -180,9 +197,15 @@ class Cursors:
     def is_any_pin_behind(self) -> bool:
         """Whether starting over would undo something that has been consumed."""
         for source in self._sources:
-            for version in {each.get(source.cursor_name) for each in self._found} - {source.state.version}:
+            found = {
+                (each.get(source.cursor_name), each.get(source.commit_name)) for each in self.records_found
+            }
+            for version, identity in found:
+                if version is None or version == source.state.version:
+                    continue
                 with suppress(VersionNotFoundError), error_context(source.handle.name):
-                    if version is not None and is_behind(source, source.handle.format.state(version)):
+                    consumed = source.handle.format.state(version)
+                    if source.is_commit(consumed, identity) and is_behind(source, consumed):
                         return True
         return False
 
@@ -211,24 +234,28 @@ class Cursors:
             raise ConflictError("another writer added rows during its first refresh. Run it again.")
         own: dict[str, int | None] = {name: None for each in current for name in each} | ours
         for source in self._sources:
-            own[source.schema_name] = schema_id_of(self._reached[source.name])
+            reached = self._reached[source.name]
+            own[source.schema_name] = schema_id_of(reached)
+            if (
+                self._is_full
+                or self.is_restarted(source)
+                or self.stored.get(source.cursor_name) != reached.version
+            ):
+                own[source.commit_name] = source.identity_of(reached)
             own[source.keys_name] = self._partitions_digest(source)
             if source.start_version is not None:
                 own[source.start_name] = source.start_version
         return {**dict.fromkeys(self._outdated(base)), **for_each(own, self.scope)}
 
-    def settle(self, committed: Records) -> None:
-        """After the commit, let expiry have what is now consumed."""
+    def settle(self, version: int) -> None:
+        """After the commit of that version, let expiry have what is now consumed."""
         for source in self._sources:
             reached = self._reached[source.name]
-            try:
+            with after_commit(f"its hold on the input {source.name!r} did not move"):
+                committed = self._target.format.state(version).records
                 names = for_each({source.cursor_name: None}, self.scope)
                 if all(committed.get(name) == reached.version for name in names):
                     self._hold(source, reached, releases_older=True)
-            except (StorageError, VersionNotFoundError) as error:
-                logging.getLogger(__name__).warning(
-                    "The refresh is committed, but its hold did not move. %s", error
-                )
 
     def _position(self, source: Source) -> TableState:
         version = self.stored.get(source.cursor_name)
@@ -247,15 +274,31 @@ class Cursors:
             raise GapError(f"it has rows but no cursor for the input {source.name!r}.", self._target.name)
         try:
             since = source.state if version == source.state.version else source.handle.format.state(version)
+            identities = {each.get(source.commit_name) for each in self.records_found}
+            if not self.is_restarted(source) and not all(
+                source.is_commit(since, each) for each in identities
+            ):
+                raise GapError(
+                    f"its version {version} is not the commit that was consumed, as if the table was put "
+                    "back from a backup."
+                )
             self._hold(source, since)
         except VersionNotFoundError as error:
             raise GapError(f"its history at the cursor is gone: {error.message}") from error
         return since
 
     def _hold(self, source: Source, state: TableState, *, releases_older: bool = False) -> None:
+        if self._max_hold_age is None:
+            check_not_expired(source.handle, state)
+            return
+        target = self._target
         for key in keys_of(self.scope):
-            holder = f"{self._target.name} (input {source.name}{'' if key is None else f', partition {key}'})"
+            what = f"(input {source.name}{'' if key is None else f', partition {key}'})"
+            holder = f"{target.full_name} {what}"
             hold_if_writable(source.handle, holder, state, self._max_hold_age, releases_older=releases_older)
+            if releases_older and target.full_name != target.name:  # Earlier releases left out the catalog.
+                with suppress(AccessDeniedError):
+                    release_hold(source.handle, f"{target.name} {what}", before=state.order + 1)
 
     def _partitions_digest(self, source: Source) -> int | None:
         """Of what decides which of the source's rows a cursor has passed."""

@@ -1,8 +1,8 @@
 """Refresh a table from the changes of its sources, exactly once."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import cached_property
 from typing import Literal, Self, cast
@@ -10,11 +10,14 @@ from typing import Literal, Self, cast
 from dagster_lake.model.commit import FileChanges, Operation
 from dagster_lake.model.errors import ConflictError, GapError, InputError, VersionNotFoundError, error_context
 from dagster_lake.model.format import TableState
+from dagster_lake.table.changes.commit_range import CommitRange
 from dagster_lake.table.changes.feed import ChangeFeed, JoinedFeed
 from dagster_lake.table.changes.snapshot_feed import full_feed
 from dagster_lake.table.incremental.cursors import Cursors, Source, in_step
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.partition_scope import Scope
+from dagster_lake.table.state.following import lost
+from dagster_lake.table.state.state import State
 from dagster_lake.table.transaction.attempt import Attempt, Write, WriteResult
 from dagster_lake.table.transaction.commit import CommitOptions, result_of
 from dagster_lake.table.transaction.idempotency import WriteIdentity, find_earlier_attempt
@@ -53,6 +56,8 @@ class _Plan:
     kind: RefreshKind
     reason: str
     since: Sequence[int | None] = ()
+    logs: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """By input, the versions that it is given, oldest first."""
 
 
 class ChangeRefresh:
@@ -63,7 +68,7 @@ class ChangeRefresh:
     ) -> None:
         self._target = target
         self._scope = scope
-        base = target.format.latest()
+        self.base = base = target.format.latest()
         groups = [scope] if policy.force_full else in_step(base, scope)
         if len(groups) > 1 and (shared := [each.name for each in sources if not each.matches_target]):
             raise InputError(
@@ -109,6 +114,10 @@ class ChangeRefresh:
 
     def consumed(self, source: Source) -> set[int | None]:
         return {part.cursors.stored.get(source.cursor_name) for part in self._parts}
+
+    def log(self, name: str) -> Sequence[int]:
+        """The versions that an input is given, oldest first. All partitions' end at its pin."""
+        return max((part.plan.logs.get(name, ()) for part in self._parts), key=len)
 
     def feed(self, name: str) -> ChangeFeed:
         feeds = [part.plan.feeds[name] for part in self._parts]
@@ -163,7 +172,13 @@ class _Part:
         ):
             return self._full(empty, only_if_empty=True)
         try:
-            feeds = {source.name: self._pending(source) for source in self._sources}
+            pending = {source.name: self._pending(source) for source in self._sources}
+            if (
+                self._policy.rebuild_on_gap
+                and cursors.base
+                and lost(State.of(self._target.store, cursors.base))
+            ):
+                raise GapError("one of its state files is missing or damaged.", self._target.name)
         except GapError as gap:
             if not any(map(cursors.is_restarted, self._sources)) and not cursors.holds_rows(cursors.base):
                 return self._full(empty, only_if_empty=True)
@@ -175,15 +190,19 @@ class _Part:
                 "that the table already reflects.",
                 self._target.name,
             ) from gap
-        just_feeds = {name: feed for name, (feed, _) in feeds.items()}
-        if cursors.base is None or any(has_changes for _, has_changes in feeds.values()):
+        feeds = {name: feed for name, (feed, _) in pending.items()}
+        if cursors.base is None or any(commits.changes_rows for _, commits in pending.values()):
             since = [cursors.stored.get(source.cursor_name) for source in self._sources]
+            logs = {
+                name: [each.commit.version for each in commits.files]
+                for name, (_, commits) in pending.items()
+            }
             return _Plan(
-                just_feeds, "incremental", "Only the changes since the last refresh were read.", since
+                feeds, "incremental", "Only the changes since the last refresh were read.", since, logs
             )
-        return _Plan(just_feeds, "unchanged", NOTHING_NEW)
+        return _Plan(feeds, "unchanged", NOTHING_NEW)
 
-    def _pending(self, source: Source) -> tuple[ChangeFeed, bool]:
+    def _pending(self, source: Source) -> tuple[ChangeFeed, CommitRange]:
         try:
             return self._from_cursor(source)
         except GapError:
@@ -191,7 +210,7 @@ class _Part:
                 raise
             return self._from_cursor(source)
 
-    def _from_cursor(self, source: Source) -> tuple[ChangeFeed, bool]:
+    def _from_cursor(self, source: Source) -> tuple[ChangeFeed, CommitRange]:
         commits = self.cursors.pending(source, source.columns, may_be_restored=not self._policy.is_sequenced)
         with error_context(source.handle.name):
             # A repeated row would be appended twice, and a copy of an old row could undo a newer one.
@@ -206,7 +225,7 @@ class _Part:
                 exact_upserts=exact,
                 repeats_returns=may_be_taken,
             )
-        return feed, commits.changes_rows
+        return feed, commits
 
     def _full(self, reason: str, *, only_if_empty: bool = False) -> _Plan:
         self.cursors.start_over(only_if_empty=only_if_empty)
@@ -236,9 +255,8 @@ def commit_refresh(
 ) -> Outcome:
     if (result := commit_with_progress(target, write, replace(options, refresh=kind))) is None:
         return Outcome.unchanged(target.head(), "Another run applied these changes.")
-    committed = target.format.state(result.version).records
     for each in cursors:
-        each.settle(committed)
+        each.settle(result.version)
     return Outcome(result, kind, reason)
 
 

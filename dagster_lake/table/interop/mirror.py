@@ -16,6 +16,7 @@ from dagster_lake.model.errors import (
 from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import identity, walk
 from dagster_lake.model.table_metadata import MIRROR_OF, TableMetadata
+from dagster_lake.storage.best_effort import after_commit
 from dagster_lake.table.incremental.cursors import Source, is_behind
 from dagster_lake.table.incremental.refresh import NOTHING_NEW, Outcome, RefreshKind
 from dagster_lake.table.interop.add_files import AddFiles, by_url
@@ -49,7 +50,8 @@ def refresh_mirror(
             if write.is_holding and target.format.latest() is None:
                 release_hold(source.handle, _holder(target))
             raise
-        _let_go(target, source, before)
+        with after_commit("its old versions and its hold on the source stay"):
+            _let_go(target, source, before)
     if result is None:
         return Outcome.unchanged(target.head(), NOTHING_NEW)
     if not result.committed:
@@ -87,7 +89,9 @@ class _Mirroring(AddFiles):
         self._shown_schema_id = base.records.get(self._input.schema_name) if base else None
         if base and (version := base.records.get(self._input.cursor_name)) is not None:
             with suppress(VersionNotFoundError):
-                self._shown = self._source.format.state(version)
+                shown_state = self._source.format.state(version)
+                if self._input.is_commit(shown_state, base.records.get(self._input.commit_name)):
+                    self._shown = shown_state
         if self._shown and not self._may_go_back and is_behind(self._input, self._shown):
             raise ProgressMovedError(covers_ours=True)  # The mirror shows a later version already.
         if base and external_changes_of(self._target, base) != "none":
@@ -103,6 +107,8 @@ class _Mirroring(AddFiles):
             self._input.cursor_name: self._state.version,
             self._input.schema_name: schema_id_of(self._state),
         }
+        if self._shown is None or self._shown.version != self._state.version:
+            own[self._input.commit_name] = self._input.identity_of(self._state)
         return {**dict.fromkeys(stale), **own}
 
     def file_changes(self, attempt: Attempt) -> FileChanges:

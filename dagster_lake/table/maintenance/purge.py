@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from dagster_lake.model.capabilities import SupportsEqualityDeletes, named_versions
 from dagster_lake.model.commit import Commit, Operation
 from dagster_lake.model.format import TableState
-from dagster_lake.table.incremental.cursors import QUERY, QUERY_STATE
-from dagster_lake.table.merge.scd2 import purged_events
+from dagster_lake.table.incremental.cursors import QUERY
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.history import external_changes_of
 from dagster_lake.table.metadata.holds import Hold
 from dagster_lake.table.metadata.partition_scope import record_name, split_name
+from dagster_lake.table.metadata.state_store import read_state
+from dagster_lake.table.scan.reader import Selection, read_selections
+from dagster_lake.table.state.events import purge_events
+from dagster_lake.table.state.kinds import GROUPS
 from dagster_lake.table.transaction.attempt import Attempt
 
 _PURGED = "purged"
@@ -18,21 +21,25 @@ _ONLY_ADD = {Operation.CREATE, Operation.APPEND, Operation.ALTER}
 
 
 def purged_state(handle: TableHandle, attempt: Attempt) -> dict[str, int | None]:
-    """The records that rid our state of deleted rows. A view that was edited rebuilds its own anyway."""
+    """Rid our state of deleted rows and dropped columns. A view that was edited rebuilds its own anyway."""
     assert attempt.base is not None
-    records = attempt.base.records
-    groups = {
-        name: key for name in records for plain, key in [split_name(name)] if plain.startswith(QUERY_STATE)
-    }
+    records, state = attempt.base.records, attempt.state
+    purge_events(state, read_selections(map(Selection, attempt.base.slices()), state.schema))
+    for record in state.records_with_table_columns():
+        entries = state.read(record)
+        if entries is not None and dict(entries.schema) != dict(
+            read_state(state.store, state.files[record])[0].schema
+        ):
+            state.put(entries, record)
+    groups = {name: split_name(name)[1] for name in state.records(GROUPS)}
     is_edited = bool(groups) and external_changes_of(handle, attempt.base) != "none"
-    spent = (name for name, key in groups.items() if is_edited or record_name(QUERY, key) not in records)
+    state.drop(name for name, key in groups.items() if is_edited or record_name(QUERY, key) not in records)
     # The newest commit never expires, and another engine's may spell out the values that it deleted.
     last = next(handle.format.commits(attempt.base), None)
     is_telling = bool(last and last.info is None and _may_remove(last)) or (
         isinstance(attempt.base, SupportsEqualityDeletes) and attempt.base.has_idle_deletes()
     )
-    seal = {_PURGED: attempt.base.version} if is_telling else {}
-    return {**dict.fromkeys(spent), **purged_events(attempt), **seal}
+    return {_PURGED: attempt.base.version} if is_telling else {}
 
 
 def still_stored(

@@ -15,6 +15,7 @@ from dagster_lake.table.metadata.history import external_changes_of
 from dagster_lake.table.metadata.holds import holding
 from dagster_lake.table.scan.lookup import selections_of
 from dagster_lake.table.scan.reader import read_selections
+from dagster_lake.table.state.kinds import kind_of
 from dagster_lake.table.transaction.attempt import Attempt, Write, WriteResult
 from dagster_lake.table.transaction.commit import checked_write_context, commit
 from dagster_lake.table.transaction.row_deletes import remove_rows, with_row_lineage
@@ -49,9 +50,10 @@ class _Restore(Write):
         assert attempt.base is not None
         revived, removed = _differing(attempt.store, attempt.base, self._wanted)
         added_rows, removed_rows = moved_rows(revived, removed)
+        records = {**dict.fromkeys(attempt.base.records), **self._wanted.records}
         changes = FileChanges(
             Operation.RESTORE,
-            records={**dict.fromkeys(attempt.base.records), **self._wanted.records},
+            records={name: value for name, value in records.items() if not kind_of(name).outlives_rows},
             inserted=sum(map(len, added_rows.values())),
             deleted=sum(map(len, removed_rows.values())),
             external_changes=self._external_changes,

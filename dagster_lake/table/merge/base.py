@@ -11,7 +11,7 @@ import polars as pl
 import pyarrow as pa
 
 from dagster_lake.model.batching import batched_by_size
-from dagster_lake.model.commit import FileChanges, Records
+from dagster_lake.model.commit import FileChanges
 from dagster_lake.model.file_slice import FileSlice
 from dagster_lake.model.format import SortKey, TableState, WriteContext
 from dagster_lake.model.predicate import Where, condition
@@ -22,9 +22,10 @@ from dagster_lake.table.frames import external_sort
 from dagster_lake.table.frames.source import Rows
 from dagster_lake.table.frames.spill import SpillFile
 from dagster_lake.table.metadata.schema_merge import SchemaMode
-from dagster_lake.table.metadata.state_store import read_state, state_path, write_state
+from dagster_lake.table.metadata.state_store import read_state, state_path
 from dagster_lake.table.scan.lookup import POSITION_COLUMNS, KeyFinder, RowPositions
 from dagster_lake.table.scan.reader import collect
+from dagster_lake.table.state.state import State
 from dagster_lake.table.transaction.attempt import Attempt
 from dagster_lake.table.transaction.constraints import typed
 from dagster_lake.table.transaction.file_writer import discard
@@ -46,7 +47,7 @@ class KeyedPlan(ABC):
 
     store: Store
     context: WriteContext
-    records: Records
+    state: State
     key: list[str]
     searched: pa.Schema
     """The columns of stored rows that `find` gives."""
@@ -149,14 +150,13 @@ class KeyedWrite(FrameWrite):
 
     def file_changes(self, attempt: Attempt) -> FileChanges:
         base = None if self.replaces_rows else attempt.base
-        plan = self._plan(attempt, base.records if base else {})
+        plan = self._plan(attempt)
         parts = self._source.merged(plan, base)
         attempt.paths += [path for part in parts for path in part.paths]
         changes = as_file_changes(attempt, parts, self._cleared(attempt, parts) if base else None)
         if numbers := [number for part in parts for number in part.states]:
             [(record, number)] = attempt.workers.map(partial(_new_state, plan), [numbers])
-            attempt.paths.append(state_path(number))
-            changes.records[record] = number
+            attempt.state.adopt(number, record)
             discard(attempt.store, map(state_path, numbers))
         if self.replaces_rows:
             clear(attempt, changes)
@@ -166,7 +166,7 @@ class KeyedWrite(FrameWrite):
         return self._source.staged_files
 
     @abstractmethod
-    def _plan(self, attempt: Attempt, records: Records) -> KeyedPlan: ...
+    def _plan(self, attempt: Attempt) -> KeyedPlan: ...
 
     def _cleared(self, attempt: Attempt, parts: Sequence[WrittenChanges]) -> RowPositions:
         """The rows that go although the source does not name them."""
@@ -184,5 +184,5 @@ class KeyedWrite(FrameWrite):
 
 
 def _new_state(plan: KeyedPlan, numbers: Sequence[int]) -> tuple[str, int]:
-    record, state = plan.state_after(pl.concat(read_state(plan.store, number) for number in numbers))
-    return record, write_state(plan.store, state)
+    record, entries = plan.state_after(pl.concat(read_state(plan.store, number)[0] for number in numbers))
+    return record, plan.state.write(entries, record)

@@ -7,8 +7,7 @@ import polars as pl
 from dagster_lake.model.errors import InputError
 from dagster_lake.model.schema import CHANGE_TYPE, COMMIT_TIMESTAMP, COMMIT_VERSION, column, columns, listed
 from dagster_lake.table.frames.multiset import join_on
-
-IS_DELETE = "_lake_is_delete"
+from dagster_lake.table.state.events import IS_DELETE
 
 _RETRACTS, _INDEX = "_lake_retracts", "_lake_index"
 _RETRACTIONS, _ASSERTIONS = ["delete", "update_preimage"], ["insert", "update_postimage"]
@@ -55,8 +54,17 @@ def check_ordered(rows: pl.DataFrame, key: Sequence[str], sequence: str) -> None
         )
 
 
-def of_last_commit(rows: pl.DataFrame, control: pl.DataFrame, key: Sequence[str]) -> pl.Series:
-    order = [name for name in (COMMIT_TIMESTAMP, COMMIT_VERSION) if name in control.columns]
+def of_last_commit(
+    rows: pl.DataFrame, control: pl.DataFrame, key: Sequence[str], logs: Sequence[Sequence[int]]
+) -> pl.Series:
+    """`logs` has each input's versions, oldest first. Only times can order the commits of two inputs."""
+    order = [pl.col(name) for name in (COMMIT_TIMESTAMP, COMMIT_VERSION) if name in control.columns]
+    if COMMIT_VERSION in control.columns:
+        places = {version: place for log in logs for place, version in enumerate(log)}
+        place = pl.col(COMMIT_VERSION).replace_strict(places, default=None, return_dtype=pl.Int64)
+        # Two inputs may use the same numbers, which then rise along both logs.
+        if len(logs) == 1 or any(list(log) != sorted(log) for log in logs):
+            order.insert(0 if len(logs) == 1 else -1, place.alias(_INDEX))
     if not order:
         raise InputError(
             f'with changes="all", a merge needs {COMMIT_VERSION} to order the rows. Keep that column.'

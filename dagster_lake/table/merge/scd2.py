@@ -11,7 +11,6 @@ from datetime import UTC, datetime, timedelta
 import polars as pl
 import pyarrow as pa
 
-from dagster_lake.model.commit import Records
 from dagster_lake.model.errors import InputError, SchemaError
 from dagster_lake.model.predicate import Where
 from dagster_lake.model.schema import (
@@ -26,24 +25,30 @@ from dagster_lake.model.schema import (
 from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.table.frames.multiset import join_on, without
 from dagster_lake.table.frames.source import Rows
-from dagster_lake.table.frames.stable_hash import HASH, key_hashes
 from dagster_lake.table.merge.base import Find, KeyedPlan, KeyedWrite
-from dagster_lake.table.merge.dedupe import IS_DELETE, check_ordered
-from dagster_lake.table.merge.tombstones import DEFAULT_RETENTION
+from dagster_lake.table.merge.dedupe import check_ordered
 from dagster_lake.table.metadata.schema_merge import SchemaMode
-from dagster_lake.table.metadata.state_store import STATE, read_state
 from dagster_lake.table.scan.lookup import POSITION_COLUMNS, read_at_positions
 from dagster_lake.table.scan.reader import collect
-from dagster_lake.table.scan.scan import scan_state
+from dagster_lake.table.state.events import (
+    ARRIVED,
+    AT,
+    IS_DELETE,
+    ROW,
+    VALID_FROM,
+    VALID_TO,
+    as_rows_tell,
+    located,
+    remembered,
+    with_key,
+)
+from dagster_lake.table.state.kinds import EVENTS
+from dagster_lake.table.state.tombstones import DEFAULT_RETENTION, SEQUENCE, Tombstones
 from dagster_lake.table.transaction.attempt import Attempt
 from dagster_lake.table.transaction.constraints import typed
 from dagster_lake.table.transaction.row_delta import RowChanges
 
-VALID_FROM, VALID_TO = "valid_from", "valid_to"
-
-_EVENTS, _HASHED_DELETES = f"{STATE}events", f"{STATE}hashed_deletes"
-_KEY_NAMES, _IS_SPENT = "_lake_key_names", "_lake_is_spent"
-_AT, _ARRIVED, _RUN = "_lake_at", "_lake_arrived", "_lake_run"
+_IS_SPENT, _IS_CUT, _RUN = "_lake_is_spent", "_lake_is_cut", "_lake_run"
 
 
 @dataclass(frozen=True)
@@ -67,13 +72,13 @@ class HistoryMerge(KeyedWrite):
         self._sequence = project(rows.schema, [rule.sequence_by]).field(0)
         super().__init__(rows, rule.delete_when, schema_mode, replaces_rows=replaces_rows)
 
-    def _plan(self, attempt: Attempt, records: Records) -> KeyedPlan:
+    def _plan(self, attempt: Attempt) -> KeyedPlan:
         metadata = attempt.context.metadata
         key = self._key(metadata)
         return _HistoryPlan(
             store=attempt.store,
             context=attempt.context,
-            records=records,
+            state=attempt.state,
             key=key,
             searched=project(metadata.schema, key),
             is_delete=self._is_delete,
@@ -105,21 +110,23 @@ class _HistoryPlan(KeyedPlan):
         fresh = self._events(source, schema, key)
         slices, found = find(fresh.select(columns(key)).unique())
         stored = collect(read_at_positions(found, slices, schema), schema, **POSITION_COLUMNS)
-        own = join_on(self._remembered(fresh.clear()), fresh, key, "semi")
+        own = join_on(remembered(self.state, key, self.rule.retention), fresh, key, "semi")
         # Of events at one sequence value, the last to arrive counts.
-        earlier = [*self._hashed_deletes(fresh), *self._read_back(stored.select(columns(schema.names)))]
-        events = pl.concat([*earlier, own, fresh], how="diagonal")
-        events = events.unique([*columns(key), _AT], keep="last", maintain_order=True).sort(_AT)
+        events = pl.concat(
+            [self._known(stored.select(columns(schema.names)), own, fresh), fresh], how="diagonal"
+        )
+        events = events.with_columns(pl.col(_IS_CUT).any().over([*columns(key), AT]))
+        events = events.unique([*columns(key), AT], keep="last", maintain_order=True).sort(AT)
         rows, hidden = self._versions(events, key, self._tracked(schema, key), schema)
 
         to_delete, new = without(stored, rows, schema.names), without(rows, stored, schema.names)
         changes = RowChanges.swapping(self.context, slices, to_delete, new)
         hidden = hidden.select(columns(own.columns)).with_columns(
-            pl.col(_ARRIVED).fill_null(datetime.now(UTC))
+            pl.col(ARRIVED).fill_null(datetime.now(UTC))
         )
         if (
             hidden.height != own.height
-            or without(hidden, own, [n for n in own.columns if n != _ARRIVED]).height
+            or without(hidden, own, [n for n in own.columns if n != ARRIVED]).height
         ):
             changes.state_updates = pl.concat(
                 each.with_columns(pl.lit(each is own).alias(_IS_SPENT)) for each in (own, hidden)
@@ -128,8 +135,8 @@ class _HistoryPlan(KeyedPlan):
 
     def state_after(self, state_updates: pl.DataFrame) -> tuple[str, pl.DataFrame]:
         hidden = state_updates.remove(_IS_SPENT).drop(_IS_SPENT)
-        kept = join_on(self._remembered(hidden.clear()), state_updates, self.key, "anti")
-        return _EVENTS, pl.concat([kept, hidden]).with_columns(pl.lit(self.key).alias(_KEY_NAMES))
+        kept = join_on(remembered(self.state, self.key, self.rule.retention), state_updates, self.key, "anti")
+        return EVENTS.record, with_key(pl.concat([kept, hidden]), self.key)
 
     def _tracked(self, schema: pa.Schema, key: Sequence[str]) -> list[str]:
         if self.rule.track is not None:
@@ -155,69 +162,70 @@ class _HistoryPlan(KeyedPlan):
             name: dtype for name, dtype in polars_schema(schema).items() if name not in (VALID_FROM, VALID_TO)
         }
         marks = source.with_columns(
-            column(sequence).cast(polars_schema(schema)[VALID_FROM]).alias(_AT), is_delete.alias(IS_DELETE)
+            column(sequence).cast(polars_schema(schema)[VALID_FROM]).alias(AT), is_delete.alias(IS_DELETE)
         )
         events = pl.concat([pl.DataFrame(schema=dtypes), rows], how="diagonal").hstack(
-            marks.select(_AT, IS_DELETE)
+            marks.select(AT, IS_DELETE)
         )
         # A delete's other values are of no use, and must not be kept.
         blanks = (
             pl.when(~pl.col(IS_DELETE)).then(column(name)).alias(name) for name in dtypes if name not in key
         )
-        return events.with_columns(*blanks, pl.lit(datetime.now(UTC)).alias(_ARRIVED))
+        return events.with_columns(*blanks, pl.lit(datetime.now(UTC)).alias(ARRIVED))
 
-    def _recent(self, record: str) -> pl.DataFrame | None:
-        if (number := self.records.get(record)) is None:
-            return None
-        return read_state(self.store, number).filter(
-            pl.col(_ARRIVED) > datetime.now(UTC) - self.rule.retention
-        )
+    def _known(self, rows: pl.DataFrame, own: pl.DataFrame, fresh: pl.DataFrame) -> pl.DataFrame:
+        """All the events of some keys so far. On their own, they give exactly `rows` again."""
+        key, sequence, tracked = self.key, self.rule.sequence_by, self._tracked(self.state.schema, self.key)
+        is_stored = sequence in rows.columns
 
-    def _remembered(self, empty: pl.DataFrame) -> pl.DataFrame:
-        if (stored := self._recent(_EVENTS)) is None:
-            return empty
-        return (
-            pl.concat([empty, stored], how="diagonal_relaxed")
-            .select(columns(empty.columns))
-            .cast(empty.schema)
-        )
+        def events_at(name: str) -> pl.DataFrame:
+            moment = column(name).cast(rows.schema[VALID_FROM]).alias(AT)
+            return rows.with_columns(moment, pl.lit(False).alias(IS_DELETE)).drop(VALID_FROM, VALID_TO)
 
-    def _hashed_deletes(self, fresh: pl.DataFrame) -> list[pl.DataFrame]:
-        if (known := self._recent(_HASHED_DELETES)) is None:
-            return []
-        keys = fresh.select(columns(sorted(self.key))).unique()
-        found = keys.hstack(key_hashes(keys)).join(known, on=HASH).drop(HASH)
-        return [found.cast({_AT: fresh.schema[_AT]}).with_columns(pl.lit(True).alias(IS_DELETE))]
-
-    def _read_back(self, rows: pl.DataFrame) -> list[pl.DataFrame]:
-        """A row tells of its end, which the next row's start overrides, and of its first and last events."""
-        ends = rows.filter(pl.col(VALID_TO).is_not_null()).with_columns(
-            pl.col(VALID_TO).alias(_AT), pl.lit(True).alias(IS_DELETE)
-        )
-        times = [VALID_FROM, *({self.rule.sequence_by} & set(rows.columns))]
-        starts = (
-            rows.with_columns(
-                column(name).cast(rows.schema[VALID_FROM]).alias(_AT), pl.lit(False).alias(IS_DELETE)
+        # A row tells of its first and last events, and of its end unless the next row starts there.
+        tombstones = Tombstones(self.state, key, VALID_FROM, self.rule.retention).of(fresh)
+        deletes = [
+            rows.select(*columns(key), pl.col(VALID_TO).alias(AT)),
+            tombstones.select(*columns(key), pl.col(SEQUENCE).alias(AT)),
+        ]
+        lasts = events_at(sequence).with_row_index(_RUN) if is_stored else None
+        parts = [
+            own.clear(),
+            *(each.with_columns(pl.lit(True).alias(IS_DELETE)) for each in deletes),
+            *(
+                []
+                if lasts is None
+                else [located(lasts, rows, key).filter(pl.col(ROW) == pl.col(_RUN)).drop(ROW, _RUN)]
+            ),
+            events_at(VALID_FROM),
+            as_rows_tell(own, rows, key, tracked),
+        ]
+        events = located(pl.concat(parts, how="diagonal").drop_nulls(AT), rows, key)
+        events = events.filter(pl.col(IS_DELETE) == pl.col(ROW).is_null())
+        events = events.unique([*columns(key), AT], keep="last", maintain_order=True)
+        if is_stored and sequence not in (*key, *tracked):
+            stored, own_time = (
+                rows.get_column(sequence).gather(events[ROW]),
+                pl.col(AT).cast(rows.schema[sequence]),
             )
-            for name in times
-        )
-        own = [pl.col(_AT).cast(rows.schema[name]).alias(name) for name in times[1:]]
-        return [each.drop(VALID_FROM, VALID_TO).drop_nulls(_AT).with_columns(own) for each in (ends, *starts)]
+            value = (
+                pl.when(pl.col(ROW).is_last_distinct() | pl.col(IS_DELETE)).then(stored).otherwise(own_time)
+            )
+            events = events.with_columns(value.alias(sequence))
+        # Two versions that an edit or a dropped column has made alike stay two.
+        is_cut = pl.col(ROW).is_first_distinct() & ~pl.col(IS_DELETE) & ~_starts_run(key, tracked)
+        return events.with_columns(is_cut.alias(_IS_CUT)).drop(ROW)
 
     def _versions(
         self, events: pl.DataFrame, key: Sequence[str], tracked: Sequence[str], schema: pa.Schema
     ) -> tuple[pl.DataFrame, pl.DataFrame]:
         """The rows, and the events that they do not tell."""
         by_key = columns(key)
-        is_first = pl.int_range(pl.len()).over(by_key) == 0
-        differs = (
-            column(name).ne_missing(column(name).shift().over(by_key)) for name in [IS_DELETE, *tracked]
-        )
-        events = events.with_columns(pl.any_horizontal(is_first, *differs).alias(_RUN))
+        events = events.with_columns((_starts_run(key, tracked) | pl.col(_IS_CUT)).alias(_RUN))
         events = events.with_columns(pl.col(_RUN).cum_sum().over(by_key))
         by_run = [*by_key, pl.col(_RUN)]
         # Untracked columns have the values of a version's last event.
-        runs = events.with_columns(pl.col(_AT).first().over(by_run).alias(VALID_FROM)).unique(
+        runs = events.with_columns(pl.col(AT).first().over(by_run).alias(VALID_FROM)).unique(
             by_run, keep="last", maintain_order=True
         )
         rows = runs.with_columns(pl.col(VALID_FROM).shift(-1).over(by_key).alias(VALID_TO)).remove(IS_DELETE)
@@ -226,31 +234,8 @@ class _HistoryPlan(KeyedPlan):
         )
 
 
-def purged_events(attempt: Attempt) -> dict[str, int | None]:
-    """The records without the events of rows that were deleted from the table.
-
-    A delete whose key has no row may yet meet a late insert, so it stays, with the key's hash.
-    """
-    base, metadata = attempt.base, attempt.context.metadata
-    if base is None or (number := base.records.get(_EVENTS)) is None:
-        return {}
-    if (known := read_state(attempt.store, number)).is_empty():
-        return {}
-    declared = [name for name in metadata.primary_key if name != VALID_FROM]
-    key = sorted(known[_KEY_NAMES][0] if _KEY_NAMES in known.columns else declared)
-    if not key or not {*key, VALID_FROM, VALID_TO} <= set(metadata.schema.names):
-        return {}  # Nothing tells whose they are, so they stay until they lapse.
-    spans = scan_state("", base).select(columns([*key, VALID_FROM, VALID_TO]))
-    events = known.lazy().with_row_index(_RUN).cast({name: spans.collect_schema()[name] for name in key})
-    is_within = (pl.col(_AT) >= pl.col(VALID_FROM)) & (pl.col(_AT) < pl.col(VALID_TO)).fill_null(True)
-    pairs = events.join(spans, on=columns(key), nulls_equal=True).filter(pl.col(IS_DELETE) | is_within)
-    is_kept = pl.int_range(pl.len()).is_in(pairs.select(_RUN).collect()[_RUN].cast(pl.Int64).implode())
-    if (gone := known.remove(is_kept)).is_empty():
-        return {}
-    records: dict[str, int | None] = {_EVENTS: attempt.write_state(known.filter(is_kept))}
-    if (deletes := gone.filter(IS_DELETE)).height:
-        hashed = [key_hashes(deletes.select(columns(key))).hstack(deletes.select(_AT, _ARRIVED))]
-        if (number := base.records.get(_HASHED_DELETES)) is not None:
-            hashed.append(read_state(attempt.store, number))
-        records[_HASHED_DELETES] = attempt.write_state(pl.concat(hashed, how="vertical_relaxed").unique())
-    return records
+def _starts_run(key: Sequence[str], tracked: Sequence[str]) -> pl.Expr:
+    """For events in the order of time: whether each is its key's first, or differs from the one before."""
+    by_key = columns(key)
+    differs = (column(name).ne_missing(column(name).shift().over(by_key)) for name in [IS_DELETE, *tracked])
+    return pl.any_horizontal(pl.int_range(pl.len()).over(by_key) == 0, *differs)

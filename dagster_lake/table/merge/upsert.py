@@ -8,7 +8,6 @@ import polars as pl
 import pyarrow as pa
 from pyroaring import BitMap
 
-from dagster_lake.model.commit import Records
 from dagster_lake.model.errors import InputError, SchemaError
 from dagster_lake.model.file_slice import FileSlice
 from dagster_lake.model.predicate import Where
@@ -17,12 +16,14 @@ from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.table.frames.multiset import join_on
 from dagster_lake.table.frames.source import Rows
 from dagster_lake.table.merge.base import Find, KeyedPlan, KeyedWrite
-from dagster_lake.table.merge.dedupe import IS_DELETE, of_last_commit, one_event_a_key
-from dagster_lake.table.merge.tombstones import DEFAULT_RETENTION, Tombstones
+from dagster_lake.table.merge.dedupe import of_last_commit, one_event_a_key
 from dagster_lake.table.metadata.partition_scope import Scope
 from dagster_lake.table.metadata.schema_merge import SchemaMode, fit_schema
 from dagster_lake.table.scan.lookup import RowPositions, by_path, positions_of, rows_where, selections_of
 from dagster_lake.table.scan.reader import collect, read_selections
+from dagster_lake.table.state.events import IS_DELETE
+from dagster_lake.table.state.kinds import FIRST_PARTITION, LAST_PARTITION
+from dagster_lake.table.state.tombstones import DEFAULT_RETENTION, SEQUENCE, Tombstones
 from dagster_lake.table.transaction.attempt import Attempt
 from dagster_lake.table.transaction.constraints import check_rows, completed, typed
 from dagster_lake.table.transaction.row_delta import RowChanges, WrittenChanges, joined_positions
@@ -37,8 +38,8 @@ class MergeRule:
     delete_when: Where | None = None
     skip_unchanged: bool = False
     tombstone_retention: timedelta = DEFAULT_RETENTION
-    by_commit: bool = False
-    """The rows are known to be each commit's changes, so a key's last commit decides."""
+    logs: Sequence[Sequence[int]] = ()
+    """The versions of each input whose rows are every commit's changes. A key's last commit then decides."""
     update_columns: Sequence[str] | None = None
     insert_only: bool = False
     delete_missing: bool = False
@@ -79,7 +80,10 @@ class Merge(KeyedWrite):
             ),
         )
 
-    def _plan(self, attempt: Attempt, records: Records) -> KeyedPlan:
+    def replaced_rows(self, schema: pa.Schema) -> Scope | bool:
+        return self._replaced or self.replaces_rows
+
+    def _plan(self, attempt: Attempt) -> KeyedPlan:
         rule, metadata = self._rule, attempt.context.metadata
         key = list(dict.fromkeys(metadata.primary_key if rule.on is None else rule.on))
         if not key:
@@ -96,7 +100,7 @@ class Merge(KeyedWrite):
         return _MergePlan(
             store=attempt.store,
             context=attempt.context,
-            records=records,
+            state=attempt.state,
             key=key,
             searched=project(schema, guiding),
             is_delete=self._is_delete,
@@ -104,7 +108,19 @@ class Merge(KeyedWrite):
             rule=rule,
             bounds=self._within.rule(schema) if self._within else {},
             replaced=self._replaced.condition(schema) if self._replaced else None,
+            origin=self._origin(metadata),
         )
+
+    def _origin(self, metadata: TableMetadata) -> list[pl.Expr]:
+        given = set(self._frame_schema.names) & set(metadata.schema.names)
+        names = [name for name in metadata.partition_by if name in given]
+        if not (scope := self._within):
+            return columns(names)
+        ends = {FIRST_PARTITION: scope.keys[0], LAST_PARTITION: scope.keys[-1]}
+        return [
+            *columns(dict.fromkeys([*names, *scope.columns])),
+            *(pl.lit(key).alias(name) for name, key in ends.items()),
+        ]
 
     def _cleared(self, attempt: Attempt, parts: Sequence[WrittenChanges]) -> RowPositions:
         assert attempt.base is not None
@@ -125,6 +141,8 @@ class _MergePlan(KeyedPlan):
     bounds: dict[str, pl.Expr]
     """Those of the run's partitions."""
     replaced: pl.Expr | None
+    origin: list[pl.Expr]
+    """What a tombstone keeps of its delete's partition, so that it can go with that partition's rows."""
 
     def changes(self, source: pl.DataFrame, withheld: Sequence[pl.DataFrame], find: Find) -> RowChanges:
         rule, schema, key = self.rule, self.context.metadata.schema, self.key
@@ -144,9 +162,12 @@ class _MergePlan(KeyedPlan):
             events = events.remove(pl.col(_IS_STORED) | pl.col(IS_DELETE))
         if rule.sequence_by is not None:
             tombstones = self._tombstones()
+            deletes = events.filter(IS_DELETE)
             events = events.remove(column(rule.sequence_by) < pl.col(_STORED_SEQUENCE))
-            events = events.remove(~pl.col(_IS_STORED) & tombstones.outrank(events))
-            state_updates = tombstones.state_updates(events.filter(IS_DELETE))
+            events = events.remove(~pl.col(_IS_STORED) & tombstones.outrank(events, rule.sequence_by))
+            # What outranks a delete may go with another partition, and then the delete counts again.
+            deletes = deletes if self.origin else events.filter(IS_DELETE)
+            state_updates = tombstones.new(deletes, column(rule.sequence_by).alias(SEQUENCE), *self.origin)
 
         upserts = events.remove(IS_DELETE).drop(IS_DELETE, _STORED_SEQUENCE)
         inserts = upserts.remove(_IS_STORED).drop(_IS_STORED)
@@ -174,12 +195,12 @@ class _MergePlan(KeyedPlan):
         )
 
     def state_after(self, state_updates: pl.DataFrame) -> tuple[str, pl.DataFrame]:
-        return self._tombstones().after(state_updates)
+        tombstones = self._tombstones()
+        return tombstones.record, tombstones.after(state_updates)
 
     def _tombstones(self) -> Tombstones:
         assert self.rule.sequence_by is not None
-        schema, retention = self.context.metadata.schema, self.rule.tombstone_retention
-        return Tombstones(self.store, self.records, schema, self.key, self.rule.sequence_by, retention)
+        return Tombstones(self.state, self.key, self.rule.sequence_by, self.rule.tombstone_retention)
 
     def _events(self, source: pl.DataFrame) -> pl.DataFrame:
         schema, key = self.context.metadata.schema, self.key
@@ -188,8 +209,8 @@ class _MergePlan(KeyedPlan):
         control = source.select(
             name for name in CHANGE_COLUMNS if name in source.columns and name not in schema.names
         )
-        if self.rule.by_commit and CHANGE_TYPE in control.columns:
-            is_last = of_last_commit(rows, control, key)
+        if self.rule.logs and CHANGE_TYPE in control.columns:
+            is_last = of_last_commit(rows, control, key, self.rule.logs)
             rows, is_delete, control = (
                 rows.filter(is_last),
                 is_delete.filter(is_last),

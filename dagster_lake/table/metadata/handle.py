@@ -1,5 +1,6 @@
 """A table's storage together with its format: what every operation needs."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -9,11 +10,13 @@ from dagster_lake.formats.registry import DEFAULT_FORMAT, format_at, format_in
 from dagster_lake.model.errors import TableNotFoundError
 from dagster_lake.model.format import TableState
 from dagster_lake.storage.store import Location, Store
+from dagster_lake.table.metadata.state_store import digest
 
 
 @dataclass(frozen=True)
 class TableHandle:
     format: LocatedFormat
+    catalog: str | None = None
 
     @classmethod
     def at(
@@ -29,7 +32,7 @@ class TableHandle:
         storage_options: Mapping[str, Any] | None,
         location: str | None = None,
     ) -> Self:
-        return cls(format_in(catalog, name, location, storage_options))
+        return cls(format_in(catalog, name, location, storage_options), catalog_label(catalog))
 
     @property
     def store(self) -> Store:
@@ -37,8 +40,13 @@ class TableHandle:
 
     @property
     def name(self) -> str:
-        """What messages and holds call the table."""
+        """What messages call the table."""
         return self.format.catalog_name or self.store.uri
+
+    @property
+    def full_name(self) -> str:
+        """Differs even between the tables that have one name in two catalogs."""
+        return f"{self.name} in {self.catalog}" if self.catalog else self.name
 
     def head(self) -> TableState:
         if (state := self.format.latest()) is None:
@@ -49,3 +57,10 @@ class TableHandle:
         return TableNotFoundError(
             "there is no such table. Check the name or location, or create it.", self.name
         )
+
+
+def catalog_label(catalog: Mapping[str, str]) -> str:
+    """Spells out no setting, since a URI can hold a password."""
+    uri = re.sub(r"//[^/]*@", "//", catalog.get("uri", ""))  # It must outlast a change of the password.
+    others = [catalog.get(key) for key in ("name", "warehouse", "glue.id", "glue.region", "prefix")]
+    return f"the catalog {digest(repr([uri, *others])) >> 31:08x}"

@@ -2,7 +2,9 @@
 
 import hashlib
 import io
+import json
 import secrets
+from collections.abc import Mapping
 
 import polars as pl
 
@@ -14,30 +16,36 @@ from dagster_lake.storage.store import Store
 STATE = "state/"
 STATE_FOLDER = "_lake/state"
 
-_VERSION_KEY = "dagster_lake.format_version"
+_VERSION_KEY, _NAMES_KEY = "dagster_lake.format_version", "dagster_lake.names"
 # They are Parquet, but a reader that lists the table's folder takes any file of that suffix for data.
 _SUFFIX, _FORMER_SUFFIX = ".state", ".parquet"
 
 
-def write_state(store: Store, state: pl.DataFrame) -> int:
+def write_state(store: Store, entries: pl.DataFrame, names: Mapping[str, str] | None = None) -> int:
+    """`names` are those of the table's columns, by their identities."""
     number, content = secrets.randbits(63), io.BytesIO()
-    state.write_parquet(content, statistics=False, metadata={_VERSION_KEY: str(FORMAT_VERSION)})
+    metadata = {_VERSION_KEY: str(FORMAT_VERSION), _NAMES_KEY: json.dumps(names)}
+    entries.write_parquet(content, statistics=False, metadata=metadata)
     store.put(state_path(number), content.getvalue())
     return number
 
 
-def read_state(store: Store, number: int) -> pl.DataFrame:
+def read_state(store: Store, number: int) -> tuple[pl.DataFrame, Mapping[str, str] | None]:
+    """The entries, and the names that were written with them."""
     path = state_path(number)
     try:
         try:
             content = store.read(path)
         except MissingFileError:
             content = store.read(state_path(number, _FORMER_SUFFIX))
-        check_format_version(int(pl.read_parquet_metadata(io.BytesIO(content))[_VERSION_KEY]), path)
-        return pl.read_parquet(content)
-    except (MissingFileError, pl.exceptions.PolarsError, KeyError) as error:
+        metadata = pl.read_parquet_metadata(io.BytesIO(content))
+        check_format_version(int(metadata[_VERSION_KEY]), path)
+        return pl.read_parquet(content), json.loads(metadata.get(_NAMES_KEY, "null"))
+    except (MissingFileError, pl.exceptions.PolarsError, KeyError, ValueError) as error:
         raise GapError(
-            f"its state file {path} is missing or damaged. Restore it, or rebuild the table."
+            f"its state file {path} is missing or damaged. Put the file back from a backup. Or give up what "
+            "it remembered: run the asset with the tag lake/full_refresh=true, or without Dagster call "
+            "`table.overwrite(table.scan())`."
         ) from error
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import polars as pl
+import pyarrow as pa
 
 from dagster_lake.model.commit import FileChanges, NewFile
 from dagster_lake.model.format import TableState, WriteContext
@@ -12,8 +13,9 @@ from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.model.workers import Item, Workers
 from dagster_lake.storage.parallel import THREADS
 from dagster_lake.storage.store import Store
+from dagster_lake.table.metadata.partition_scope import Scope
 from dagster_lake.table.metadata.spec import TableSpec
-from dagster_lake.table.metadata.state_store import state_path, write_state
+from dagster_lake.table.state.state import State
 from dagster_lake.table.transaction.file_writer import stage, stage_each
 
 
@@ -37,6 +39,13 @@ class Attempt:
     context: WriteContext
     workers: Workers = THREADS
     paths: list[str] = field(default_factory=list)
+    state: State = field(init=False)
+    """What is put in it is committed with the rows."""
+
+    def __post_init__(self) -> None:
+        schema = self.context.metadata.schema
+        self.state = State.of(self.store, self.base) if self.base else State(self.store, schema, {})
+        self.state.written = self.paths
 
     def stage_each(
         self,
@@ -55,11 +64,6 @@ class Attempt:
         files = stage(self.store, self.context, frames)
         self.paths += [file.path for file in files]
         return files
-
-    def write_state(self, state: pl.DataFrame) -> int:
-        number = write_state(self.store, state)
-        self.paths.append(state_path(number))
-        return number
 
 
 class Write(ABC):
@@ -82,6 +86,10 @@ class Write(ABC):
     def initial_metadata(self, spec: TableSpec) -> TableMetadata | None:
         """The table that this write creates when there is none, if it can."""
         return None
+
+    def replaced_rows(self, schema: pa.Schema) -> pl.Expr | Scope | bool:
+        """The stored rows that it replaces without looking at them, and whose state goes with them."""
+        return self.replaces_rows
 
     @abstractmethod
     def file_changes(self, attempt: Attempt) -> FileChanges: ...

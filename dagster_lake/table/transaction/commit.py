@@ -4,11 +4,9 @@ A write that loses a race is planned again on the winner's version, so writers e
 after another.
 """
 
-import logging
-import secrets
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import count
@@ -18,32 +16,32 @@ from dagster_lake.model.errors import (
     ConflictError,
     ConstraintError,
     GapError,
-    LakeError,
     MissingFileError,
     UnsupportedError,
 )
 from dagster_lake.model.format import TableState, WriteContext
 from dagster_lake.model.table_metadata import MIRROR_OF
+from dagster_lake.storage.best_effort import after_commit
 from dagster_lake.storage.commit_lease import COMMIT_TIMEOUT, CommitLease
-from dagster_lake.storage.parallel import THREADS
+from dagster_lake.storage.parallel import THREADS, ordered_map
 from dagster_lake.table.metadata.file_options import has_key_index, tuned
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.history import external_changes_from, external_changes_of, rows_as_of, worse
-from dagster_lake.table.metadata.partition_scope import Scope, for_each
+from dagster_lake.table.metadata.partition_scope import Scope
 from dagster_lake.table.metadata.spec import TableSpec, check_metadata
-from dagster_lake.table.metadata.state_store import digest
+from dagster_lake.table.metadata.state_store import STATE, digest, state_path
 from dagster_lake.table.scan.key_index import update_key_index
+from dagster_lake.table.state.following import follow
 from dagster_lake.table.transaction.attempt import Attempt, Write, WriteResult
 from dagster_lake.table.transaction.constraints import check_stored_rows
 from dagster_lake.table.transaction.file_writer import discard
 from dagster_lake.table.transaction.idempotency import WriteIdentity, find_earlier_attempt
+from dagster_lake.table.transaction.partitions import check_no_row_is_stranded, partition_records
 from dagster_lake.table.transaction.publish import publish, recover
 
-ROWS = "rows"
-"""A partition's record that changes whenever a write to it changes rows."""
-
-
 _DUPLICATE_CLOCK_SKEW = timedelta(seconds=10)
+_LONG_SECONDS = 5
+"""A write to a bucket that is quicker saves the requests that check its files."""
 
 
 @dataclass(frozen=True)
@@ -57,8 +55,10 @@ class CommitOptions:
     identity: WriteIdentity | None = None
     refresh: str | None = None
     scope: Scope | None = None
-    late_records: Callable[[Attempt], Mapping[str, int | None]] | None = None
+    late_records: Sequence[Callable[[Attempt], Mapping[str, int | None]]] = ()
     """More records, which are known only once the write has taken all its rows."""
+    gives_up_lost_state: bool = False
+    """Whether to go on without the state files that are missing or damaged."""
 
 
 def commit(handle: TableHandle, write: Write, options: CommitOptions | None = None) -> WriteResult:
@@ -80,7 +80,7 @@ def commit(handle: TableHandle, write: Write, options: CommitOptions | None = No
 def _try_until_it_lands(
     handle: TableHandle, base: TableState | None, write: Write, options: CommitOptions, commit_id: str
 ) -> WriteResult:
-    deadline = time.monotonic() + COMMIT_TIMEOUT
+    deadline, began = time.monotonic() + COMMIT_TIMEOUT, time.time()
     lease, attempt, keep = CommitLease(handle.store), None, set[str]()
     try:
         if base and lease.is_in_demand():
@@ -106,6 +106,8 @@ def _try_until_it_lands(
                 if options.identity:
                     changes.records[options.identity.record] = digest(options.identity.id)
                 info = _commit_info(handle, base, changes, commit_id, options)
+                if handle.store.is_local or time.time() - began > _LONG_SECONDS:
+                    _check_files_remain(attempt, write, changes)
                 # From here on the files may be the table's, until we know that they are not.
                 added = {file.path for file in changes.added}
                 keep = (
@@ -184,6 +186,18 @@ def _write_context(
 
 
 def _plan(attempt: Attempt, write: Write, options: CommitOptions) -> FileChanges:
+    if base := attempt.base:
+        schema = attempt.context.metadata.schema
+        if options.scope:
+            options.scope.condition(schema)  # A misspelt column is the likelier fault.
+            check_no_row_is_stranded(base, options.scope)
+        follow(
+            attempt.state,
+            base,
+            schema,
+            write.replaced_rows(schema),
+            gives_up_lost=options.gives_up_lost_state,
+        )
     records = options.records(attempt) if options.records else {}
     if attempt.base and not write.replaces_rows:
         check_stored_rows(attempt.base, attempt.context)
@@ -192,12 +206,16 @@ def _plan(attempt: Attempt, write: Write, options: CommitOptions) -> FileChanges
         raise ConstraintError(
             "it is append-only, and this write changes stored rows. Append, or lift the rule."
         )
-    changes.records |= options.late_records(attempt) if options.late_records else {}
-    if options.scope and changes.changes_rows:
-        changes.records |= for_each({ROWS: secrets.randbits(62)}, options.scope)
+    for late_records in options.late_records:
+        changes.records |= late_records(attempt)
+    if options.identity:
+        changes.records |= partition_records(base, changes, options.scope)
     stored = attempt.base.records if attempt.base else {}
+    state = {name: None for name in stored if name.startswith(STATE)} | attempt.state.files
     changes.records = {
-        name: value for name, value in {**changes.records, **records}.items() if stored.get(name) != value
+        name: value
+        for name, value in {**state, **changes.records, **records}.items()
+        if stored.get(name) != value
     }
     return changes
 
@@ -223,18 +241,30 @@ def _commit_info(
     )
 
 
+def _check_files_remain(attempt: Attempt, write: Write, changes: FileChanges) -> None:
+    """Until they are committed they look like orphans, and a commit that named a lost one would be damage."""
+    store, own = attempt.store, {*attempt.paths, *write.lasting_files()}
+    named = [
+        *(file.path for file in (*changes.added, *changes.change_files)),
+        *map(state_path, attempt.state.files.values()),
+    ]
+    paths = [path for path in dict.fromkeys(named) if path in own]
+    for path, exists in zip(paths, ordered_map(store.exists, paths, store.io_concurrency), strict=True):
+        if not exists:
+            raise ConflictError(
+                f"its new file {path} was deleted before the write could commit, as by the removal of "
+                "orphans or another engine's clean-up. Nothing was committed: write again, and give that "
+                "clean-up a minimum age above your longest write."
+            )
+
+
 def _has_moved(handle: TableHandle, base: TableState | None) -> bool:
     head = handle.format.latest()
     return (head and head.version) != (base and base.version)
 
 
 def _post_commit(handle: TableHandle, version: int, attempt: Attempt) -> None:
-    try:
+    with after_commit(f"the work that follows version {version} failed"):
         handle.format.post_commit(version, attempt.context)
         if has_key_index(attempt.context.metadata):
             update_key_index(handle.store, handle.head(), attempt.workers)
-    except LakeError as error:
-        # Raising would invite the caller to write the rows a second time.
-        logging.getLogger(__name__).warning(
-            "Version %s is committed, but the work that follows it failed. %s", version, error
-        )

@@ -7,6 +7,7 @@ from dagster_lake.model.capabilities import SupportsRecovery
 from dagster_lake.model.commit import Commit, CommitInfo, FileChanges
 from dagster_lake.model.errors import CommitUnknownError, StorageError
 from dagster_lake.model.format import TableState
+from dagster_lake.storage.best_effort import after_commit
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.holds import min_retained_version
 from dagster_lake.table.transaction.attempt import Attempt
@@ -38,7 +39,8 @@ def publish(handle: TableHandle, attempt: Attempt, changes: FileChanges, info: C
             continue
         for each in later:
             if each.info and each.info.id == info.id:
-                recover(handle)
+                with after_commit("its second step failed"):
+                    recover(handle)
                 return each.version
         if may_be_expired:
             break

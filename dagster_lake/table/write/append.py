@@ -16,12 +16,11 @@ from dagster_lake.table.frames.source import Batch, Rows
 from dagster_lake.table.metadata.partition_scope import Scope
 from dagster_lake.table.metadata.schema_merge import SchemaMode, check_typed, fit_schema
 from dagster_lake.table.metadata.spec import TableSpec
-from dagster_lake.table.metadata.state_store import STATE
 from dagster_lake.table.scan.lookup import rows_where
 from dagster_lake.table.transaction.attempt import Attempt, Write
-from dagster_lake.table.transaction.commit import ROWS
 from dagster_lake.table.transaction.constraints import checked, completed, typed
 from dagster_lake.table.transaction.file_writer import discard, stage, stage_each
+from dagster_lake.table.transaction.partitions import ROWS
 from dagster_lake.table.transaction.row_deletes import (
     read_back,
     remove_rows,
@@ -132,12 +131,14 @@ class ReplaceWhere(Append):
         super().__init__(rows, schema_mode, within=within)
         self._where = where
 
+    def replaced_rows(self, schema: pa.Schema) -> pl.Expr | Scope:
+        where = self._where
+        return where if isinstance(where, Scope) else condition(where, polars_schema(schema))
+
     def file_changes(self, attempt: Attempt) -> FileChanges:
         schema = attempt.context.metadata.schema
-        where = self._where
-        predicate = (
-            where.condition(schema) if isinstance(where, Scope) else condition(where, polars_schema(schema))
-        )
+        where = self.replaced_rows(schema)
+        predicate = where.condition(schema) if isinstance(where, Scope) else where
         changes = super().file_changes(attempt)
         changes.operation = Operation.REPLACE_WHERE
         to_delete = rows_where(attempt.base, schema, predicate, attempt.workers) if attempt.base else {}
@@ -157,10 +158,10 @@ class ReplaceWhere(Append):
 
 
 def clear(attempt: Attempt, changes: FileChanges) -> None:
-    """Make `changes` replace all that the table holds, and what it remembers about those rows."""
+    """Make `changes` replace all that the table holds."""
     changes.operation = Operation.OVERWRITE
     if attempt.base:
         changes.removed, changes.deleted = attempt.base.slices(), attempt.base.row_count()
         changes.records = {
-            name: None for name in attempt.base.records if name.startswith((STATE, ROWS))
+            name: None for name in attempt.base.records if name.startswith(ROWS)
         } | changes.records

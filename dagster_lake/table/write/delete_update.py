@@ -17,9 +17,11 @@ from dagster_lake.table.frames.source import Rows
 from dagster_lake.table.metadata.schema_merge import fit_schema
 from dagster_lake.table.scan.lookup import RowPositions, rows_where, selections_of
 from dagster_lake.table.scan.reader import read_selections
+from dagster_lake.table.state.events import follow_update
 from dagster_lake.table.transaction.attempt import Attempt, Write
 from dagster_lake.table.transaction.constraints import completed, typed
 from dagster_lake.table.transaction.row_deletes import (
+    read_back,
     remove_rows,
     stage_change_files_of_new,
     stage_change_files_of_stored,
@@ -54,6 +56,8 @@ class Update(Write):
         remove_rows(attempt, changes, to_delete)
         stage_change_files_of_stored(attempt, changes, "update_preimage", to_delete)
         stage_change_files_of_new(attempt, changes, "update_postimage", files)
+        if files:
+            follow_update(attempt.state, read_back(attempt.store, files, attempt.state.schema), self._values)
         return changes
 
     def _assignments(self, context: WriteContext) -> list[pl.Expr]:

@@ -79,17 +79,21 @@ def test_a_failed_batch_is_never_visible_and_comes_again(pipeline):
     assert (pipeline.rows("out", "id"), pipeline.rows("out_quarantine", "id")) == ([(1,), (2,)], [(3,)])
 
 
+class Killed(BaseException):
+    """Unlike an error, it ends the step even after the commit."""
+
+
 @pytest.mark.parametrize("is_delivered", [False, True])
 def test_quarantined_rows_arrive_once_whatever_crashes(pipeline, is_delivered):
-    source, out, real = pipeline.source("source", rows((1, -1))), copy(POSITIVE), Quarantine.deliver
+    source, out, real = pipeline.source("source", rows((1, -1))), copy(POSITIVE), Quarantine._deliver
 
-    def crash(quarantine):
+    def crash(*arguments):
         if is_delivered:
-            real(quarantine)
-        raise RuntimeError("between the two commits")
+            real(*arguments)
+        raise Killed
 
     for id in (2, 3):
-        with patch.object(Quarantine, "deliver", crash), pytest.raises(RuntimeError):
+        with patch.object(Quarantine, "_deliver", crash), pytest.raises(Killed):
             pipeline.run(out)
         source.append(rows((id, -1)))
     pipeline.lake.table("out").expire(timedelta(0), force=True)

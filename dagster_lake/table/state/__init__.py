@@ -1,0 +1,1 @@
+"""What a table remembers beside its rows, and how that follows the table."""

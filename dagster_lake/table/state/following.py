@@ -1,0 +1,63 @@
+"""What a write does to a table's state before it has looked at a row, whatever the kind."""
+
+import polars as pl
+import pyarrow as pa
+
+from dagster_lake.model.errors import GapError
+from dagster_lake.model.format import TableState
+from dagster_lake.model.schema import column
+from dagster_lake.storage.best_effort import warn
+from dagster_lake.table.metadata.partition_scope import Scope
+from dagster_lake.table.state.events import key_of
+from dagster_lake.table.state.kinds import FIRST_PARTITION, KEY_NAMES, LAST_PARTITION, OUTBOX, kind_of
+from dagster_lake.table.state.migration import migrate
+from dagster_lake.table.state.state import State
+
+
+def follow(
+    state: State,
+    base: TableState,
+    schema: pa.Schema,
+    replaced: pl.Expr | Scope | bool,
+    *,
+    gives_up_lost: bool,
+) -> None:
+    """Bring the state of `base` to the new schema, and forget what goes with the `replaced` rows."""
+    if replaced is True:
+        state.drop(record for record in state.files if not kind_of(record).outlives_rows)
+    for record in lost(state) if gives_up_lost else ():
+        warn(f"The file of {record!r} was lost, so the table goes on without what it remembered.")
+        state.drop([record])
+    migrate(state, base, schema)
+    state.schema = schema
+    if not isinstance(replaced, bool):
+        for record in state.records_with_table_columns():
+            _forget(state, record, replaced)
+
+
+def lost(state: State) -> list[str]:
+    """The records whose files are missing or damaged. The file of an outbox goes once it is delivered."""
+
+    def is_lost(record: str) -> bool:
+        try:
+            state.read(record)
+        except GapError:
+            return True
+        return False
+
+    return [record for record in state.files if kind_of(record) is not OUTBOX and is_lost(record)]
+
+
+def _forget(state: State, record: str, replaced: pl.Expr | Scope) -> None:
+    """An entry stays unless it is known to belong to the replaced rows."""
+    entries, belongs = state.read(record), pl.lit(False)
+    assert entries is not None
+    condition = replaced.condition(state.schema) if isinstance(replaced, Scope) else replaced
+    # The other values of a history's event need not be those of its row.
+    telling = key_of(entries) if KEY_NAMES in entries.columns else entries.columns
+    if (names := condition.meta.root_names()) and set(names) <= set(telling):
+        belongs |= pl.all_horizontal(condition, *(column(name).is_not_null() for name in names))
+    if isinstance(replaced, Scope) and FIRST_PARTITION in entries.columns:
+        belongs |= pl.all_horizontal(pl.col(FIRST_PARTITION, LAST_PARTITION).is_in(replaced.keys))
+    if (kept := entries.remove(belongs)).height < entries.height:
+        state.put(kept, record)

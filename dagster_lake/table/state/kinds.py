@@ -1,0 +1,33 @@
+"""The kinds of state. They differ only in what is declared here."""
+
+from dataclasses import dataclass
+
+from dagster_lake.table.metadata.state_store import STATE
+
+
+@dataclass(frozen=True)
+class StateKind:
+    record: str
+    """The name of its record, or how the names of its records start."""
+    has_table_columns: bool = False
+    """Whether its columns, but for our own, are the table's. They then follow renames, drops and new types,
+    and an overwrite with a condition takes the entries that meet it."""
+    outlives_rows: bool = False
+    """Whether it stays as it is when all rows are replaced or restored."""
+
+
+TOMBSTONES = StateKind(f"{STATE}tombstones/", has_table_columns=True)
+EVENTS = StateKind(f"{STATE}events", has_table_columns=True)
+OUTBOX = StateKind(f"{STATE}quarantine/", outlives_rows=True)
+FILE_LOG = StateKind(f"{STATE}landed")
+GROUPS = StateKind(f"{STATE}groups")
+
+KEY_NAMES = "_lake_key_names"
+"""A column of state that lists columns of the table."""
+FIRST_PARTITION, LAST_PARTITION = "_lake_first_partition", "_lake_last_partition"
+"""Columns of state that tell the partitions of the run which made an entry."""
+
+
+def kind_of(record: str) -> StateKind:
+    kinds = TOMBSTONES, EVENTS, OUTBOX, FILE_LOG, GROUPS
+    return next((kind for kind in kinds if record.startswith(kind.record)), StateKind(record))
