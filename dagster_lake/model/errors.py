@@ -87,6 +87,33 @@ def unsupported(what: str, verb: str) -> UnsupportedError:
     )
 
 
+def by_rewriting(step: str) -> str:
+    """The way out when a column cannot change in place. An overwrite with new rows would lose the old."""
+    return (
+        "To keep its rows, rewrite them while nothing else writes: "
+        f'`table.overwrite(table.scan().{step}, schema_mode="overwrite")`.'
+    )
+
+
+def damage(what: str, verdict: str, cause: object) -> LakeError:
+    """For a parser of stored metadata. An error that a wrong call raises as well proves no damage."""
+    is_mistake = isinstance(cause, AssertionError | AttributeError | NameError | TypeError)
+    if is_mistake and not isinstance(cause, ArrowException):
+        return _unexpected(what, cause)
+    told = repr(cause) if isinstance(cause, Exception) and type(cause) is not ValueError else cause
+    return DamagedTableError(f"{what} {verdict} ({told}). Restore it from a backup.")
+
+
+def _unexpected(what: str, error: object, table: str | None = None) -> LakeError:
+    cause = str(error).partition("\n\n")[0][:300]
+    return LakeError(
+        f"dagster-lake failed while working with {what} ({type(error).__name__}: {cause}). This is a fault "
+        "in dagster-lake, or metadata that it does not expect. If other engines read the table, report "
+        "this with its traceback.",
+        table,
+    )
+
+
 @contextmanager
 def error_context(table: str) -> Iterator[None]:
     """Name `table` in the errors raised inside, so that inner code need not carry the name."""
@@ -96,14 +123,10 @@ def error_context(table: str) -> Iterator[None]:
         error.table = error.table or table
         raise
     except Exception as error:
-        cause = str(error).partition("\n\n")[0]
         if _is_from_a_format(error):
-            raise DamagedTableError(
-                f"its metadata cannot be understood ({type(error).__name__}: {cause[:300]}). "
-                "Restore it from a backup, or report this if other engines read the table.",
-                table,
-            ) from error
+            raise _unexpected("its metadata", error, table) from error
         if isinstance(error, PolarsError):
+            cause = str(error).partition("\n\n")[0]
             raise InputError(
                 f"Polars could not evaluate the rows or an expression: {cause}", table
             ) from error
@@ -111,7 +134,7 @@ def error_context(table: str) -> Iterator[None]:
 
 
 def _is_from_a_format(error: Exception) -> bool:
-    """Metadata that parses can still make no sense, in any number of ways. No user's code runs down there."""
+    """Metadata that parses can still make no sense, and that cannot be told from a mistake of ours."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))
     is_of_data = isinstance(
         error,

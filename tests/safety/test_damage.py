@@ -10,7 +10,7 @@ import fastavro
 import polars as pl
 import pytest
 
-from dagster_lake import DamagedTableError, open_table
+from dagster_lake import DamagedTableError, LakeError, open_table
 from dagster_lake.storage import limits
 from dagster_lake.storage.avro_files import split_avro
 from dagster_lake.table.metadata.holds import place_hold
@@ -94,3 +94,23 @@ def test_nothing_outside_the_folder_is_ever_changed(make_table, tmp_path):
             with pytest.raises(DamagedTableError, match="outside its folder"):
                 change(path)
     assert outside.read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("format", "function"),
+    [
+        ("delta", "delta.metadata.table.parse_schema"),
+        ("iceberg", "iceberg.metadata.table.parse_schema"),
+        ("iceberg", "iceberg.metadata.avro.split_avro"),
+        ("hudi", "hudi.metadata.schemas.check_depth"),
+        ("hudi", "hudi.format.HudiFormat.write_context"),
+        ("delta", "delta.format.DeltaFormat.publish"),
+    ],
+)
+def test_a_fault_of_ours_is_not_reported_as_damage(make_table, monkeypatch, function):
+    table = make_table(ROWS)
+    monkeypatch.setattr(f"dagster_lake.formats.{function}", lambda: None)
+    with pytest.raises((LakeError, TypeError)) as raised:
+        open_table(table.uri).delete("id = 1")
+    assert not isinstance(raised.value, DamagedTableError)
+    assert "backup" not in str(raised.value)

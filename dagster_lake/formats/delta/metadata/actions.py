@@ -10,7 +10,7 @@ from urllib.parse import unquote
 import polars as pl
 import pyarrow as pa
 
-from dagster_lake.model.errors import DamagedTableError
+from dagster_lake.model.errors import LakeError, damage
 
 Action = dict[str, Any]
 Actions = Mapping[str, list[Action]]
@@ -105,10 +105,8 @@ def serialize_actions(actions: Iterable[tuple[str, Action]]) -> bytes:
     return "".join(f"{line}\n" for line in lines).encode()
 
 
-def damaged_log(path: str, cause: object) -> DamagedTableError:
-    return DamagedTableError(
-        f"the log file {path} is truncated or damaged ({cause}). Restore it from a backup."
-    )
+def damaged_log(path: str, cause: object) -> LakeError:
+    return damage(f"the log file {path}", "is truncated or damaged", cause)
 
 
 def logical_file(action: Action) -> LogicalFile:
@@ -119,7 +117,7 @@ def logical_file(action: Action) -> LogicalFile:
         offset = "" if vector.get("offset") is None else f"@{vector['offset']:d}"
         return unquote(action["path"]), vector["storageType"] + vector["pathOrInlineDv"] + offset
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise damaged_log(f"that names {action['path']!r}", repr(error)) from error
+        raise damaged_log(f"that names {action['path']!r}", error) from error
 
 
 def file_frame(action_type: str, actions: list[Action] | pa.ChunkedArray) -> pl.DataFrame:

@@ -113,7 +113,7 @@ class DeltaMetadata:
             names = {name.lower(): name for name in schema.names}
             partition_by = [names[name.lower()] for name in self.action.get("partitionColumns") or ()]
         except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise damaged_log("with the table's schema", repr(error)) from error
+            raise damaged_log("with the table's schema", error) from error
         for path, field in walk(schema):
             for change in native(field).get("delta.typeChanges", ()):
                 if not widens(parse_type(change["fromType"]), parse_type(change["toType"])):

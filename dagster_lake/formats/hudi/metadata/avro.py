@@ -18,11 +18,12 @@ def decode_metadata(content: bytes, path: str) -> Json:
     try:
         if content.startswith(MAGIC):
             [found] = split_avro(content).decoded()
-            assert isinstance(found, dict)
+            if not isinstance(found, dict):
+                raise ValueError("it holds no record")
             return found
         return dict(json.loads(content)) if content else {}
     except Exception as error:  # A parser of damaged bytes fails in any number of ways.
-        raise damaged(path, repr(error)) from error
+        raise damaged(path, error) from error
 
 
 def encode_metadata(schema_name: str, value: Json) -> bytes:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from dagster_lake.model.errors import DamagedTableError, MissingFileError, unsupported
+from dagster_lake.model.errors import LakeError, MissingFileError, damage, unsupported
 from dagster_lake.storage.store import Store
 
 META = ".hoodie"
@@ -133,8 +133,8 @@ def checksum_path(path: str) -> str:
     return f"{folder}{slash}.{name}.crc"
 
 
-def damaged(path: str, cause: str) -> DamagedTableError:
-    return DamagedTableError(f"{path} cannot be understood ({cause}). Restore it from a backup.")
+def damaged(path: str, cause: object) -> LakeError:
+    return damage(path, "cannot be understood", cause)
 
 
 def _check_readable(config: Config) -> None:

@@ -83,7 +83,7 @@ def avro_records(block: LogBlock) -> list[Any]:
             fastavro.schemaless_reader(content, schema) for _ in range(avro_count(block)) if content.read(4)
         ]
     except Exception as error:  # A parser of damaged bytes fails in any number of ways.
-        raise damaged(block.path, repr(error)) from error
+        raise damaged(block.path, error) from error
 
 
 def deleted_keys(block: LogBlock) -> tuple[list[str], list[Sequence[Any]]]:
@@ -96,7 +96,7 @@ def deleted_keys(block: LogBlock) -> tuple[list[str], list[Sequence[Any]]]:
         )
         return [each["key"] for each in found], [_ordering(each["ordering"]) for each in found]
     except Exception as error:
-        raise damaged(block.path, repr(error)) from error
+        raise damaged(block.path, error) from error
 
 
 def delete_content(keys: pl.Series, partition: str) -> bytes:

@@ -55,7 +55,7 @@ def parse_schema(text: str, *, with_hidden: bool = False) -> pa.Schema:
         fields = _field("", parsed, {}).type
         return pa.schema([field for field in fields if with_hidden or field.name not in _HIDDEN])
     except (ValueError, KeyError, TypeError) as error:
-        raise damaged("its Avro schema", repr(error)) from error
+        raise damaged("its Avro schema", error) from error
 
 
 def avro_schema(schema: pa.Schema, table_name: str) -> str:

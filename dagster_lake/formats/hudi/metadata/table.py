@@ -76,7 +76,7 @@ def check_names_are_stable(store: Store) -> None:
     try:
         pairs = {pair for each in json.loads(store.read(path))["schemas"] for pair in _ids(each, "")}
     except (ValueError, KeyError, TypeError) as error:
-        raise damaged(path, repr(error)) from error
+        raise damaged(path, error) from error
     if not len(pairs) == len(dict(pairs)) == len({name for _, name in pairs}):
         raise unsupported("columns that were renamed, or dropped and added again", "read")
 

@@ -135,4 +135,4 @@ def _has_fields(schema: str | None) -> bool:
     try:
         return bool(schema) and "fields" in json.loads(schema or "")
     except (ValueError, TypeError) as error:
-        raise damaged("its Avro schema", repr(error)) from error
+        raise damaged("its Avro schema", error) from error

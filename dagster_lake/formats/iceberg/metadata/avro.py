@@ -39,7 +39,7 @@ def _parsing(path: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # A parser of damaged bytes fails in any number of ways.
-        raise damaged(path, repr(error)) from error
+        raise damaged(path, error) from error
 
 
 def write_avro(schema: Json, records: Iterable[Json], header: Mapping[str, object]) -> bytes:

@@ -11,7 +11,7 @@ from pydantic_core import from_json
 
 from dagster_lake.formats.iceberg.metadata.schemas import Json, field_id, parse_schema
 from dagster_lake.formats.iceberg.metadata.transforms import Transform
-from dagster_lake.model.errors import DamagedTableError, unsupported
+from dagster_lake.model.errors import LakeError, damage, unsupported
 from dagster_lake.model.schema import FieldPath, walk
 from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.storage.limits import unpacked
@@ -110,7 +110,7 @@ class IcebergMetadata:
                 mapping = json.loads(self.properties.get(NAME_MAPPING, "null"))
                 self._schemas[schema_id] = parse_schema(self.schema_json(schema_id) or {}, mapping)
             except (ValueError, KeyError, TypeError, RecursionError) as error:
-                raise damaged(self.path, f"schema {schema_id}: {error!r}") from error
+                raise damaged(f"{self.path}, in schema {schema_id},", error) from error
         return self._schemas[schema_id]
 
     def find_field(self, number: int) -> tuple[pa.Schema, FieldPath, pa.Field]:
@@ -179,10 +179,8 @@ def sort_term(sort_field: Json, names: dict[int, str]) -> str:
     return f"{term} desc" if sort_field["direction"] == "desc" else term
 
 
-def damaged(path: str, cause: object) -> DamagedTableError:
-    return DamagedTableError(
-        f"the metadata file {path} is truncated or damaged ({cause}). Restore it from a backup."
-    )
+def damaged(path: str, cause: object) -> LakeError:
+    return damage(f"the metadata file {path}", "is truncated or damaged", cause)
 
 
 def _source(each: Json) -> int:
