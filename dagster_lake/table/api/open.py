@@ -40,12 +40,7 @@ def open_table(
 
         table = open_table("lake/orders")
     """
-    folder_uri, _, name = os.fspath(uri).rpartition("/")
-    if (
-        catalog is None
-        and name.endswith(".parquet")
-        and Store(folder_uri or ".", storage_options).exists(name)
-    ):
+    if catalog is None and _is_parquet_file(os.fspath(uri), storage_options):
         raise InputError("it is one Parquet file. Give its folder.", os.fspath(uri))
     handle = _handle(uri, storage_options, catalog, None)
     with error_context(handle.name):
@@ -132,6 +127,16 @@ def create_table(
         spec = TableSpec(key, names_of(partition_by), row_updates, properties, names_of(sort_by), files)
         commit(handle, Create(table_schema(schema)), CommitOptions(spec))
     return Table(handle)
+
+
+def _is_parquet_file(uri: str, storage_options: Mapping[str, Any] | None) -> bool:
+    """Spark names its folders so too, and a bucket may hold an empty marker under a folder's name."""
+    folder, _, name = uri.rpartition("/")
+    if not name.endswith(".parquet") or folder.endswith(":/"):
+        return False
+    parent = Store(folder or ".", storage_options)
+    entry, local = parent.entry(name), parent.local_path(name)
+    return entry is not None and (os.path.isfile(local) if local else entry.size > 0)
 
 
 def _handle(

@@ -274,3 +274,15 @@ def test_rows_count_although_no_column_of_theirs_is_read(make_table, row_updates
     ):
         assert one.join(rows, how="cross").select("name").collect().height == count
         assert rows.join(rows, how="cross").select(pl.len()).collect().item() == count**2
+
+
+def test_a_folder_named_like_a_parquet_file_opens(folder, format):
+    rows = pl.DataFrame({"id": [1]})
+    create_table(f"{folder}/table.parquet", rows.schema, format).append(rows)
+    (folder / "plain.parquet").mkdir()
+    with (folder / "plain.parquet" / "part-0.parquet").open("wb") as file:
+        rows.write_parquet(file)
+    for name in ("table", "plain"):
+        assert_rows(open_table(f"{folder}/{name}.parquet").scan(), rows)
+    with pytest.raises(InputError, match="one Parquet file"):
+        open_table(f"{folder}/plain.parquet/part-0.parquet")
