@@ -83,6 +83,8 @@ def _command(function: _Command) -> click.Command:
         except LakeError as error:
             told = str(error).replace("force=True", "--force").replace("`convert_table`", "`convert`")
             raise click.ClickException(printable(told)) from None
+        except pl.exceptions.PanicException as error:  # As when a query casts an infinite date to text.
+            raise click.ClickException(printable(f"Polars could not evaluate the rows: {error}")) from None
 
     return main.command()(run)
 

@@ -92,3 +92,17 @@ def among(key: pl.Expr, values: pl.Series) -> pl.Expr:
         low, high = (pl.lit(present.to_physical()[end]).cast(values.dtype) for end in (0, -1))
         test = key.is_between(low, high)
     return test | key.is_null() if values.has_nulls() else test
+
+
+def calendar_cycles(value: pl.Expr, dtype: pl.DataType) -> tuple[pl.Expr, pl.Expr]:
+    """A date or a timestamp as a count of 400 years since 1970, and the rest.
+
+    The calendar repeats after that long, and Polars' own ends near the year 262,000.
+    """
+    a_day = (
+        86_400 * {"ms": 10**3, "us": 10**6, "ns": 10**9}[dtype.time_unit]
+        if isinstance(dtype, pl.Datetime)
+        else 1
+    )
+    ticks, a_cycle = value.to_physical().cast(pl.Int128), pl.lit(146_097 * a_day, pl.Int128)
+    return (ticks // a_cycle).cast(pl.Int32), (ticks % a_cycle).cast(pl.Int64, strict=False).cast(dtype)

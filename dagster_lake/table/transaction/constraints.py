@@ -1,6 +1,7 @@
 """Give rows the table's types, and hold them to its rules."""
 
 from collections.abc import Iterable, Iterator
+from datetime import date
 
 import polars as pl
 import pyarrow as pa
@@ -9,8 +10,9 @@ from pyarrow import types
 from dagster_lake.model.errors import ConstraintError
 from dagster_lake.model.format import TableState, WriteContext
 from dagster_lake.model.reshape import by_name, reshape_column
-from dagster_lake.model.schema import column, polars_schema, walk
+from dagster_lake.model.schema import column, columns, listed, polars_schema, walk
 from dagster_lake.model.types import children
+from dagster_lake.table.frames.display import examples
 from dagster_lake.table.frames.source import Batch
 from dagster_lake.table.scan.reader import Selection, read_selections
 
@@ -25,6 +27,8 @@ def typed(batches: Iterable[Batch], schema: pa.Schema) -> Iterator[pl.DataFrame]
             if values.dtype == dtypes[field.name]:
                 return values
             values = values.to_frame().to_arrow().column(0)
+        if values.null_count == len(values):  # With no value, any type fits.
+            values = pa.chunked_array([pa.nulls(len(values))])
         return pl.Series(field.name, reshape_column(values, field, by_name))
 
     for batch in batches:
@@ -38,6 +42,7 @@ def completed(frames: Iterable[pl.DataFrame], context: WriteContext) -> Iterator
     dtypes = polars_schema(schema)
     fillers = {**rules.defaults, **rules.generated}
     strict = [field for field in schema if not all(inner.nullable for _, inner in walk([field]))]
+    checks = {**rules.checks, **_partition_checks(context, dtypes)}
     for frame in frames:
         absent = [name for name in dtypes if name not in frame.columns]
         if absent:
@@ -51,8 +56,23 @@ def completed(frames: Iterable[pl.DataFrame], context: WriteContext) -> Iterator
             for name, expression in rules.generated.items()
             if name not in absent
         }
-        check_rows(frame, {**rules.checks, **generated})
+        check_rows(frame, {**checks, **generated})
         yield frame
+
+
+def _partition_checks(context: WriteContext, dtypes: pl.Schema) -> dict[str, pl.Expr]:
+    """Engines disagree on how to spell a far date, and those in Python cannot hold one."""
+    dates = (
+        value
+        for value in context.partition_values.values()
+        if pl.LazyFrame(schema=dtypes).select(value).collect_schema().dtypes() == [pl.Date]
+    )
+    return {
+        f"the rule that a partition of {listed(value.meta.root_names())} lies in the years 1 to 9999": (
+            value.is_between(date.min, date.max).fill_null(True)
+        )
+        for value in dates
+    }
 
 
 def check_stored_rows(base: TableState, context: WriteContext) -> None:
@@ -76,7 +96,7 @@ def check_rows(frame: pl.DataFrame, checks: dict[str, pl.Expr]) -> None:
     for rule, check in checks.items():
         if (broken := frame.remove(check)).height:
             named = [name for name in frame.columns if name in check.meta.root_names()]
-            example = {name: broken.get_column(name)[0] for name in named}
+            example = examples(broken.head(1).select(columns(named)))[0] if named else {}
             raise ConstraintError(f"a row with {example} breaks {rule}. Correct or filter out such rows.")
 
 

@@ -38,6 +38,9 @@ def key_checks(config: Config, schema: pa.Schema) -> dict[str, pl.Expr]:
         is_text = schema.field(name).type == pa.string()
         rule = f"Hudi's rule that the key {name!r} is never null{' or empty' * is_text}"
         checks[rule] = column(name) != "" if is_text else column(name).is_not_null()
+        if schema.field(name).type == pa.date32():
+            rule = f"Hudi's rule that the key {name!r} is spelled out, which so far a date cannot be"
+            checks[rule] = column(name).dt.year().is_not_null()
     return checks
 
 

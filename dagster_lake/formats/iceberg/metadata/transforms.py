@@ -10,6 +10,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from dagster_lake.formats.iceberg.metadata.values import Raw, rounded_up, ticks_a_day
+from dagster_lake.model.expressions import calendar_cycles
 
 _TIME_UNITS = ("year", "month", "day", "hour")
 _CALL = re.compile(r"\s*(\w+?)s?\s*\(\s*(?:(\d+)\s*,\s*)?(.+?)(?:\s*,\s*(\d+))?\s*\)\s*")
@@ -42,7 +43,7 @@ class Transform:
         return f"{self.name}({self.width}, {column})" if self.width else f"{self.name}({column})"
 
     def accepts(self, dtype: pa.DataType) -> bool:
-        if (self.name in {"bucket", "truncate"}) != (self.width > 0):
+        if (self.name in {"bucket", "truncate"}) != (0 < self.width < 2**31):
             return False
         if self.name in _TIME_UNITS:
             return types.is_timestamp(dtype) or (dtype == pa.date32() and self.name != "hour")
@@ -66,10 +67,10 @@ class Transform:
         match self.name:
             case "identity":
                 return value
-            case "year":
-                return value.dt.year() - 1970
-            case "month":
-                return (value.dt.year() - 1970) * 12 + value.dt.month() - 1
+            case "year" | "month":
+                cycles, near = calendar_cycles(value, pl.Series(pa.nulls(0, dtype)).dtype)
+                years = near.dt.year() - 1970 + 400 * cycles
+                return years if self.name == "year" else years * 12 + near.dt.month() - 1
             case "day":
                 return (value.to_physical() // ticks_a_day(dtype)).cast(pl.Int32).cast(pl.Date)
             case "hour":
@@ -81,6 +82,16 @@ class Transform:
             case "truncate":
                 return self._truncated(value, dtype)
         return pl.lit(None, pl.Int32)
+
+    def fits(self, value: pl.Expr, dtype: pa.DataType) -> pl.Expr | None:
+        """Whether a value's result lies within the result's type. None if that of every value does."""
+        if self.name == "hour":
+            hours = value.to_physical() // (ticks_a_day(dtype) // 24)
+            return hours.is_between(-(2**31), 2**31 - 1).fill_null(True)
+        if self.name != "truncate" or dtype in (pa.string(), pa.binary()):
+            return None
+        least = 1 - 10**dtype.precision if types.is_decimal(dtype) else -(2 ** (dtype.bit_width - 1))
+        return (value.to_physical() >= pl.lit(least + -least % self.width, pl.Int128)).fill_null(True)
 
     def buckets(self, values: pl.Series, dtype: pa.DataType) -> pl.Series:
         from pyiceberg_core import transform  # Slow to import, and only bucketed tables need it.
@@ -124,7 +135,7 @@ class Transform:
             return value - value % self.width
 
         def rescaled(unscaled: pl.Series) -> pl.Series:
-            return pl.Series(unscaled.cast(pl.Decimal(38, 0)).to_arrow().view(dtype))
+            return pl.Series(unscaled.cast(pl.Decimal(dtype.precision, 0)).to_arrow().view(dtype))
 
         whole = value.to_physical() - value.to_physical() % self.width
         return whole.map_batches(rescaled, pl.Decimal(dtype.precision, dtype.scale), is_elementwise=True)

@@ -25,6 +25,7 @@ from dagster_lake.model.format import (
 )
 from dagster_lake.model.schema import ROW_ID, ROW_VERSION, STORED_NAME, leaf, map_fields, struct_leaves, walk
 from dagster_lake.model.sizes import byte_size
+from dagster_lake.model.types import type_name
 
 _BLOOM_FILTER = "write.parquet.bloom-filter-enabled.column."
 _CODECS = {"uncompressed": "none", "snappy": "snappy", "gzip": "gzip", "brotli": "brotli"}
@@ -104,11 +105,24 @@ def iceberg_write_context(metadata: IcebergMetadata, *, is_changed: bool) -> Ice
         sort_keys=sort_keys,
         # Iceberg's vectorized reader in Spark learnt the delta encoding only lately.
         tuning=FileTuning(codec, measured, packed=(), bloom_filtered=bloom_filtered, target_size=size),
-        rules=lambda: RowRules({}, {}, defaults),
+        rules=lambda: RowRules(_partition_checks(metadata, schema), {}, defaults),
         row_lineage=_LINEAGE if metadata.format_version >= 3 else [],
         # Java's expiry deletes a file that a snapshot removed, even if a later one brought it back.
         features=WriteFeatures(revives_files=False),
     )
+
+
+def _partition_checks(metadata: IcebergMetadata, schema: pa.Schema) -> dict[str, pl.Expr]:
+    """A result that wraps around would hide its rows from the filters of other engines."""
+    checks, fields = {}, fields_by_id(schema)
+    for each in (each for each in metadata.default_spec if each.transform.name != "void"):
+        path, field = fields[each.source_id]
+        if (fits := each.transform.fits(leaf(path), field.type)) is not None:
+            result = type_name(each.transform.result_type(field.type))
+            checks[
+                f"Iceberg's rule that the partition {each.transform.term('.'.join(path))} fits {result}"
+            ] = fits
+    return checks
 
 
 def _as_filed(field: pa.Field) -> pa.Field:
