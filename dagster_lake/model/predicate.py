@@ -1,6 +1,9 @@
 """Users' conditions and values, given as Polars expressions or SQL text."""
 
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import islice, product
 
 import polars as pl
 from polars.exceptions import InvalidOperationError, PolarsError
@@ -12,12 +15,46 @@ from dagster_lake.model.expressions import is_row_wise
 Where = pl.Expr | str
 
 _PROBE = "_lake_probe"
+_STAND_INS = (pl.String(), pl.Float64(), pl.Boolean(), pl.Datetime(), pl.List(pl.String), pl.Binary())
+_MOST_TRIES = len(_STAND_INS) ** 4
 
 
 def condition(where: Where, schema: pl.Schema) -> pl.Expr:
     """A checked expression that judges each row by itself, so that files can be judged apart."""
     if not isinstance(where, pl.Expr | str):
         raise InputError(f"a condition is a Polars expression or SQL text, not {type(where).__name__}.")
+    try:
+        return _checked(where, schema)
+    except InputError:
+        if (expression := _over_untyped_columns(where, schema)) is None:
+            raise
+        return expression
+
+
+def _over_untyped_columns(where: Where, schema: pl.Schema) -> pl.Expr | None:
+    """A column of only nulls has no type, so it may take any with which the condition makes sense."""
+    try:
+        names = list(
+            dict.fromkeys((pl.sql_expr(where) if isinstance(where, str) else where).meta.root_names())
+        )
+    except PolarsError:
+        return None
+    if not (untyped := [name for name in names if schema.get(name) == pl.Null]):
+        return None
+    for choice in islice(product(_STAND_INS, repeat=len(untyped)), _MOST_TRIES):
+        dtypes = dict(zip(untyped, choice, strict=True))
+        with suppress(InputError):
+            judge = partial(_judged, _checked(where, pl.Schema({**schema, **dtypes})), dtypes)
+            return pl.struct(names).map_batches(judge, pl.Boolean, is_elementwise=True)
+    return None
+
+
+def _judged(expression: pl.Expr, dtypes: dict[str, pl.DataType], rows: pl.Series) -> pl.Series:
+    nulls = (pl.lit(None, dtype).alias(name) for name, dtype in dtypes.items())
+    return rows.struct.unnest().with_columns(nulls).select(expression).to_series()
+
+
+def _checked(where: Where, schema: pl.Schema) -> pl.Expr:
     try:
         expression = _parse(where, schema) if isinstance(where, str) else where
         result = pl.DataFrame(schema=schema).select(expression).schema

@@ -96,34 +96,44 @@ def _member(values: pa.Array, field: pa.Field, null_structs: int) -> pa.Array:
 
 def _reshape(values: pa.Array, wanted: pa.Field, match: Matcher, path: str) -> pa.Array:
     if isinstance(values, pa.ExtensionArray):
-        values = values.storage
+        return _reshape(values.storage, wanted, match, path)
     if types.is_dictionary(values.type):
-        values = values.dictionary_decode()
+        return _reshape(_decoded(values.dictionary, values.indices), wanted, match, path)
+    if types.is_run_end_encoded(values.type):
+        runs = pa.RunEndEncodedArray.from_arrays(values.run_ends, pa.arange(0, len(values.run_ends)))
+        indices = pc.run_end_decode(runs.slice(values.offset, len(values)))
+        return _reshape(_decoded(values.values, indices), wanted, match, path)
     if types.is_null(values.type) or types.is_null(wanted.type):
         return pa.nulls(len(values), with_large_offsets(wanted.type))
     if shape(values.type) != shape(wanted.type):
         raise _mismatch(values, wanted, path)
     if match is by_stored_field and types.is_integer(values.type) and annotation(wanted, SPELLS_INTEGERS):
         values = values.cast(pa.large_string())
+    if match is by_name and (values.type, wanted.type) == (pa.int8(), pa.bool_()):
+        values = values.cast(pa.bool_())  # The storage of `arrow.bool8`.
     if shape(wanted.type) == "leaf":
         return _cast(values, wanted, path)
 
     absent = values.is_null() if values.null_count else None
+    if wanted.type == pa.struct([]):  # With no field to tell its length.
+        return pc.if_else(values.is_valid(), pa.scalar({}, wanted.type), pa.scalar(None, wanted.type))
     if types.is_struct(wanted.type):
         fields = []
         for field in wanted.type:
             index = match(field, list(values.type))
             if index is not None:
-                fields.append(
-                    _reshape(pc.struct_field(values, [index]), field, match, f"{path}.{field.name}")
-                )
+                fields.append(_reshape(_field(values, index), field, match, f"{path}.{field.name}"))
             else:
                 is_from_file = match is by_stored_field
                 fields.append(absent_values(field if is_from_file else field.remove_metadata(), len(values)))
         return pa.StructArray.from_arrays(fields, names=wanted.type.names, mask=absent)
 
     if types.is_map(wanted.type):
-        values = values.view(pa.list_(values.type.field(0)))
+        # Not `view`, which loses the offset of run-end encoded values.
+        as_list, buffers = pa.list_(values.type.field(0)), values.buffers()[:2]
+        values = pa.Array.from_buffers(
+            as_list, len(values), buffers, offset=values.offset, children=[values.values]
+        )
     lengths = pc.list_value_length(values).fill_null(0).cast(pa.int64())
     offsets = pa.concat_arrays([pa.array([0], pa.int64()), pc.cumulative_sum(lengths)])
     items = values.flatten()
@@ -133,6 +143,19 @@ def _reshape(values: pa.Array, wanted: pa.Field, match: Matcher, path: str) -> p
         return pa.MapArray.from_arrays(offsets.cast(pa.int32()), keys, mapped, mask=absent)
     items = _reshape(items, wanted.type.value_field, match, f"{path}.element")
     return pa.LargeListArray.from_arrays(offsets, items, mask=absent)
+
+
+def _decoded(values: pa.Array, indices: pa.Array) -> pa.Array:
+    """Arrow cannot take from views of text or bytes."""
+    is_view = types.is_string_view(values.type) or types.is_binary_view(values.type)
+    return (values.cast(with_large_offsets(storable(values.type))) if is_view else values).take(indices)
+
+
+def _field(structs: pa.Array, index: int) -> pa.Array:
+    """Null where its struct is. Runs have no validity of their own to say so."""
+    if types.is_run_end_encoded(structs.type.field(index).type):
+        return structs.field(index)
+    return pc.struct_field(structs, [index])
 
 
 def _cast(values: pa.Array, wanted: pa.Field, path: str) -> pa.Array:

@@ -21,6 +21,8 @@ DEFAULT = b"lake:default"
 """The value of the field in a file that lacks it."""
 SPELLS_INTEGERS = b"lake:spells_integers"
 """Present on a text field that older files may hold as integers."""
+BLANK = b"lake:blank"
+"""Present on a column of a pandas frame that has no value, so that its type is only pandas' guess."""
 NATIVE = b"lake:native"
 """What the format keeps about the field. Shared code only carries it along."""
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import pyarrow as pa
 from pyarrow import types
 
-from dagster_lake.model.errors import UnsupportedError, unsupported
+from dagster_lake.model.errors import SchemaError, UnsupportedError, unsupported
 
 # How many decimal digits each integer type needs, as the formats count them.
 _DIGITS = {pa.int8(): 10, pa.int16(): 10, pa.int32(): 10, pa.int64(): 20}
@@ -14,7 +14,8 @@ _DIGITS = {pa.int8(): 10, pa.int16(): 10, pa.int32(): 10, pa.int64(): 20}
 _SHAPES = {
     pa.struct([]).id: "struct",
     pa.map_(pa.int8(), pa.int8()).id: "map",
-    **{dtype.id: "list" for dtype in (pa.list_(pa.int8()), pa.large_list(pa.int8()), pa.list_(pa.int8(), 1))},
+    pa.list_(pa.int8(), 1).id: "list",
+    **{kind(pa.int8()).id: "list" for kind in (pa.list_, pa.large_list, pa.list_view, pa.large_list_view)},
 }
 
 _STORED_AS = {
@@ -28,6 +29,14 @@ _STORED_AS = {
     pa.large_binary(): pa.binary(),
     pa.binary_view(): pa.binary(),
     pa.date64(): pa.date32(),
+}
+
+_PLAIN_EXTENSIONS = {"arrow.json", "arrow.uuid", "geoarrow.wkb", "geoarrow.wkt", "ogc.wkb"}
+"""Those whose values are whole without their type."""
+_WAYS_OUT = {
+    "pandas.period": "Convert it with `dt.to_timestamp()` or `astype('string')`",
+    "pandas.interval": "Convert it with `astype('string')`, or give its two ends as columns",
+    "arrow.fixed_shape_tensor": "Give it as nested lists, or as its flat `storage`",
 }
 
 
@@ -73,6 +82,39 @@ def storable(dtype: pa.DataType) -> pa.DataType:
     if types.is_decimal(dtype) and dtype.precision <= 38:
         return pa.decimal128(dtype.precision, dtype.scale)
     return _STORED_AS.get(dtype, dtype)
+
+
+def accepted(field: pa.Field, path: str) -> pa.Field:
+    """A field of a user's frame or schema as a table keeps it, unless its values would lose their meaning."""
+    dtype, notes = field.type, field.metadata or {}
+    # An extension type that is not registered in this process survives only as metadata.
+    extension = notes.get(b"ARROW:extension:name", b"").decode()
+    if isinstance(dtype, pa.BaseExtensionType):
+        extension = dtype.extension_name
+    is_vector = isinstance(dtype, pa.FixedShapeTensorType) and len(dtype.shape) == 1
+    if extension == "arrow.bool8":
+        dtype = pa.bool_()
+    elif extension and extension not in _PLAIN_EXTENSIONS and not is_vector:
+        raise SchemaError(
+            f"column {path!r} has the extension type {extension}, whose meaning a table cannot keep. "
+            f"{_WAYS_OUT.get(extension, 'Convert it to a plain type, or give its `storage`')}."
+        )
+    elif isinstance(dtype, pa.BaseExtensionType):
+        dtype = accepted(pa.field("", dtype.storage_type), path).type
+    elif types.is_dictionary(dtype) or types.is_run_end_encoded(dtype):
+        dtype = accepted(pa.field("", dtype.value_type), path).type
+    elif shape(dtype) != "leaf":
+        named = children(with_children(dtype, children(dtype)))
+        dtype = with_children(dtype, [accepted(each, f"{path}.{each.name}") for each in named])
+    elif types.is_decimal(dtype):
+        # Arrow alone allows a scale below zero or above the precision.
+        scale = max(dtype.scale, 0)
+        if (precision := max(dtype.precision - dtype.scale, 0) + scale) > 38:
+            raise no_such_type(path, dtype, "a table")
+        dtype = pa.decimal128(precision, scale)
+    elif types.is_union(dtype) or types.is_interval(dtype):
+        raise no_such_type(path, dtype, "a table")
+    return pa.field(field.name, storable(dtype), field.nullable)
 
 
 def widens(narrow: pa.DataType, wide: pa.DataType) -> bool:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeAlias
 
@@ -10,11 +11,12 @@ import polars as pl
 import pyarrow as pa
 
 from dagster_lake.model.errors import InputError, SchemaError
-from dagster_lake.model.schema import check_names, column, map_fields
-from dagster_lake.model.types import storable
+from dagster_lake.model.schema import BLANK, annotated, check_names, column, map_fields
+from dagster_lake.model.types import accepted
 from dagster_lake.model.workers import Result, Workers
 from dagster_lake.storage.parallel import THREADS
 from dagster_lake.storage.parquet_writer import ROW_GROUP_ROWS
+from dagster_lake.table.frames.from_pandas import arrow_table
 
 Frame = Any
 """A Polars frame, lazy or not, an Arrow table, batch or stream, or a pandas or Spark frame."""
@@ -70,6 +72,9 @@ class Rows:
     @classmethod
     def of(cls, frame: Frame) -> "Rows":
         """For a frame in this process."""
+        if (pandas := sys.modules.get("pandas")) and isinstance(frame, pandas.DataFrame):
+            rows = cls.of(table := arrow_table(frame))
+            return replace(rows, schema=pa.schema(map(_marked_if_blank, rows.schema, table.columns)))
         if isinstance(frame, pl.DataFrame | pl.LazyFrame):
             frame = frame.with_columns(_exportable(frame.collect_schema()))
             held = pl.DataFrame(schema=frame.collect_schema()).to_arrow().schema
@@ -99,22 +104,27 @@ def table_schema(schema: Any) -> pa.Schema:
     """A Polars or Arrow schema as a table would store it."""
     if not isinstance(schema, pa.Schema):
         try:
-            empty = pl.DataFrame(schema=dict(schema))
+            empty = pl.DataFrame(
+                schema={name: _exported(name, dtype) for name, dtype in dict(schema).items()}
+            )
         except (TypeError, ValueError) as error:
             raise InputError(f"the schema is neither a Polars nor an Arrow schema ({error}).") from error
-        schema = empty.with_columns(_exportable(empty.schema)).to_arrow().schema
+        schema = empty.to_arrow().schema
     check_names(schema)
-    return pa.schema(storable(pa.struct(schema)))
+    return pa.schema(accepted(field, field.name) for field in schema)
+
+
+def _marked_if_blank(field: pa.Field, values: pa.ChunkedArray) -> pa.Field:
+    if values.null_count < len(values) or pa.types.is_null(field.type):
+        return field
+    # pandas falls back on float64, and a condition on text must not stumble over that.
+    return annotated(field.with_type(pa.null()) if field.type == pa.float64() else field, {BLANK: "yes"})
 
 
 def _parts(frame: Frame) -> list[Iterator[Batch]]:
-    size = (
-        frame.estimated_size()
-        if isinstance(frame, pl.DataFrame)
-        else frame.nbytes
-        if isinstance(frame, pa.Table)
-        else 0
-    )
+    size = frame.estimated_size() if isinstance(frame, pl.DataFrame) else 0
+    with suppress(pa.ArrowTypeError):  # Older Arrow cannot measure views.
+        size = frame.nbytes if isinstance(frame, pa.Table) else size
     if (count := min(pl.thread_pool_size(), int(size) // _PART_BYTES)) < 2:
         return []
     rows = -(-len(frame) // count)
@@ -123,14 +133,22 @@ def _parts(frame: Frame) -> list[Iterator[Batch]]:
 
 def _exportable(schema: pl.Schema) -> list[pl.Expr]:
     """Casts for the types that Arrow lacks."""
-    for name, dtype in schema.items():
-        if dtype == pl.Object:
-            raise SchemaError(f"column {name!r} holds Python objects. Convert them to a Polars type.")
-    return [
-        column(name).cast(pl.Decimal(38, 0))
-        for name, dtype in schema.items()
-        if dtype in (pl.Int128, pl.UInt128)
-    ]
+    wanted = {name: _exported(name, dtype) for name, dtype in schema.items()}
+    return [column(name).cast(dtype) for name, dtype in wanted.items() if dtype != schema[name]]
+
+
+def _exported(name: str, dtype: Any) -> Any:
+    if dtype == pl.Object:
+        raise SchemaError(f"column {name!r} holds Python objects. Convert them to a Polars type.")
+    if isinstance(dtype, pl.Struct):
+        return pl.Struct({each.name: _exported(f"{name}.{each.name}", each.dtype) for each in dtype.fields})
+    if isinstance(dtype, pl.Array):
+        return pl.Array(_exported(name, dtype.inner), dtype.size)
+    if isinstance(dtype, pl.List):
+        return pl.List(_exported(name, dtype.inner))
+    if isinstance(dtype, pl.Map):
+        return pl.Map(_exported(name, dtype.key), _exported(name, dtype.value))
+    return pl.Decimal(38, 0) if dtype in (pl.Int128, pl.UInt128) else dtype
 
 
 def _polars_batches(frame: pl.DataFrame | pl.LazyFrame) -> Iterator[pl.DataFrame]:
@@ -141,18 +159,8 @@ def _polars_batches(frame: pl.DataFrame | pl.LazyFrame) -> Iterator[pl.DataFrame
 
 
 def _arrow_reader(frame: Frame) -> pa.RecordBatchReader:
-    pandas = sys.modules.get("pandas")
-    if pandas and isinstance(frame, pandas.DataFrame):
-        if not any(frame.index.names) and not pandas.api.types.is_integer_dtype(frame.index) and len(frame):
-            raise SchemaError("the pandas frame has values in an index with no name. Name it, or drop it.")
-        try:
-            # An index with a name is data. One without is only a row number.
-            frame = pa.Table.from_pandas(frame, preserve_index=any(frame.index.names))
-        except (pa.ArrowException, ValueError) as error:
-            raise SchemaError(
-                f"the pandas frame has no Arrow form ({error}). Give each column one type."
-            ) from error
-    if not hasattr(frame, "__arrow_c_stream__") or isinstance(frame, pl.Series | pa.ChunkedArray):
+    is_column = isinstance(frame, pa.ChunkedArray) or type(frame).__name__ == "Series"
+    if is_column or not hasattr(frame, "__arrow_c_stream__"):
         raise InputError(
             f"it cannot store a {type(frame).__name__}. Give a Polars, Arrow, pandas or Spark frame."
         )

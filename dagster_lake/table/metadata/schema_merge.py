@@ -1,14 +1,15 @@
 """The schema that a table has after taking a frame, or why it cannot take it."""
 
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from difflib import get_close_matches
 from typing import Literal, get_args
 
 import pyarrow as pa
 from pyarrow import types
 
-from dagster_lake.model.errors import InputError, SchemaError
-from dagster_lake.model.schema import FieldPath, listed, walk
+from dagster_lake.model.errors import InputError, SchemaError, by_rewriting
+from dagster_lake.model.schema import BLANK, FieldPath, annotation, listed, walk
 from dagster_lake.model.types import children, shape, type_name, widens, with_children
 
 SchemaMode = Literal["strict", "merge", "overwrite"]
@@ -25,13 +26,24 @@ def fit_schema(
     return pa.schema(_fit_struct(table, frame, mode == "merge", (), optional))
 
 
-def check_typed(fields: Iterable[pa.Field], parent: FieldPath = ()) -> None:
+def new_fields(fields: Iterable[pa.Field], parent: FieldPath = ()) -> list[pa.Field]:
+    """The fields as a table that lacks them adds them."""
+    fields = [
+        pa.field(f.name, pa.float64() if types.is_null(f.type) else f.type) if annotation(f, BLANK) else f
+        for f in fields
+    ]
     for path, field in walk(fields, parent):
         if types.is_null(field.type):
             raise SchemaError(
                 f"column {'.'.join(path)!r} is all null, so its type is unknown. "
                 "Cast it to the type it will hold."
             )
+        if field.type == pa.struct([]):
+            raise SchemaError(
+                f"column {'.'.join(path)!r} is a struct with no fields, which Parquet cannot store. "
+                "Give it a field, or leave it out."
+            )
+    return fields
 
 
 def _replacement(table: pa.Schema, field: pa.Field) -> pa.Field:
@@ -40,8 +52,7 @@ def _replacement(table: pa.Schema, field: pa.Field) -> pa.Field:
         old = table.field(field.name)
         if types.is_null(field.type) or type_name(old.type) == type_name(field.type):
             return old
-    check_typed([field])
-    return field
+    return new_fields([field])[0]
 
 
 def _fit_struct(
@@ -56,16 +67,20 @@ def _fit_struct(
     missing = [name for name in held if name not in given and name not in optional]
     if not may_grow and (extra or missing):
         raise _different_columns(extra, missing, parent)
-    check_typed((given[name] for name in extra), parent)
+    added = new_fields((given[name] for name in extra), parent)
     fitted = [
         _fit_field(field, given[name], may_grow, (*parent, name)) if name in given else field
         for name, field in held.items()
     ]
-    return fitted + [given[name] for name in extra]
+    return fitted + added
 
 
 def _fit_field(held: pa.Field, given: pa.Field, may_grow: bool, path: FieldPath) -> pa.Field:
     if types.is_null(given.type):
+        return held
+    if annotation(given, BLANK):
+        with suppress(SchemaError):
+            return _fit_field(held, given.remove_metadata(), may_grow, path)
         return held
     if types.is_struct(held.type) and types.is_struct(given.type):
         return held.with_type(pa.struct(_fit_struct(held.type, given.type, may_grow, path)))
@@ -80,13 +95,13 @@ def _fit_field(held: pa.Field, given: pa.Field, may_grow: bool, path: FieldPath)
     if can_widen and may_grow:
         return held.with_type(given.type)
     way_out = (
-        'or widen the table with schema_mode="merge"'
+        'or widen the table with schema_mode="merge".'
         if can_widen
-        else 'or overwrite with schema_mode="overwrite"'
+        else f"or convert the table's column. {by_rewriting('cast(...)')}"
     )
     raise SchemaError(
         f"column {'.'.join(path)!r} is {type_name(held.type)} in the table and {type_name(given.type)} in "
-        f"the frame. Cast it in the frame, {way_out}."
+        f"the frame. Cast it in the frame, {way_out}"
     )
 
 
@@ -98,6 +113,12 @@ def _different_columns(extra: list[str], missing: list[str], parent: FieldPath) 
     causes += [f"lacks {dotted(missing)}, which the table has"] if missing else []
     close = get_close_matches(extra[0], missing, n=1) if extra else []
     hint = f" Did you mean {dotted(close)}?" if close else ""
-    return SchemaError(
-        f'the frame {", and ".join(causes)}.{hint} Change the frame, or allow this with schema_mode="merge".'
-    )
+    way_out = 'Change the frame, or allow this with schema_mode="merge".'
+    if extra and missing:
+        old = ".".join((*parent, (close or missing)[0]))
+        way_out = (
+            f"If a column was renamed, first rename it in the table, as in "
+            f"`table.rename_column({old!r}, {extra[0]!r})`. Otherwise change the frame, or use "
+            'schema_mode="merge", which adds a new column and leaves the old rows null in it.'
+        )
+    return SchemaError(f"the frame {', and '.join(causes)}.{hint} {way_out}")

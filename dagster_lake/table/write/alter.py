@@ -7,12 +7,12 @@ import pyarrow as pa
 from pyarrow import types
 
 from dagster_lake.model.commit import FileChanges, Operation
-from dagster_lake.model.errors import InputError, SchemaError
+from dagster_lake.model.errors import InputError, SchemaError, by_rewriting
 from dagster_lake.model.schema import FieldPath, listed, map_fields, walk
 from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.model.types import children, shape, type_name, widens, with_children
 from dagster_lake.table.metadata.file_options import after_renaming
-from dagster_lake.table.metadata.schema_merge import check_typed
+from dagster_lake.table.metadata.schema_merge import new_fields
 from dagster_lake.table.metadata.spec import check_properties
 from dagster_lake.table.transaction.attempt import Attempt, Write
 
@@ -34,10 +34,8 @@ class Alter(Write):
 
 
 def add_columns(table: TableMetadata, schema: pa.Schema, inside: ColumnName) -> TableMetadata:
-    fields = map_fields(
-        schema, lambda field: field.with_nullable(True)
-    )  # Stored rows have no value for them.
-    check_typed(fields)
+    # Stored rows have no value for them.
+    fields = new_fields(map_fields(schema, lambda field: field.with_nullable(True)))
 
     def extended(struct: pa.Field) -> pa.Field:
         if not types.is_struct(struct.type):
@@ -85,8 +83,7 @@ def widen_column(table: TableMetadata, column: ColumnName, dtype: pa.DataType) -
         if shape(field.type) != "leaf" or not widens(field.type, dtype):
             raise SchemaError(
                 f"column {'.'.join(path)!r} is {type_name(field.type)}, which does not widen to "
-                f"{type_name(dtype)}. "
-                'Overwrite the table with schema_mode="overwrite" to convert it.'
+                f"{type_name(dtype)}. {by_rewriting('cast(...)')}"
             )
         return field.with_type(dtype)
 

@@ -14,7 +14,7 @@ from dagster_lake.model.schema import polars_schema, project
 from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.table.frames.source import Batch, Rows
 from dagster_lake.table.metadata.partition_scope import Scope
-from dagster_lake.table.metadata.schema_merge import SchemaMode, check_typed, fit_schema
+from dagster_lake.table.metadata.schema_merge import SchemaMode, fit_schema, new_fields
 from dagster_lake.table.metadata.spec import TableSpec
 from dagster_lake.table.metadata.state_store import STATE
 from dagster_lake.table.scan.lookup import rows_where
@@ -40,8 +40,7 @@ class Create(Write):
         raise TableExistsError("there is a table here already. Use `open_table`, or choose another location.")
 
     def initial_metadata(self, spec: TableSpec) -> TableMetadata:
-        check_typed(self._schema)
-        return spec.new(self._schema)
+        return spec.new(pa.schema(new_fields(self._schema)))
 
     def file_changes(self, attempt: Attempt) -> FileChanges:
         return FileChanges(Operation.CREATE)
@@ -64,8 +63,7 @@ class FrameWrite(Write):
         return replace(existing, schema=schema)
 
     def initial_metadata(self, spec: TableSpec) -> TableMetadata:
-        check_typed(schema := self._stored_part(None))
-        return spec.new(schema)
+        return spec.new(pa.schema(new_fields(self._stored_part(None))))
 
     def _stored_part(self, existing: TableMetadata | None) -> pa.Schema:
         return self._frame_schema

@@ -23,6 +23,7 @@ from dagster_lake.formats.hudi.snapshot.state import HudiState
 from dagster_lake.formats.hudi.write.evolution import (
     check_change,
     check_config,
+    check_unreserved,
     check_writable,
     fitted_config,
     new_config,
@@ -63,6 +64,7 @@ def hudi_write_context(
 ) -> HudiWriteContext:
     if base:
         check_writable(base)
+    check_unreserved(wanted.schema)  # First, since a parsed schema hides such columns.
     is_same = base is not None and wanted.schema.equals(base.metadata.schema)
     avro = (base and is_same and base.replay.schema) or avro_schema(
         wanted.schema, base.config.text(NAME) if base else name

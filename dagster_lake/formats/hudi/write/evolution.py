@@ -1,7 +1,6 @@
 """Which tables we may write, and which changes to one Hudi's readers can follow."""
 
 import re
-from collections.abc import Iterable
 
 import pyarrow as pa
 
@@ -28,7 +27,7 @@ from dagster_lake.formats.hudi.metadata.partitions import can_partition_by
 from dagster_lake.formats.hudi.metadata.schemas import IS_DELETED
 from dagster_lake.formats.hudi.metadata.table import DERIVED
 from dagster_lake.formats.hudi.snapshot.state import HudiState
-from dagster_lake.model.errors import InputError, SchemaError, UnsupportedError, unsupported
+from dagster_lake.model.errors import InputError, SchemaError, UnsupportedError, by_rewriting, unsupported
 from dagster_lake.model.schema import FieldPath, listed, project, walk
 from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.model.types import shape, type_name
@@ -108,6 +107,15 @@ def check_writable(state: HudiState) -> None:
         raise unsupported("a key inside a struct", "write")
 
 
+def check_unreserved(schema: pa.Schema) -> None:
+    if reserved := [
+        name for name in schema.names if name.lower().startswith("_hoodie_") and name != IS_DELETED
+    ]:
+        raise SchemaError(
+            f"column names that start with '_hoodie_' are Hudi's own. Rename or drop {listed(reserved)}."
+        )
+
+
 def check_config(config: Config, wanted: TableMetadata) -> None:
     for key, usual in (
         ("hoodie.populate.meta.fields", True),
@@ -122,12 +130,6 @@ def check_config(config: Config, wanted: TableMetadata) -> None:
     if wanted.constraints:
         raise UnsupportedError("a Hudi table has no constraints. Check the rows before you write them.")
     schema = wanted.schema
-    if reserved := [
-        name for name in schema.names if name.lower().startswith("_hoodie_") and name != IS_DELETED
-    ]:
-        raise SchemaError(
-            f"column names that start with '_hoodie_' are Hudi's own. Rename or drop {listed(reserved)}."
-        )
     if unknown := [name for name in wanted.partition_by if name not in schema.names]:
         raise InputError(
             f"Hudi partitions by columns, and it has none named {listed(unknown)}. Add it as a column."
@@ -171,21 +173,29 @@ def check_change(base: HudiState, wanted: TableMetadata, *, keeps_files: bool) -
                 f"its {option} is {list(before)}, and Hudi cannot make it {list(after)} for the rows it has. "
                 "Declare what it has, or replace its rows with a full refresh."
             )
-    _check_columns(walk(had.schema), dict(walk(wanted.schema)))
+    if lost := [name for name in (*had.primary_key, *had.partition_by) if name not in wanted.schema.names]:
+        raise UnsupportedError(
+            f"Hudi places rows by {lost[0]!r}, so it cannot be renamed or dropped in place. Create a new "
+            "table, and append `table.scan().rename(...)` to it."
+        )
+    _check_columns(dict(walk(had.schema)), dict(walk(wanted.schema)))
 
 
-def _check_columns(before: Iterable[tuple[FieldPath, pa.Field]], after: dict[FieldPath, pa.Field]) -> None:
-    for path, old in before:
+def _check_columns(before: dict[FieldPath, pa.Field], after: dict[FieldPath, pa.Field]) -> None:
+    for path, old in before.items():
         new, name = after.get(path), ".".join(path)
         if new is None:
+            added = [each for each in after if each not in before]
+            step = f"rename({{{name!r}: {added[0][0]!r}}})" if added else f"drop({name!r})"
             raise UnsupportedError(
                 f"Hudi matches columns by name, so {name!r} cannot be renamed or dropped in place. "
-                'Overwrite the table with schema_mode="overwrite".'
+                f"{by_rewriting(step if len(path) == 1 else 'with_columns(...)')}"
             )
         if shape(old.type) == "leaf" and new.type not in (old.type, {pa.int32(): pa.int64()}.get(old.type)):
             raise UnsupportedError(
                 f"in Hudi only int32 widens to int64, not {name!r} from {type_name(old.type)} to "
-                f'{type_name(new.type)}. Cast it in the frame, or overwrite with schema_mode="overwrite".'
+                f"{type_name(new.type)}. Cast it in the frame, or convert the table's column. "
+                f"{by_rewriting('cast(...)')}"
             )
 
 

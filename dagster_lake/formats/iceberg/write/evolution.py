@@ -25,7 +25,7 @@ from dagster_lake.formats.iceberg.metadata.table import (
     fields_by_id,
 )
 from dagster_lake.formats.iceberg.metadata.transforms import Transform
-from dagster_lake.model.errors import InputError, SchemaError, UnsupportedError
+from dagster_lake.model.errors import InputError, SchemaError, UnsupportedError, by_rewriting
 from dagster_lake.model.schema import map_fields, struct_leaves, walk
 from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.model.types import shape, type_name
@@ -129,7 +129,7 @@ def _check_promotions(before: pa.Schema, after: pa.Schema) -> None:
         if shape(new) == "leaf" and not promotes(old, new):
             raise UnsupportedError(
                 f"Iceberg cannot widen {'.'.join(path)!r} from {type_name(old)} to {type_name(new)}. "
-                'Overwrite the table with schema_mode="overwrite" to convert it.'
+                f"{by_rewriting('cast(...)')}"
             )
 
 
