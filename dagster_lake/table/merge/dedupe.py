@@ -6,6 +6,7 @@ import polars as pl
 
 from dagster_lake.model.errors import InputError
 from dagster_lake.model.schema import CHANGE_TYPE, COMMIT_TIMESTAMP, COMMIT_VERSION, column, columns, listed
+from dagster_lake.table.frames.display import examples
 from dagster_lake.table.frames.multiset import join_on
 from dagster_lake.table.state.events import IS_DELETE
 
@@ -105,5 +106,6 @@ def _apply_change_types(events: pl.DataFrame, control: pl.DataFrame, key: Sequen
 
 def _some(rows: pl.DataFrame, key: Sequence[str]) -> str:
     shown = rows.select(columns(key)).unique(maintain_order=True)
-    examples = ", ".join(repr(row[0] if len(row) == 1 else row) for row in shown.head(5).rows())
-    return examples if shown.height <= 5 else f"{examples} and {shown.height - 5} more"
+    keys = (tuple(row.values()) for row in examples(shown.head(5)))
+    told = ", ".join(repr(row[0] if len(row) == 1 else row) for row in keys)
+    return told if shown.height <= 5 else f"{told} and {shown.height - 5} more"

@@ -89,7 +89,7 @@ class HistoryMerge(KeyedWrite):
         return [self._rule.sequence_by, *super()._steering()]
 
     def _stored_part(self, existing: TableMetadata | None) -> pa.Schema:
-        span = (pa.field(name, self._sequence.type) for name in (VALID_FROM, VALID_TO))
+        span = (self._sequence.with_name(name) for name in (VALID_FROM, VALID_TO))
         return pa.schema([*super()._stored_part(existing), *span])
 
     def _key(self, metadata: TableMetadata) -> list[str]:

@@ -150,7 +150,8 @@ class _Staging:
             values = dict(
                 zip(self._context.partition_values, (each[index] for each in firsts.columns), strict=True)
             )
-            key = tuple(map(repr, values.values()))
+            # Python has no `repr` for a date beyond the year 9999.
+            key = tuple(repr(each.value if each.type == pa.date32() else each) for each in values.values())
             yield self._partitions.setdefault(key, _Partition(values)), part
 
     def _flush(self, partition: _Partition) -> None:
