@@ -15,7 +15,7 @@ from rich.text import Text
 
 from dagster_lake.model.schema import column
 from dagster_lake.storage.parallel import repeating
-from dagster_lake.table.frames.display import spelled_time, texts, with_leaves
+from dagster_lake.table.frames.display import as_json, spelled_time, texts, with_leaves, writable
 
 OUTPUTS = ("table", "csv", "json")
 
@@ -32,9 +32,9 @@ def show(rows: pl.DataFrame | pl.LazyFrame, output: str) -> None:
     if output == "csv":
         times = {name: dtype for name, dtype in schema.items() if isinstance(dtype, pl.Datetime)}
         rows = rows.with_columns(_csv_time(column(name), dtype).alias(name) for name, dtype in times.items())
-    rows = with_leaves(rows, _writable)
+    rows = with_leaves(rows, writable)
     if output == "csv":
-        rows = rows.with_columns(_as_json(name) for name, dtype in schema.items() if dtype.is_nested())
+        rows = rows.with_columns(as_json(name) for name, dtype in schema.items() if dtype.is_nested())
     batches = filter(len, rows.collect_batches())
     first = next(batches, rows.clear().collect())  # Before any output, since a query may fail.
     if output == "csv":
@@ -104,22 +104,6 @@ def _cell(value: object) -> Text:
     return Text("\n".join(printable(str(each)) for each in lines))
 
 
-def _writable(value: pl.Expr, dtype: pl.DataType) -> pl.Expr | None:
-    """Neither CSV nor JSON has bytes, and Polars' writers cannot spell every time."""
-    if dtype == pl.Binary:
-        return value.bin.encode("hex")
-    if isinstance(dtype, pl.Datetime):
-        return spelled_time(value, dtype, "%FT%T%.f%:z" if dtype.time_zone else "%F %T%.f")
-    if dtype == pl.Date:
-        return spelled_time(value, dtype)
-    return value.dt.to_string() if dtype == pl.Duration else None
-
-
 def _csv_time(value: pl.Expr, dtype: pl.Datetime) -> pl.Expr:
     digits = {"ms": 3, "us": 6, "ns": 9}[dtype.time_unit]
     return spelled_time(value, dtype, f"%FT%T%.{digits}f{'%z' if dtype.time_zone else ''}")
-
-
-def _as_json(name: str) -> pl.Expr:
-    text = pl.struct(v=column(name)).struct.json_encode().str.slice(len('{"v":')).str.strip_suffix("}")
-    return pl.when(column(name).is_not_null()).then(text).alias(name)

@@ -1,11 +1,16 @@
 """The errors that users see. Each names the table, the cause and the way out."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from traceback import walk_tb
 
 from polars.exceptions import PolarsError
 from pyarrow import ArrowException
+
+_OF_VALUES = ArithmeticError | LookupError | PolarsError | RecursionError | ValueError | ArrowException
+_OF_CODE = AssertionError | AttributeError | TypeError
+_WRONG_CALL = re.compile(r"\(\) (takes|got|missing) ")
 
 
 class LakeError(Exception):
@@ -96,22 +101,13 @@ def by_rewriting(step: str) -> str:
 
 
 def damage(what: str, verdict: str, cause: object) -> LakeError:
-    """For a parser of stored metadata. An error that a wrong call raises as well proves no damage."""
-    is_mistake = isinstance(cause, AssertionError | AttributeError | NameError | TypeError)
-    if is_mistake and not isinstance(cause, ArrowException):
+    """For a parser of stored metadata, where a value of the wrong type is damage and a wrong call is not."""
+    if isinstance(cause, AssertionError | NameError) or (
+        isinstance(cause, TypeError) and _WRONG_CALL.search(str(cause))
+    ):
         return _unexpected(what, cause)
-    told = repr(cause) if isinstance(cause, Exception) and type(cause) is not ValueError else cause
+    told = _brief(cause) if isinstance(cause, Exception) else cause
     return DamagedTableError(f"{what} {verdict} ({told}). Restore it from a backup.")
-
-
-def _unexpected(what: str, error: object, table: str | None = None) -> LakeError:
-    cause = str(error).partition("\n\n")[0][:300]
-    return LakeError(
-        f"dagster-lake failed while working with {what} ({type(error).__name__}: {cause}). This is a fault "
-        "in dagster-lake, or metadata that it does not expect. If other engines read the table, report "
-        "this with its traceback.",
-        table,
-    )
 
 
 @contextmanager
@@ -123,8 +119,17 @@ def error_context(table: str) -> Iterator[None]:
         error.table = error.table or table
         raise
     except Exception as error:
-        if _is_from_a_format(error):
-            raise _unexpected("its metadata", error, table) from error
+        frames = (frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))
+        # No user's code runs in a format, and metadata that parses can still make no sense.
+        if modules := [name for name in frames if name.startswith("dagster_lake.formats.")]:
+            if isinstance(error, _OF_VALUES) and not any(".write." in name for name in modules):
+                raise DamagedTableError(
+                    f"its metadata cannot be understood ({_brief(error)}). "
+                    "Restore it from a backup, or report this if other engines read the table.",
+                    table,
+                ) from error
+            if isinstance(error, _OF_VALUES | _OF_CODE):
+                raise _unexpected("its metadata", error, table) from error
         if isinstance(error, PolarsError):
             cause = str(error).partition("\n\n")[0]
             raise InputError(
@@ -133,19 +138,15 @@ def error_context(table: str) -> Iterator[None]:
         raise
 
 
-def _is_from_a_format(error: Exception) -> bool:
-    """Metadata that parses can still make no sense, and that cannot be told from a mistake of ours."""
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))
-    is_of_data = isinstance(
-        error,
-        ArithmeticError
-        | AssertionError
-        | AttributeError
-        | LookupError
-        | PolarsError
-        | RecursionError
-        | TypeError
-        | ValueError
-        | ArrowException,
+def _unexpected(what: str, error: Exception, table: str | None = None) -> LakeError:
+    return LakeError(
+        f"dagster-lake failed while working with {what} ({_brief(error)}). This is a fault in dagster-lake, "
+        "or metadata that it does not expect. If other engines read the table, report this with its "
+        "traceback.",
+        table,
     )
-    return is_of_data and any(name.startswith("dagster_lake.formats.") for name in modules)
+
+
+def _brief(error: Exception) -> str:
+    cause = str(error).partition("\n\n")[0][:300]
+    return f"{type(error).__name__}: {cause}"

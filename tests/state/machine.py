@@ -389,13 +389,16 @@ class Machine:
         with (
             nullcontext() if delivers else patch.object(Quarantine, "deliver", _only_once(Quarantine.deliver))
         ):
-            self.materialize(self.asset(**options), shops, full_refresh="out" if in_full else "false")
+            told = self.materialize(self.asset(**options), shops, full_refresh="out" if in_full else "false")
         if self.mode == "ingest":
             events = self.new_files()
         else:
             rebuilt = [
                 shop for shop in shops if in_full or self.starts_over(shop, "start_version" in options)
             ]
+            # Partitions that have consumed the same are taken as one, which is empty only if all are.
+            if len(rebuilt) < len(shops) and "was empty" not in told["out"]["refresh_reason"]:
+                rebuilt = [shop for shop in rebuilt if shop not in expected.cursors]
             if "start_version" in options:
                 expected.cursors |= dict.fromkeys(shops, len(self.batches))
             events = [each for shop in shops for each in self.new_events(shop, shop in rebuilt)]

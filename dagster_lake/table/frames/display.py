@@ -87,3 +87,19 @@ def _changed(value: pl.Expr, dtype: pl.DataType, change: _Leaf) -> pl.Expr | Non
         numbered = value.struct.rename_fields(list(inner)).struct.with_fields(changed)
         return numbered.struct.rename_fields([field.name for field in dtype.fields])
     return change(value, dtype)
+
+
+def writable(value: pl.Expr, dtype: pl.DataType) -> pl.Expr | None:
+    """Neither CSV nor JSON has bytes, and Polars' writers cannot spell every time."""
+    if dtype == pl.Binary:
+        return value.bin.encode("hex")
+    if isinstance(dtype, pl.Datetime):
+        return spelled_time(value, dtype, "%FT%T%.f%:z" if dtype.time_zone else "%F %T%.f")
+    if dtype == pl.Date:
+        return spelled_time(value, dtype)
+    return value.dt.to_string() if dtype == pl.Duration else None
+
+
+def as_json(name: str) -> pl.Expr:
+    text = pl.struct(v=column(name)).struct.json_encode().str.slice(len('{"v":')).str.strip_suffix("}")
+    return pl.when(column(name).is_not_null()).then(text).alias(name)

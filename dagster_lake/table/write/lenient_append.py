@@ -14,6 +14,7 @@ from dagster_lake.model.errors import InputError, UnsupportedError
 from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import plain
 from dagster_lake.model.table_metadata import TableMetadata
+from dagster_lake.table.frames.display import as_json, with_leaves, writable
 from dagster_lake.table.frames.source import Rows, table_schema
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.schema_merge import SchemaMode, fit_schema
@@ -113,10 +114,9 @@ def _converted(rows: pl.DataFrame, schema: pa.Schema) -> pl.DataFrame:
 
 
 def _as_text(values: pl.Series) -> pl.Series:
-    if values.dtype.is_nested():
-        text = values.alias("v").to_frame().to_struct().struct.json_encode()
-        spelled = text.str.strip_prefix('{"v":').str.strip_suffix("}")
-        return pl.select(pl.when(values.is_not_null()).then(spelled).alias(values.name)).to_series()
-    if values.dtype == pl.Binary:
-        return values.bin.encode("hex")
-    return values.dt.to_string("iso") if values.dtype == pl.Duration else values.cast(pl.String)
+    rows = with_leaves(values.to_frame().lazy(), writable)
+    return (
+        rows.select(as_json(values.name) if values.dtype.is_nested() else pl.first().cast(pl.String))
+        .collect()
+        .to_series()
+    )
