@@ -7,13 +7,14 @@ import pyarrow as pa
 from pyarrow import types
 
 from dagster_lake.model.commit import FileChanges, Operation
-from dagster_lake.model.errors import InputError, SchemaError, by_rewriting
+from dagster_lake.model.errors import InputError, SchemaError, UnsupportedError, by_rewriting
 from dagster_lake.model.schema import FieldPath, listed, map_fields, walk
 from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.model.types import children, shape, type_name, widens, with_children
 from dagster_lake.table.metadata.file_options import after_renaming
 from dagster_lake.table.metadata.schema_merge import new_fields
 from dagster_lake.table.metadata.spec import check_properties
+from dagster_lake.table.state.columns import names_by_identity
 from dagster_lake.table.transaction.attempt import Attempt, Write
 
 ColumnName = str | Sequence[str]
@@ -30,6 +31,16 @@ class Alter(Write):
         return self._change(existing)
 
     def file_changes(self, attempt: Attempt) -> FileChanges:
+        assert attempt.base is not None
+        before, after = (
+            dict(names_by_identity(each.metadata.schema)).keys() for each in (attempt.base, attempt.context)
+        )
+        # A format that knows columns only by name lets a table with no rows rename them.
+        if before - after and after - before and attempt.state.records_with_table_columns():
+            raise UnsupportedError(
+                "its format would take the renamed column for a new one, and it remembers deletes under the "
+                "old one. To give those up, first call `table.overwrite(table.scan())`."
+            )
         return FileChanges(Operation.ALTER)
 
 

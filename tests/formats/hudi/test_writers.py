@@ -2,10 +2,13 @@
 
 import multiprocessing
 import os
+import re
 import signal
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
-from threading import Timer
+from threading import Event, Timer
 from unittest.mock import patch
 
 import polars as pl
@@ -13,6 +16,7 @@ import pytest
 
 from dagster_lake import ConflictError, open_table
 from dagster_lake.formats.hudi.write import lock, publish
+from dagster_lake.storage.store import Store
 from tests.checks import assert_others_agree, data_files, tuples, untouched
 from tests.formats.hudi.writers import die_before_completing
 
@@ -72,19 +76,99 @@ def test_a_lock_of_hudis_own_is_waited_for(make_table):
     assert (seen, tuples(table.scan())) == ([(0,)], [(0,), (1,)])
 
 
-@pytest.mark.parametrize(("module", "step"), [(publish, "complete_write")])
-def test_a_writer_that_stalls_past_its_lease_still_commits_in_turn(make_table, module, step):
-    table, real = make_table(pl.DataFrame({"id": [0], "n": [0]}), primary_key="id"), getattr(module, step)
-    others = [lambda: open_table(table.uri).update({"n": pl.col("n") + 1}, "id = 0")]
+CLAIMING, COMPLETING = "_lake/claims/", r"timeline/\d+_\d+\.\w*commit"
 
-    def stall(*arguments):
-        while others:
-            others.pop()()
-        return real(*arguments)
 
-    with patch.object(module, step, stall), patch.object(lock, "LEASE_SECONDS", 0):
+class Killed(BaseException):
+    pass
+
+
+@contextmanager
+def around_the_put(pattern, before=None, after=None):
+    """Of the next file whose path matches."""
+    real, pending = Store.put_if_absent, [True]
+
+    def put(store, path, data):
+        if not (re.search(pattern, path) and pending and pending.pop()):
+            return real(store, path, data)
+        before and before()
+        result = real(store, path, data)
+        after and after()
+        return result
+
+    with patch.object(Store, "put_if_absent", put), patch.object(lock, "LEASE_SECONDS", 0):
+        yield
+    assert not pending
+
+
+def kill():
+    raise Killed
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("pattern", [CLAIMING, COMPLETING])
+def test_a_writer_that_stalls_past_its_lease_still_commits_in_turn(make_table, pattern, when):
+    table = make_table(pl.DataFrame({"id": [0], "n": [0]}), primary_key="id")
+    with around_the_put(
+        pattern, **{when: lambda: open_table(table.uri).update({"n": pl.col("n") + 1}, "id = 0")}
+    ):
         table.update({"n": pl.col("n") + 10}, "id = 0")
     assert tuples(table.scan()) == [(0, 11)]
+    assert [entry.state for entry in table.history()] == ["completed"] * 4
+    assert_others_agree(table)
+
+
+@pytest.mark.parametrize("then", ["append", "compact", "expire"])
+@pytest.mark.parametrize("write", ["append", "overwrite"])
+def test_rows_that_were_absent_after_a_kill_never_arrive(make_table, write, then):
+    table = make_table(row(0))
+    table.append(row(0))
+    with around_the_put(COMPLETING, before=kill), pytest.raises(Killed):
+        getattr(table, write)(row(1))
+    assert tuples(table.scan()) == [(0,), (0,)]
+    assert_others_agree(table)
+    getattr(table, then)(
+        *{"append": [row(1).clear()], "expire": [timedelta(0), 1, False, True]}.get(then, [])
+    )
+    table.append(row(1))
+    assert tuples(table.scan()) == [(0,), (0,), (1,)]
+    assert {entry.state for entry in table.history()} == {"completed"}
+    assert not list(Path(table.uri, "_lake/claims").iterdir())
+    assert_others_agree(table)
+
+
+def test_a_writer_that_completes_too_late_and_dies_changes_nothing(make_table):
+    table = make_table(row(0))
+    with (
+        around_the_put(COMPLETING, before=lambda: open_table(table.uri).append(row(2)), after=kill),
+        pytest.raises(Killed),
+    ):
+        table.overwrite(row(1))
+    assert (tuples(open_table(table.uri).scan()), len(table.history())) == ([(0,), (2,)], 3)
+    table.append(row(3))
+    assert tuples(table.scan()) == [(0,), (2,), (3,)]
+    assert_others_agree(table)
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_writer_that_completes_while_it_is_judged_commits_once(make_table, when):
+    """The next writer has looked at the timeline, and found the instant unfinished."""
+    table, is_stalled, may_go_on = make_table(row(0)), Event(), Event()
+
+    def let_it_finish():
+        may_go_on.set()
+        wait([stalled], timeout=1)  # If it has lost, it needs our lock for its second try.
+
+    with (
+        ThreadPoolExecutor() as pool,
+        around_the_put(COMPLETING, before=lambda: (is_stalled.set(), may_go_on.wait(30))),
+    ):
+        stalled = pool.submit(open_table(table.uri).append, row(1))
+        is_stalled.wait(30)
+        with around_the_put(r"verdicts/\d+$", **{when: let_it_finish}):
+            table.append(row(2))
+        stalled.result()
+    assert tuples(table.scan()) == [(0,), (1,), (2,)]
     assert_others_agree(table)
 
 
