@@ -22,13 +22,9 @@ def on_new_data() -> dg.AutomationCondition:  # type: ignore[type-arg]
     was_left_out = (has_checked_changes & ~when.newly_updated()).since(
         when.newly_updated() | _is_handled(has_checked_changes)
     )
+    # Not `all_deps_blocking_checks_passed`, which is false for a partition that has no upstream partition.
     is_unchecked = when.any_checks_match(~when.check_passed(), blocking_only=True) | (
         when.will_be_requested() & has_checks
-    )
-    # An observation runs no check, so only one that has failed holds back what follows a source.
-    sources = dg.AssetSelection.all(include_sources=True) - dg.AssetSelection.all()
-    is_blocked = when.any_deps_match(is_unchecked).ignore(sources) | when.any_deps_match(
-        when.any_checks_match(when.check_failed(), blocking_only=True)
     )
     # Dagster finds an operand's stored state by its position, so new operands go last.
     return (
@@ -41,7 +37,7 @@ def on_new_data() -> dg.AutomationCondition:  # type: ignore[type-arg]
         & ~when.any_deps_missing()
         & ~when.any_deps_in_progress()
         & ~when.in_progress()
-        & ~is_blocked.with_label("any_deps_blocked_by_checks")
+        & ~when.any_deps_match(is_unchecked).with_label("any_deps_blocked_by_checks")
     ).with_label("on_new_data")
 
 

@@ -80,22 +80,26 @@ def test_only_a_blocking_check_keeps_a_child_out_of_its_parents_run(instance, bl
     assert [first, family.tick()] == ticks
 
 
-def test_a_source_holds_back_its_children_only_if_its_check_has_failed(instance):
+def test_an_observed_source_waits_only_for_its_own_checks(instance):
     instance.wipe()
-    source = lake_source("source")
-    child = dg.asset(name="child", deps=["source"], automation_condition=on_new_data())(lambda: None)
-    check = dg.asset_check(asset="source", name="check", blocking=True)(
-        lambda: dg.AssetCheckResult(passed=False)
+    check = dg.asset_check(asset="checked", name="check", blocking=True)(
+        lambda: dg.AssetCheckResult(passed=True)
     )
-    definitions = dg.Definitions([source, child], asset_checks=[check], resources={"lake": None})
+    names = "checked", "plain"
+    children = [
+        dg.asset(name=f"of_{each}", deps=[each], automation_condition=on_new_data())(lambda: None)
+        for each in names
+    ]
+    definitions = dg.Definitions(
+        [*map(lake_source, names), *children], asset_checks=[check], resources={"lake": None}
+    )
     cursor, requested = None, []
-    for version in "1234":
-        if version == "4":
+    for step in range(3):
+        if step == 2:
             run(definitions, instance, check)
-        if version != "3":
-            tags = {"dagster/data_version": version}
-            instance.report_runless_asset_event(dg.AssetObservation("source", tags=tags))
+        for name in names if step == 1 else ():
+            instance.report_runless_asset_event(dg.AssetObservation(name, tags={"dagster/data_version": "1"}))
         result = dg.evaluate_automation_conditions(definitions, instance, cursor=cursor)
         cursor = result.cursor
-        requested.append(result.total_requested)
-    assert requested == [0, 1, 0, 0]
+        requested.append([result.get_num_requested(each.key) for each in children])
+    assert requested == [[0, 0], [0, 1], [1, 0]]
