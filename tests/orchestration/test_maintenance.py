@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 
 from benchmarks.soak import soak
-from dagster_lake import Changes, InputError, build_maintenance_defs, lake_asset
+from dagster_lake import Changes, Expect, InputError, build_maintenance_defs, lake_asset
 from dagster_lake.table.metadata.holds import place_hold
 from tests.checks import files_of
 from tests.orchestration.harness import QUIET, shown
@@ -173,6 +173,54 @@ def test_the_restore_job_brings_back_a_version_and_says_so(pipeline):
     told = shown(restore(asset="shop/a", version=first["version"]))["shop/a"]
     assert (len(pipeline.rows(asset)), told["rows_deleted"]) == (200, 200)
     assert told["data_version"] not in (first["data_version"], second["data_version"])
+
+
+def quarantining(**options):
+    rows = pl.DataFrame({"id": [1, -1]})
+    rule = Expect("positive", "id > 0", on_violation="quarantine")
+    return lake_asset(name="t", mode="append", expect=[rule], schema_mode="merge", **options)(lambda: rows)
+
+
+def file_count(pipeline, name):
+    return len(pipeline.lake.table(name).snapshot().files())
+
+
+@pytest.mark.parametrize("is_elsewhere", [False, True])
+def test_a_quarantine_table_is_maintained_with_its_asset(pipeline, tmp_path, is_elsewhere):
+    asset = quarantining(uri=tmp_path / "elsewhere" if is_elsewhere else None)
+    policy = {"zorder_by": ["id", "extra"], "max_small_files": 1, **NOW}
+    maintenance = build_maintenance_defs(["t"], when_needed=True, health_checks=False, **policy)
+    defs = dg.Definitions.merge(dg.Definitions(resources=pipeline.resources), maintenance)
+    for _ in range(2):
+        pipeline.run(asset)
+    table = pipeline.lake.table("t")
+    table.append(pl.DataFrame({"id": [2], "extra": [1]}), schema_mode="merge")
+    table.compact(zorder_by=policy["zorder_by"])
+    context = dg.build_sensor_context(pipeline.instance, definitions=defs, resources={"lake": pipeline.lake})
+    [request] = defs.resolve_sensor_def("lake_maintenance_sensor").evaluate_tick(context).run_requests
+    assert request.tags["lake/upkeep_reason"] == "2 small files in quarantine"
+    run(pipeline, defs, asset_selection=list(request.asset_selection))
+    stored = files_of(pipeline.lake.table("t_quarantine"))
+    assert len([path for path in stored if path.suffix == ".parquet" and "_delta_log" not in path.parts]) == 1
+    pipeline.run(asset)
+    assert pipeline.rows("t_quarantine", "id") == [(-1,)] * 3
+
+
+def test_a_table_that_only_has_the_name_of_a_quarantine_is_left_alone(pipeline):
+    asset = lake_asset(name="t")(lambda: ROWS)
+    pipeline.run(asset)
+    pipeline.source("t_quarantine", ROWS).append(ROWS)
+    run(pipeline, definitions(pipeline, [asset], health_checks=False))
+    assert file_count(pipeline, "t_quarantine") == 2
+
+
+def test_a_quarantine_table_that_is_listed_is_left_to_its_own_assets(pipeline):
+    asset, listed = quarantining(), dg.AssetSpec("t_quarantine")
+    for _ in range(2):
+        pipeline.run(asset)
+    defs = definitions(pipeline, [asset, listed], health_checks=False)
+    run(pipeline, defs, asset_selection=[dg.AssetKey("t_compaction")])
+    assert [file_count(pipeline, name) for name in ("t", "t_quarantine")] == [1, 2]
 
 
 @pytest.mark.part("pipelines")

@@ -6,14 +6,18 @@ from typing import Any, Unpack
 import dagster as dg
 
 from dagster_lake.formats.registry import format_icon
-from dagster_lake.model.errors import InputError, error_context
+from dagster_lake.model.errors import InputError, VersionNotFoundError, error_context
 from dagster_lake.model.format import TableState
 from dagster_lake.model.keyword_options import options_of, showing_options
 from dagster_lake.orchestration.config.dagster_arguments import AssetKeyLike, SpecArguments, key_of
-from dagster_lake.orchestration.config.locations import AssetTable, asset_table
+from dagster_lake.orchestration.config.locations import AssetTable, find_table
 from dagster_lake.orchestration.config.options import SourceOptions
 from dagster_lake.orchestration.config.table_options import parse_table_options
 from dagster_lake.orchestration.execution import reporting
+from dagster_lake.table.metadata.handle import TableHandle
+from dagster_lake.table.metadata.history import commit_identity
+
+_COMMIT = "lake/commit"
 
 
 class LakeSourceOptions(SourceOptions, SpecArguments):
@@ -49,9 +53,9 @@ def lake_source(
     declared = dg.AssetSpec(asset_key, metadata=metadata, kinds=kinds, **spec)
 
     def observe(context: dg.AssetExecutionContext) -> dg.ObserveResult:
-        table = asset_table(getattr(context.resources, resource_key), asset_key, metadata)
+        table = find_table(getattr(context.resources, resource_key), asset_key, metadata)
         with error_context(table.handle.name):
-            shown, data_version = observed(table, table.handle.head())
+            shown, data_version = observed(table, table.handle.head(), context.instance)
         return dg.ObserveResult(
             asset_key=asset_key, metadata=shown, data_version=dg.DataVersion(data_version)
         )
@@ -65,10 +69,36 @@ def lake_source(
         )(observe)
 
 
-def observed(table: AssetTable, state: TableState) -> tuple[dict[str, Any], str]:
+def observed(
+    table: AssetTable, state: TableState, instance: dg.DagsterInstance
+) -> tuple[dict[str, Any], str]:
     """An observation's metadata and data version."""
+    identity = commit_identity(table.handle, state)
     metadata = {
         reporting.VERSION: str(state.version),
+        **({} if identity is None else {_COMMIT: str(identity)}),
         **reporting.table_metadata(table.handle, table.key, state, {}),
     }
-    return metadata, reporting.data_version(table.handle, state, None)
+    data_version = reporting.data_version(table.handle, state, None)
+    records = instance.fetch_observations(table.key, limit=1).records
+    last = records[0].asset_observation if records else None
+    if last is None or last.data_version is None or last.data_version.partition("#")[0] != data_version:
+        return metadata, data_version
+    # The same version as last time has other rows if the table was put back. Only then is a mark added.
+    seen = [
+        int(str(last.metadata[name].value)) for name in (reporting.VERSION, _COMMIT) if name in last.metadata
+    ]
+    if len(seen) == 2 and was_put_back(table.handle, state, *seen):
+        return metadata, f"{data_version}#{identity}"
+    return metadata, last.data_version
+
+
+def was_put_back(handle: TableHandle, head: TableState, version: int, identity: int | None) -> bool:
+    """Whether `version` is no longer the commit that had `identity`, as in a table from a backup."""
+    if identity is None:
+        return False
+    try:
+        state = head if head.version == version else handle.format.state(version)
+    except VersionNotFoundError:
+        return version > head.version  # Or else it has only expired.
+    return commit_identity(handle, state) not in (None, identity)

@@ -2,14 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import dagster as dg
+from pydantic import Field
 
 from dagster_lake.model.errors import GapError, InputError, MissingFileError, error_context
 from dagster_lake.model.format import TableState
 from dagster_lake.model.stored import StoredRecord
-from dagster_lake.orchestration.assets.sources import observed
+from dagster_lake.orchestration.assets.sources import observed, was_put_back
+from dagster_lake.orchestration.automation.waiting import Waiting, sort_out
 from dagster_lake.orchestration.compat.asset_graph import AssetGraph
 from dagster_lake.orchestration.compat.step import UNFINISHED
 from dagster_lake.orchestration.config.dagster_arguments import AssetName, key_of
@@ -17,13 +20,14 @@ from dagster_lake.orchestration.config.locations import AssetTable, asset_table,
 from dagster_lake.orchestration.config.partitions import Partitioning
 from dagster_lake.orchestration.config.settings import Lake
 from dagster_lake.orchestration.config.tags import RunTags
+from dagster_lake.orchestration.execution import reporting
 from dagster_lake.orchestration.maintenance.assets import MAINTENANCE_TAG
 from dagster_lake.orchestration.resources.resource import LakeResource
 from dagster_lake.table.changes.affected_partitions import touched_keys
+from dagster_lake.table.metadata.history import commit_identity
 from dagster_lake.table.metadata.state_store import digest
 
 _DATA_VERSION_TAGS = "dagster/data_version", "dagster/data_version_is_user_provided"
-_MOST_WAITING = 1000
 
 _Due = dict[dg.AssetKey, set[str | None]]
 """The partitions to run, or None for an asset that has none."""
@@ -34,12 +38,16 @@ class _Seen(StoredRecord):
     version: int
     data_version: str
     children: list[str]
+    identity: int | None = None
+    """Of the commit of `version`."""
+    waiting: dict[str, Waiting] = Field(default_factory=dict)
+    """By child."""
 
 
 class _Cursor(StoredRecord):
     tables: dict[str, _Seen]
     waiting: dict[str, list[str]]
-    """By asset, the partitions that have rows and do not exist yet, such as today's."""
+    """By asset, the partitions that are due once they exist and their inputs can be read. "" for none."""
     held: dict[str, list[str | None]]
     """Those that are due once other runs have finished."""
 
@@ -136,13 +144,21 @@ class _Tick:
         for name, keys in earlier:
             if (key := dg.AssetKey.from_user_string(name)) in graph.targets:
                 self._due[key] |= set(keys)
+        failures: dict[dg.AssetKey, Exception] = {}
         for key, children in graph.watched(self._sources).items():
             # Work that was held back goes first, or a busy source would hold it back for good.
-            if not (before.held and key in self._sources):
-                table = find_table(self._lake, key, graph.metadata(key), is_declared=True)
+            if before.held and key in self._sources:
+                continue
+            try:
+                table = find_table(self._lake, key, graph.metadata(key))
                 with error_context(table.handle.name):
                     self._look_at(table, children)
-        ready, waiting = self._existing()
+            except Exception as error:  # One table in trouble must not stop the work on the others.
+                self._context.log.error(f"{key.to_user_string()} cannot be read. {error}", exc_info=True)
+                failures[key] = error
+        ready, waiting = self._existing(graph.needing(failures))
+        if failures.keys() >= set(self._sources) and not ready:
+            raise failures[self._sources[0]]
         runs, held = self._runs(ready)
         cursor = _Cursor(tables=self._seen, waiting=waiting, held=held)
         moment = (self._context.cursor, cursor.model_dump_json())
@@ -158,25 +174,29 @@ class _Tick:
             )
             for (_, partition), keys in runs.items()
         ]
+        unread = "".join(f" {key.to_user_string()} cannot be read." for key in failures)
         return dg.SensorResult(
             requests,
-            None if requests else "No rows have changed that need a run.",
+            None if requests else f"No rows have changed that need a run.{unread}",
             moment[1],
             asset_events=self._observations,
         )
 
-    def _existing(self) -> tuple[_Due, dict[str, list[str]]]:
+    def _existing(self, paused: set[dg.AssetKey]) -> tuple[_Due, dict[str, list[str]]]:
+        """The runs of `paused` would fail, and a run that failed is not repeated."""
         ready: _Due = defaultdict(set)
-        waiting = defaultdict(list)
+        waiting: _Due = defaultdict(set)
         for key, partitions in self._due.items():
             definition = self._graph.partitions(key)
-            for partition in sorted(partitions, key=str):
+            for partition in partitions:
                 if definition is None or (partition and definition.has_partition_key(partition)):
                     for each in self._graph.with_followers(key):
-                        ready[each].add(partition if definition else None)
-                elif partition and not isinstance(definition, dg.StaticPartitionsDefinition):
-                    waiting[key.to_user_string()].append(partition)
-        return ready, {name: keys[-_MOST_WAITING:] for name, keys in waiting.items()}
+                        (waiting if each in paused else ready)[each].add(partition if definition else None)
+                elif partition:
+                    waiting[key].add(partition)
+        return ready, {
+            key.to_user_string(): sorted(each or "" for each in waiting[key]) for key in sorted(waiting)
+        }
 
     def _runs(
         self, ready: _Due
@@ -204,47 +224,70 @@ class _Tick:
             if table.key in self._sources:
                 self._context.log.warning(f"There is no table for {name} at {table.handle.name} yet.")
             return
-        metadata, data_version = observed(table, state)
-        before = self._seen.get(name)
-        # The version moves on with maintenance too, so that expiry does not overtake it.
+        before, data_version = self._seen.get(name), reporting.data_version(table.handle, state, None)
+        gap = None
+        if before and before.table_id != state.table_id:
+            gap = "it was made anew."
+        elif before and was_put_back(table.handle, state, before.version, before.identity):
+            gap = "it was put back to an earlier state."
+        has_changed = before is None or gap is not None or before.data_version != data_version
+        due: _Due = {}
+        waiting = {}
+        for child in children:
+            child_name = child.to_user_string()
+            is_new = before is None or child_name not in before.children
+            if self._graph.partitions(child) is None:
+                due[child] = {None} if has_changed or is_new else set()
+                continue
+            keys, due[child] = set[str](), set()
+            if has_changed or is_new:
+                since = before.version if before and not is_new else None
+                keys, due[child] = self._changes(table, since, state, child, gap)
+            earlier = before.waiting.get(child_name, Waiting()) if before else Waiting()
+            all_keys = partial(self._keys, table, None, state, child)
+            partitions, left = sort_out(self._graph, table.key, child, earlier, keys, all_keys)
+            due[child] |= partitions
+            if left != Waiting():
+                waiting[child_name] = left
+        identity = commit_identity(table.handle, state)
+        if has_changed and table.key in self._sources and not self._graph.is_materializable(table.key):
+            metadata, shown = observed(table, state, self._context.instance)
+            tags = dict(zip(_DATA_VERSION_TAGS, (shown, "true"), strict=True))
+            self._observations.append(dg.AssetObservation(table.key, metadata=metadata, tags=tags))
+        # Only now that nothing can fail. The version moves on with maintenance too, so that expiry does not
+        # overtake it.
         self._seen[name] = _Seen(
             table_id=state.table_id,
             version=state.version,
             data_version=data_version,
             children=[each.to_user_string() for each in children],
+            identity=identity,
+            waiting=waiting,
         )
-        has_changed = before is None or before.data_version != data_version
-        if has_changed and table.key in self._sources and not self._graph.is_materializable(table.key):
-            tags = dict(zip(_DATA_VERSION_TAGS, (data_version, "true"), strict=True))
-            self._observations.append(dg.AssetObservation(table.key, metadata=metadata, tags=tags))
         for child in children:
-            is_new = before is None or child.to_user_string() not in before.children
-            if not (has_changed or is_new):
-                continue
-            try:
-                if before and before.table_id != state.table_id:
-                    raise GapError("it was made anew.")
-                self._due[child] |= self._partitions(
-                    table, before.version if before and not is_new else None, state, child
-                )
-            except (GapError, MissingFileError) as gap:
-                self._context.log.warning(
-                    f"The changes of {name} are unknown, so all partitions are run: {gap.message}"
-                )
-                # Those that have lost all their rows are known only to Dagster.
-                self._due[child] |= {
-                    *self._partitions(table, None, state, child),
-                    *self._graph.materialized(child),
-                }
+            self._due[child] |= due[child]
 
-    def _partitions(
-        self, table: AssetTable, since: int | None, state: TableState, child: dg.AssetKey
-    ) -> set[str | None]:
+    def _changes(
+        self, table: AssetTable, since: int | None, state: TableState, child: dg.AssetKey, gap: str | None
+    ) -> tuple[set[str], set[str | None]]:
+        """The table's keys that have changed, and the child's partitions that are due besides."""
+        if gap is None:
+            try:
+                return self._keys(table, since, state, child), set()
+            except (GapError, MissingFileError) as error:
+                gap = error.message
+        self._context.log.warning(
+            f"The changes of {table.key.to_user_string()} are unknown, so all partitions are run: {gap}"
+        )
+        # Those that have lost all their rows are known only to Dagster.
+        return self._keys(table, None, state, child), self._graph.materialized(child)
+
+    def _keys(self, table: AssetTable, since: int | None, state: TableState, child: dg.AssetKey) -> set[str]:
+        """Of the table's own partitions if it has any, and otherwise of the child's."""
         graph = self._graph
-        if (definition := graph.partitions(child)) is None:
-            return {None}
+        upstream, definition = graph.partitions(table.key), graph.partitions(child)
+        assert definition is not None
         expr = graph.input_options(child, table.key)["partition_expr"] or table.options["partition_expr"]
-        upstream = graph.partitions(table.key)
         if upstream is None and expr is None:
             expr = asset_table(self._lake, child, graph.metadata(child)).options["partition_expr"]
             if expr is None or not set(Partitioning.of(definition, expr).columns) <= set(
@@ -256,8 +299,4 @@ class _Tick:
                 )
                 return set()
         partitioning = Partitioning.of(upstream or definition, expr)
-        keys = touched_keys(table.handle, since, state, partitioning.columns, partitioning.keys_of)
-        if upstream is None:
-            return set(keys)
-        existing = filter(upstream.has_partition_key, keys)
-        return {str(each) for key in existing for each in graph.child_partitions(table.key, key, child)}
+        return touched_keys(table.handle, since, state, partitioning.columns, partitioning.keys_of)

@@ -73,6 +73,16 @@ class AssetGraph:
             fresh = {each for parent in fresh for each in self._followers(parent)} - found
         return found
 
+    def needing(self, tables: Collection[dg.AssetKey]) -> set[dg.AssetKey]:
+        """The targets that read one of the tables, and all that run with or after those."""
+        found, fresh = set[dg.AssetKey](), set(tables)
+        while fresh:
+            children = {each for key in fresh for each in self._graph.get(key).child_keys - {key}}
+            together = (self._graph.get(each).execution_set_asset_keys for each in children & self.targets)
+            fresh = {each for keys in together for each in keys} - found
+            found |= fresh
+        return found
+
     def depends_on_itself(self, key: dg.AssetKey) -> bool:
         return self._graph.get(key).has_self_dependency
 

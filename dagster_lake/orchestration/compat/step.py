@@ -1,6 +1,6 @@
 """The running step."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, TypeVar
@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import dagster as dg
 
 from dagster_lake.model.errors import InputError
+from dagster_lake.orchestration.compat.known_assets import KnownAssets
 from dagster_lake.orchestration.config.partitions import PartitionsDef
 
 _Value = TypeVar("_Value")
@@ -76,33 +77,37 @@ class Step:
         return (definition, context.asset_partition_keys_for_input(name)) if definition else (None, None)
 
     def reads_all_partitions(self, upstream: dg.AssetKey) -> bool:
-        graph = self._graphs()[0]
+        graph = self.context.job_def.asset_layer.asset_graph
         children = [spec.key for spec in self.outputs() if upstream in graph.get(spec.key).parent_keys]
         return bool(children) and all(
             isinstance(graph.get_partition_mapping(each, upstream), dg.AllPartitionMapping)
             for each in children
         )
 
-    def metadata_of(self, key: dg.AssetKey) -> Mapping[str, Any]:
-        for graph in self._graphs():
-            if graph.has(key) and graph.get(key).metadata:
-                return graph.get(key).metadata
-        return {}
+    @property
+    def known_assets(self) -> KnownAssets:
+        """Also those that the run does not select. A job of plain ops that is run in process knows none."""
+        if self._repository and not self.context.has_assets_def:
+            return KnownAssets(self._repository.asset_graph)
+        graph = self.context.job_def.asset_layer.asset_graph
+        return KnownAssets(getattr(graph, "source_asset_graph", graph))
 
     def asset_names(self) -> tuple[set[str], bool]:
         """The keys of the assets in sight, and whether those are all of the code location's."""
-        graphs = self._graphs()
-        return {key.to_user_string() for graph in graphs for key in graph.get_all_asset_keys()}, len(
-            graphs
-        ) > 1
+        graphs = [self.known_assets.graph, *([self._repository.asset_graph] if self._repository else [])]
+        names = {key.to_user_string() for graph in graphs for key in graph.get_all_asset_keys()}
+        return names, self._repository is not None
 
-    def _graphs(self) -> list[Any]:
+    def declared_lake(self, resource_key: str) -> object:
+        """The resource, or its `lake` if it has one. A step starts only the resources that it needs."""
+        resource = self.context.job_def.resource_defs.get(resource_key)
+        declared = getattr(resource and resource.resource_fn, "__self__", None)
+        return getattr(declared, "lake", declared)
+
+    @property
+    def _repository(self) -> Any:
         # Its `repository_def` is an assertion failure for a job that is run in process.
-        repository = self.context.get_step_execution_context()._execution_data.repository_def
-        return [
-            self.context.job_def.asset_layer.asset_graph,
-            *([repository.asset_graph] if repository else []),
-        ]
+        return self.context.get_step_execution_context()._execution_data.repository_def
 
     def runs(self) -> list[tuple[dg.DagsterRun, datetime]]:
         """This run, then the one that it re-executes, and so on, each with its time of creation."""

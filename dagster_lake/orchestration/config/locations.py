@@ -1,16 +1,17 @@
 """Where an asset's table is."""
 
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 from urllib.parse import quote
 
 import dagster as dg
 
 from dagster_lake.formats.registry import CATALOG_FORMAT, DEFAULT_FORMAT
-from dagster_lake.model.errors import InputError, MissingFileError, TableNotFoundError, error_context
+from dagster_lake.model.commit import Commit
+from dagster_lake.model.errors import InputError, LakeError, TableNotFoundError, error_context
 from dagster_lake.model.stored import StoredRecord
 from dagster_lake.orchestration.config import migration
 from dagster_lake.orchestration.config.options import TableOptions
@@ -21,8 +22,10 @@ from dagster_lake.storage.store import Location, Store
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.state_store import digest
 
-_LOCATING_KEYS = {"uri", "catalog_table"}
-_LOCATING_KEYS_OF_LAYOUTS = {"schema", "root_name"}
+QUARANTINE_SUFFIX = "_quarantine"
+
+_LOCATING_KEYS = ("uri", "catalog_table")
+_LOCATING_KEYS_OF_LAYOUTS = (*_LOCATING_KEYS, "schema", "root_name")
 
 
 @dataclass(frozen=True)
@@ -46,24 +49,24 @@ class _LocationPointer(StoredRecord):
     is_catalog_name: bool = False
 
 
-def find_table(
-    lake: Lake, key: dg.AssetKey, metadata: Mapping[str, Any] | None, *, is_declared: bool
-) -> AssetTable:
-    """An asset's table, for reading. `is_declared` says that `metadata` is from a definition of the asset.
+def find_table(lake: Lake, key: dg.AssetKey, metadata: Mapping[str, Any]) -> AssetTable:
+    """An asset's table, for all but its writer: where `metadata` says, or else where it was last written.
 
-    A definition may be only a stand-in for another code location's, so it counts if its table exists.
+    A definition that names no place says nothing, since it may be a stand-in for another code location's.
     """
-    metadata = metadata or {}
-    if (_LOCATING_KEYS | (_LOCATING_KEYS_OF_LAYOUTS if lake.layout else set())) & metadata.keys():
-        return asset_table(lake, key, metadata)
-    if not is_declared:
-        return asset_table(lake, key, {**metadata, **_pointed_to(lake, key)})
-    table = asset_table(lake, key, metadata)
-    with error_context(table.handle.name):
-        exists = table.handle.format.latest() is not None
-    if exists or not (pointer := _pointed_to(lake, key)):
-        return table
-    return asset_table(lake, key, {**metadata, **pointer})
+    with error_context(key.to_user_string()):
+        pointer = None if place_options(lake, metadata) else _pointer(lake, key)
+        if pointer is None:
+            return asset_table(lake, key, metadata)
+        option = "catalog_table" if pointer.is_catalog_name else "uri"
+        table = asset_table(lake, key, {**metadata, option: pointer.uri})
+        return asset_table(lake, key, metadata) if _is_succeeded(lake, table) else table
+
+
+def place_options(lake: Lake, metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that say where the table is."""
+    names = _LOCATING_KEYS_OF_LAYOUTS if lake.layout else _LOCATING_KEYS
+    return plain_values({name: metadata[name] for name in names if name in metadata})
 
 
 def asset_table(lake: Lake, key: dg.AssetKey, metadata: Mapping[str, Any] | None) -> AssetTable:
@@ -82,36 +85,73 @@ def asset_table(lake: Lake, key: dg.AssetKey, metadata: Mapping[str, Any] | None
         )
 
 
+def quarantine_key(key: dg.AssetKey) -> dg.AssetKey:
+    return dg.AssetKey([*key.path[:-1], key.path[-1] + QUARANTINE_SUFFIX])
+
+
+def quarantine_beside(lake: Lake, table: AssetTable, format: str | None) -> AssetTable:
+    """The place of its quarantine table. With no `format`, whatever table is there."""
+    handle = table.handle
+    place = {"catalog_table" if handle.format.catalog_name else "uri": handle.name + QUARANTINE_SUFFIX}
+    metadata = {"format": format, **(place if table.is_elsewhere else {})}
+    return asset_table(lake, quarantine_key(table.key), metadata)
+
+
 def quarantine_table(lake: Lake, table: AssetTable) -> AssetTable:
     """Beside the table, and found by its key with `_quarantine` added."""
-    key, handle = dg.AssetKey([*table.key.path[:-1], f"{table.key.path[-1]}_quarantine"]), table.handle
-    place = {"catalog_table" if handle.format.catalog_name else "uri": f"{handle.name}_quarantine"}
-    found = asset_table(lake, key, {"format": handle.format.name, **(place if table.is_elsewhere else {})})
+    found = quarantine_beside(lake, table, table.handle.format.name)
     update_location_pointer(lake, found)
     return found
 
 
-def _pointed_to(lake: Lake, key: dg.AssetKey) -> dict[str, str]:
-    """The metadata that leads to the table."""
-    if place := _pointer_place(lake, key):
-        store, path = place
-        with suppress(MissingFileError):
-            pointer = _LocationPointer.parse(store.read(path), path)
-            return {"catalog_table" if pointer.is_catalog_name else "uri": pointer.uri}
-    return {}
-
-
 def update_location_pointer(lake: Lake, table: AssetTable) -> None:
-    wanted = [table.handle.name] if table.is_elsewhere else []
-    if (place := _pointer_place(lake, table.key)) and list(_pointed_to(lake, table.key).values()) != wanted:
+    if (place := _pointer_place(lake, table.key)) is None:
+        return
+    wanted = None
+    if table.is_elsewhere:
+        is_catalog_name = table.handle.format.catalog_name is not None
+        wanted = _LocationPointer(uri=table.handle.name, is_catalog_name=is_catalog_name)
+    if _pointer(lake, table.key) != wanted:
         store, path = place
         if wanted:
-            pointer = _LocationPointer(
-                uri=wanted[0], is_catalog_name=table.handle.format.catalog_name is not None
-            )
-            store.put(path, pointer.model_dump_json().encode())
+            store.put(path, wanted.model_dump_json().encode())
         else:
             store.delete([path])
+
+
+def _pointer(lake: Lake, key: dg.AssetKey) -> _LocationPointer | None:
+    if place := _pointer_place(lake, key):
+        store, path = place
+        if (text := store.read_if_any(path)) is not None:
+            return _LocationPointer.parse(text, path)
+    return None
+
+
+def _is_succeeded(lake: Lake, table: AssetTable) -> bool:
+    """Whether its key has passed to a source at the usual place, whose writer knows of no pointer.
+
+    That table began after `table` was last written, unlike one that was left behind. And no asset wrote it,
+    unlike one that another key maps to.
+    """
+    written, has_rows = cache(lambda: next(_commits(table.handle), None)), False
+    try:
+        for commit in _commits(asset_table(lake, table.key, {}).handle):
+            if commit.info and commit.info.write_id:
+                return False
+            if (last := written()) and commit.timestamp <= last.timestamp:
+                return False
+            has_rows |= commit.changes_rows
+    except LakeError as error:  # The asset may have moved because its usual place is of no use.
+        dg.get_dagster_logger().debug(f"{table.key.to_user_string()} is taken to be where it moved. {error}")
+        return False
+    return has_rows
+
+
+def _commits(handle: TableHandle) -> Iterator[Commit]:
+    """Newest first."""
+    with error_context(handle.name):
+        if state := handle.format.latest():
+            yield from handle.format.commits(state)
 
 
 def lake_store(lake: Lake, place: Location, storage_options: Mapping[str, str] | None = None) -> Store:
@@ -132,9 +172,16 @@ def lake_name(lake: Lake) -> str:
     return f"the catalog {digest(repr([catalog.get(key) for key in ('name', 'uri', 'warehouse')])):x}"
 
 
+def default_format(lake: Lake) -> str:
+    return _resolved(lake.format or (DEFAULT_FORMAT if lake.catalog is None else CATALOG_FORMAT))
+
+
+def uri_under_root(lake: Lake, path: list[str]) -> str | None:
+    return None if lake.root is None else "/".join([_resolved(os.fspath(lake.root)).rstrip("/"), *path])
+
+
 def _handle(lake: Lake, path: list[str], options: TableOptions) -> TableHandle:
-    default = DEFAULT_FORMAT if lake.catalog is None else CATALOG_FORMAT
-    new_format = options["format"] or _resolved(lake.format or default)
+    new_format = options["format"] or default_format(lake)
     uri, storage_options = options["uri"], _all_resolved(lake.storage_options)
     if options["catalog_table"] is not None:
         if lake.catalog is None:
@@ -145,7 +192,7 @@ def _handle(lake: Lake, path: list[str], options: TableOptions) -> TableHandle:
     if uri is None and lake.root is not None:
         if any(part in {"", ".", ".."} or {"/", "\\"} & set(part) for part in path):
             raise InputError(f"the asset key {path} cannot be a path under the root. Give the asset a `uri`.")
-        uri = "/".join([_resolved(os.fspath(lake.root)).rstrip("/"), *path])
+        uri = uri_under_root(lake, path)
     if lake.catalog is not None and options["uri"] is None:
         location = Store(uri, storage_options).url if uri else None
         listed = TableHandle.in_catalog(_all_resolved(lake.catalog), path, storage_options, location)

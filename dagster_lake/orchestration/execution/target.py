@@ -11,6 +11,7 @@ from dagster_lake.orchestration.config.locations import AssetTable, asset_table
 from dagster_lake.orchestration.config.partitions import Partitioning
 from dagster_lake.orchestration.config.settings import Lake
 from dagster_lake.orchestration.config.tags import RunTags
+from dagster_lake.orchestration.execution.clashes import check_table_is_its_own
 from dagster_lake.table.frames.source import Frame
 from dagster_lake.table.incremental.cursors import Source
 from dagster_lake.table.incremental.refresh import ChangeRefresh, RefreshPolicy
@@ -66,6 +67,8 @@ def own_target(step: Step) -> tuple[Lake, Target]:
 
 def target_of(lake: Lake, step: Step, spec: dg.AssetSpec) -> Target:
     table = asset_table(lake, spec.key, spec.metadata)
+    with error_context(table.handle.name):
+        check_table_is_its_own(lake, step, spec)
     if spec.partitions_def is None:
         return Target(**vars(table), scope=None)
     with error_context(table.handle.name):

@@ -1,6 +1,7 @@
 """Compaction and expiry as assets."""
 
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
 
 import dagster as dg
@@ -10,16 +11,16 @@ from dagster_lake.model.table_metadata import MIRROR_OF
 from dagster_lake.orchestration.compat.step import Step
 from dagster_lake.orchestration.execution.progress import reporting_progress
 from dagster_lake.orchestration.execution.reporting import VERSION, count
-from dagster_lake.orchestration.maintenance.policy import compaction_rule
-from dagster_lake.orchestration.maintenance.tables import MaintainedTable
+from dagster_lake.orchestration.maintenance.policy import Policy, compaction_rule
+from dagster_lake.orchestration.maintenance.tables import COMPACTION, EXPIRY, MaintainedTable
 from dagster_lake.table.api.table import Table
 from dagster_lake.table.maintenance.compaction import compact
 from dagster_lake.table.maintenance.expire import lapse_warning
 from dagster_lake.table.maintenance.orphans import stored_files
+from dagster_lake.table.metadata.handle import TableHandle
 
 MAINTENANCE_TAG = "lake/upkeep"
 """The tag of maintenance assets."""
-COMPACTION, EXPIRY = "compaction", "expiry"
 
 _Work = Callable[[Table, MaintainedTable, dg.AssetExecutionContext], dict[str, Any]]
 
@@ -96,11 +97,19 @@ def _asset(
         required_resource_keys={maintained.resource_key},
     )
     def maintenance(context: dg.AssetExecutionContext) -> dg.MaterializeResult:  # type: ignore[type-arg]
-        if (table := maintained.open_if_any(context.resources)) is None:
+        step = Step(context.op_execution_context)
+        if (table := maintained.find_if_any(context.resources, step.known_assets)) is None:
             context.log.warning(f"{maintained.name} has no table yet.")
             return dg.MaterializeResult(metadata={"lake/skipped": "There is no table yet."})
-        progress = reporting_progress(Step(context.op_execution_context), f"The {suffix}", table._handle)
-        with progress, error_context(table._handle.name):
-            return dg.MaterializeResult(metadata=work(table, maintained, context))
+
+        def work_on(handle: TableHandle, policy: Policy) -> dict[str, Any]:
+            with reporting_progress(step, f"The {suffix}", handle), error_context(handle.name):
+                return work(Table(handle), replace(maintained, policy=policy), context)
+
+        metadata = work_on(table.handle, maintained.policy)
+        if quarantine := maintained.quarantine(table, context.resources, step.known_assets, context.log):
+            told = ", ".join(f"{name}={value}" for name, value in work_on(*quarantine).items())
+            context.log.info(f"The {suffix} of the quarantine table {quarantine[0].name}: {told}")
+        return dg.MaterializeResult(metadata=metadata)
 
     return maintenance

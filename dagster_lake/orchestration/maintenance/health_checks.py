@@ -7,9 +7,9 @@ from typing import Any
 import dagster as dg
 
 from dagster_lake.model.errors import error_context
-from dagster_lake.orchestration.maintenance.assets import EXPIRY
+from dagster_lake.orchestration.compat.step import Step
 from dagster_lake.orchestration.maintenance.policy import Policy
-from dagster_lake.orchestration.maintenance.tables import MaintainedTable
+from dagster_lake.orchestration.maintenance.tables import EXPIRY, MaintainedTable
 from dagster_lake.table.maintenance import health
 from dagster_lake.table.maintenance.expire import lapse_warning
 from dagster_lake.table.metadata.handle import TableHandle
@@ -39,9 +39,11 @@ def health_checks_of(maintained: MaintainedTable) -> dg.AssetChecksDefinition:
     )
     def checks(context: dg.AssetCheckExecutionContext) -> Iterator[dg.AssetCheckResult]:
         findings: dict[str, _Finding] = dict.fromkeys(rules, (True, "There is no table yet.", {}))
-        if table := maintained.open_if_any(context.resources):
-            with error_context(table._handle.name):
-                findings = _findings(table._handle, policy)
+        if table := maintained.find_if_any(
+            context.resources, Step(context.op_execution_context).known_assets
+        ):
+            with error_context(table.handle.name):
+                findings = _findings(table.handle, policy)
         for check in sorted(context.selected_asset_check_keys):
             passed, description, metadata = findings[check.name]
             yield dg.AssetCheckResult(

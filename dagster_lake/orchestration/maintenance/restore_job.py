@@ -7,6 +7,7 @@ from pydantic import Field
 
 from dagster_lake.model.errors import InputError, error_context
 from dagster_lake.model.schema import listed
+from dagster_lake.orchestration.compat.step import Step
 from dagster_lake.orchestration.execution import reporting
 from dagster_lake.orchestration.maintenance.tables import MaintainedTable
 from dagster_lake.table.maintenance.restore import restore
@@ -30,8 +31,11 @@ def restore_job(tables: Sequence[MaintainedTable], name: str, resource_key: str)
         if config.asset not in known:
             raise InputError(f"this job does not keep it. Choose from {listed(known)}.", config.asset)
         maintained = known[config.asset]
-        handle = maintained.open(context.resources)._handle
+        table = maintained.find(context.resources, Step(context).known_assets)
+        handle = table.handle
         with error_context(handle.name):
+            if handle.format.latest() is None:
+                raise table.not_materialized()
             if config.version is None and config.timestamp is None:
                 raise InputError("nothing says how far to go back. Give `version` or `timestamp`.")
             wanted = resolve_state(handle, config.version, config.timestamp)

@@ -7,10 +7,10 @@ from typing import Any
 import dagster as dg
 
 from dagster_lake.model.errors import LakeError, error_context
+from dagster_lake.orchestration.compat.known_assets import KnownAssets
 from dagster_lake.orchestration.compat.step import UNFINISHED
-from dagster_lake.orchestration.maintenance.assets import COMPACTION, EXPIRY
 from dagster_lake.orchestration.maintenance.policy import Policy, compaction_rule
-from dagster_lake.orchestration.maintenance.tables import MaintainedTable
+from dagster_lake.orchestration.maintenance.tables import COMPACTION, EXPIRY, MaintainedTable
 from dagster_lake.table.maintenance import health
 from dagster_lake.table.maintenance.compaction_plan import CompactionPlan
 from dagster_lake.table.maintenance.expire import ExpiryPlan
@@ -37,7 +37,7 @@ def maintenance_sensor(tables: Sequence[MaintainedTable], job: Any, resource_key
         requests, failures = [], []
         for maintained in tables:
             try:
-                requests += _requests(maintained, context.resources)
+                requests += _requests(maintained, context)
             except LakeError as error:  # One table in trouble must not stop the maintenance of the others.
                 context.log.error(str(error))
                 failures.append(error)
@@ -48,21 +48,30 @@ def maintenance_sensor(tables: Sequence[MaintainedTable], job: Any, resource_key
     return sensor
 
 
-def _requests(maintained: MaintainedTable, resources: object) -> list[dg.RunRequest]:
-    if (table := maintained.open_if_any(resources)) is None:
+def _requests(maintained: MaintainedTable, context: dg.SensorEvaluationContext) -> list[dg.RunRequest]:
+    known = KnownAssets.of_sensor(context)
+    if (table := maintained.find_if_any(context.resources, known)) is None:
         return []
-    handle, policy = table._handle, maintained.policy
-    with error_context(handle.name):
-        expiry = ExpiryPlan(handle, policy["older_than"], policy["keep_last"], policy["force"])
-        needs = {COMPACTION: _why_compact(handle, expiry, policy), EXPIRY: _why_expire(expiry, policy)}
-    if not (reasons := [reason for reason in needs.values() if reason]):
+    tables = {"": (table.handle, maintained.policy)}
+    if quarantine := maintained.quarantine(table, context.resources, known, context.log):
+        tables[" in quarantine"] = quarantine
+    reasons, states, compacts = [], [maintained.name], False
+    for where, (handle, policy) in tables.items():
+        with error_context(handle.name):
+            expiry = ExpiryPlan(handle, policy["older_than"], policy["keep_last"], policy["force"])
+            needs = _why_compact(handle, expiry, policy), _why_expire(expiry, policy)
+        reasons += [reason + where for reason in needs if reason]
+        states.append(f"{expiry.head.table_id} {expiry.head.version} {len(expiry.expired)}")
+        compacts |= needs[0] is not None
+    if not reasons:
         return []
-    head = expiry.head
     return [
         dg.RunRequest(
             # A run that cannot help is not asked for again until something has changed.
-            run_key=f"{maintained.name} {head.table_id} {head.version} {len(expiry.expired)}",
-            asset_selection=[maintained.key(step) for step in (needs if needs[COMPACTION] else [EXPIRY])],
+            run_key=" ".join(states),
+            asset_selection=[
+                maintained.key(step) for step in ([COMPACTION, EXPIRY] if compacts else [EXPIRY])
+            ],
             tags={"lake/upkeep_reason": ", ".join(reasons)},
         )
     ]

@@ -1,20 +1,31 @@
 """The tables to maintain, each with its policy."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import dagster as dg
 
-from dagster_lake.model.errors import InputError, TableNotFoundError, error_context
+from dagster_lake.model.column_names import names_of
+from dagster_lake.model.errors import InputError, LakeError, error_context
 from dagster_lake.model.workers import Workers
+from dagster_lake.orchestration.compat.known_assets import KnownAssets
 from dagster_lake.orchestration.config.dagster_arguments import AssetName, key_of
-from dagster_lake.orchestration.config.locations import spark_remote
+from dagster_lake.orchestration.config.locations import (
+    AssetTable,
+    find_table,
+    quarantine_beside,
+    quarantine_key,
+    spark_remote,
+)
 from dagster_lake.orchestration.maintenance.policy import Policies, Policy, parse_policy
 from dagster_lake.orchestration.resources.resource import LakeResource
 from dagster_lake.storage.parallel import THREADS
-from dagster_lake.table.api.table import Table
+from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.spark.executor import Cluster, spark_session
+
+COMPACTION, EXPIRY = "compaction", "expiry"
 
 
 @dataclass(frozen=True)
@@ -28,8 +39,7 @@ class MaintainedTable:
         return self.spec.key.to_user_string()
 
     def key(self, suffix: str) -> dg.AssetKey:
-        *prefix, last = self.spec.key.path
-        return dg.AssetKey([*prefix, f"{last}_{suffix}"])
+        return _step_key(self.spec.key, suffix)
 
     def workers(self, resources: object) -> Workers:
         return (
@@ -38,8 +48,37 @@ class MaintainedTable:
             else THREADS
         )
 
-    def open(self, resources: object) -> Table:
-        return self._lake(resources).table(self.spec if self.spec.metadata else self.spec.key)
+    def find(self, resources: object, known: KnownAssets) -> AssetTable:
+        key = self.spec.key
+        return find_table(self._lake(resources), key, {**known.metadata(key), **self.spec.metadata})
+
+    def find_if_any(self, resources: object, known: KnownAssets) -> AssetTable | None:
+        table = self.find(resources, known)
+        with error_context(table.handle.name):
+            return table if table.handle.format.latest() else None
+
+    def quarantine(
+        self, table: AssetTable, resources: object, known: KnownAssets, log: logging.Logger
+    ) -> tuple[TableHandle, Policy] | None:
+        """Its quarantine table and the policy for that, unless it has none or that is looked after apart."""
+        key = quarantine_key(table.key)
+        if known.is_materializable(key) or known.has(_step_key(key, EXPIRY)):
+            return None
+        try:
+            handle = quarantine_beside(self._lake(resources), table, None).handle
+            with error_context(handle.name):
+                state = handle.format.latest()
+                receipts = f"delivered/{table.handle.head().table_id}/"
+                if state is None or not any(name.startswith(receipts) for name in state.records):
+                    return None
+        except LakeError as error:  # What is there may be someone else's, and closed to us.
+            log.warning(f"If {self.name} has a quarantine table, it is not maintained. {error}")
+            return None
+        # It lacks the columns that were null in all of its rows.
+        order = [
+            each for each in names_of(self.policy["zorder_by"]) or () if each in state.metadata.schema.names
+        ]
+        return handle, {**self.policy, "zorder_by": order or None}
 
     def _lake(self, resources: object) -> LakeResource:
         if not isinstance(lake := getattr(resources, self.resource_key), LakeResource):
@@ -48,11 +87,9 @@ class MaintainedTable:
             )
         return lake
 
-    def open_if_any(self, resources: object) -> Table | None:
-        try:
-            return self.open(resources)
-        except TableNotFoundError:
-            return None
+
+def _step_key(key: dg.AssetKey, suffix: str) -> dg.AssetKey:
+    return dg.AssetKey([*key.path[:-1], f"{key.path[-1]}_{suffix}"])
 
 
 def maintained_tables(

@@ -43,8 +43,8 @@ class LakeIOManager(dg.ConfigurableIOManager, PreviewSettings):
 
     def load_input(self, context: dg.InputContext) -> Any:
         key = _asset_key(context)
-        metadata = context.upstream_output.definition_metadata if context.upstream_output else None
-        upstream = Upstream(find_table(self.lake, key, metadata, is_declared=True))
+        metadata = context.upstream_output.definition_metadata if context.upstream_output else {}
+        upstream = Upstream(find_table(self.lake, key, metadata))
         if context.has_asset_partitions:
             upstream = Upstream(upstream.table, context.asset_partitions_def, context.asset_partition_keys)
         name = context.name if context.has_input_name else key.to_user_string()

@@ -13,7 +13,7 @@ from dagster_lake.model.keyword_options import options_of, showing_options
 from dagster_lake.model.schema import listed
 from dagster_lake.orchestration.compat.step import Step, current_step
 from dagster_lake.orchestration.config.dagster_arguments import AssetName, key_of
-from dagster_lake.orchestration.config.locations import AssetTable, asset_table, find_table
+from dagster_lake.orchestration.config.locations import AssetTable, find_table
 from dagster_lake.orchestration.config.migration import LAYOUTS
 from dagster_lake.orchestration.config.options import InputOptions
 from dagster_lake.orchestration.config.settings import Lake
@@ -121,10 +121,9 @@ class LakeResource(dg.ConfigurableResource, Lake):  # type: ignore[type-arg]
 
     def _asset_table(self, asset: AssetName, step: Step | None) -> AssetTable:
         key = key_of(asset)
-        if isinstance(asset, dg.AssetsDefinition | dg.AssetSpec | dg.SourceAsset):
-            spec = asset.get_asset_spec() if isinstance(asset, dg.AssetsDefinition) else asset
-            return asset_table(self, key, spec.metadata)
-        return find_table(self, key, step.metadata_of(key) if step else None, is_declared=False)
+        spec = asset.get_asset_spec() if isinstance(asset, dg.AssetsDefinition) else asset
+        given = spec.metadata if isinstance(spec, dg.AssetSpec | dg.SourceAsset) else {}
+        return find_table(self, key, given or (step.known_assets.metadata(key) if step else {}))
 
 
 def _check_settings(fields: Mapping[str, Any]) -> None:
