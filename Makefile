@@ -69,6 +69,7 @@ smoke-tools: $(VENV)/.ci $(SEAWEEDFS) spark-jars
 # The longest forms, with the table suite on each store. It needs fake-gcs-server on the PATH.
 stress: $(VENV)/.ci $(SEAWEEDFS) $(POSTGRESQL) $(AZURITE)
 	$(WITH_SERVERS) LAKE_TEST_PART=all LAKE_STRESS=1 $(BIN)/pytest --capture=no tests/safety tests/test_example.py
+	$(BIN)/python -m tests.state.machine 1000
 	for store in s3 az gs; do $(WITH_SERVERS) LAKE_TEST_PART=all LAKE_TEST_STORE=$$store $(PYTEST) tests/table || exit; done
 
 lint: $(VENV)/.ci

@@ -23,7 +23,7 @@ from dagster_lake.model.schema import listed, map_fields, plain, polars_schema, 
 from dagster_lake.storage.store import Store
 from dagster_lake.table.frames.source import Rows, table_schema
 from dagster_lake.table.frames.spill import SpillFile
-from dagster_lake.table.metadata.schema_merge import fit_schema
+from dagster_lake.table.metadata.schema_merge import fit_schema, way_out_of_other_columns
 from dagster_lake.table.scan.reader import in_batches
 from dagster_lake.table.transaction.constraints import typed
 
@@ -154,9 +154,8 @@ class Batch:
             causes = [
                 f"{verb} {listed(names)}" for verb, names in (("adds", extra), ("lacks", missing)) if names
             ]
-            raise BadFileError(
-                f'it {" and ".join(causes)}. Correct its columns, or allow this with schema_mode="merge".'
-            )
+            way_out = way_out_of_other_columns(extra, missing if self._table else [], "correct its columns")
+            raise BadFileError(f"it {' and '.join(causes)}. {way_out}")
 
     def _schema(self) -> pa.Schema:
         files = list(self._files.values())

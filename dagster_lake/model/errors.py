@@ -100,6 +100,14 @@ def by_rewriting(step: str) -> str:
     )
 
 
+BY_COPYING = (
+    "Declare what it has. To change it, create a new table with the new setting, append `table.scan()` to "
+    "that, and give the asset its `uri`. An asset with `Changes` inputs and no partitions can run a full "
+    "refresh instead."
+)
+"""The way out when a table's key or partitioning cannot change in place."""
+
+
 def damage(what: str, verdict: str, cause: object) -> LakeError:
     """For a parser of stored metadata, where a value of the wrong type is damage and a wrong call is not."""
     if isinstance(cause, AssertionError | NameError) or (

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import dagster as dg
 
-from dagster_lake.orchestration.assets.checks import EXPECTATIONS
+from dagster_lake.orchestration.compat.known_assets import EXPECTATIONS
 from dagster_lake.orchestration.compat.step import Step
 from dagster_lake.orchestration.config.locations import asset_table
 from dagster_lake.orchestration.execution.inputs import Upstream, load_input
@@ -27,7 +27,7 @@ class PipelineBelowDagster(Pipeline):
         """Computes the selected assets in the order given."""
         specs = {spec.key: spec for each in assets for spec in getattr(each, "specs", [each])}
         return [
-            self._compute(asset, specs, _Context(asset, assets, self.resources, partition, tags))
+            self._compute(asset, specs, _Context(asset, assets, selection, self.resources, partition, tags))
             for asset in selection
         ]
 
@@ -55,7 +55,8 @@ class _Context:
 
     has_assets_def, retry_number, log = True, 0, logging.getLogger(__name__)
 
-    def __init__(self, asset, assets, resources, partition, tags):
+    def __init__(self, asset, assets, selection, resources, partition, tags):
+        self._computed = [each.key for each in selection]
         self.assets_def, self.selected_asset_keys, self._assets = asset, asset.keys, assets
         self.resources = SimpleNamespace(**resources)
         self.run_id = str(uuid.uuid4())
@@ -76,7 +77,8 @@ class _Context:
     @property
     def job_def(self):
         graph = dg.Definitions(self._assets).resolve_asset_graph()
-        return SimpleNamespace(asset_layer=SimpleNamespace(asset_graph=graph))
+        layer = SimpleNamespace(asset_graph=graph, executable_asset_keys=self._computed)
+        return SimpleNamespace(asset_layer=layer)
 
     def get_step_execution_context(self):
         step = SimpleNamespace(key=self.assets_def.op.name)

@@ -8,15 +8,13 @@ from typing import Any
 import dagster as dg
 
 from dagster_lake.model.errors import InputError
+from dagster_lake.orchestration.compat.known_assets import EXPECTATIONS
 from dagster_lake.orchestration.compat.step import Step, current_step
 from dagster_lake.orchestration.execution import reporting
 from dagster_lake.orchestration.execution.outputs import store_output, validator_for
 from dagster_lake.orchestration.resources.io_manager import LakeIOManager
 from dagster_lake.storage.best_effort import after_commit
 from dagster_lake.table.write.expectations import Expect, ExpectationError, ExpectationValidator
-
-EXPECTATIONS = "_lake_expectations"
-"""The attribute of a wrapped function that holds them."""
 
 _EFFECTS = {
     "warn": "are kept",

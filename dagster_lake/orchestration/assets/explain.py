@@ -7,7 +7,7 @@ from typing import Any
 import dagster as dg
 
 from dagster_lake.model.errors import InputError, error_context
-from dagster_lake.orchestration.assets.checks import EXPECTATIONS
+from dagster_lake.orchestration.compat.known_assets import EXPECTATIONS
 from dagster_lake.orchestration.config.locations import asset_table
 from dagster_lake.orchestration.config.table_options import VIEW, parse_input_options, table_spec
 from dagster_lake.orchestration.execution.target import Target

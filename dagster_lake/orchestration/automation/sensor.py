@@ -84,7 +84,7 @@ def build_lake_sensor(
     """
     if isinstance(sources, str | dg.AssetsDefinition) or not (keys := [key_of(each) for each in sources]):
         raise InputError("A lake sensor needs tables to watch. Give a list of them as `sources`.")
-    RunTags.of(run_tags or {})
+    tags = RunTags.of(run_tags or {})
     selection: dg.AssetSelection
     if target is None:
         selection = dg.AssetSelection.assets(*keys).downstream(include_self=False) - dg.AssetSelection.tag(
@@ -115,6 +115,8 @@ def build_lake_sensor(
                 f"The resource {resource_key!r} is no LakeResource. Give its key as `resource_key`."
             )
         graph = AssetGraph(context, selection, skips_automated=target is None)
+        # Here and not in the run, which would not be repeated.
+        tags.check_assets(graph.names(), is_whole=True)
         with dg.partition_loading_context(dynamic_partitions_store=context.instance):
             return _Tick(context, lake, graph, keys).result(run_tags or {})
 

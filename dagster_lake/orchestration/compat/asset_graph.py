@@ -29,6 +29,9 @@ class AssetGraph:
             and not (skips_automated and graph.get(key).automation_condition)
         }
 
+    def names(self) -> set[str]:
+        return {key.to_user_string() for key in self._graph.get_all_asset_keys()}
+
     def metadata(self, key: dg.AssetKey) -> Mapping[str, Any]:
         return self._graph.get(key).metadata
 

@@ -98,6 +98,10 @@ class Step:
         names = {key.to_user_string() for graph in graphs for key in graph.get_all_asset_keys()}
         return names, self._repository is not None
 
+    def computed_in_run(self) -> set[str]:
+        """The keys of the run's assets."""
+        return {key.to_user_string() for key in self.context.job_def.asset_layer.executable_asset_keys}
+
     def declared_lake(self, resource_key: str) -> object:
         """The resource, or its `lake` if it has one. A step starts only the resources that it needs."""
         resource = self.context.job_def.resource_defs.get(resource_key)

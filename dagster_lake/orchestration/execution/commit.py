@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from dagster_lake.model.errors import InputError
+from dagster_lake.model.schema import listed
 from dagster_lake.orchestration.compat.step import Step
 from dagster_lake.orchestration.config.table_options import history_rule, merge_rule, table_spec
 from dagster_lake.orchestration.config.tags import FULL_REFRESH
@@ -62,6 +63,8 @@ def commit_result(
         return earlier
     if is_asked_in_full and (why := _why_not_in_full(target, result, follows_changes=follows_changes)):
         warn(f"The tag {FULL_REFRESH} replaces none of its rows, because {why}.")
+    if (named := run_tags(step).refreshed_assets) and (absent := named - step.computed_in_run()):
+        warn(f"The tag {FULL_REFRESH} has no effect on {listed(sorted(absent))}, which the run leaves out.")
     if result is None:
         if (head := target.handle.format.latest()) is None:
             return None

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import dagster as dg
 
-from dagster_lake.model.errors import InputError, LakeError, SchemaError, error_context
+from dagster_lake.model.errors import InputError, LakeError, error_context
 from dagster_lake.orchestration.compat.step import Step
 from dagster_lake.orchestration.config.locations import quarantine_table, update_location_pointer
 from dagster_lake.orchestration.config.settings import Lake
@@ -87,6 +87,7 @@ def _store(
 def _commit(
     lake: Lake, step: Step, target: Target, result: Frame, validator: ExpectationValidator
 ) -> Outcome | None:
+    # First, so that after a crash readers miss the table instead of reading the one left behind.
     update_location_pointer(lake, target)
     quarantines = any(each.on_violation == "quarantine" for each in validator.expectations)
     quarantine = Quarantine(target.handle, quarantine_table(lake, target).handle) if quarantines else None
@@ -94,14 +95,9 @@ def _commit(
         # After a restore, the commit must find every undone batch there. A failure is met again below.
         with suppress(LakeError):
             quarantine.deliver()
-    try:
-        outcome = commit_result(
-            target, step, result, lambda: step_refreshes(step)[target.key], validator, quarantine
-        )
-    except SchemaError as error:
-        if target.scope and 'schema_mode="overwrite"' in error.message:
-            error.message += " A partition's run cannot do that: do it on `lake.table(key)`, then backfill."
-        raise
+    outcome = commit_result(
+        target, step, result, lambda: step_refreshes(step)[target.key], validator, quarantine
+    )
     with after_commit("its quarantined rows wait for the next run"):
         # Rows can still be due from a rule that is gone.
         if outcome and (quarantine or has_outbox(target.handle)):

@@ -32,6 +32,7 @@ class Target(AssetTable):
         policy = RefreshPolicy(
             max_hold_age=options["max_hold_age"],
             force_full=tags.asks_full_refresh(self.key) and options["allow_full_refresh"],
+            allows_full=options["allow_full_refresh"],
             rebuild_on_gap=options["on_gap"] == "rebuild",
             is_sequenced=options["sequence_by"] is not None,
             appends=options["mode"] == "append",

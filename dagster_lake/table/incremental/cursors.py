@@ -262,7 +262,11 @@ class Cursors:
         if source.name in self._restarted:
             version = source.start_version
         elif self.external_changes == "replaced":
-            raise GapError("its rows were restored or replaced by another writer.", self._target.name)
+            before = f" Before that it reflected version {version} of the input {source.name!r}."
+            raise GapError(
+                f"its rows were restored or replaced by another writer.{'' if version is None else before}",
+                self._target.name,
+            )
         elif version is not None and self.stored.get(source.keys_name) != self._partitions_digest(source):
             raise GapError(
                 f"its partitions, or those of the input {source.name!r}, are not what they were.",
@@ -346,7 +350,8 @@ def is_behind(source: Source, consumed: TableState) -> bool:
     if source.pinned_by == "user":
         raise InputError(
             f"input {source.name!r} is pinned at version {source.state.version}, but version "
-            f"{consumed.version} is consumed already. To go back, run with the tag lake/full_refresh=true."
+            f"{consumed.version} is consumed already. Pin that or a later one. To go back, run a full "
+            "refresh with the tag lake/full_refresh=true."
         )
     return True
 

@@ -45,6 +45,7 @@ class Outcome:
 class RefreshPolicy:
     max_hold_age: timedelta
     force_full: bool
+    allows_full: bool
     rebuild_on_gap: bool
     is_sequenced: bool
     appends: bool
@@ -184,8 +185,9 @@ class _Part:
                 return self._full(empty, only_if_empty=True)
             if self._policy.rebuild_on_gap:
                 return self._full(f"There was a gap. {gap}")
+            first = "" if self._policy.allows_full else "removing allow_full_refresh=False and "
             raise GapError(
-                f"it cannot go on from its cursor. {gap} Rebuild it by running with the tag "
+                f"it cannot go on from its cursor. {gap} Rebuild it by {first}running with the tag "
                 "lake/full_refresh=true, or give the input a new `start_version`: the version of the source "
                 "that the table already reflects.",
                 self._target.name,

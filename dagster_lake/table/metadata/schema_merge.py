@@ -113,12 +113,18 @@ def _different_columns(extra: list[str], missing: list[str], parent: FieldPath) 
     causes += [f"lacks {dotted(missing)}, which the table has"] if missing else []
     close = get_close_matches(extra[0], missing, n=1) if extra else []
     hint = f" Did you mean {dotted(close)}?" if close else ""
-    way_out = 'Change the frame, or allow this with schema_mode="merge".'
-    if extra and missing:
-        old = ".".join((*parent, (close or missing)[0]))
-        way_out = (
-            f"If a column was renamed, first rename it in the table, as in "
-            f"`table.rename_column({old!r}, {extra[0]!r})`. Otherwise change the frame, or use "
-            'schema_mode="merge", which adds a new column and leaves the old rows null in it.'
-        )
+    way_out = way_out_of_other_columns(extra, missing, "change the frame", parent)
     return SchemaError(f"the frame {', and '.join(causes)}.{hint} {way_out}")
+
+
+def way_out_of_other_columns(
+    extra: list[str], missing: list[str], remedy: str, parent: FieldPath = ()
+) -> str:
+    if not (extra and missing):
+        return f'{remedy.capitalize()}, or allow this with schema_mode="merge".'
+    old = ".".join((*parent, (get_close_matches(extra[0], missing, n=1) or missing)[0]))
+    return (
+        f"If a column was renamed, first rename it in the table, as in "
+        f"`table.rename_column({old!r}, {extra[0]!r})`. Otherwise {remedy}, or use "
+        'schema_mode="merge", which adds a new column and leaves the old rows null in it.'
+    )

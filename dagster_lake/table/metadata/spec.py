@@ -7,7 +7,7 @@ from typing import Literal, get_args
 import pyarrow as pa
 from pyarrow import types
 
-from dagster_lake.model.errors import InputError, SchemaError
+from dagster_lake.model.errors import BY_COPYING, InputError, SchemaError
 from dagster_lake.model.schema import check_names, listed
 from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.table.metadata.file_options import FileOptions
@@ -58,8 +58,7 @@ class TableSpec:
         partition_by = existing.partition_by if self.partition_by is None else tuple(self.partition_by)
         if existing.primary_key not in ((), key) and not replaces_rows:
             raise InputError(
-                f"its primary_key is {list(existing.primary_key)}, and {list(key)} was declared. "
-                "Declare what it has, or replace its rows with a full refresh."
+                f"its primary_key is {list(existing.primary_key)}, and {list(key)} was declared. {BY_COPYING}"
             )
         declared = replace(
             existing,

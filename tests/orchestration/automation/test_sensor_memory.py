@@ -9,7 +9,7 @@ import dagster as dg
 import polars as pl
 import pytest
 
-from dagster_lake import LakeError, build_lake_sensor, create_table, lake_asset, lake_source
+from dagster_lake import InputError, LakeError, build_lake_sensor, create_table, lake_asset, lake_source
 from dagster_lake.orchestration.automation import waiting
 from tests.orchestration.automation.test_sources import DAYS, Watch
 
@@ -144,3 +144,11 @@ def test_a_table_that_is_put_back_from_a_backup_has_changed(pipeline, tmp_path, 
     pipeline.run(watch.assets[0])
     [again] = pipeline.instance.fetch_observations(after.asset_key, limit=1).records
     assert again.asset_observation.data_version == after.data_version
+
+
+def test_a_misspelt_run_tag_fails_the_tick_before_a_change_is_used_up(pipeline):
+    pipeline.source("orders", pl.DataFrame({"n": [1]}))
+    source, copy = lake_source("orders"), lake_asset(name="copy")(lambda orders: orders)
+    sensor = build_lake_sensor([source], run_tags={"lake/full_refresh": "coppy"})
+    with pytest.raises(InputError, match="Did you mean 'copy'"):
+        Watch(pipeline, [source, copy], sensor).tick()

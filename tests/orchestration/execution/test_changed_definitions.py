@@ -136,6 +136,15 @@ def test_a_full_refresh_without_effect_warns(pipeline, asset, why):
     assert why in pipeline.run(asset, full_refresh="true")["out"]["warnings"]
 
 
+@pytest.mark.through_dagster
+def test_so_does_one_of_an_asset_that_the_run_leaves_out(pipeline):
+    pipeline.source("source", rows(1))
+    one, other = follower("one"), follower("other")
+    assert "warnings" not in pipeline.run(one, other, full_refresh="other")["one"]
+    told = pipeline.run(one, other, select=[one], full_refresh="other")["one"]
+    assert "no effect on 'other'" in told["warnings"]
+
+
 def test_the_reason_for_an_idle_run_does_not_speak_for_its_lookups(pipeline):
     @lake_asset(mode="append")
     def out(source: Changes, names: pl.LazyFrame):

@@ -20,7 +20,7 @@ from dagster_lake.formats.delta.metadata.table import FILE_RETENTION, LOG_RETENT
 from dagster_lake.formats.delta.snapshot.state import DeltaState
 from dagster_lake.formats.delta.write.evolution import evolve_metadata
 from dagster_lake.formats.delta.write.row_rules import check_rules_keep_their_columns, row_rules
-from dagster_lake.model.errors import InputError, UnsupportedError, unsupported
+from dagster_lake.model.errors import BY_COPYING, InputError, UnsupportedError, unsupported
 from dagster_lake.model.format import TARGET_FILE_SIZE, FileTuning, WriteContext, WriteFeatures
 from dagster_lake.model.schema import (
     CHANGE_COLUMNS,
@@ -81,8 +81,7 @@ def delta_write_context(
     if base is not None and keeps_files and _stored_partitions(base.metadata) != _stored_partitions(table):
         raise InputError(
             f"its partition_by is {list(base.metadata.partition_by)}, and Delta cannot change that to "
-            f"{list(table.partition_by)} in place. "
-            "Declare what it has, or replace its rows with a full refresh."
+            f"{list(table.partition_by)} in place. {BY_COPYING}"
         )
     if base is None or metadata is not base.native:
         # Fail now on a property that would otherwise fail some later checkpoint or expiry.

@@ -27,7 +27,14 @@ from dagster_lake.formats.hudi.metadata.partitions import can_partition_by
 from dagster_lake.formats.hudi.metadata.schemas import IS_DELETED
 from dagster_lake.formats.hudi.metadata.table import DERIVED
 from dagster_lake.formats.hudi.snapshot.state import HudiState
-from dagster_lake.model.errors import InputError, SchemaError, UnsupportedError, by_rewriting, unsupported
+from dagster_lake.model.errors import (
+    BY_COPYING,
+    InputError,
+    SchemaError,
+    UnsupportedError,
+    by_rewriting,
+    unsupported,
+)
 from dagster_lake.model.schema import FieldPath, listed, project, walk
 from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.model.types import shape, type_name
@@ -171,7 +178,7 @@ def check_change(base: HudiState, wanted: TableMetadata, *, keeps_files: bool) -
         if before != after and set(before) <= set(wanted.schema.names):
             raise UnsupportedError(
                 f"its {option} is {list(before)}, and Hudi cannot make it {list(after)} for the rows it has. "
-                "Declare what it has, or replace its rows with a full refresh."
+                f"{BY_COPYING}"
             )
     if lost := [name for name in (*had.primary_key, *had.partition_by) if name not in wanted.schema.names]:
         raise UnsupportedError(
