@@ -140,7 +140,7 @@ def test_overlooked_deletes_are_applied_or_ignored(pipeline, way):
 
     try:
         pipeline.run(applies if way == "apply" else follower(reading={"changes": "appends"}))
-    except UnsupportedError as error:  # Hudi cannot give stored rows a key.
-        assert "can run a full refresh" in error.message
+    except UnsupportedError:  # Hudi cannot give stored rows a key.
+        refusal(pipeline, applies, "can run a full refresh")
         pipeline.run(applies, full_refresh="true")
     assert pipeline.rows("out") == rows(*{"apply": (2, 3), "ignore": (1, 2, 3)}[way]).rows()
