@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import chain, islice
-from threading import Event, Thread
+from threading import Event, Thread, get_ident
 
 import polars as pl
 
@@ -40,14 +40,19 @@ def ordered_map(
         return
     workers = max(2, io_concurrency or 0, pl.thread_pool_size())
     # A pool for each call: work that waited for a shared pool from inside that pool would deadlock.
-    with ThreadPoolExecutor(workers) as pool:
-        running: deque[Future[Result]] = deque()
+    own_threads: set[int] = set()
+    pool = ThreadPoolExecutor(workers, initializer=lambda: own_threads.add(get_ident()))
+    running: deque[Future[Result]] = deque()
+    try:
         for item in chain(first, remaining):
             running.append(pool.submit(work, item))
             if len(running) > workers:
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
+    finally:
+        # The garbage collector can close an abandoned generator on one of the pool's own threads.
+        pool.shutdown(wait=get_ident() not in own_threads)
 
 
 @contextmanager
