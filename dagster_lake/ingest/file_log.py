@@ -12,8 +12,8 @@ from dagster_lake.storage.store import Store
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.history import external_changes_of
 from dagster_lake.table.scan.scan import scan_state
+from dagster_lake.table.state.following import state_after_other_engines
 from dagster_lake.table.state.kinds import FILE_LOG
-from dagster_lake.table.state.state import State
 
 _SEEN = {"path": pl.String(), "size": pl.Int64(), "modified": pl.Datetime("us", "UTC")}
 COLUMNS = pl.Schema({**_SEEN, "digest": pl.String(), "is_changed": pl.Boolean()})
@@ -34,7 +34,7 @@ def landed_files(store: Store, pattern: str) -> pl.DataFrame:
 
 
 def read_file_log(table: TableHandle, head: TableState | None, file_column: str) -> tuple[pl.DataFrame, bool]:
-    """The log, and whether it is the stored one. If that may not fit the rows, the rows tell the files."""
+    """The log, and whether it is the stored one. Rows that came some other way add their files to it."""
     file_log = pl.DataFrame(schema=COLUMNS)
     if head is None:
         return file_log, False
@@ -44,16 +44,15 @@ def read_file_log(table: TableHandle, head: TableState | None, file_column: str)
             "name, give it as `file_column`. Otherwise add it, and fill in the files that are loaded already."
         )
     with suppress(GapError):  # The state file is gone.
-        if (stored := State.of(table.store, head).read(FILE_LOG.record)) is not None:
+        if (stored := state_after_other_engines(table, head).read(FILE_LOG.record)) is not None:
             if external_changes_of(table, head) in ("none", "edited"):
                 return stored, True
             file_log = stored
     paths = (
         scan_state(table.name, head).select(path=column(file_column).cast(pl.String)).drop_nulls().unique()
     )
-    return paths.collect(engine="streaming").join(file_log, "path", "left").fill_null(False).sort(
-        "path"
-    ), False
+    told = paths.collect(engine="streaming").join(file_log, "path", "full", coalesce=True)
+    return told.fill_null(False).sort("path"), False
 
 
 def _is_hidden(name: str) -> bool:

@@ -9,10 +9,12 @@ from dagster_lake.ingest.fetching import download
 from dagster_lake.ingest.file_log import COLUMNS, landed_files, read_file_log
 from dagster_lake.ingest.settings import ReadSettings
 from dagster_lake.model.errors import InputError
+from dagster_lake.storage.best_effort import warn
 from dagster_lake.storage.store import Store
 from dagster_lake.table.incremental.refresh import NoRows, Outcome
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.schema_merge import SchemaMode
+from dagster_lake.table.state.following import lost
 from dagster_lake.table.state.kinds import FILE_LOG
 from dagster_lake.table.transaction.attempt import Attempt
 from dagster_lake.table.transaction.commit import CommitOptions
@@ -80,6 +82,8 @@ class Ingestion:
                 raise ProgressMovedError(
                     covers_ours=set(self.loaded) <= set(() if theirs is None else theirs["path"])
                 )
+            if not self._is_logged and FILE_LOG.record in lost(attempt.state):
+                warn("Its list of loaded files was lost, so any file that has no row left is loaded again.")
             attempt.state.put(self._after, FILE_LOG.record)
             return {}
 

@@ -65,6 +65,8 @@ class Commit:
     info: CommitInfo | None
     signature: str | None = None
     """Tells it from another commit of the same version, in a format that can use a number twice."""
+    restored: int | None = None
+    """The version to which another engine's restore went back, if it says so."""
 
 
 @dataclass(frozen=True)

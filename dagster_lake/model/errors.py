@@ -96,7 +96,9 @@ def by_rewriting(step: str) -> str:
     """The way out when a column cannot change in place. An overwrite with new rows would lose the old."""
     return (
         "To keep its rows, rewrite them while nothing else writes: "
-        f'`table.overwrite(table.scan().{step}, schema_mode="overwrite")`.'
+        f'`table.overwrite(table.scan().{step}, schema_mode="overwrite")`. '
+        "That forgets the deletes that `sequence_by` remembers, so give an asset with `Changes` inputs a "
+        "full refresh afterwards."
     )
 
 

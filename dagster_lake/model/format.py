@@ -189,6 +189,10 @@ class TableFormat(ABC):
         None means that another commit came first. A StorageError means that the outcome is unknown.
         """
 
+    def order_now(self, version: int, stored: int) -> int:
+        """The `order` of a version, given what it was. It can change only where a log numbers no commits."""
+        return stored
+
     def post_commit(self, version: int, context: WriteContext) -> None:
         """Do the optional work that follows a commit, such as a checkpoint."""
         return

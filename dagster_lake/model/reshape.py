@@ -187,6 +187,7 @@ def _convertible(held: pa.DataType, wanted: pa.DataType) -> bool:
         widens(held, wanted)
         or any(family(held) and family(wanted) for family in families)
         or (held, wanted) == (pa.binary(), pa.string())
+        or (held == pa.float64() and types.is_integer(wanted))  # pandas' integers with a missing value.
     )
 
 

@@ -23,6 +23,8 @@ SPELLS_INTEGERS = b"lake:spells_integers"
 """Present on a text field that older files may hold as integers."""
 BLANK = b"lake:blank"
 """Present on a column of a pandas frame that has no value, so that its type is only pandas' guess."""
+WHOLE = b"lake:whole"
+"""Present on a float column of a pandas frame that may be of integers, which have no missing value there."""
 NATIVE = b"lake:native"
 """What the format keeps about the field. Shared code only carries it along."""
 

@@ -1,17 +1,20 @@
 """Each landed file is loaded exactly once."""
 
 import os
+from contextlib import nullcontext
 from datetime import timedelta
 from unittest.mock import patch
 
 import dagster as dg
 import polars as pl
 import pytest
+from deltalake import DeltaTable
 
 from dagster_lake import Changes, ConflictError, Expect, InputError, build_ingest_asset, lake_asset
 from dagster_lake.ingest.ingestion import Ingestion
 from tests.checks import assert_others_agree, files_of, untouched
 from tests.orchestration.harness import QUIET
+from tests.other_writers import as_another_engine
 
 
 @pytest.fixture
@@ -164,3 +167,42 @@ def test_files_come_from_a_bucket(pipeline, place, format):
         (folder / f"day {id}" / "a.csv").write_text(f"id\n{id}\n")
         assert pipeline.run(bronze)["bronze"]["files_loaded"] == 1
     assert pipeline.rows("bronze") == [(1, "day 1/a.csv"), (2, "day 2/a.csv")]
+
+
+@pytest.mark.parametrize("by_another_engine", [False, True])
+def test_an_overwrite_brings_no_deleted_row_back_unless_it_leaves_none(pipeline, landing, by_another_engine):
+    bronze = build_ingest_asset("bronze", landing)
+    for id in (1, 2, 3):
+        drop(landing, f"{id}.csv", id)
+    pipeline.run(bronze)
+    (table := pipeline.lake.table("bronze")).delete("id = 1")
+    for condition, wanted in ((pl.col("id") != 2, [(3,)]), (False, [(1,), (2,), (3,)])):
+        with as_another_engine(table.uri) if by_another_engine else nullcontext(table) as writer:
+            writer.overwrite(table.scan().filter(condition))
+        pipeline.run(bronze)
+        assert pipeline.rows("bronze", "id") == wanted
+
+
+@pytest.mark.parametrize("format", ["delta"])
+def test_the_files_go_back_with_another_engines_restore(pipeline, landing, format):
+    bronze = build_ingest_asset("bronze", landing)
+    for id in (1, 2):
+        drop(landing, f"{id}.csv", id)
+    pipeline.run(bronze)
+    version = (table := pipeline.lake.table("bronze")).overwrite(table.scan().filter(id=2)).version
+    drop(landing, "3.csv", 3)
+    pipeline.run(bronze)
+    DeltaTable(table.uri).restore(version)
+    pipeline.run(bronze)
+    assert pipeline.rows("bronze", "id") == [(2,), (3,)]
+
+
+def test_a_lost_list_of_files_is_reported(pipeline, landing):
+    bronze = build_ingest_asset("bronze", landing)
+    drop(landing, "1.csv", 1)
+    pipeline.run(bronze)
+    for path in files_of(pipeline.lake.table("bronze")):
+        if path.suffix == ".state":
+            path.unlink()
+    assert "list of loaded files was lost" in pipeline.run(bronze)["bronze"]["warnings"]
+    assert "warnings" not in pipeline.run(bronze)["bronze"]

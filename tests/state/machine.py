@@ -198,7 +198,7 @@ class Machine:
         if result.rows_inserted or result.rows_deleted:
             self.note_outside_write("edited" if shop else "replaced")
         self.expected.table.overwrite(lambda row: not dropped(row), shop)
-        if shop is None:
+        if shop is None and not self.expected.table.rows:
             self.expected.files = None
         self.get_past_a_gap()
 
@@ -427,7 +427,7 @@ class Machine:
 
     def new_files(self):
         expected = self.expected
-        is_by_rows = expected.files is None or expected.outside_writes == "replaced"
+        is_by_rows = expected.files is None
         loaded = {row["file"] for row in expected.table.rows} if is_by_rows else expected.files
         names = [f"{number}.csv" for number in range(len(self.batches))]
         expected.files = set(names)

@@ -134,3 +134,48 @@ def test_a_delete_that_a_purge_has_hashed_lapses_too(table):
     table.compact(purge=True)
     take(table, (1, 1, "A", None), tombstone_retention=timedelta(0))
     assert versions(table) == [(1, None)]
+
+
+@pytest.mark.parametrize("format", ["delta"])
+def test_another_engines_restore_undoes_its_events(table, format):
+    take(table, (1, 1, "A", "first"))
+    version = table.version
+    take(table, (1, 9, "A", "last"))
+    DeltaTable(table.uri).restore(version)
+    take(table, (1, 3, "B", "late"))
+    assert versions(table, "city") == [(1, 3, "A"), (3, None, "B")]
+
+
+def test_an_overwrite_of_some_rows_replaces_the_values_of_their_events(table):
+    take(table, (1, 1, "A", SECRET), (1, 5, "A", None))
+    table.overwrite(table.scan(), where="city = 'A'")
+    take(table, (1, 3, "B", "late"))
+    assert versions(table, "note") == [(1, 3, None), (3, 5, "late"), (5, None, None)]
+
+
+@pytest.mark.parametrize("format", ["delta", "iceberg"])
+def test_a_purge_erases_a_field_that_was_dropped_and_added_again(folder, format):
+    note = pl.Struct({"n": pl.Int64, "text": pl.String})
+    table = create_table(
+        str(folder),
+        EVENT | {"note": note} | SPAN,
+        format,
+        ["id", "valid_from"],
+        table_properties=PROPERTIES.get(format),
+    )
+    notes = [{"n": 1, "text": SECRET}, {"n": 1, "text": None}]
+    rows = pl.DataFrame({"id": 1, "at": [1, 5], "city": "A", "note": notes})
+    table.merge_history(rows, sequence_by="at", track_columns=["city"])
+    table.drop_column("note.text")
+    table.add_columns({"text": pl.String}, inside="note")
+    table.compact(purge=True)
+    table.expire(**NOW)
+    assert not files_with_secret(table)
+
+
+@pytest.mark.parametrize("format", ["iceberg"])
+def test_a_column_may_be_named_like_a_pattern(table, format):
+    table.rename_column("note", "^n.*$")
+    for event in ((1, 1, "A", "first"), (1, 5, "A", "last"), (1, 3, "B", "late")):
+        take(table, event, names={"note": "^n.*$"})
+    assert table.to_arrow().sort_by("valid_from")["^n.*$"].to_pylist() == ["first", "late", "last"]

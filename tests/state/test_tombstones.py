@@ -6,7 +6,7 @@ from pathlib import Path
 import dagster as dg
 import polars as pl
 import pytest
-from deltalake import write_deltalake
+from deltalake import DeltaTable, write_deltalake
 
 from dagster_lake import Changes, GapError, UnsupportedError, lake_asset
 from tests.checks import tuples
@@ -118,3 +118,14 @@ def test_they_order_nothing_once_another_engine_has_replaced_their_column(make_t
     write_deltalake(table.uri, dated.to_arrow(), mode="overwrite", schema_mode="overwrite")
     table.merge(dated.with_columns(id=pl.lit(1, pl.Int32)), on="id", **CDC)
     assert tuples(table.scan(), "id") == [(1,), (2,)]
+
+
+@pytest.mark.parametrize("format", ["delta"])
+def test_they_go_back_with_another_engines_restore(make_table, format):
+    table = make_table(events((0, "a", 1, "U")))
+    version = table.merge(events((1, "a", 5, "D")), on="id", **CDC).version
+    table.merge(events((2, "a", 5, "D"), (3, "a", 5, "U")), on="id", **CDC)
+    DeltaTable(table.uri).restore(version)
+    table.append(events((4, "a", 1, "U")))
+    table.merge(events((1, "a", 4, "U"), (2, "a", 4, "U")), on="id", **CDC)
+    assert tuples(table.scan(), "id") == [(0,), (2,), (4,)]

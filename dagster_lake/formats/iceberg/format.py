@@ -12,7 +12,7 @@ from dagster_lake.formats.iceberg.maintenance.orphans import unreached_files
 from dagster_lake.formats.iceberg.metadata.manifests import Files, Manifests
 from dagster_lake.formats.iceberg.metadata.pointers import METADATA_FILE, FolderPointer, Pointer
 from dagster_lake.formats.iceberg.metadata.schemas import Json
-from dagster_lake.formats.iceberg.metadata.snapshots import commit_of, is_first, moment
+from dagster_lake.formats.iceberg.metadata.snapshots import commit_of, is_first, moment, order_of
 from dagster_lake.formats.iceberg.metadata.table import IcebergMetadata
 from dagster_lake.formats.iceberg.snapshot.changed_files import changed_files
 from dagster_lake.formats.iceberg.snapshot.state import IcebergState, iceberg_state
@@ -97,6 +97,12 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsRecovery, SupportsR
                 f"version {version} has expired or never existed. {_available(metadata)}"
             )
         return IcebergState(self._reader(metadata), metadata, metadata.snapshots.get(version), is_head=False)
+
+    def order_now(self, version: int, stored: int) -> int:
+        """In format version 1 it depends on the ancestors' times, and those expire."""
+        if stored >= 0 or version not in (metadata := self._metadata()).snapshots:
+            return stored
+        return order_of(metadata, metadata.snapshots[version])
 
     def version_at(self, timestamp: datetime) -> int:
         metadata = self._metadata()

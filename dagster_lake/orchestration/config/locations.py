@@ -37,8 +37,11 @@ class AssetTable:
     """Than where its key alone would put it."""
 
     def not_materialized(self) -> TableNotFoundError:
+        name = self.key.to_user_string()
+        hint = " A quarantine table is made with its first row." if name.endswith(QUARANTINE_SUFFIX) else ""
         return TableNotFoundError(
-            f"it does not exist yet. Materialize the asset {self.key.to_user_string()}.", self.handle.name
+            f"it does not exist yet. Materialize the asset {name.removesuffix(QUARANTINE_SUFFIX)}.{hint}",
+            self.handle.name,
         )
 
 

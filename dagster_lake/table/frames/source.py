@@ -11,7 +11,7 @@ import polars as pl
 import pyarrow as pa
 
 from dagster_lake.model.errors import InputError, SchemaError
-from dagster_lake.model.schema import BLANK, annotated, check_names, column, map_fields
+from dagster_lake.model.schema import BLANK, WHOLE, annotated, check_names, column, map_fields
 from dagster_lake.model.types import accepted
 from dagster_lake.model.workers import Result, Workers
 from dagster_lake.storage.parallel import THREADS
@@ -74,7 +74,7 @@ class Rows:
         """For a frame in this process."""
         if (pandas := sys.modules.get("pandas")) and isinstance(frame, pandas.DataFrame):
             rows = cls.of(table := arrow_table(frame))
-            return replace(rows, schema=pa.schema(map(_marked_if_blank, rows.schema, table.columns)))
+            return replace(rows, schema=pa.schema(map(_marked_if_guessed, rows.schema, table.columns)))
         if isinstance(frame, pl.DataFrame | pl.LazyFrame):
             frame = frame.with_columns(_exportable(frame.collect_schema()))
             held = pl.DataFrame(schema=frame.collect_schema()).to_arrow().schema
@@ -114,7 +114,11 @@ def table_schema(schema: Any) -> pa.Schema:
     return pa.schema(accepted(field, field.name) for field in schema)
 
 
-def _marked_if_blank(field: pa.Field, values: pa.ChunkedArray) -> pa.Field:
+def _marked_if_guessed(field: pa.Field, values: pa.ChunkedArray) -> pa.Field:
+    if 0 < values.null_count < len(values) and field.type == pa.float64():
+        numbers = pl.Series(values)
+        is_whole = ((numbers == numbers.floor()) & (numbers.abs() < 2**53)).all()
+        return annotated(field, {WHOLE: "yes"}) if is_whole else field
     if values.null_count < len(values) or pa.types.is_null(field.type):
         return field
     # pandas falls back on float64, and a condition on text must not stumble over that.

@@ -45,6 +45,8 @@ QUERY = "query"
 """The record of the query whose result the rows are."""
 
 _CURSOR, _COMMIT, _SCHEMA, _START, _KEYS = "cursor/", "commit/", "schema/", "start/", "keys/"
+_TELLING = 2**16
+"""A commit's identity ends like its version, since an earlier release can move a cursor and leave that."""
 
 
 @dataclass(frozen=True)
@@ -96,12 +98,15 @@ class Source:
 
     def identity_of(self, state: TableState) -> int | None:
         if state.version not in self._identities:
-            self._identities[state.version] = commit_identity(self.handle, state)
+            found = commit_identity(self.handle, state)
+            self._identities[state.version] = found and found - found % _TELLING + state.version % _TELLING
         return self._identities[state.version]
 
     def is_commit(self, state: TableState, identity: int | None) -> bool:
         """Whether its version still names the commit that was consumed. Old cursors have no identity."""
-        return identity is None or self.identity_of(state) in (None, identity)
+        if identity is None or (identity - state.version) % _TELLING:
+            return True
+        return self.identity_of(state) in (None, identity)
 
     @property
     def schema_name(self) -> str:

@@ -21,11 +21,14 @@ from dagster_lake.table.state.state import State
 from dagster_lake.table.transaction.attempt import Attempt, Write, WriteResult
 from dagster_lake.table.transaction.commit import CommitOptions, result_of
 from dagster_lake.table.transaction.idempotency import WriteIdentity, find_earlier_attempt
+from dagster_lake.table.transaction.partitions import check_no_row_is_stranded
 from dagster_lake.table.transaction.progress import ProgressMovedError, commit_with_progress
 
 RefreshKind = Literal["incremental", "full", "unchanged"]
 
 NOTHING_NEW = "No input has changed since the last refresh."
+
+_ONLY_A_REBUILD = " Only a rebuild keeps late events from undoing the deletes that an overwrite forgot."
 
 _CLOCK_SKEW = timedelta(hours=1)
 
@@ -185,11 +188,14 @@ class _Part:
                 return self._full(empty, only_if_empty=True)
             if self._policy.rebuild_on_gap:
                 return self._full(f"There was a gap. {gap}")
+            if cursors.base and cursors.scope:
+                check_no_row_is_stranded(cursors.base, cursors.scope)  # No `start_version` would mend that.
+            may_revive = self._policy.is_sequenced and cursors.external_changes == "replaced"
             first = "" if self._policy.allows_full else "removing allow_full_refresh=False and "
             raise GapError(
                 f"it cannot go on from its cursor. {gap} Rebuild it by {first}running with the tag "
                 "lake/full_refresh=true, or give the input a new `start_version`: the version of the source "
-                "that the table already reflects.",
+                f"that the table already reflects.{_ONLY_A_REBUILD if may_revive else ''}",
                 self._target.name,
             ) from gap
         feeds = {name: feed for name, (feed, _) in pending.items()}

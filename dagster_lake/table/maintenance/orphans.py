@@ -10,13 +10,14 @@ from dagster_lake.model.format import STAGING_FOLDER
 from dagster_lake.storage.clients.local import TEMPORARY_FILE
 from dagster_lake.storage.store import Entry, Folder
 from dagster_lake.table.maintenance.expire import head_to_delete_from
+from dagster_lake.table.metadata.condemned import CONDEMNED_FOLDER, condemning
 from dagster_lake.table.metadata.handle import TableHandle
 
 
 def remove_orphans(handle: TableHandle, older_than: timedelta, dry_run: bool, force: bool) -> list[str]:
     if not isinstance(older_than, timedelta) or older_than < timedelta(0):
         raise InputError("`older_than` must be a timedelta of zero or more.")
-    handle.format.retention(head_to_delete_from(handle, older_than, force))  # A table may forbid deleting.
+    handle.format.retention(head := head_to_delete_from(handle, older_than, force))  # It may forbid deleting.
     cutoff = datetime.now(UTC) - older_than
     # Files first and metadata second, so that a file which is committed in between counts as used.
     old = _old_files(handle, cutoff)
@@ -25,11 +26,16 @@ def remove_orphans(handle: TableHandle, older_than: timedelta, dry_run: bool, fo
         for folder in _own_folders(handle, lambda *_: True)
         for entry in folder.files
         if entry.modified < cutoff
-        and (folder.path == STAGING_FOLDER or re.fullmatch(TEMPORARY_FILE, entry.name))
+        and (folder.path in (STAGING_FOLDER, CONDEMNED_FOLDER) or re.fullmatch(TEMPORARY_FILE, entry.name))
     ]
-    to_delete = [*handle.format.orphans(old, cutoff, dry_run=dry_run), *staged_files]
-    handle.store.purge(to_delete, dry_run=dry_run)
-    return sorted(to_delete)
+    unnamed = handle.format.orphans(old, cutoff, dry_run=dry_run)
+    if unnamed and not dry_run:
+        with condemning(handle.store, unnamed):
+            if handle.head().version != head.version:
+                unnamed = handle.format.orphans(unnamed, cutoff, dry_run=False)
+            handle.store.purge(unnamed)
+    handle.store.purge(staged_files, dry_run=dry_run)
+    return sorted([*unnamed, *staged_files])
 
 
 def stored_files(handle: TableHandle) -> list[Entry]:

@@ -12,6 +12,7 @@ from dagster_lake.table.metadata.holds import Hold
 from dagster_lake.table.metadata.partition_scope import record_name, split_name
 from dagster_lake.table.metadata.state_store import read_state
 from dagster_lake.table.scan.reader import Selection, read_selections
+from dagster_lake.table.state.columns import names_by_identity
 from dagster_lake.table.state.events import purge_events
 from dagster_lake.table.state.kinds import GROUPS
 from dagster_lake.table.transaction.attempt import Attempt
@@ -26,10 +27,9 @@ def purged_state(handle: TableHandle, attempt: Attempt) -> dict[str, int | None]
     records, state = attempt.base.records, attempt.state
     purge_events(state, read_selections(map(Selection, attempt.base.slices()), state.schema))
     for record in state.records_with_table_columns():
-        entries = state.read(record)
-        if entries is not None and dict(entries.schema) != dict(
-            read_state(state.store, state.files[record])[0].schema
-        ):
+        entries, (stored, names) = state.read(record), read_state(state.store, state.files[record])
+        has_dropped = not dict(names_by_identity(state.schema)).keys() >= set(names or ())
+        if entries is not None and (has_dropped or dict(entries.schema) != dict(stored.schema)):
             state.put(entries, record)
     groups = {name: split_name(name)[1] for name in state.records(GROUPS)}
     is_edited = bool(groups) and external_changes_of(handle, attempt.base) != "none"

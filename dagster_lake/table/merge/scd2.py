@@ -38,11 +38,13 @@ from dagster_lake.table.state.events import (
     VALID_FROM,
     VALID_TO,
     as_rows_tell,
+    gathered,
     located,
     remembered,
     with_key,
 )
 from dagster_lake.table.state.kinds import EVENTS
+from dagster_lake.table.state.migration import adopt_hashed_deletes
 from dagster_lake.table.state.tombstones import DEFAULT_RETENTION, SEQUENCE, Tombstones
 from dagster_lake.table.transaction.attempt import Attempt
 from dagster_lake.table.transaction.constraints import typed
@@ -75,6 +77,7 @@ class HistoryMerge(KeyedWrite):
     def _plan(self, attempt: Attempt) -> KeyedPlan:
         metadata = attempt.context.metadata
         key = self._key(metadata)
+        adopt_hashed_deletes(attempt.state, key)
         return _HistoryPlan(
             store=attempt.store,
             context=attempt.context,
@@ -205,7 +208,7 @@ class _HistoryPlan(KeyedPlan):
         events = events.unique([*columns(key), AT], keep="last", maintain_order=True)
         if is_stored and sequence not in (*key, *tracked):
             stored, own_time = (
-                rows.get_column(sequence).gather(events[ROW]),
+                gathered(rows, sequence, events[ROW]),
                 pl.col(AT).cast(rows.schema[sequence]),
             )
             value = (

@@ -145,7 +145,8 @@ def drop_marks_below(handle: TableHandle, min_retained: TableState) -> None:
     marks, now = _read(handle, _MIN_RETAINED, MinRetainedVersion, min_retained.table_id), datetime.now(UTC)
     holds = _read(handle, _HOLDS, Hold, min_retained.table_id).items()
     lapsed = {path: hold for path, hold in holds if hold.lapses_at and hold.lapses_at <= now}
-    handle.store.delete(path for path, mark in {**marks, **lapsed}.items() if mark.order < min_retained.order)
+    order = handle.format.order_now(min_retained.version, min_retained.order)
+    handle.store.delete(path for path, mark in {**marks, **lapsed}.items() if mark.order < order)
 
 
 def min_retained_version(handle: TableHandle, table_id: str) -> MinRetainedVersion | None:
@@ -183,7 +184,11 @@ def _read(handle: TableHandle, folder: str, record_class: type[_Kind], table_id:
             with suppress(MissingFileError):
                 marks[path] = record_class.parse(handle.store.read(path), path)
         listed, seen = paths(), listed
-    return {path: mark for path, mark in marks.items() if mark.table_id == table_id}
+    return {
+        path: mark.model_copy(update={"order": handle.format.order_now(mark.version, mark.order)})
+        for path, mark in marks.items()
+        if mark.table_id == table_id
+    }
 
 
 def _prefix(holder: str) -> str:

@@ -9,7 +9,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from dagster_lake.model.errors import InputError, SchemaError, by_rewriting
-from dagster_lake.model.schema import BLANK, FieldPath, annotation, listed, walk
+from dagster_lake.model.schema import BLANK, WHOLE, FieldPath, annotation, listed, walk
 from dagster_lake.model.types import children, shape, type_name, widens, with_children
 
 SchemaMode = Literal["strict", "merge", "overwrite"]
@@ -29,7 +29,9 @@ def fit_schema(
 def new_fields(fields: Iterable[pa.Field], parent: FieldPath = ()) -> list[pa.Field]:
     """The fields as a table that lacks them adds them."""
     fields = [
-        pa.field(f.name, pa.float64() if types.is_null(f.type) else f.type) if annotation(f, BLANK) else f
+        pa.field(f.name, pa.float64() if types.is_null(f.type) else f.type)
+        if annotation(f, BLANK) or annotation(f, WHOLE)
+        else f
         for f in fields
     ]
     for path, field in walk(fields, parent):
@@ -76,7 +78,7 @@ def _fit_struct(
 
 
 def _fit_field(held: pa.Field, given: pa.Field, may_grow: bool, path: FieldPath) -> pa.Field:
-    if types.is_null(given.type):
+    if types.is_null(given.type) or (annotation(given, WHOLE) and types.is_integer(held.type)):
         return held
     if annotation(given, BLANK):
         with suppress(SchemaError):

@@ -72,12 +72,17 @@ def as_rows_tell(
     last = events.select(pl.int_range(pl.len()).alias(_EVENT), ROW).select(pl.max(_EVENT).over(ROW))[_EVENT]
 
     def told(name: str) -> pl.Expr:
-        stored = rows.get_column(name).gather(events[ROW])
-        is_edited = pl.lit(events.get_column(name).gather(last)).ne_missing(stored) | (name in given)
+        stored = gathered(rows, name, events[ROW])
+        is_edited = pl.lit(gathered(events, name, last)).ne_missing(stored) | (name in given)
         return pl.when(is_edited).then(stored).otherwise(column(name)).alias(name)
 
     values = [name for name in rows.columns if name not in (*key, VALID_FROM, VALID_TO)]
     return events.with_columns(map(told, values)).drop(ROW)
+
+
+def gathered(rows: pl.DataFrame, name: str, positions: pl.Series) -> pl.Series:
+    """A Series would take a name such as `^a.*$` for a pattern."""
+    return rows.get_column(name).alias(ROW).gather(positions)
 
 
 def follow_update(state: State, updated: Iterable[pl.DataFrame], assigned: Collection[str]) -> None:

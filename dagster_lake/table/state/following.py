@@ -1,21 +1,28 @@
 """What a write does to a table's state before it has looked at a row, whatever the kind."""
 
+from contextlib import suppress
+from itertools import takewhile
+
 import polars as pl
 import pyarrow as pa
 
-from dagster_lake.model.errors import GapError
+from dagster_lake.model.commit import Commit, Operation
+from dagster_lake.model.errors import GapError, VersionNotFoundError
 from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import column
 from dagster_lake.storage.best_effort import warn
+from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.partition_scope import Scope
+from dagster_lake.table.metadata.state_store import state_path
 from dagster_lake.table.state.events import key_of
 from dagster_lake.table.state.kinds import FIRST_PARTITION, KEY_NAMES, LAST_PARTITION, OUTBOX, kind_of
-from dagster_lake.table.state.migration import migrate
+from dagster_lake.table.state.migration import forget_unmarked_tombstones, migrate
 from dagster_lake.table.state.state import State
 
 
 def follow(
     state: State,
+    handle: TableHandle,
     base: TableState,
     schema: pa.Schema,
     replaced: pl.Expr | Scope | bool,
@@ -23,16 +30,56 @@ def follow(
     gives_up_lost: bool,
 ) -> None:
     """Bring the state of `base` to the new schema, and forget what goes with the `replaced` rows."""
+    state.files = state_after_other_engines(handle, base).files
     if replaced is True:
-        state.drop(record for record in state.files if not kind_of(record).outlives_rows)
+        state.drop(each for each in _tied_to_rows(state) if not kind_of(each).outlives_overwrite)
     for record in lost(state) if gives_up_lost else ():
-        warn(f"The file of {record!r} was lost, so the table goes on without what it remembered.")
+        path = state_path(state.files[record])
+        warn(f"Its state file {path} was lost, so the table goes on without what it remembered.")
         state.drop([record])
-    migrate(state, base, schema)
+    migrate(state, handle, base, schema)
     state.schema = schema
     if not isinstance(replaced, bool):
         for record in state.records_with_table_columns():
             _forget(state, record, replaced)
+    if isinstance(replaced, Scope):
+        forget_unmarked_tombstones(state, handle, base, replaced)
+
+
+def follow_emptying(state: State) -> None:
+    """After an overwrite that leaves no rows, the table starts afresh."""
+    state.drop(record for record in state.files if kind_of(record).outlives_overwrite)
+
+
+def state_after_other_engines(handle: TableHandle, table: TableState) -> State:
+    """They leave our records alone, even if they restore or empty the table.
+
+    Any other overwrite of theirs counts as an edit, since a delete can look the same.
+    """
+    state = State.of(handle.store, table)
+    commits = handle.format.commits(table) if _tied_to_rows(state) else ()
+    for commit in takewhile(lambda each: each.info is None, commits):
+        if commit.operation is Operation.RESTORE:
+            state.drop(_tied_to_rows(state))
+            if commit.restored is not None and commit.restored < commit.version:
+                with suppress(VersionNotFoundError):
+                    then = state_after_other_engines(handle, handle.format.state(commit.restored))
+                    state.files |= {record: then.files[record] for record in _tied_to_rows(then)}
+            break
+        if commit.operation is Operation.OVERWRITE and not _left_rows(handle, commit):
+            state.drop(_tied_to_rows(state))
+            break
+    return state
+
+
+def _left_rows(handle: TableHandle, commit: Commit) -> bool:
+    with suppress(VersionNotFoundError):
+        return bool(handle.format.state(commit.version).row_count())
+    return True
+
+
+def _tied_to_rows(state: State) -> list[str]:
+    return [record for record in state.files if not kind_of(record).outlives_rows]
 
 
 def lost(state: State) -> list[str]:

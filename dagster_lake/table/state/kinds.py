@@ -12,14 +12,16 @@ class StateKind:
     has_table_columns: bool = False
     """Whether its columns, but for our own, are the table's. They then follow renames, drops and new types,
     and an overwrite with a condition takes the entries that meet it."""
+    outlives_overwrite: bool = False
+    """Whether it stays when all rows are replaced, provided that there are new ones."""
     outlives_rows: bool = False
-    """Whether it stays as it is when all rows are replaced or restored."""
+    """Whether it stays as it is whatever becomes of the rows, even in a restore."""
 
 
 TOMBSTONES = StateKind(f"{STATE}tombstones/", has_table_columns=True)
 EVENTS = StateKind(f"{STATE}events", has_table_columns=True)
 OUTBOX = StateKind(f"{STATE}quarantine/", outlives_rows=True)
-FILE_LOG = StateKind(f"{STATE}landed")
+FILE_LOG = StateKind(f"{STATE}landed", outlives_overwrite=True)
 GROUPS = StateKind(f"{STATE}groups")
 
 KEY_NAMES = "_lake_key_names"

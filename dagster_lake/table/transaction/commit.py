@@ -24,6 +24,7 @@ from dagster_lake.model.table_metadata import MIRROR_OF
 from dagster_lake.storage.best_effort import after_commit
 from dagster_lake.storage.commit_lease import COMMIT_TIMEOUT, CommitLease
 from dagster_lake.storage.parallel import THREADS, ordered_map
+from dagster_lake.table.metadata.condemned import condemned
 from dagster_lake.table.metadata.file_options import has_key_index, tuned
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.history import external_changes_from, external_changes_of, rows_as_of, worse
@@ -95,7 +96,7 @@ def _try_until_it_lands(
             if not handle.format.catalog_name:
                 handle.store.check_exclusive()
             try:
-                changes = _plan(attempt, write, options)
+                changes = _plan(handle, attempt, write, options)
             except (MissingFileError, GapError):
                 if write.has_lost_its_source or not _has_moved(handle, base):
                     raise  # Otherwise the base was expired under us, which is one more way to lose.
@@ -115,7 +116,12 @@ def _try_until_it_lands(
                     if attempt.context.features.places_rows
                     else {*attempt.paths, *added}
                 )
-                if (version := publish(handle, attempt, changes, info)) is not None:
+                try:
+                    version = publish(handle, attempt, changes, info)
+                except MissingFileError:  # A format that places rows reads the staged files again.
+                    _check_files_remain(attempt, write, changes)
+                    raise
+                if version is not None:
                     lease.release()
                     _post_commit(handle, version, attempt)
                     return result_of(version, info)
@@ -185,7 +191,7 @@ def _write_context(
     return tuned(handle.format.write_context(base, wanted, keeps_files=not write.replaces_rows))
 
 
-def _plan(attempt: Attempt, write: Write, options: CommitOptions) -> FileChanges:
+def _plan(handle: TableHandle, attempt: Attempt, write: Write, options: CommitOptions) -> FileChanges:
     if base := attempt.base:
         schema = attempt.context.metadata.schema
         if options.scope:
@@ -193,6 +199,7 @@ def _plan(attempt: Attempt, write: Write, options: CommitOptions) -> FileChanges
             check_no_row_is_stranded(base, options.scope)
         follow(
             attempt.state,
+            handle,
             base,
             schema,
             write.replaced_rows(schema),
@@ -249,8 +256,9 @@ def _check_files_remain(attempt: Attempt, write: Write, changes: FileChanges) ->
         *map(state_path, attempt.state.files.values()),
     ]
     paths = [path for path in dict.fromkeys(named) if path in own]
+    doomed = condemned(store) if paths else ()
     for path, exists in zip(paths, ordered_map(store.exists, paths, store.io_concurrency), strict=True):
-        if not exists:
+        if not exists or path in doomed:
             raise ConflictError(
                 f"its new file {path} was deleted before the write could commit, as by the removal of "
                 "orphans or another engine's clean-up. Nothing was committed: write again, and give that "

@@ -33,8 +33,9 @@ def check_no_row_is_stranded(base: TableState, scope: Scope) -> None:
     calls, condition = ("`add_columns` and `update`", "true") if absent else ("`update`", nulls)
     text = (
         f"it has rows with no value in {names}, which are in no partition and would stay beside the new "
-        f"ones. On `lake.table(key)`, give them their values with {calls}. Or, if a backfill will compute "
-        f"them again, remove them with `delete({condition!r})`."
+        f"ones. Check `partition_expr`. If it is right, give them their values with {calls} on "
+        "`lake.table(key)`. Or, if a backfill will compute them again, remove them with "
+        f"`delete({condition!r})`."
     )
     if absent or known is not None or not _has_partitions(base):
         raise InputError(text)

@@ -17,6 +17,8 @@ from dagster_lake.table.metadata.partition_scope import Scope
 from dagster_lake.table.metadata.schema_merge import SchemaMode, fit_schema, new_fields
 from dagster_lake.table.metadata.spec import TableSpec
 from dagster_lake.table.scan.lookup import rows_where
+from dagster_lake.table.state.events import follow_update
+from dagster_lake.table.state.following import follow_emptying
 from dagster_lake.table.transaction.attempt import Attempt, Write
 from dagster_lake.table.transaction.constraints import checked, completed, typed
 from dagster_lake.table.transaction.file_writer import discard, stage, stage_each
@@ -142,6 +144,7 @@ class ReplaceWhere(Append):
         to_delete = rows_where(attempt.base, schema, predicate, attempt.workers) if attempt.base else {}
         changes.deleted = sum(map(len, to_delete.values()))
         remove_rows(attempt, changes, to_delete)
+        follow_update(attempt.state, read_back(attempt.store, self._files, schema), schema.names)
         if any(len(positions) < each.row_count() - each.dead_rows for each, positions in to_delete.items()):
             stage_change_files_of_stored(attempt, changes, "delete", to_delete)
             stage_change_files_of_new(attempt, changes, "insert", self._files)
@@ -158,6 +161,8 @@ class ReplaceWhere(Append):
 def clear(attempt: Attempt, changes: FileChanges) -> None:
     """Make `changes` replace all that the table holds."""
     changes.operation = Operation.OVERWRITE
+    if not changes.added:
+        follow_emptying(attempt.state)
     if attempt.base:
         changes.removed, changes.deleted = attempt.base.slices(), attempt.base.row_count()
         changes.records = {

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import polars as pl
 
-from dagster_lake.model.commit import Records
+from dagster_lake.model.commit import Operation, Records
 from dagster_lake.model.errors import GapError, error_context
 from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import columns
@@ -70,6 +70,8 @@ class Quarantine:
         own = for_each({_MARK: None}, scope)
         undone = {name: receipts[name] for name in own if receipts.get(name, 0) > marks.get(name, 0)}
         rows = pl.concat(frames).drop(pl.selectors.by_dtype(pl.Null)) if frames else pl.DataFrame()
+        if rows.height and (unmarked := own.keys() - receipts.keys()) and self._may_repeat(base, receipts):
+            undone |= dict.fromkeys(unmarked, _microseconds(datetime.now(UTC)))
         if head and undone and rows.height:
             rows = self._without_undone(rows, head, min(marks.get(name, 0) for name in undone))
         if rows.is_empty():
@@ -112,6 +114,11 @@ class Quarantine:
         return bool(receipts) and has_rows(
             self._since(head, batch.time - 1).filter(pl.col(QUARANTINED_AT) == _moment(batch.time))
         )
+
+    def _may_repeat(self, base: TableState | None, receipts: Mapping[str, int]) -> bool:
+        """Whether a restore may have undone the batches of an earlier release, which set no marks."""
+        commits = self.source.format.commits(base) if base and any(map(str.isdecimal, receipts)) else ()
+        return any(each.operation is Operation.RESTORE for each in commits)
 
     def _without_undone(self, rows: pl.DataFrame, head: TableState, mark: int) -> pl.DataFrame:
         """A restore makes the asset take batches again, whose rejected rows the quarantine has."""

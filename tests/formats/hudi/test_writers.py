@@ -14,8 +14,8 @@ from unittest.mock import patch
 import polars as pl
 import pytest
 
-from dagster_lake import ConflictError, open_table
-from dagster_lake.formats.hudi.write import lock, publish
+from dagster_lake import ConflictError, StorageError, open_table
+from dagster_lake.formats.hudi.write import lock, publish, rollback
 from dagster_lake.storage.store import Store
 from tests.checks import assert_others_agree, data_files, tuples, untouched
 from tests.formats.hudi.writers import die_before_completing
@@ -169,6 +169,34 @@ def test_a_writer_that_completes_while_it_is_judged_commits_once(make_table, whe
             table.append(row(2))
         stalled.result()
     assert tuples(table.scan()) == [(0,), (1,), (2,)]
+    assert_others_agree(table)
+
+
+@pytest.mark.parametrize("pattern", [CLAIMING, COMPLETING])
+@pytest.mark.parametrize("loses_reply", [False, True])
+@pytest.mark.parametrize("other", ["remove_orphans", "append"])
+def test_a_writer_that_wakes_during_its_rollback_commits_once(make_table, pattern, loses_reply, other):
+    table, is_stalled, may_go_on, real = make_table(row(0)), Event(), Event(), rollback.list_files
+
+    def lose_reply():
+        if loses_reply:
+            raise StorageError("the reply was lost.")
+
+    def listing(store):
+        may_go_on.set()
+        wait([stalled], timeout=0.5)
+        return real(store)
+
+    with (
+        ThreadPoolExecutor() as pool,
+        around_the_put(pattern, before=lambda: (is_stalled.set(), may_go_on.wait(30)), after=lose_reply),
+    ):
+        stalled = pool.submit(open_table(table.uri).append, row(1))
+        is_stalled.wait(30)
+        with patch.object(rollback, "list_files", listing):
+            table.append(row(2)) if other == "append" else table.remove_orphans(timedelta(0), force=True)
+        has_committed = not isinstance(stalled.exception(), ConflictError) and stalled.result().committed
+    assert tuples(table.scan()) == [(0,), *[(1,)] * has_committed, *[(2,)] * (other == "append")]
     assert_others_agree(table)
 
 

@@ -101,6 +101,45 @@ def test_an_ingest_goes_on_after_its_files_rename_a_column(pipeline, tmp_path):
     assert pipeline.rows("out", "id", "shop", "amount") == rows(1, 2).rows()
 
 
+def test_a_late_event_revives_no_key_after_a_column_is_converted(pipeline):
+    def run(cast, **tags):
+        cdc = {"mode": "merge", "primary_key": "id", "sequence_by": "amt", "delete_when": "amt = 5"}
+        pipeline.run(follower(lambda frame: frame.cast(cast), **cdc), **tags)
+
+    source, cast = pipeline.source("source", rows(1, 2)), {"shop": pl.Binary}
+    source.append(rows(1).with_columns(amt=pl.lit(5, pl.Int64)))
+    run({})
+    source.append(rows(1).with_columns(amt=pl.lit(3, pl.Int64)))
+    with pytest.raises(LakeError, match="a full refresh afterwards"):
+        run(cast)
+    follow(pipeline.lake.table("out"), lambda: run(cast), cast)
+    with pytest.raises(GapError, match="Only a rebuild"):
+        run(cast)
+    run(cast, full_refresh="true")
+    assert pipeline.rows("out", "id") == [(2,)]
+
+
+@pytest.mark.parametrize("keeps_rows", [False, True])
+def test_a_follower_gains_partitions(pipeline, keeps_rows):
+    source = pipeline.source("source", rows(1, 2))
+    pipeline.run(follower(lambda frame: frame.drop("shop")))
+    reading, shops = {"partition_expr": "shop"}, dg.StaticPartitionsDefinition(["s1", "s2"])
+    options = {"partitions_def": shops, "partition_expr": "shop", "schema_mode": "merge"}
+    refusal(pipeline, follower(reading=reading, **options), "in no partition", partition="s1")
+    table = pipeline.lake.table("out")
+    if keeps_rows:
+        table.add_columns({"shop": pl.String})
+        table.update({"shop": pl.format("s{}", "id")}, "true")
+        refusal(pipeline, follower(reading=reading, **options), "start_version", partition="s1")
+        reading["start_version"] = source.version
+    else:
+        table.delete("true")
+    source.append(rows(1))
+    for shop in ("s1", "s2"):
+        pipeline.run(follower(reading=reading, **options), partition=shop)
+    assert pipeline.rows("out", "id", "shop", "amt") == rows(1, 1, 2).rows()
+
+
 def test_a_gap_says_what_forbids_the_full_refresh(pipeline):
     source = pipeline.source("source", rows(1))
     guarded = follower(allow_full_refresh=False)

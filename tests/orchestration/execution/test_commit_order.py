@@ -2,13 +2,15 @@
 
 import json
 import shutil
+from datetime import timedelta
 from pathlib import Path
 
 import dagster as dg
 import polars as pl
 import pytest
+from pyiceberg.catalog import load_catalog
 
-from dagster_lake import Changes, GapError, build_mirror_asset, lake_asset, lake_view
+from dagster_lake import Changes, GapError, build_mirror_asset, lake_asset, lake_view, open_table
 from tests.checks import assert_others_agree
 from tests.state.test_earlier_files import set_records
 
@@ -93,9 +95,21 @@ def test_an_old_cursor_and_a_copy_of_the_source_are_no_gap(pipeline):
     assert pipeline.rows("copy") == [(1,), (2,), (3,)]
 
 
+@pytest.mark.parametrize("format", ["delta"])
+def test_nor_is_a_cursor_that_an_earlier_release_has_moved(pipeline, format):
+    source = pipeline.source("source", rows(1))
+    pipeline.run(copy())
+    identity = (table := pipeline.lake.table("copy"))._handle.head().records["commit/source"]
+    source.append(rows(2))
+    pipeline.run(copy())
+    set_records(table, {"commit/source": identity})
+    source.append(rows(3))
+    assert pipeline.run(copy())["copy"]["rows_inserted"] == 1
+
+
 def turn_back_the_clocks(table):
     """Each writer's clock was further behind than the one before."""
-    path = Path(table.uri, table._handle.head().native.path)
+    path = Path(table.uri, table._handle.head().native.path.removeprefix("file://"))
     metadata = json.loads(path.read_text())
     start = metadata["snapshots"][0]["timestamp-ms"]
     for entries in (metadata["snapshots"], metadata["snapshot-log"]):
@@ -130,3 +144,18 @@ def test_the_last_commit_of_a_key_wins_whatever_the_clocks_say(pipeline, format,
     assert pipeline.lake.table("history").scan().sort("valid_from").collect()["n"].to_list() == [*range(7)]
     source = pipeline.lake.table("source")
     assert all(source.snapshot(timestamp=each.timestamp).version == each.version for each in source.history())
+
+
+def test_expiry_keeps_its_oldest_version_although_no_number_orders_it(tmp_path):
+    """Iceberg's format version 1 has no sequence numbers."""
+    catalog = {"type": "sql", "uri": f"sqlite:///{tmp_path}/catalog.db", "warehouse": f"file://{tmp_path}"}
+    (theirs := load_catalog("lake", **catalog)).create_namespace("shop")
+    written = theirs.create_table("shop.t", rows(1).to_arrow().schema, properties={"format-version": "1"})
+    for id in range(3):
+        written.append(rows(id).to_arrow())
+    turn_back_the_clocks(open_table("shop.t", catalog={"name": "lake", **catalog}))
+    table = open_table("shop.t", catalog={"name": "lake", **catalog})
+    version = table.version
+    table.set_properties({"format-version": "2"})
+    assert table.expire(timedelta(0), keep_last=2, force=True).oldest_version == version
+    assert table.scan(version).collect().height == 3

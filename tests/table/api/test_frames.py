@@ -218,3 +218,18 @@ def test_hudis_own_names_are_refused(make_table, folder, format, name):
         create_table(f"{folder}/new", rows.schema, format)
     with pytest.raises(SchemaError, match=name):
         make_table(rows.select("id")).append(rows, schema_mode="merge")
+
+
+def test_pandas_integers_with_a_missing_value_fit_an_integer_column(make_table):
+    table = make_table(pl.DataFrame({"id": [0], "n": pl.Series([7], dtype=pl.Int32)}), primary_key="id")
+    table.append(pd.DataFrame({"id": [1, 2], "n": [1, None]}))
+    table.merge(pd.DataFrame({"id": [0, 3], "n": [None, 3]}), schema_mode="merge")
+    assert tuples(table.scan()) == [(0, None), (1, 1), (2, None), (3, 3)]
+    assert table.scan().collect_schema()["n"] == pl.Int32
+    for value in (1.5, 2**40, 2**53 + 1):
+        with pytest.raises(SchemaError, match="column 'n'"):
+            table.append(pd.DataFrame({"id": [4, 5], "n": [value, None]}))
+    table.append(
+        pd.DataFrame({"id": [4, 5], "n": 1, "new": [1, None]}).astype({"n": "int32"}), schema_mode="merge"
+    )
+    assert table.scan().collect_schema()["new"] == pl.Float64

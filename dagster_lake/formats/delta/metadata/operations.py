@@ -27,6 +27,11 @@ def spell_operation(operation: Operation) -> Action:
     }
 
 
+def restored_version(info: Action) -> int | None:
+    version = str((info.get("operationParameters") or {}).get("version"))
+    return int(version) if info.get("operation") == "RESTORE" and version.isdecimal() else None
+
+
 def operation_of(info: Action) -> Operation:
     name, parameters = str(info.get("operation")), info.get("operationParameters") or {}
     if name == "WRITE" and parameters.get("mode") == "Overwrite":

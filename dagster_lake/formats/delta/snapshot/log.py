@@ -8,7 +8,7 @@ from threading import Lock
 
 from dagster_lake.formats.delta.metadata.actions import INFO_KEY, Action, Actions, damaged_log, parse_actions
 from dagster_lake.formats.delta.metadata.listing import LOG, Listing, commit_path
-from dagster_lake.formats.delta.metadata.operations import operation_of
+from dagster_lake.formats.delta.metadata.operations import operation_of, restored_version
 from dagster_lake.formats.delta.metadata.records import read_records
 from dagster_lake.formats.delta.snapshot.checkpoints import read_checkpoint
 from dagster_lake.formats.delta.snapshot.replay import Replay
@@ -106,6 +106,7 @@ class Log:
             info=None if ours is None else CommitInfo.parse(json.dumps(ours), commit_path(version)),
             # A table that is put back from a backup counts on from there.
             signature=json.dumps([info, [action.get("path") for action in files[:1]]], sort_keys=True),
+            restored=restored_version(info),
         )
 
     def _latest_in(self, listing: Listing) -> DeltaState | None:

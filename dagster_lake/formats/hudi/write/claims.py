@@ -16,6 +16,7 @@ from dagster_lake.formats.hudi.snapshot.history import History
 from dagster_lake.formats.hudi.write.lock import TableLock
 from dagster_lake.formats.hudi.write.rollback import roll_back_under_lock
 from dagster_lake.formats.hudi.write.transitions import Pending
+from dagster_lake.model.errors import StorageError
 from dagster_lake.model.stored import StoredRecord
 from dagster_lake.storage.best_effort import LEFT_BEHIND, best_effort
 from dagster_lake.storage.store import Store
@@ -36,10 +37,7 @@ def complete_write(history: History, timeline: Timeline, pending: Pending, conte
         return False
     if _can_complete(pending.time, completion, timeline.version, history.timeline()):
         path = f"{timeline.config.timeline_folder}/{completed_name(pending.time, completion, pending.action)}"
-        store.put_if_absent(path, content)
-        if not verdicts.is_challenged(store, pending.time) or verdicts.is_kept(
-            store, pending.time, has_completed=True
-        ):
+        if _completes(pending, path, content):
             with best_effort(LEFT_BEHIND):
                 store.delete(claims)
             return True
@@ -48,6 +46,19 @@ def complete_write(history: History, timeline: Timeline, pending: Pending, conte
         verdicts.is_kept(store, pending.time, has_completed=False)  # It frees the version for the next claim.
     pending.may_complete = False
     return False
+
+
+def _completes(pending: Pending, path: str, content: bytes) -> bool:
+    store, time = pending.store, pending.time
+    try:
+        store.put_if_absent(path, content)
+        return not verdicts.is_challenged(store, time) or verdicts.is_kept(store, time, has_completed=True)
+    except StorageError:
+        # The timeline cannot tell how it ended, since it shows a dropped instant until that is rolled back.
+        if verdicts.is_kept(store, time, has_completed=store.exists(path)):
+            return True
+        pending.may_complete = False
+        raise
 
 
 def settled_timeline(history: History) -> Timeline:
@@ -63,7 +74,8 @@ def settled_timeline(history: History) -> Timeline:
         time = _Claim.parse(text, path).time
         is_open = timeline.find(int(time)) is None and name.partition("_")[0] == str(timeline.version)
         if is_open or verdicts.is_challenged(store, time):
-            timeline = _judge(history, time)
+            roll_back_unless_kept(history, [time])
+            timeline = history.timeline()
         if name.partition("_")[0] != str(timeline.version):
             store.delete([path])
     return timeline
@@ -71,7 +83,22 @@ def settled_timeline(history: History) -> Timeline:
 
 def roll_back(history: History, choose: Callable[[Timeline], Sequence[Instant]]) -> None:
     with TableLock(history.store, uuid.uuid4().hex):
-        roll_back_under_lock(history, choose(settled_timeline(history)))
+        chosen = choose(timeline := settled_timeline(history))
+        writes = timeline.unfinished_writes
+        roll_back_unless_kept(history, [each.time for each in chosen if each in writes])
+        roll_back_under_lock(history, [each for each in chosen if each not in writes])
+
+
+def roll_back_unless_kept(history: History, times: Sequence[str]) -> None:
+    """Under the lock. Their writers may be alive, and complete meanwhile."""
+    store = history.store
+    for time in times:
+        verdicts.challenge(store, time)
+    timeline = history.timeline()
+    kept = {
+        time for time in times if verdicts.is_kept(store, time, has_completed=bool(timeline.find(int(time))))
+    }
+    roll_back_under_lock(history, [each for each in timeline.instants if each.time in {*times} - kept])
 
 
 def _claim(store: Store, version: int, time: str) -> list[str]:
@@ -85,14 +112,6 @@ def _claim(store: Store, version: int, time: str) -> list[str]:
             return []
         paths.append(f"{_CLAIMS}/{version}_{earlier}")
     return paths
-
-
-def _judge(history: History, time: str) -> Timeline:
-    verdicts.challenge(history.store, time)
-    timeline = history.timeline()
-    if not verdicts.is_kept(history.store, time, has_completed=timeline.find(int(time)) is not None):
-        roll_back_under_lock(history, [each for each in timeline.instants if each.time == time])
-    return history.timeline()
 
 
 def _can_complete(time: str, completion: str, base: int, timeline: Timeline) -> bool:

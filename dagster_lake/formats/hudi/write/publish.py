@@ -14,12 +14,12 @@ from dagster_lake.formats.hudi.snapshot.history import History
 from dagster_lake.formats.hudi.snapshot.slices import hudi_slice
 from dagster_lake.formats.hudi.snapshot.state import HudiState
 from dagster_lake.formats.hudi.write.actions import Action, action_of, planned_groups
-from dagster_lake.formats.hudi.write.claims import complete_write, settled_timeline
+from dagster_lake.formats.hudi.write.claims import complete_write, roll_back_unless_kept, settled_timeline
 from dagster_lake.formats.hudi.write.context import HudiWriteContext
 from dagster_lake.formats.hudi.write.file_writer import FileWriter, Written
 from dagster_lake.formats.hudi.write.lock import TableLock
 from dagster_lake.formats.hudi.write.placement import Change, Job, Placement, placing_jobs
-from dagster_lake.formats.hudi.write.rollback import our_heartbeats, roll_back_under_lock
+from dagster_lake.formats.hudi.write.rollback import our_heartbeats
 from dagster_lake.formats.hudi.write.transitions import Pending, announced
 from dagster_lake.model.commit import CommitInfo, FileChanges, Operation
 from dagster_lake.model.errors import ConflictError, MissingFileError
@@ -80,7 +80,7 @@ class Publication:
                     if (timeline := self._timeline()) is None:
                         return None
                 if overtaken := self._overtaken_plans(timeline, action, pending, written):
-                    roll_back_under_lock(self._history, overtaken)
+                    roll_back_unless_kept(self._history, [each.time for each in overtaken])
                     if (timeline := self._timeline()) is None:
                         return None
                 if not complete_write(
