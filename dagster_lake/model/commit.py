@@ -67,6 +67,8 @@ class Commit:
     """Tells it from another commit of the same version, in a format that can use a number twice."""
     restored: int | None = None
     """The version to which another engine's restore went back, if it says so."""
+    is_operation_guessed: bool = False
+    """From its files. A delete that touched them all then passes for an overwrite."""
 
 
 @dataclass(frozen=True)

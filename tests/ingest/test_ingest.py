@@ -176,7 +176,11 @@ def test_an_overwrite_brings_no_deleted_row_back_unless_it_leaves_none(pipeline,
         drop(landing, f"{id}.csv", id)
     pipeline.run(bronze)
     (table := pipeline.lake.table("bronze")).delete("id = 1")
-    for condition, wanted in ((pl.col("id") != 2, [(3,)]), (False, [(1,), (2,), (3,)])):
+    may_be_delete = by_another_engine and table.format == "iceberg"
+    for condition, wanted in (
+        (pl.col("id") != 2, [(3,)]),
+        (False, [] if may_be_delete else [(1,), (2,), (3,)]),
+    ):
         with as_another_engine(table.uri) if by_another_engine else nullcontext(table) as writer:
             writer.overwrite(table.scan().filter(condition))
         pipeline.run(bronze)
@@ -195,6 +199,22 @@ def test_the_files_go_back_with_another_engines_restore(pipeline, landing, forma
     DeltaTable(table.uri).restore(version)
     pipeline.run(bronze)
     assert pipeline.rows("bronze", "id") == [(2,), (3,)]
+
+
+def test_the_rows_of_another_asset_tell_their_files(pipeline, landing):
+    bronze = build_ingest_asset("bronze", landing, file_column="file")
+    drop(landing, "1.csv", 1)
+    pipeline.run(bronze)
+    pipeline.source("copy", pl.DataFrame({"id": [2], "name": "n2", "file": "2.csv"}))
+
+    @lake_asset(name="bronze", mode="append")
+    def other(copy: Changes):
+        return copy.upserts
+
+    pipeline.run(other, full_refresh="true")
+    drop(landing, "2.csv", 2)
+    pipeline.run(bronze)
+    assert pipeline.rows("bronze", "id") == [(1,), (2,)]
 
 
 def test_a_lost_list_of_files_is_reported(pipeline, landing):

@@ -38,6 +38,7 @@ def follower(**options):
     ("first", "second", "stored"),
     [
         (pl.Series([1]), pl.Series(["b"]), ["1", "b"]),
+        (pl.Series([1]), pl.Series([2.0]), [1, 2]),
         (pl.Series(["a"]), pl.Series([2]), ["a", "2"]),
         (pl.Series([1], dtype=pl.Int16), pl.Series([2**40]), [1, 2**40]),
         (pl.Series([1.5]), pl.Series([{"x": [date(2025, 1, 31)]}]), ["1.5", '{"x":["2025-01-31"]}']),

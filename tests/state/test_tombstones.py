@@ -10,7 +10,7 @@ from deltalake import DeltaTable, write_deltalake
 
 from dagster_lake import Changes, GapError, UnsupportedError, lake_asset
 from tests.checks import tuples
-from tests.state.machine import PROPERTIES
+from tests.state.machine import NOW, PROPERTIES
 
 pytestmark = pytest.mark.below_dagster
 CDC = {"sequence_by": "at", "delete_when": "op = 'D'"}
@@ -121,11 +121,18 @@ def test_they_order_nothing_once_another_engine_has_replaced_their_column(make_t
 
 
 @pytest.mark.parametrize("format", ["delta"])
-def test_they_go_back_with_another_engines_restore(make_table, format):
+@pytest.mark.parametrize("then", ["nothing", "expire", "restore"])
+def test_they_go_back_with_another_engines_restore(make_table, format, then):
     table = make_table(events((0, "a", 1, "U")))
     version = table.merge(events((1, "a", 5, "D")), on="id", **CDC).version
     table.merge(events((2, "a", 5, "D"), (3, "a", 5, "U")), on="id", **CDC)
     DeltaTable(table.uri).restore(version)
-    table.append(events((4, "a", 1, "U")))
+    write_deltalake(table.uri, events((4, "a", 1, "U")), mode="append")
+    version = table.version
+    if then == "expire":
+        table.expire(**NOW)
+    elif then == "restore":
+        table.append(events((5, "a", 1, "U")))
+        table.restore(version)
     table.merge(events((1, "a", 4, "U"), (2, "a", 4, "U")), on="id", **CDC)
     assert tuples(table.scan(), "id") == [(0,), (2,), (4,)]

@@ -114,11 +114,15 @@ def table_schema(schema: Any) -> pa.Schema:
     return pa.schema(accepted(field, field.name) for field in schema)
 
 
+def are_whole(values: pl.Series) -> bool:
+    """Whether they are floats that integers would have become without loss."""
+    values = values.alias("values")
+    return values.dtype == pl.Float64 and bool(((values == values.floor()) & (values.abs() < 2**53)).all())
+
+
 def _marked_if_guessed(field: pa.Field, values: pa.ChunkedArray) -> pa.Field:
     if 0 < values.null_count < len(values) and field.type == pa.float64():
-        numbers = pl.Series(values)
-        is_whole = ((numbers == numbers.floor()) & (numbers.abs() < 2**53)).all()
-        return annotated(field, {WHOLE: "yes"}) if is_whole else field
+        return annotated(field, {WHOLE: "yes"}) if are_whole(pl.Series(values)) else field
     if values.null_count < len(values) or pa.types.is_null(field.type):
         return field
     # pandas falls back on float64, and a condition on text must not stumble over that.

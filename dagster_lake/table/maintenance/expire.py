@@ -13,6 +13,7 @@ from dagster_lake.model.capabilities import named_versions
 from dagster_lake.model.commit import Commit
 from dagster_lake.model.errors import DamagedTableError, InputError, VersionNotFoundError
 from dagster_lake.model.format import TableState
+from dagster_lake.table.incremental.refresh import NoRows
 from dagster_lake.table.maintenance.purge import still_stored
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.history import external_changes_of
@@ -26,7 +27,9 @@ from dagster_lake.table.metadata.holds import (
 )
 from dagster_lake.table.metadata.state_store import STATE_FOLDER, state_paths
 from dagster_lake.table.scan.key_index import outdated_segments
-from dagster_lake.table.transaction.commit import current_write_context
+from dagster_lake.table.state.following import state_after_other_engines
+from dagster_lake.table.state.state import State
+from dagster_lake.table.transaction.commit import commit, current_write_context
 
 MINIMUM_AGE = timedelta(hours=1)
 """Readers place no hold for a plain scan, so they need time to finish."""
@@ -50,9 +53,7 @@ class ExpiryPlan:
     """How far the age, the count and the holds let an expiry go."""
 
     def __init__(self, handle: TableHandle, older_than: timedelta, keep_last: int, force: bool) -> None:
-        if not isinstance(older_than, timedelta) or older_than < timedelta(0) or keep_last < 1:
-            raise InputError("`older_than` must be a timedelta of zero or more, and `keep_last` at least 1.")
-        self.head = head = head_to_delete_from(handle, older_than, force)
+        self.head = head = head_to_delete_from(handle, _checked(older_than, keep_last), force)
         retention = handle.format.retention(head)
         age = older_than if force else max(older_than, retention.age)
         count = keep_last if force else max(keep_last, retention.versions)
@@ -80,12 +81,21 @@ class ExpiryPlan:
 def expire(
     handle: TableHandle, older_than: timedelta, keep_last: int, dry_run: bool, force: bool
 ) -> ExpiryResult:
+    head = head_to_delete_from(handle, _checked(older_than, keep_last), force)
+    if not dry_run and state_after_other_engines(handle, head) != State.of(handle.store, head):
+        commit(handle, NoRows())  # It stores that state, before the history that tells it is gone.
     for pause in _PAUSES:
         # Another expiry may delete what this one is reading. What is really missing stays so.
         with suppress(DamagedTableError, VersionNotFoundError):
             return _expire(handle, ExpiryPlan(handle, older_than, keep_last, force), dry_run, force)
         time.sleep(pause)
     return _expire(handle, ExpiryPlan(handle, older_than, keep_last, force), dry_run, force)
+
+
+def _checked(older_than: timedelta, keep_last: int) -> timedelta:
+    if not isinstance(older_than, timedelta) or older_than < timedelta(0) or keep_last < 1:
+        raise InputError("`older_than` must be a timedelta of zero or more, and `keep_last` at least 1.")
+    return older_than
 
 
 def _expire(handle: TableHandle, plan: ExpiryPlan, dry_run: bool, force: bool) -> ExpiryResult:

@@ -13,8 +13,10 @@ from dagster_lake.table.changes.position_delta import moved_rows
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.history import external_changes_of
 from dagster_lake.table.metadata.holds import holding
+from dagster_lake.table.metadata.state_store import STATE
 from dagster_lake.table.scan.lookup import selections_of
 from dagster_lake.table.scan.reader import read_selections
+from dagster_lake.table.state.following import state_after_other_engines
 from dagster_lake.table.state.kinds import kind_of
 from dagster_lake.table.transaction.attempt import Attempt, Write, WriteResult
 from dagster_lake.table.transaction.commit import checked_write_context, commit
@@ -38,6 +40,8 @@ class _Restore(Write):
 
     def __init__(self, handle: TableHandle, wanted: TableState) -> None:
         self._wanted = wanted
+        plain = {name: value for name, value in wanted.records.items() if not name.startswith(STATE)}
+        self._records = plain | state_after_other_engines(handle, wanted).files
         self._external_changes = external_changes_of(handle, wanted)
 
     def updated_metadata(self, existing: TableMetadata) -> TableMetadata:
@@ -50,7 +54,7 @@ class _Restore(Write):
         assert attempt.base is not None
         revived, removed = _differing(attempt.store, attempt.base, self._wanted)
         added_rows, removed_rows = moved_rows(revived, removed)
-        records = {**dict.fromkeys(attempt.base.records), **self._wanted.records}
+        records = dict.fromkeys([*attempt.base.records, *attempt.state.files]) | self._records
         changes = FileChanges(
             Operation.RESTORE,
             records={name: value for name, value in records.items() if not kind_of(name).outlives_rows},

@@ -27,12 +27,15 @@ def follow(
     schema: pa.Schema,
     replaced: pl.Expr | Scope | bool,
     *,
+    is_by_hand: bool,
     gives_up_lost: bool,
 ) -> None:
     """Bring the state of `base` to the new schema, and forget what goes with the `replaced` rows."""
     state.files = state_after_other_engines(handle, base).files
     if replaced is True:
-        state.drop(each for each in _tied_to_rows(state) if not kind_of(each).outlives_overwrite)
+        state.drop(
+            each for each in _tied_to_rows(state) if not (is_by_hand and kind_of(each).outlives_overwrite)
+        )
     for record in lost(state) if gives_up_lost else ():
         path = state_path(state.files[record])
         warn(f"Its state file {path} was lost, so the table goes on without what it remembered.")
@@ -61,21 +64,28 @@ def state_after_other_engines(handle: TableHandle, table: TableState) -> State:
     for commit in takewhile(lambda each: each.info is None, commits):
         if commit.operation is Operation.RESTORE:
             state.drop(_tied_to_rows(state))
-            if commit.restored is not None and commit.restored < commit.version:
-                with suppress(VersionNotFoundError):
-                    then = state_after_other_engines(handle, handle.format.state(commit.restored))
-                    state.files |= {record: then.files[record] for record in _tied_to_rows(then)}
+            state.files |= _restored(handle, commit)
             break
-        if commit.operation is Operation.OVERWRITE and not _left_rows(handle, commit):
+        if _has_emptied(handle, commit):
             state.drop(_tied_to_rows(state))
             break
     return state
 
 
-def _left_rows(handle: TableHandle, commit: Commit) -> bool:
-    with suppress(VersionNotFoundError):
-        return bool(handle.format.state(commit.version).row_count())
-    return True
+def _restored(handle: TableHandle, commit: Commit) -> dict[str, int]:
+    if commit.restored is not None and commit.restored < commit.version:
+        with suppress(VersionNotFoundError):
+            then = state_after_other_engines(handle, handle.format.state(commit.restored))
+            return {record: then.files[record] for record in _tied_to_rows(then)}
+    warn("Another engine restored it to a version that is not known, so it has forgotten its state.")
+    return {}
+
+
+def _has_emptied(handle: TableHandle, commit: Commit) -> bool:
+    if commit.operation is Operation.OVERWRITE and not commit.is_operation_guessed:
+        with suppress(VersionNotFoundError):
+            return not handle.format.state(commit.version).row_count()
+    return False
 
 
 def _tied_to_rows(state: State) -> list[str]:

@@ -13,7 +13,7 @@ class StateKind:
     """Whether its columns, but for our own, are the table's. They then follow renames, drops and new types,
     and an overwrite with a condition takes the entries that meet it."""
     outlives_overwrite: bool = False
-    """Whether it stays when all rows are replaced, provided that there are new ones."""
+    """Whether it stays when all rows are replaced by hand, provided that there are new ones."""
     outlives_rows: bool = False
     """Whether it stays as it is whatever becomes of the rows, even in a restore."""
 

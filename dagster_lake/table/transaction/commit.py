@@ -203,6 +203,7 @@ def _plan(handle: TableHandle, attempt: Attempt, write: Write, options: CommitOp
             base,
             schema,
             write.replaced_rows(schema),
+            is_by_hand=options.identity is None,
             gives_up_lost=options.gives_up_lost_state,
         )
     records = options.records(attempt) if options.records else {}

@@ -15,7 +15,7 @@ from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import plain
 from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.table.frames.display import as_json, with_leaves, writable
-from dagster_lake.table.frames.source import Rows, table_schema
+from dagster_lake.table.frames.source import Rows, are_whole, table_schema
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.schema_merge import SchemaMode, fit_schema
 from dagster_lake.table.metadata.spec import TableSpec, check_metadata
@@ -84,6 +84,8 @@ def _candidates(fields: dict[str, pa.Field], values: pl.Series) -> Iterator[pa.F
     for name in (values.name, "column_" + re.sub(r"[^A-Za-z0-9_]", "_", values.name)):
         held = fields.get(name.lower())
         name = held.name if held else name
+        if held and held.type == pa.int64() and are_whole(values):
+            yield held
         with suppress(InputError):
             given = table_schema({name: values.dtype})
             yield fit_schema(pa.schema([held] if held else []), given, "merge").field(0)

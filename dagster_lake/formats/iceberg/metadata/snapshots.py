@@ -52,6 +52,7 @@ def commit_of(metadata: IcebergMetadata, snapshot: Json) -> Commit:
         is_first=is_first(snapshot),
         records=StoredRecords.parse(summary[RECORDS], place).records if RECORDS in summary else {},
         info=CommitInfo.parse(summary[INFO], place) if INFO in summary else None,
+        is_operation_guessed=OPERATION not in summary,
     )
 
 
