@@ -97,6 +97,9 @@ class History(Appends):
         self.remove(lambda row: shop in (None, row["shop"]) and not kept(row))
         if shop is None:  # Only the rows are left, each of which tells its first and last event.
             self.events = [{**row, "seq": row[name]} for row in self.rows for name in ("valid_from", "seq")]
+        for row in (row for row in self.rows if row["shop"] == shop):  # As an update of all their columns.
+            for event in self._events_of(row.__eq__):
+                event.update(row, seq=event["seq"])
 
     def notes(self):
         return {event["note"] for event in self.events if event["op"] != "D"}
