@@ -18,7 +18,7 @@ from benchmarks.pipelines import medallion
 from benchmarks.soak import QUIET
 from dagster_lake import LakeIOManager, LakeResource, create_table, open_table
 from dagster_lake.model.commit import FileChanges, Operation
-from dagster_lake.model.pruning import matching_slices
+from dagster_lake.model.filters.pruning import matching_slices
 from dagster_lake.model.statistics import statistic
 from dagster_lake.table.transaction.attempt import Write
 from dagster_lake.table.transaction.commit import commit

@@ -6,7 +6,7 @@ import polars as pl
 
 from benchmarks.data import SCHEMA, digest, parts
 from dagster_lake import create_table
-from dagster_lake.model.pruning import matching_slices
+from dagster_lake.model.filters.pruning import matching_slices
 
 COLUMNS = ["customer", "price"]
 

@@ -39,4 +39,4 @@ from dagster_lake.table.api.open import open_table as open_table
 from dagster_lake.table.api.snapshot import Snapshot as Snapshot
 from dagster_lake.table.api.table import Table as Table
 from dagster_lake.table.write.expectations import Expect as Expect
-from dagster_lake.views.recording import union as union
+from dagster_lake.views.lowering.recording import union as union

@@ -37,6 +37,7 @@ order_events = build_ingest_asset(
 @lake_asset(
     mode="merge",
     primary_key=["order_id"],
+    key_index=True,
     sequence_by="updated_at",
     delete_when="op = 'D'",
     expect=[Expect("plausible_amount", "amount < 499.90", on_violation="quarantine")],

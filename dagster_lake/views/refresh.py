@@ -1,48 +1,55 @@
 """Bring a view up to date with its pinned inputs, by the cheapest way that is sure to be right."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from functools import cache
 
 import polars as pl
 import pyarrow as pa
 from polars.exceptions import PolarsError
 
 from dagster_lake.model.commit import Operation
-from dagster_lake.model.errors import ConflictError, GapError, InputError, error_context
+from dagster_lake.model.errors import ConflictError, GapError, InputError
 from dagster_lake.model.format import TableState
-from dagster_lake.model.schema import identity, project, walk
+from dagster_lake.model.schema import columns, identity, project, walk
 from dagster_lake.model.types import type_name
 from dagster_lake.table.api.rows import rows_of
 from dagster_lake.table.changes.commit_range import CommitRange
-from dagster_lake.table.frames.source import Frame, is_spark_frame
+from dagster_lake.table.frames.multiset import WEIGHT, sides
+from dagster_lake.table.frames.source import Frame
 from dagster_lake.table.incremental.cursors import QUERY, Cursors, Source
 from dagster_lake.table.incremental.refresh import NOTHING_NEW, NoRows, Outcome, RefreshKind, commit_refresh
+from dagster_lake.table.metadata.file_options import ROW_INDEX
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.partition_scope import for_each, keys_of, split_name
 from dagster_lake.table.metadata.schema_merge import SchemaMode
 from dagster_lake.table.metadata.spec import TableSpec
 from dagster_lake.table.metadata.state_store import digest
-from dagster_lake.table.scan.scan import narrowed, scan_state
 from dagster_lake.table.state.kinds import GROUPS
+from dagster_lake.table.state.runs import Runs, levels_by_name
 from dagster_lake.table.state.state import State
 from dagster_lake.table.transaction.attempt import Attempt, Write
 from dagster_lake.table.transaction.commit import CommitOptions
-from dagster_lake.table.write.append import Append, ReplaceWhere
 from dagster_lake.table.write.apply_delta import Patch
 from dagster_lake.table.write.expectations import ExpectationValidator
-from dagster_lake.views.aggregation import for_storage, from_storage
-from dagster_lake.views.columns import Origins, column_origins, used_columns
-from dagster_lake.views.fingerprint import NotIncrementalError, spell_expression, spell_query
-from dagster_lake.views.operators import Evaluation, Join, Operator, Recompute
-from dagster_lake.views.patching import input_changes, view_changes, widened
-from dagster_lake.views.planning import plan_query, unique_key
-from dagster_lake.views.recording import Query, query_of, recorded
+from dagster_lake.table.write.refill import refill
+from dagster_lake.views.analysis import analysed
+from dagster_lake.views.explanation import steps, summary
+from dagster_lake.views.lowering.recording import Query, recorded
+from dagster_lake.views.operators.evaluation import all_rows, changed_rows
+from dagster_lake.views.operators.inputs import InputRows
+from dagster_lake.views.operators.operator import Resources, is_most
+from dagster_lake.views.plan.lineage import Origins, column_origins
+from dagster_lake.views.plan.nodes import Aggregate, AsOfJoin, Join, Window, digest_of
+from dagster_lake.views.plan.trees import NotIncrementalError
 
 _COLUMNS = "columns"
 """The record of the table's columns, as the last refresh left them."""
+_PARTITIONS_READ = "partitions_read"
+"""The record of which partitions of its inputs the query ran over."""
+_FORMAT, _CURRENT_FORMAT = "view_format", 2
+"""The record of how the fingerprint and the state were made. The first release had none."""
 _TOO_MANY = "So many rows changed that computing it all was cheaper."
 _ALWAYS_CHEAP_ROWS = 100_000
 _SHARE, _LOOKUP_SHARE = 0.15, 0.005
@@ -67,7 +74,7 @@ class Decision:
 
 def view_input(source: Source) -> pl.LazyFrame:
     """The frame that a view's function gets."""
-    return recorded(source.scan(), Query(source.name))
+    return recorded(source.scan(is_named=True), Query(source.name))
 
 
 class ViewRefresh:
@@ -82,46 +89,47 @@ class ViewRefresh:
     ) -> None:
         self._target = target
         self._sources = {source.name: source for source in sources}
-        self._schemas = {source.name: source.scan().collect_schema() for source in sources}
         self._result = result
         self._policy = policy
         self._validator = validator
-        self._fingerprint: int | None = None
-        self._plan: Operator | None = None
-        self._used: Mapping[str, Sequence[str]] = {name: each.names() for name, each in self._schemas.items()}
-        self._spelled: str | None = None
-        self._obstacle = ""
-        try:
-            self._plan = self._analyse()
-        except NotIncrementalError as error:
-            if policy.require_incremental:
-                raise InputError(
-                    f'the view has incremental="require", but {error}. '
-                    "Change the query, or leave the option out."
-                ) from error
-            self._obstacle = f"The query is computed in full because {error}."
+        self._analysis = analysis = analysed(result, sources, validator)
+        self._plan = None if analysis.obstacle else analysis.plan
+        self._used = analysis.used
+        if analysis.obstacle and policy.require_incremental:
+            raise InputError(
+                f'the view has incremental="require", but {analysis.obstacle}. '
+                "Change the query, or leave the option out."
+            )
+        self._obstacle = _in_full_because(analysis.obstacle) if analysis.obstacle else ""
         self._cursors = Cursors(target, target.format.latest(), sources, policy.max_hold_age, options.scope)
         declared = options.spec or TableSpec()
         # A query's key holds only within the partition that it was run for.
-        key = declared.primary_key or (unique_key(self._plan) if self._plan and not options.scope else ())
+        key = declared.primary_key or (self._plan.key if self._plan and not options.scope else ())
         declared = replace(
             declared,
             primary_key=key,
             partition_by=declared.partition_by or (),
+            properties={ROW_INDEX: "true", **declared.properties},
             prefers_merge_on_read=True,
             key_is_derived=not declared.primary_key,
         )
         if options.scope:  # Only a write that replaces all rows may change these.
             declared = replace(declared, primary_key=key or None, partition_by=declared.partition_by or None)
         self._options = replace(options, spec=declared)
-        if self._spelled is not None:
-            self._fingerprint = digest(
-                repr([self._spelled, self._inputs(), list(key), declared.partition_by])
-            )
+        self._fingerprint: int | None = None
+        if analysis.spelling is not None:
+            meaning = options.scope and options.scope.meaning
+            self._fingerprint = digest(repr([analysis.spelling, list(key), declared.partition_by, meaning]))
+        scopes = {
+            each.name: each.scope_condition for each in sources if each.name in self._used and each.scope
+        }
+        self._partitions_read = digest(digest_of(sorted(scopes.items()))) if scopes else None
 
     def origins(self) -> Origins:
-        query = query_of(self._result)
-        return column_origins(query, self._schemas) if query and self._spelled is not None else {}
+        return column_origins(self._analysis.plan) if self._analysis.plan else {}
+
+    def steps(self) -> list[str]:
+        return steps(self._analysis.plan) if self._analysis.plan else []
 
     def decide(self) -> Decision:
         """From metadata alone. It changes nothing."""
@@ -141,44 +149,12 @@ class ViewRefresh:
                 decision = self._in_full(_TOO_MANY)
             except GapError as gap:
                 decision = self._in_full(f"There was a gap. {gap}")
+            except (NotIncrementalError, PolarsError) as error:
+                decision = self._in_full(_in_full_because(error))
         if decision.kind == "full":
             return self._rebuild(decision.reason)
         assert self._cursors.base is not None
         return Outcome.unchanged(self._cursors.base, decision.reason)
-
-    def _analyse(self) -> Operator:
-        if is_spark_frame(type(self._result)):
-            raise NotIncrementalError("it runs on Spark")
-        if any(source.meter.was_used for source in self._sources.values()):
-            raise NotIncrementalError("its function collects an input")
-        if (query := query_of(self._result)) is None or query.source not in self._sources:
-            raise NotIncrementalError(
-                "its result does not come from an input by LazyFrame methods alone. "
-                "For `pl.concat`, use `union`"
-            )
-        rules = [spell_expression(each) for each in self._validator.filters(self._result.collect_schema())]
-        self._spelled = spell_query(query) + "".join(rules)
-        try:
-            plan = plan_query(query, self._schemas)
-        except PolarsError as error:  # If the query itself is at fault, running it says so.
-            raise NotIncrementalError(
-                f"a step cannot be taken apart ({str(error).splitlines()[0]})"
-            ) from error
-        self._used = used_columns(query, self._schemas)
-        return plan
-
-    def _inputs(self) -> object:
-        """What, beside the query's text, decides its result."""
-        inputs = [
-            (
-                name,
-                None if source.condition is None else spell_expression(source.condition),
-                [(column, self._schemas[name][column]) for column in self._used[name]],
-            )
-            for name, source in sorted(self._sources.items())
-            if name in self._used
-        ]
-        return inputs, list(self._result.collect_schema().items())
 
     def _reason_to_rebuild(self) -> str | None:
         cursors = self._cursors
@@ -190,8 +166,15 @@ class ViewRefresh:
             return f"The view is new. {self._obstacle}".strip()
         if cursors.scope and QUERY not in cursors.stored:
             return f"The partition is new, or was last computed with others. {self._obstacle}".strip()
+        if QUERY in cursors.stored and any(
+            each.get(_FORMAT) != _CURRENT_FORMAT for each in cursors.records_found
+        ):
+            return "Another release of dagster-lake stored the view in another form. It is rebuilt once."
         if cursors.stored.get(QUERY) != self._fingerprint:
             return f"The query, or a column that it uses, has changed. {self._obstacle}".strip()
+        read = {each.get(_PARTITIONS_READ) for each in cursors.records_found}
+        if read != {self._partitions_read} and not cursors.is_dry_run:
+            return f"It reads other partitions of its inputs than it did. {self._obstacle}".strip()
         if self._has_other_columns(cursors.base):
             return "The view's columns were changed by hand, or by another partition's query."
         if cursors.external_changes != "none":
@@ -226,13 +209,14 @@ class ViewRefresh:
             return self._in_full(self._obstacle)
         if self._is_too_many(sum(map(_known_changes, pending.values()))):
             return self._in_full(_TOO_MANY)
-        ways = dict.fromkeys(filter(None, (each.describe() for each in self._plan.walk())))
-        return Decision("incremental", " ".join(ways) or "Only the changed rows were recomputed.", pending)
+        return Decision("incremental", summary(self._plan), pending)
 
     def _is_too_many(self, rows: int) -> bool:
         assert self._plan is not None
         looks_up = any(
-            isinstance(each, Join | Recompute) and not each.is_from_state for each in self._plan.walk()
+            isinstance(each, Join | AsOfJoin | Aggregate | Window)
+            and not all(one.is_small for one in each.inputs)
+            for each in self._plan.nodes
         )
         total = (self._sources[name].state.row_count() for name in self._used)
         return rows > _ALWAYS_CHEAP_ROWS and rows > sum(total) * (_LOOKUP_SHARE if looks_up else _SHARE)
@@ -243,58 +227,51 @@ class ViewRefresh:
             return self._commit(NoRows(), {}, decision)
         assert self._plan is not None
         assert self._cursors.base is not None
-        changes = {}
-        for name, commits in pending.items():
-            source, used = self._sources[name], self._used[name]
-            with error_context(source.handle.name):
-                changes[name] = input_changes(
-                    self._schemas[name], used, commits.feed("net", used, source.condition, source.meter)
-                )
-        if self._is_too_many(sum(side.height for delta in changes.values() for side in delta)):
+        inputs = {
+            name: InputRows(self._sources[name], self._used[name], commits)
+            for name, commits in pending.items()
+        }
+        if self._is_too_many(sum(int(each.change[WEIGHT].abs().sum()) for each in inputs.values())):
             return None
-        run = Evaluation(self._scans(pending), changes, cache(self._state))
-        base, scope = self._cursors.base, self._options.scope
-        stored = scan_state(self._target.name, base)
-        stored = stored.filter(scope.condition(base.metadata.schema)) if scope else stored
-        old, new = view_changes(self._plan, run, stored)
+        store, scope = self._target.store, self._options.scope
+        resources = Resources(inputs, store, levels_by_name(State.of(store, self._cursors.base), scope))
+        resources.costs += [
+            _copied(name, each) for name, each in inputs.items() if _is_dear(each, inputs, pending[name])
+        ]
+        old, new = (
+            side.select(columns(self._plan.names)) for side in sides(changed_rows(self._plan, resources))
+        )
         patch = Patch(self._validator.passed(old), self._validator.checked_frame(new), scope)
-        return self._commit(patch, run.new_states, decision)
+        reason = " ".join([decision.reason, *dict.fromkeys(resources.costs)])
+        return self._commit(patch, resources.state, replace(decision, reason=reason))
 
     def _rebuild(self, reason: str) -> Outcome:
         self._cursors.start_over()
-        run = Evaluation(self._scans({}))
-        rows = self._validator.checked(rows_of(self._plan.rows(run) if self._plan else self._result))
-        mode, scope = self._policy.schema_mode, self._options.scope
-        if scope:
-            write: Write = ReplaceWhere(rows, scope, "merge" if mode == "overwrite" else mode, within=scope)
-        else:
-            write = Append(rows, mode, replaces_rows=True)
-        return self._commit(write, run.new_states, Decision("full", reason))
+        rows, state = self._result, dict[str, Runs]()
+        if self._plan:
+            inputs = {name: InputRows(self._sources[name], used) for name, used in self._used.items()}
+            try:
+                rows = all_rows(self._plan, resources := Resources(inputs, self._target.store, {}))
+                state = resources.state
+            except (NotIncrementalError, PolarsError) as error:
+                # If the query itself is at fault, running it as written says so.
+                reason = _in_full_because(error)
+        if rows is self._result and self._fingerprint is not None:
+            self._share_scans()
+        # Only a commit tells the next refresh that the rows are the query's again.
+        must_commit = self._cursors.external_changes != "none"
+        checked = self._validator.checked(rows_of(rows))
+        write = refill(checked, self._policy.schema_mode, self._options.scope, must_commit=must_commit)
+        return self._commit(write, state, Decision("full", reason))
 
-    def _scans(self, pending: Mapping[str, CommitRange]) -> dict[str, pl.LazyFrame]:
-        """An input that is pinned behind its cursor is read where its changes end."""
-        scans = {}
-        for name, used in self._used.items():
-            source = self._sources[name]
-            state = pending[name].until if name in pending else source.state
-            rows = narrowed(
-                scan_state(source.handle.name, state, source.meter),
-                state.metadata.schema,
-                None,
-                source.condition,
-            )
-            scans[name] = widened(self._schemas[name], used, rows)
-        return scans
+    def _share_scans(self) -> None:
+        """Only Polars knows what the query reads, and how often. The query must call no Python code."""
+        with ExitStack() as rehearsals, suppress(PolarsError):  # Some steps fail on no rows.
+            for source in self._sources.values():
+                rehearsals.enter_context(source.shared.rehearsal())
+            self._result.collect(engine="in-memory", optimizations=pl.QueryOptFlags(comm_subplan_elim=False))
 
-    def _state(self, slot: int) -> pl.DataFrame:
-        assert self._cursors.base is not None
-        record, *_ = for_each({_state_name(slot): None}, self._options.scope)
-        with suppress(GapError):
-            if (groups := State.of(self._target.store, self._cursors.base).read(record)) is not None:
-                return from_storage(groups)
-        raise GapError("its state file is missing or damaged.", self._target.name)
-
-    def _commit(self, write: Write, states: Mapping[int, pl.DataFrame], decision: Decision) -> Outcome:
+    def _commit(self, write: Write, states: Mapping[str, Runs], decision: Decision) -> Outcome:
         def records(attempt: Attempt) -> Mapping[str, int | None]:
             moved, own = self._cursors.records(attempt), {QUERY: self._fingerprint}
             state, scope = attempt.state, self._options.scope
@@ -304,17 +281,34 @@ class ViewRefresh:
             elif attempt.base and self._has_other_columns(attempt.base):
                 raise ConflictError("another writer changed its columns during the refresh. Run it again.")
             if decision.kind != "unchanged" and self._fingerprint is not None:
-                own[_COLUMNS] = self._columns_digest(state.schema)
-            for slot, groups in states.items():
-                state.put(for_storage(groups), *for_each({_state_name(slot): None}, scope))
+                own |= {_COLUMNS: self._columns_digest(state.schema), _FORMAT: _CURRENT_FORMAT}
+                own[_PARTITIONS_READ] = self._partitions_read
+            for name, runs in states.items():
+                runs.save(state, name, scope)
             return {**moved, **for_each(own, scope)}
 
         options = replace(self._options, records=records)
         return commit_refresh(self._target, [self._cursors], write, options, decision.kind, decision.reason)
 
 
-def _state_name(slot: int) -> str:
-    return f"{GROUPS.record}/{slot}" if slot else GROUPS.record
+def _in_full_because(cause: object) -> str:
+    if isinstance(cause, PolarsError):
+        cause = f"a step failed on its own ({str(cause).splitlines()[0]})"
+    return f"The query is computed in full because {cause}."
+
+
+def _is_dear(rows: InputRows, inputs: Mapping[str, InputRows], commits: CommitRange) -> bool:
+    """Whether reading its changes took most of it, though far fewer rows changed."""
+    read = rows.source.meter.rows
+    is_wasted = commits.rewrites_files and read > 2 * rows.change[WEIGHT].abs().sum()
+    return is_wasted and is_most(read, rows, list(inputs.values()))
+
+
+def _copied(name: str, rows: InputRows) -> str:
+    return (
+        f"Finding the changes of the input `{name}` read most of it ({rows.source.meter.rows:,} rows), since "
+        'its writer replaced whole files. To read less, merge into it, with row_updates="merge_on_read".'
+    )
 
 
 def _known_changes(commits: CommitRange) -> int:

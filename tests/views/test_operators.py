@@ -1,164 +1,19 @@
-"""Joins, unions, windows and any aggregate: a view equals recomputation, for any query and history."""
+"""Joins, unions, windows and any aggregate."""
 
-import os
 import random
-from collections import Counter
-from contextlib import suppress
-from unittest.mock import patch
 
 import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
-from dagster_lake import InputError, create_table, explain_view, lake_view, union
+from dagster_lake import InputError, create_table, lake_view, union
 from dagster_lake.table.api.table import Table
-from dagster_lake.table.incremental.cursors import Source
 from dagster_lake.table.metadata.handle import TableHandle
-from dagster_lake.table.metadata.holds import DEFAULT_HOLD_AGE
-from dagster_lake.table.metadata.spec import TableSpec
-from dagster_lake.table.metadata.time_travel import resolve_state
-from dagster_lake.table.transaction import commit
-from dagster_lake.table.transaction.commit import CommitOptions
-from dagster_lake.table.write.expectations import ExpectationValidator
-from dagster_lake.views.refresh import ViewPolicy, ViewRefresh, view_input
 from tests.checks import assert_rows, data_files_read
-from tests.parts import FORMATS, IS_THOROUGH
+from tests.views.grammar import k, n, random_rows, x
+from tests.views.histories import refresh
 
 pytestmark = pytest.mark.below_dagster
-
-SCHEMA = {"k": pl.Int64, "g": pl.String, "n": pl.Int64, "x": pl.Float64}
-k, g, n, x = map(pl.col, SCHEMA)
-
-
-def four(rows):
-    return rows.select(list(SCHEMA)).cast(SCHEMA)
-
-
-UNARY = [
-    lambda rows: rows.filter((n > 0) | g.is_null()),
-    lambda rows: rows.with_columns(k=k % 3, x=x * 0.5),
-    lambda rows: rows.drop_nulls("g").rename({"k": "n", "n": "k"}),
-    lambda rows: rows.with_columns(k=pl.concat_list(k, n)).explode("k"),
-    lambda rows: rows.select("k", "g", both=pl.struct(n, x)).unnest("both"),
-    lambda rows: rows.group_by("k", "g").agg(n.sum(), x.sum()),
-    lambda rows: rows.group_by("g").agg(k=pl.len(), n=n.count(), x=n.mean()).filter(k > 1),
-    lambda rows: rows.group_by("k").agg(g.min(), n.n_unique(), x.median()),
-    lambda rows: rows.group_by(k % 2, "g").agg(n.max() - n.min(), x.sum()),
-    lambda rows: rows.group_by("k", "g").having(pl.len() > 1).max(),
-    lambda rows: rows.unique(),
-    lambda rows: rows.sort(n, x, g).with_columns(k=k + 1).unique("k", keep="last"),
-    lambda rows: rows.sort(x, n, k).group_by("g").agg(pl.all().first()),
-    lambda rows: rows.with_columns(n=n - n.min().over("g")),
-    lambda rows: rows.filter(x == x.max().over("k", "g")),
-    lambda rows: rows.sort(k, n, x).with_columns(n=n.cum_sum().over("g")).unique("g", keep="last"),
-    lambda rows: rows.select(k=pl.len(), n=n.sum(), x=x.sum()).with_columns(g=pl.lit("a")),
-    lambda rows: rows.group_by("k").agg(n.sum(), x.sum()).sort("n", "k").head(2).with_columns(g=pl.lit("b")),
-]
-BINARY = [
-    lambda left, right: union(left, right),
-    lambda left, right: left.join(right, on=["k", "g"], nulls_equal=True).with_columns(
-        n=n + pl.col("n_right")
-    ),
-    lambda left, right: left.join(right, left_on=k + 1, right_on=k.cast(pl.Int32)).with_columns(x="x_right"),
-    lambda left, right: left.join(right, "k", "left").with_columns(g="g_right"),
-    lambda left, right: left.join(right, "k", "right").with_columns(n="n_right"),
-    lambda left, right: left.join(right, "k", "full", coalesce=True).with_columns(n="n_right"),
-    lambda left, right: left.join(right, "g", "semi"),
-    lambda left, right: left.join(right, ["k", "g"], "anti", nulls_equal=True),
-]
-
-
-def random_query(chance, depth):
-    if depth == 0:
-        side = chance.randrange(2)
-        return lambda *inputs: four(inputs[side])
-    if chance.random() < 0.6:
-        step, inner = chance.choice(UNARY), random_query(chance, depth - 1)
-        return lambda *inputs: four(step(inner(*inputs)))
-    step, parts = chance.choice(BINARY), [random_query(chance, chance.randrange(depth)) for _ in range(2)]
-    return lambda *inputs: four(step(*(part(*inputs) for part in parts)))
-
-
-def random_rows(chance, count):
-    values = [[0, 1, 2, 3, 4, None], ["a", "b", "c", None], [-1, 0, 2, 5, None], [0.5, -2.25, 8.0, None]]
-    return pl.DataFrame([list(map(chance.choice, values)) for _ in range(count)], SCHEMA, orient="row")
-
-
-def change(chance, table, versions):
-    key = k.eq_missing(chance.choice([0, 1, 2, 3, None]))
-    chance.choice(
-        [
-            lambda: table.append(random_rows(chance, 3), schema_mode="merge"),
-            lambda: table.append(random_rows(chance, 1).with_columns(extra=1), schema_mode="merge"),
-            lambda: table.delete(key),
-            lambda: table.update({"n": n + 1, "g": chance.choice(["a", "c"])}, key),
-            lambda: table.update({"k": chance.choice([1, None])}, n == 2),
-            table.compact,
-            lambda: table.restore(chance.choice(versions)),
-        ]
-    )()
-    versions.append(table.version)
-
-
-def refresh(target, tables, query, pins=(None, None)):
-    """As a step would, without Dagster's overhead."""
-    sources = [
-        Source(f"t{at}", each._handle, resolve_state(each._handle, pins[at], None))
-        for at, each in enumerate(tables)
-    ]
-    policy = ViewPolicy(DEFAULT_HOLD_AGE, False, True, "overwrite")
-    result = query(*map(view_input, sources))
-    view = ViewRefresh(target, sources, result, policy, CommitOptions(TableSpec()), ExpectationValidator())
-    assert list(view.origins()) == result.collect_schema().names()
-    return view.run()
-
-
-def rounded(rows):
-    return Counter(rows.with_columns(x.round(9) + 0.0).collect().rows())
-
-
-def check_history(tmp_path, format, chance, query, steps):
-    tables = [
-        create_table(tmp_path / name, SCHEMA, format, row_updates=how)
-        for name, how in (("a", "merge_on_read"), ("b", "copy_on_write"))
-    ]
-    histories = [
-        [table.append(random_rows(chance, size)).version] for table, size in zip(tables, (14, 6), strict=True)
-    ]
-    target = TableHandle.at(tmp_path / "view", None, format)
-    assert refresh(target, tables, query).kind == "full"
-    kinds = []
-    while len(kinds) < steps or "incremental" not in kinds:  # Random changes may miss the query's input.
-        assert len(kinds) < 20, "No refresh was incremental."
-        for side in chance.choices([0, 1], k=3):
-            change(chance, tables[side], histories[side])
-        if chance.random() < 0.2:  # A crash between the state and the commit.
-            with (
-                patch.object(commit, "publish", side_effect=KeyboardInterrupt),
-                suppress(KeyboardInterrupt),
-            ):
-                refresh(target, tables, query)
-        outcome = refresh(target, tables, query)
-        assert outcome.kind != "full", outcome.reason
-        kinds.append(outcome.kind)
-        assert rounded(Table(target).scan()) == rounded(
-            query(*(each.scan().collect().lazy() for each in tables))
-        )
-
-
-STEPS = [*(lambda left, _, step=step: step(left) for step in UNARY), *BINARY]
-
-
-@pytest.mark.parametrize("number", range(len(STEPS)))
-def test_each_step_follows_any_history(tmp_path, number):
-    query = lambda left, right: four(STEPS[number](four(left), four(right)))  # noqa: E731
-    check_history(tmp_path, FORMATS[number % 3], random.Random(number), query, steps=4 if IS_THOROUGH else 2)
-
-
-@pytest.mark.parametrize("seed", range(int(os.environ.get("LAKE_QUERIES", 21 if IS_THOROUGH else 3))))
-def test_random_queries_follow_random_histories(tmp_path, seed):
-    chance = random.Random(seed)
-    check_history(tmp_path, FORMATS[seed % 3], chance, random_query(chance, 3), steps=4)
 
 
 def test_a_join_with_one_input_behind_its_cursor_still_follows_the_other(make_table, tmp_path):
@@ -211,22 +66,6 @@ def test_the_choice_of_a_full_refresh_goes_by_how_many_rows_changed(pipeline):
     assert pipeline.run(view)["view"]["refresh"] == "incremental"
     source.update({"n": 2}, "k < 60000")
     assert "cheaper" in pipeline.run(view)["view"]["refresh_reason"]
-
-
-def test_an_explanation_is_that_of_the_next_run(pipeline):
-    source = pipeline.source("source", random_rows(random.Random(0), 9))
-    view = lake_view(name="view")(lambda source: source.group_by("g").agg(n.max()))
-    for step in range(3):
-        if step == 1:
-            source.append(random_rows(random.Random(1), 2))
-        with data_files_read() as read:
-            explained = explain_view(view, pipeline.lake)
-        assert not read
-        told = pipeline.run(view)["view"]
-        assert explained == f"{told['refresh']}: {told['refresh_reason']}"
-        assert explained.startswith(
-            ["full: The view is new", "incremental: Only the touched values of (g)", "unchanged"][step]
-        )
 
 
 @pytest.mark.through_dagster
@@ -290,8 +129,8 @@ SORTED = {
     ),
     "half sorted": (lambda rows: rows.group_by("g").agg(k.last() - k.sort().first()), False),
     "listed": (lambda rows: rows.group_by("g").agg(k.head(2).sort()), False),
-    "joined": (lambda rows: sums(rows).sort(n).join(sums(rows), "k", maintain_order="left").head(3), False),
-    "united": (lambda rows: union(sums(rows).sort(n), sums(rows).sort(k)).with_row_index(), False),
+    "joined": (lambda rows: sums(rows).sort(n).join(sums(rows), "k", maintain_order="left").head(3), True),
+    "united": (lambda rows: union(sums(rows).sort(n), sums(rows).sort(k)).with_row_index(), True),
 }
 
 
@@ -308,4 +147,4 @@ def test_an_order_is_kept_or_the_query_is_not_incremental(tmp_path, name):
     refresh(target, [table], query)
     table.delete("k = 7")
     assert refresh(target, [table], query).kind == "incremental"
-    assert_rows(Table(target).scan(), query(table.scan().collect()))
+    assert_rows(Table(target).scan(), query(table.scan().collect().lazy()))

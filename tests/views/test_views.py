@@ -1,5 +1,6 @@
 """A view equals its query, however it was refreshed."""
 
+import operator
 import random
 import shutil
 from datetime import datetime, timedelta
@@ -68,6 +69,10 @@ INCREMENTAL = {
     "shorthand": lambda rows: rows.select("g", "n", "d").group_by("g").sum(),
     "having": lambda rows: rows.filter(x > 0).group_by(["g", "n"]).len().filter(pl.col("len") > 3).drop("g"),
     "flags": lambda rows: rows.group_by(pl.col("id") // 3).agg((n > 0).sum(), share=(x * n).mean()),
+    "top": lambda rows: rows.sort("id", descending=True).head(3),
+    "named by a function": lambda rows: rows.select(
+        both=pl.struct(pl.col("g", "n").name.map(str.upper)).name.map_fields(lambda name: name * 2)
+    ).unnest("both"),
 }
 
 
@@ -97,15 +102,10 @@ def test_incremental_queries_follow_any_history(pipeline, source, name):
 
 OUTSIDE = pl.LazyFrame({"g": ["a", "b"], "label": ["A", "B"]})
 FULL = {
-    "grand max": (lambda rows: rows.select(n.max()), "other rows", True),
+    "grand median": (lambda rows: rows.select(n.median()), "needs all rows", True),
     "unsorted last": (
         lambda rows: rows.select("g", "id").unique("id", keep="last"),
         "Put a `sort` before it",
-        True,
-    ),
-    "two windows": (
-        lambda rows: rows.select("id", n.sum().over("g"), x=n.max().over("id")),
-        "share no key",
         True,
     ),
     "cross": (
@@ -113,14 +113,27 @@ FULL = {
         "how='cross'",
         True,
     ),
-    "constant": (lambda rows: rows.select(one=pl.lit(1)), "one row for the whole input", True),
-    "top": (lambda rows: rows.sort("id", descending=True).head(3), "`head`", True),
     "fill": (lambda rows: rows.select("id", "n").fill_null(strategy="max"), "`fill_null`", True),
-    "outside": (lambda rows: rows.join(OUTSIDE, on="g"), "from outside", False),
-    "reversed": (lambda rows: OUTSIDE.join(rows, on="g"), "LazyFrame methods alone", False),
-    "concat": (lambda rows: pl.concat([rows, rows]).filter(n > 0), "LazyFrame methods alone", False),
-    "sql": (lambda rows: rows.sql("SELECT g, sum(n) AS n FROM self GROUP BY g"), "`sql`", False),
-    "collect": (lambda rows: rows.filter(n == rows.select(n.max()).collect().item()), "collects", False),
+    "reversed": (lambda rows: OUTSIDE.join(rows, on="g"), "LazyFrame methods alone", True),
+    "concat": (lambda rows: pl.concat([rows, rows]).filter(n > 0), "LazyFrame methods alone", True),
+    "sql": (lambda rows: rows.sql("SELECT g, sum(n) AS n FROM self GROUP BY g"), "`sql`", True),
+    "collect": (lambda rows: rows.filter(n == rows.select(n.max()).collect().item()), "collects", True),
+    "reduce": (lambda rows: rows.select(pl.reduce(operator.add, [n, n])), "Python code", False),
+    "fold": (
+        lambda rows: pl.concat([rows.select(pl.fold(0, operator.add, [n]))] * 2),
+        "methods alone",
+        False,
+    ),
+    "frame function": (
+        lambda rows: pl.concat([rows, rows.map_batches(pl.DataFrame.reverse)]),
+        "methods alone",
+        False,
+    ),
+    "rolling map": (
+        lambda rows: rows.sort("id").select(pl.col("id").rolling_map(pl.Series.sum, 2)),
+        "Python code",
+        False,
+    ),
     "udf": (
         lambda rows: rows.select(n.map_batches(lambda s: s.abs(), pl.Int32, is_elementwise=True)),
         "Python code",
@@ -271,3 +284,35 @@ def test_a_rebuild_does_not_go_back_behind_the_cursor_unasked(pipeline, source):
     with pytest.raises(InputError, match="consumed already"):
         pipeline.run(view, versions=pin)
     assert pipeline.run(view, versions=pin, full_refresh="true")["view"]["refresh"] == "full"
+
+
+def test_a_file_outside_the_inputs_is_never_stale(pipeline, source, tmp_path):
+    path = tmp_path / "labels.parquet"
+    for query in (
+        lambda rows: rows.join(pl.scan_parquet(path), on="g"),
+        lambda rows: pl.concat([rows.select("g"), pl.scan_parquet(path).select("g")]),
+        lambda rows: rows.join(pl.read_parquet(path).lazy(), on="g"),
+        lambda rows: rows.sql(f"SELECT g FROM self UNION ALL SELECT g FROM read_parquet('{path}')"),
+    ):
+        for label in "ab":
+            pl.DataFrame({"g": [label]}).write_parquet(path)
+            assert pipeline.run(view_of(query))["view"]["refresh"] == "full"
+            assert_equals_query(pipeline, query)
+
+
+def test_a_set_of_values_is_the_same_query_in_any_order(pipeline, source):
+    views = [view_of(lambda rows, each=each: rows.filter(g.is_in(list(each)))) for each in ("ab", "ba", "bc")]
+    assert [pipeline.run(view)["view"]["refresh"] for view in views] == ["full", "unchanged", "full"]
+
+
+def test_a_join_that_is_validated_fails_when_a_key_repeats(pipeline, source):
+    labels = pipeline.source("labels", OUTSIDE.collect())
+    view = lake_view(name="view")(lambda source, labels: source.join(labels, on="g", validate="m:1"))
+    pipeline.run(view)
+    before = pipeline.lake.table("view").version
+    labels.append(pl.DataFrame({"g": ["a"], "label": ["again"]}))
+    with pytest.raises(Exception, match="m:1 validation"):
+        pipeline.run(view)
+    assert pipeline.lake.table("view").version == before
+    labels.delete("label = 'again'")
+    assert pipeline.run(view)["view"]["refresh"] == "incremental"

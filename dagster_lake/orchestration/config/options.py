@@ -9,8 +9,8 @@ from pydantic import BeforeValidator
 from typing_extensions import TypedDict
 
 from dagster_lake.model.column_names import Names
+from dagster_lake.model.filters.predicate import Where
 from dagster_lake.model.keyword_options import Default
-from dagster_lake.model.predicate import Where
 from dagster_lake.orchestration.config.partitions import PartitionExpr
 from dagster_lake.storage.store import Location
 from dagster_lake.table.changes.commit_range import ChangeMode

@@ -18,9 +18,9 @@ from dagster_lake.model.capabilities import (
 )
 from dagster_lake.model.column_names import names_of
 from dagster_lake.model.errors import InputError, UnsupportedError, VersionNotFoundError, error_context
+from dagster_lake.model.filters.predicate import Where
 from dagster_lake.model.format import NO_VERSION
 from dagster_lake.model.keyword_options import showing_options
-from dagster_lake.model.predicate import Where
 from dagster_lake.model.schema import listed, plain
 from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.storage.parallel import THREADS

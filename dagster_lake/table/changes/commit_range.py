@@ -7,8 +7,8 @@ import polars as pl
 
 from dagster_lake.model.errors import GapError, MissingFileError
 from dagster_lake.model.file_slice import FileSlice
+from dagster_lake.model.filters.predicate import Where, condition
 from dagster_lake.model.format import TableState
-from dagster_lake.model.predicate import Where, condition
 from dagster_lake.model.schema import polars_schema, project
 from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.table.changes.commit_feed import CommitFeed, indexed_commits
@@ -52,6 +52,24 @@ class CommitRange:
             for files in self.files
             if files.commit.changes_rows
         )
+
+    def difference(
+        self, names: Sequence[str], where: Where | None, meter: RowMeter
+    ) -> tuple[pl.DataFrame, set[str], pl.DataFrame]:
+        """The net change, as weighted rows. Then the slices that it read whole, and their rows."""
+        feed, whole = self.feed("net", names, where, meter), self._new_slices()
+        assert isinstance(feed, NetFeed)
+        change, rows = feed.difference(whole)
+        return change, whole, rows
+
+    def _new_slices(self) -> set[str]:
+        """The paths of those that are live at its end, and whose every row it added."""
+        new, older = set[str](), set[str]()
+        for files in self.files:
+            added, removed = ({each.path for each in side} for side in (files.added, files.removed))
+            older |= removed - new if files.commit.changes_rows else added | removed
+            new = (new - removed | added) - older
+        return new
 
     def feed(
         self,

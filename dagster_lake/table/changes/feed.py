@@ -79,11 +79,6 @@ class ChangeFeed(ABC):
     def of_type(self, *change_types: str) -> pl.LazyFrame:
         return self.labelled().filter(pl.col(TYPE_LABEL).is_in(change_types)).drop(*LABELS)
 
-    def difference(self) -> tuple[pl.DataFrame, pl.DataFrame]:
-        """The rows that went and those that came, in any order."""
-        went, came = self.of_type("delete", "update_preimage"), self.of_type("insert", "update_postimage")
-        return went.collect(), came.collect()
-
     def is_empty(self) -> bool:
         return not has_rows(self.labelled())
 

@@ -1,6 +1,6 @@
 """The difference between two versions."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 
 import polars as pl
@@ -14,9 +14,9 @@ from dagster_lake.table.changes.feed import (
     FeedOutput,
     ScanTask,
 )
-from dagster_lake.table.changes.position_delta import PositionDelta
+from dagster_lake.table.changes.position_delta import MovedRows, PositionDelta
 from dagster_lake.table.changes.reader import COMMIT_INDEX, ChangeReader, with_change_type
-from dagster_lake.table.frames.multiset import cancelled, join_on, without
+from dagster_lake.table.frames.multiset import consolidated, join_on, weighted, without
 
 
 class NetFeed(ChangeFeed):
@@ -93,16 +93,16 @@ class NetFeed(ChangeFeed):
             return self.deletes()
         return super().of_type(*change_types)
 
-    def difference(self) -> tuple[pl.DataFrame, pl.DataFrame]:
-        reader, position_delta = self._reader, self._position_delta
-        if not reader.names:
-            return super().difference()
-        return cancelled(
-            *(
-                reader.gather(side, reader.names).drop(COMMIT_INDEX)
-                for side in (position_delta.removed, position_delta.added)
-            )
-        )
+    def difference(self, whole: Collection[str]) -> tuple[pl.DataFrame, pl.DataFrame]:
+        """The change as weighted rows, and the new rows of the slices with the paths `whole`."""
+        reader, added = self._reader, self._position_delta.added
+
+        def rows(moves: Iterable[MovedRows], weight: int) -> pl.DataFrame:
+            return weighted(reader.gather(moves, reader.names).lazy(), weight).drop(COMMIT_INDEX).collect()
+
+        of_whole = rows((each for each in added if each.slice.path in whole), 1)
+        of_others = rows((each for each in added if each.slice.path not in whole), 1)
+        return consolidated(of_whole, of_others, rows(self._position_delta.removed, -1)), of_whole
 
     def is_empty(self) -> bool:
         added, removed = (

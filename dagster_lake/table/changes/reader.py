@@ -7,7 +7,7 @@ import polars as pl
 import pyarrow as pa
 
 from dagster_lake.model.commit import Commit
-from dagster_lake.model.expressions import has_node
+from dagster_lake.model.filters.expressions import has_node
 from dagster_lake.model.schema import columns, polars_schema, project
 from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.table.changes.feed import LABELS, TIME_LABEL, TYPE_LABEL, VERSION_LABEL

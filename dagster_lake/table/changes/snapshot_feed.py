@@ -5,9 +5,9 @@ from datetime import datetime
 
 import polars as pl
 
+from dagster_lake.model.filters.predicate import Where, condition
+from dagster_lake.model.filters.pruning import matching_slices
 from dagster_lake.model.format import TableState
-from dagster_lake.model.predicate import Where, condition
-from dagster_lake.model.pruning import matching_slices
 from dagster_lake.model.schema import polars_schema
 from dagster_lake.table.changes.feed import ChangeFeed, FeedOutput, ScanTask, labels
 from dagster_lake.table.metadata.handle import TableHandle

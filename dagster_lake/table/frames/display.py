@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import polars as pl
 
-from dagster_lake.model.expressions import calendar_cycles
+from dagster_lake.model.filters.expressions import calendar_cycles
 from dagster_lake.model.schema import column
 
 _Leaf = Callable[[pl.Expr, pl.DataType], pl.Expr | None]

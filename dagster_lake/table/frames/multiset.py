@@ -8,7 +8,40 @@ import polars as pl
 
 from dagster_lake.model.schema import columns
 
+WEIGHT = "_lake_weight"
+"""How many times a row is there. In a change, a negative weight takes the row away."""
+
 _COPY = "_lake_copy"
+
+
+def weighted(rows: pl.LazyFrame, weight: int = 1) -> pl.LazyFrame:
+    return rows.with_columns(pl.lit(weight, pl.Int64).alias(WEIGHT))
+
+
+def negated(rows: pl.DataFrame) -> pl.DataFrame:
+    return rows.with_columns(-pl.col(WEIGHT))
+
+
+def consolidated(*parts: pl.DataFrame | pl.LazyFrame) -> pl.DataFrame:
+    """Each row once, with the sum of its weights, unless that is zero."""
+    names, weight = parts[0].collect_schema().names(), pl.col(WEIGHT)
+    rows = pl.concat(part.lazy().select(columns(names)) for part in parts)
+    values = columns(name for name in names if name != WEIGHT)
+    summed = rows.group_by(values).agg(weight.sum()) if values else rows.select(weight.sum())
+    return summed.filter(weight != 0).select(columns(names)).collect()
+
+
+def repeated(rows: pl.DataFrame) -> pl.DataFrame:
+    """Each row as often as its weight says, which becomes 1. Those that are taken away are left out."""
+    if (rows[WEIGHT] == 1).all():
+        return rows
+    copies = np.repeat(np.arange(rows.height), rows[WEIGHT].clip(0).to_numpy())
+    return rows[copies].with_columns(pl.lit(1, pl.Int64).alias(WEIGHT))
+
+
+def sides(change: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The rows that go, and those that come."""
+    return repeated(negated(change)).drop(WEIGHT), repeated(change).drop(WEIGHT)
 
 
 def join_on(
@@ -24,21 +57,6 @@ def without(rows: pl.DataFrame, others: pl.DataFrame, compared: Sequence[str]) -
     return join_on(_numbered(rows, compared), _numbered(others, compared), [*compared, _COPY], "anti").drop(
         _COPY
     )
-
-
-def cancelled(one: pl.DataFrame, other: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """Each without the rows that both have. Several times faster than `without`, as it keeps no order."""
-    if one.is_empty() or other.is_empty():
-        return one, other
-    weight = pl.col(_COPY)
-    signed = (rows.lazy().with_columns(pl.lit(sign).alias(_COPY)) for rows, sign in ((one, 1), (other, -1)))
-    net = pl.concat(signed).group_by(columns(one.columns)).agg(weight.sum()).filter(weight != 0).collect()
-
-    def side(sign: int) -> pl.DataFrame:
-        rows = net.filter(weight * sign > 0)
-        return rows.drop(_COPY)[np.repeat(np.arange(rows.height), rows[_COPY].abs().to_numpy())]
-
-    return side(1), side(-1)
 
 
 def paired(

@@ -22,8 +22,8 @@ from dagster_lake.model.errors import (
     VersionNotFoundError,
     error_context,
 )
+from dagster_lake.model.filters.predicate import condition
 from dagster_lake.model.format import TableState
-from dagster_lake.model.predicate import condition
 from dagster_lake.model.schema import polars_schema
 from dagster_lake.storage.best_effort import after_commit
 from dagster_lake.table.changes.commit_range import ChangeMode, CommitRange
@@ -35,6 +35,7 @@ from dagster_lake.table.metadata.schema_compat import check_columns_carry_over
 from dagster_lake.table.metadata.state_store import STATE, digest
 from dagster_lake.table.scan.reader import RowMeter
 from dagster_lake.table.scan.scan import has_rows, narrowed, scan_state
+from dagster_lake.table.scan.shared_scan import SharedScan
 from dagster_lake.table.transaction.attempt import Attempt
 from dagster_lake.table.transaction.progress import ProgressMovedError
 
@@ -66,19 +67,30 @@ class Source:
     matches_target: bool = False
     """Whether the keys of `scope` are the target's, each of which needs only its own."""
     meter: RowMeter = field(default_factory=RowMeter)
+    shared: SharedScan = field(default_factory=SharedScan)
     _identities: dict[int, int | None] = field(default_factory=dict)
 
     @cached_property
-    def condition(self) -> pl.Expr | None:
+    def where_condition(self) -> pl.Expr | None:
         """Parsed once, since `now()` would differ each time."""
-        schema = self.state.metadata.schema
-        parts = [] if self.where is None else [condition(self.where, polars_schema(schema))]
-        parts += [self.scope.condition(schema)] if self.scope else []
+        return (
+            None if self.where is None else condition(self.where, polars_schema(self.state.metadata.schema))
+        )
+
+    @cached_property
+    def scope_condition(self) -> pl.Expr | None:
+        return self.scope.condition(self.state.metadata.schema) if self.scope else None
+
+    @property
+    def condition(self) -> pl.Expr | None:
+        parts = [each for each in (self.where_condition, self.scope_condition) if each is not None]
         return reduce(and_, parts) if parts else None
 
-    def scan(self) -> pl.LazyFrame:
+    def scan(self, *, is_named: bool = False) -> pl.LazyFrame:
         return narrowed(
-            scan_state(self.handle.name, self.state, self.meter),
+            scan_state(
+                self.handle.name, self.state, self.meter, self.shared, self.name if is_named else None
+            ),
             self.state.metadata.schema,
             self.columns,
             self.condition,
@@ -199,6 +211,11 @@ class Cursors:
                 )
             return commits
 
+    @property
+    def is_dry_run(self) -> bool:
+        """Outside a run nothing is held, and the inputs' partitions are taken to be what they were."""
+        return self._max_hold_age is None
+
     def is_any_pin_behind(self) -> bool:
         """Whether starting over would undo something that has been consumed."""
         for source in self._sources:
@@ -272,7 +289,11 @@ class Cursors:
                 f"its rows were restored or replaced by another writer.{'' if version is None else before}",
                 self._target.name,
             )
-        elif version is not None and self.stored.get(source.keys_name) != self._partitions_digest(source):
+        elif (
+            version is not None
+            and not self.is_dry_run
+            and self.stored.get(source.keys_name) != self._partitions_digest(source)
+        ):
             raise GapError(
                 f"its partitions, or those of the input {source.name!r}, are not what they were.",
                 self._target.name,

@@ -9,9 +9,9 @@ from dagster_lake.model.batching import batched_by_size
 from dagster_lake.model.capabilities import SupportsDeleteFiles
 from dagster_lake.model.errors import InputError
 from dagster_lake.model.file_slice import FileSlice
+from dagster_lake.model.filters.predicate import Where, condition
+from dagster_lake.model.filters.pruning import matching_slices
 from dagster_lake.model.format import TableState, WriteContext
-from dagster_lake.model.predicate import Where, condition
-from dagster_lake.model.pruning import matching_slices
 from dagster_lake.model.schema import polars_schema
 from dagster_lake.table.maintenance.clustering import Cube, RowOrder
 from dagster_lake.table.metadata.file_options import FileOptions, checked_size

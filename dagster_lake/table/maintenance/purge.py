@@ -15,6 +15,7 @@ from dagster_lake.table.scan.reader import Selection, read_selections
 from dagster_lake.table.state.columns import names_by_identity
 from dagster_lake.table.state.events import purge_events
 from dagster_lake.table.state.kinds import GROUPS
+from dagster_lake.table.state.runs import merge_all_runs
 from dagster_lake.table.transaction.attempt import Attempt
 
 _PURGED = "purged"
@@ -34,6 +35,7 @@ def purged_state(handle: TableHandle, attempt: Attempt) -> dict[str, int | None]
     groups = {name: split_name(name)[1] for name in state.records(GROUPS)}
     is_edited = bool(groups) and external_changes_of(handle, attempt.base) != "none"
     state.drop(name for name, key in groups.items() if is_edited or record_name(QUERY, key) not in records)
+    merge_all_runs(state)
     # The newest commit never expires, and another engine's may spell out the values that it deleted.
     last = next(handle.format.commits(attempt.base), None)
     is_telling = bool(last and last.info is None and _may_remove(last)) or (

@@ -13,8 +13,8 @@ import pyarrow as pa
 from dagster_lake.model.batching import batched_by_size
 from dagster_lake.model.commit import FileChanges
 from dagster_lake.model.file_slice import FileSlice
+from dagster_lake.model.filters.predicate import Where, condition
 from dagster_lake.model.format import SortKey, TableState, WriteContext
-from dagster_lake.model.predicate import Where, condition
 from dagster_lake.model.schema import CHANGE_COLUMNS, column, columns, polars_schema
 from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.storage.store import Store

@@ -12,7 +12,7 @@ import polars as pl
 import pyarrow as pa
 
 from dagster_lake.model.errors import InputError, SchemaError
-from dagster_lake.model.predicate import Where
+from dagster_lake.model.filters.predicate import Where
 from dagster_lake.model.schema import (
     CHANGE_COLUMNS,
     CHANGE_TYPE,

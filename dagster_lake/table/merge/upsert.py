@@ -10,7 +10,7 @@ from pyroaring import BitMap
 
 from dagster_lake.model.errors import InputError, SchemaError
 from dagster_lake.model.file_slice import FileSlice
-from dagster_lake.model.predicate import Where
+from dagster_lake.model.filters.predicate import Where
 from dagster_lake.model.schema import CHANGE_COLUMNS, CHANGE_TYPE, ROW_ID, column, columns, listed, project
 from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.table.frames.multiset import join_on

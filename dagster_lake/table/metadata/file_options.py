@@ -16,7 +16,7 @@ from dagster_lake.model.sizes import byte_size
 from dagster_lake.model.table_metadata import TableMetadata
 
 _CLUSTER_BY, _BLOOM_FILTERS, _TARGET_SIZE = "lake.clusterBy", "lake.bloomFilters", "lake.targetSize"
-_KEY_INDEX = "lake.keyIndex"
+_KEY_INDEX, ROW_INDEX = "lake.keyIndex", "lake.rowIndex"
 _MOST_CLUSTER_COLUMNS = 8
 
 
@@ -77,6 +77,13 @@ class FileOptions:
 
 def has_key_index(table: TableMetadata) -> bool:
     return bool(table.primary_key) and table.properties.get(_KEY_INDEX) == "true"
+
+
+def indexed_columns(table: TableMetadata) -> Sequence[str]:
+    """A view's rows are taken out by their values, so it is indexed even if it has no key."""
+    if table.properties.get(ROW_INDEX) == "true":
+        return table.primary_key or table.schema.names
+    return table.primary_key if has_key_index(table) else ()
 
 
 def tuned(context: WriteContext) -> WriteContext:

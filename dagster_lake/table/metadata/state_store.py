@@ -23,10 +23,14 @@ _SUFFIX, _FORMER_SUFFIX = ".state", ".parquet"
 
 def write_state(store: Store, entries: pl.DataFrame, names: Mapping[str, str] | None = None) -> int:
     """`names` are those of the table's columns, by their identities."""
-    number, content = secrets.randbits(63), io.BytesIO()
+    content = io.BytesIO()
     metadata = {_VERSION_KEY: str(FORMAT_VERSION), _NAMES_KEY: json.dumps(names)}
     entries.write_parquet(content, statistics=False, metadata=metadata)
-    store.put(state_path(number), content.getvalue())
+    return write_state_file(store, content.getvalue())
+
+
+def write_state_file(store: Store, content: bytes) -> int:
+    store.put(state_path(number := secrets.randbits(63)), content)
     return number
 
 

@@ -18,14 +18,14 @@ from dagster_lake.model.batching import batched_by_size
 from dagster_lake.model.errors import DamagedTableError, MissingFileError
 from dagster_lake.model.file_slice import FileSlice
 from dagster_lake.model.format import TableState
-from dagster_lake.model.schema import identity, project
+from dagster_lake.model.schema import columns, identity, project
 from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.model.workers import Workers
 from dagster_lake.storage.bitmaps import as_bitmap
 from dagster_lake.storage.key_segment import Numbers, Segment, write_segment
 from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.store import Store
-from dagster_lake.table.metadata.file_options import has_key_index
+from dagster_lake.table.metadata.file_options import indexed_columns
 from dagster_lake.table.metadata.state_store import digest
 from dagster_lake.table.scan.reader import Selection, read_selections
 
@@ -39,9 +39,9 @@ def candidates(
     store: Store, table: TableMetadata, slices: Sequence[FileSlice], keys: pl.DataFrame
 ) -> list[Selection]:
     """For each slice, the live rows that may have one of the keys."""
-    if not has_key_index(table) or set(keys.columns) != set(table.primary_key):
+    if not (indexed := indexed_columns(table)) or not set(keys.columns) >= set(indexed):
         return [Selection(each) for each in slices]
-    hashes, paths = _hashes(keys.select(table.primary_key)), {each.path for each in slices}
+    hashes, paths = _hashes(keys.select(columns(indexed))), {each.path for each in slices}
     found: dict[str, tuple[int, Numbers]] = {}
 
     def search(segment: Segment) -> None:
@@ -83,7 +83,9 @@ def update_key_index(store: Store, state: TableState, workers: Workers) -> None:
         known = {path for each in kept for path in each.rows}
         fresh = (each for path, each in slices.items() if path not in known)
         batches = list(batched_by_size(fresh, lambda each: each.row_count(), _SEGMENT_ROWS, strict=True))
-        workers.map(partial(_write, store, _prefix(table), project(table.schema, table.primary_key)), batches)
+        workers.map(
+            partial(_write, store, _prefix(table), project(table.schema, indexed_columns(table))), batches
+        )
     store.delete(_all_but(kept, names))
 
 
@@ -92,7 +94,7 @@ def outdated_segments(store: Store, state: TableState) -> list[str]:
     if not (names := store.names(_FOLDER)):
         return []
     live = {each.path for each in state.slices()}
-    segments = _segments(store, state.metadata) if has_key_index(state.metadata) else []
+    segments = _segments(store, state.metadata) if indexed_columns(state.metadata) else []
     return _all_but([each for each in segments if live.issuperset(each.rows)], names)
 
 
@@ -134,6 +136,6 @@ def _hashes(keys: pl.DataFrame) -> Numbers:
 
 def _prefix(table: TableMetadata) -> str:
     """Polars' hashes are fast, and may differ in another release or on another processor."""
-    fields = [(identity(field), str(field.type)) for field in project(table.schema, table.primary_key)]
+    fields = [(identity(field), str(field.type)) for field in project(table.schema, indexed_columns(table))]
     sample = _hashes(pl.DataFrame({"number": [1], "text": ["a text of some length"]})).tolist()
     return f"{digest(repr([fields, pl.__version__, sample])):016x}-"

@@ -7,10 +7,10 @@ import polars as pl
 import pyarrow as pa
 from pyroaring import BitMap
 
-from dagster_lake.model.expressions import among, can_be_listed, has_node
 from dagster_lake.model.file_slice import FileSlice
+from dagster_lake.model.filters.expressions import among, can_be_listed, has_node
+from dagster_lake.model.filters.pruning import matching_slices, slices_holding
 from dagster_lake.model.format import TableState
-from dagster_lake.model.pruning import matching_slices, slices_holding
 from dagster_lake.model.schema import column, columns, polars_schema, project
 from dagster_lake.model.workers import Workers
 from dagster_lake.storage.bitmaps import as_bitmap

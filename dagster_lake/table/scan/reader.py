@@ -177,8 +177,25 @@ Producer = Callable[[list[str], pl.Expr | None], Iterable[pl.DataFrame]]
 """Yields at least the columns asked for. It may use the predicate to leave rows out."""
 
 
-def lazy_frame(uri: str, schema: Mapping[str, pl.DataType], produce: Producer) -> pl.LazyFrame:
-    """A frame that reads when collected, and then only the columns and files that the query needs."""
+@dataclass(frozen=True)
+class _NamedSource:
+    name: str
+    read: Callable[..., Iterator[pl.DataFrame]]
+
+    def __call__(self, *arguments: object) -> Iterator[pl.DataFrame]:
+        return self.read(*arguments)
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return str, (self.name,)
+
+
+def lazy_frame(
+    uri: str, schema: Mapping[str, pl.DataType], produce: Producer, input_name: str | None = None
+) -> pl.LazyFrame:
+    """A frame that reads when collected, and then only the columns and files that the query needs.
+
+    With `input_name`, a serialized plan holds that name in place of the table.
+    """
 
     def source(
         names: list[str] | None, predicate: pl.Expr | None, limit: int | None, _: int | None
@@ -200,4 +217,10 @@ def lazy_frame(uri: str, schema: Mapping[str, pl.DataType], produce: Producer) -
                 if limit == 0:
                     return
 
-    return register_io_source(source, schema=dict(schema), is_pure=True, explain_name="lake")
+    return register_io_source(
+        source if input_name is None else _NamedSource(input_name, source),
+        schema=dict(schema),
+        is_pure=True,
+        explain_name="lake",
+        explain_detail=input_name,
+    )

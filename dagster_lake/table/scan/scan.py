@@ -6,19 +6,26 @@ from functools import partial
 import polars as pl
 import pyarrow as pa
 
-from dagster_lake.model.expressions import is_plain_test
 from dagster_lake.model.file_slice import FileSlice
+from dagster_lake.model.filters.expressions import is_plain_test
+from dagster_lake.model.filters.predicate import Where, condition
+from dagster_lake.model.filters.pruning import matching_slices
 from dagster_lake.model.format import TableState
-from dagster_lake.model.predicate import Where, condition
-from dagster_lake.model.pruning import matching_slices
 from dagster_lake.model.reshape import relabel
 from dagster_lake.model.schema import columns, map_fields, polars_schema, project
 from dagster_lake.table.scan.executor import live_rows
 from dagster_lake.table.scan.reader import RowMeter, lazy_frame
+from dagster_lake.table.scan.shared_scan import SharedScan
 
 
-def scan_state(uri: str, state: TableState, meter: RowMeter | None = None) -> pl.LazyFrame:
-    return scan_slices(uri, state.metadata.schema, partial(matching_slices, state), meter)
+def scan_state(
+    uri: str,
+    state: TableState,
+    meter: RowMeter | None = None,
+    shared: SharedScan | None = None,
+    input_name: str | None = None,
+) -> pl.LazyFrame:
+    return scan_slices(uri, state.metadata.schema, partial(matching_slices, state), meter, shared, input_name)
 
 
 def scan_slices(
@@ -26,12 +33,17 @@ def scan_slices(
     schema: pa.Schema,
     matching: Callable[[pl.Expr | None], Sequence[FileSlice]],
     meter: RowMeter | None,
+    shared: SharedScan | None = None,
+    input_name: str | None = None,
 ) -> pl.LazyFrame:
     def produce(names: list[str], predicate: pl.Expr | None) -> Iterator[pl.DataFrame]:
+        slices = matching(predicate)
+        if shared and (rows := shared.rows(slices, schema, names, meter)) is not None:
+            return rows
         hint = predicate if predicate is not None and is_plain_test(predicate, dtypes) else None
-        return live_rows(matching(predicate), project(schema, names), hint, meter=meter)
+        return live_rows(slices, project(schema, names), hint, meter=meter)
 
-    return lazy_frame(uri, dtypes := polars_schema(schema), produce)
+    return lazy_frame(uri, dtypes := polars_schema(schema), produce, input_name)
 
 
 def exact_batches(rows: pl.LazyFrame, schema: pa.Schema) -> pa.RecordBatchReader:

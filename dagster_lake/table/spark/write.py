@@ -13,8 +13,8 @@ import polars as pl
 import pyarrow as pa
 
 from dagster_lake.model.file_slice import FileSlice
+from dagster_lake.model.filters.pruning import matching_slices
 from dagster_lake.model.format import STAGING_FOLDER, TableState
-from dagster_lake.model.pruning import matching_slices
 from dagster_lake.model.schema import COMMIT_TIMESTAMP, column, columns, project
 from dagster_lake.model.workers import Result
 from dagster_lake.storage.store import Store

@@ -15,7 +15,7 @@ from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.partition_scope import Scope
 from dagster_lake.table.metadata.state_store import state_path
 from dagster_lake.table.state.events import key_of
-from dagster_lake.table.state.kinds import FIRST_PARTITION, KEY_NAMES, LAST_PARTITION, OUTBOX, kind_of
+from dagster_lake.table.state.kinds import FIRST_PARTITION, GROUPS, KEY_NAMES, LAST_PARTITION, OUTBOX, kind_of
 from dagster_lake.table.state.migration import forget_unmarked_tombstones, migrate
 from dagster_lake.table.state.state import State
 
@@ -93,7 +93,10 @@ def _tied_to_rows(state: State) -> list[str]:
 
 
 def lost(state: State) -> list[str]:
-    """The records whose files are missing or damaged. The file of an outbox goes once it is delivered."""
+    """The records whose files are missing or damaged.
+
+    The file of an outbox goes once it is delivered, and a view finds out for itself.
+    """
 
     def is_lost(record: str) -> bool:
         try:
@@ -102,7 +105,7 @@ def lost(state: State) -> list[str]:
             return True
         return False
 
-    return [record for record in state.files if kind_of(record) is not OUTBOX and is_lost(record)]
+    return [record for record in state.files if kind_of(record) not in (OUTBOX, GROUPS) and is_lost(record)]
 
 
 def _forget(state: State, record: str, replaced: pl.Expr | Scope) -> None:

@@ -12,7 +12,13 @@ from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import column, polars_schema
 from dagster_lake.model.types import storable, widens
 from dagster_lake.storage.store import Store
-from dagster_lake.table.metadata.state_store import STATE, read_state, state_path, write_state
+from dagster_lake.table.metadata.state_store import (
+    STATE,
+    read_state,
+    state_path,
+    write_state,
+    write_state_file,
+)
 from dagster_lake.table.state.columns import as_now, names_by_identity
 from dagster_lake.table.state.kinds import StateKind, kind_of
 
@@ -63,6 +69,9 @@ class State:
     def put(self, entries: pl.DataFrame, *records: str) -> None:
         """Several records can share a file."""
         self.adopt(self.write(entries, records[0]), *records)
+
+    def put_bytes(self, content: bytes, *records: str) -> None:
+        self.adopt(write_state_file(self.store, content), *records)
 
     def write(self, entries: pl.DataFrame, record: str) -> int:
         names = dict(names_by_identity(self.schema)) if kind_of(record).has_table_columns else None

@@ -25,7 +25,7 @@ from dagster_lake.storage.best_effort import after_commit
 from dagster_lake.storage.commit_lease import COMMIT_TIMEOUT, CommitLease
 from dagster_lake.storage.parallel import THREADS, ordered_map
 from dagster_lake.table.metadata.condemned import condemned
-from dagster_lake.table.metadata.file_options import has_key_index, tuned
+from dagster_lake.table.metadata.file_options import indexed_columns, tuned
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.history import external_changes_from, external_changes_of, rows_as_of, worse
 from dagster_lake.table.metadata.partition_scope import Scope
@@ -275,5 +275,5 @@ def _has_moved(handle: TableHandle, base: TableState | None) -> bool:
 def _post_commit(handle: TableHandle, version: int, attempt: Attempt) -> None:
     with after_commit(f"the work that follows version {version} failed"):
         handle.format.post_commit(version, attempt.context)
-        if has_key_index(attempt.context.metadata):
+        if indexed_columns(attempt.context.metadata):
             update_key_index(handle.store, handle.head(), attempt.workers)

@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from dagster_lake.model.commit import FileChanges, NewFile, Operation
 from dagster_lake.model.errors import InputError, TableExistsError
+from dagster_lake.model.filters.predicate import Where, condition
 from dagster_lake.model.format import WriteContext
-from dagster_lake.model.predicate import Where, condition
 from dagster_lake.model.schema import polars_schema, project
 from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.table.frames.source import Batch, Rows

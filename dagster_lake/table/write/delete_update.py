@@ -9,8 +9,8 @@ from pyarrow import types
 
 from dagster_lake.model.commit import FileChanges, Operation
 from dagster_lake.model.errors import InputError, SchemaError
+from dagster_lake.model.filters.predicate import Where, condition, require_row_wise
 from dagster_lake.model.format import WriteContext
-from dagster_lake.model.predicate import Where, condition, require_row_wise
 from dagster_lake.model.schema import ROW_ID, listed, polars_schema, project
 from dagster_lake.model.types import type_name
 from dagster_lake.table.frames.source import Rows

@@ -9,7 +9,7 @@ import polars as pl
 import pyarrow as pa
 
 from dagster_lake.model.errors import ConstraintError, InputError
-from dagster_lake.model.predicate import Where, condition
+from dagster_lake.model.filters.predicate import Where, condition
 from dagster_lake.model.schema import CHANGE_TYPE, listed, polars_schema
 from dagster_lake.table.frames.source import Batch, Rows
 from dagster_lake.table.transaction.constraints import typed

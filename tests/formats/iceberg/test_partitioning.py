@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from dagster_lake import InputError, create_table, open_table
-from dagster_lake.model.pruning import matching_slices
+from dagster_lake.model.filters.pruning import matching_slices
 from dagster_lake.storage import avro_columns
 from dagster_lake.storage.avro_files import split_avro
 from dagster_lake.storage.store import Store

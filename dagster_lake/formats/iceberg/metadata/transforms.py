@@ -10,7 +10,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from dagster_lake.formats.iceberg.metadata.values import Raw, rounded_up, ticks_a_day
-from dagster_lake.model.expressions import calendar_cycles
+from dagster_lake.model.filters.expressions import calendar_cycles
 
 _TIME_UNITS = ("year", "month", "day", "hour")
 _CALL = re.compile(r"\s*(\w+?)s?\s*\(\s*(?:(\d+)\s*,\s*)?(.+?)(?:\s*,\s*(\d+))?\s*\)\s*")

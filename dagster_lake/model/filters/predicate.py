@@ -10,7 +10,7 @@ from polars.exceptions import InvalidOperationError, PolarsError
 from polars.io.plugins import register_io_source
 
 from dagster_lake.model.errors import InputError
-from dagster_lake.model.expressions import is_row_wise
+from dagster_lake.model.filters.expressions import is_row_wise
 
 Where = pl.Expr | str
 

@@ -7,7 +7,8 @@ import polars as pl
 from polars.exceptions import PolarsError
 
 from dagster_lake.model.capabilities import SupportsManifests
-from dagster_lake.model.expressions import (
+from dagster_lake.model.file_slice import FileSlice
+from dagster_lake.model.filters.expressions import (
     function_name,
     has_node,
     is_constant,
@@ -15,7 +16,7 @@ from dagster_lake.model.expressions import (
     is_row_wise,
     parse_node,
 )
-from dagster_lake.model.file_slice import FileSlice
+from dagster_lake.model.filters.monotonic import monotonic_in
 from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import FieldPath, polars_schema, struct_leaves
 from dagster_lake.model.statistics import Bounds, Measure, statistic
@@ -81,6 +82,8 @@ class _Pruner:
             return pl.all_horizontal(sides) if needs_both else pl.any_horizontal(sides)
         if function == "Not":
             return self.may_be(not outcome, parts[0])
+        if outcome and function == "IsIn" and (found := self._derived_among(*parts)) is not None:
+            return found
         if operator in _MIRRORED:
             return self._comparison(operator if outcome else _NEGATED[operator], *parts)
         if function == "IsBetween":
@@ -109,16 +112,26 @@ class _Pruner:
             return self.one_of(path, values[0])
         return _MAYBE
 
+    def _derived_among(self, value: pl.Expr, choices: pl.Expr) -> pl.Expr | None:
+        """For a value such as `ts.dt.date()`, which has bounds since its column has."""
+        derived = monotonic_in(value, self._schema)
+        if not derived or not derived.steps or statistic("min", (derived.column,)) not in self._bounds:
+            return None
+        lists = pl.select(choices).to_series() if is_constant(choices) else pl.Series()
+        dtype = pl.LazyFrame(schema=self._schema).select(value).collect_schema().dtypes()[0]
+        if lists.dtype != pl.List(dtype) or len(lists) != 1 or lists[0] is None or lists[0].has_nulls():
+            return None
+        low, high = derived.bounds(*(_measure(end, (derived.column,)) for end in ("min", "max")))
+        return _any_between(lists[0], low, high) & _measure("may_be_present", (derived.column,))
+
     def one_of(self, path: FieldPath, values: pl.Series) -> pl.Expr:
         dtype = self._bounds.get(statistic("min", path), pl.Boolean())
         if values.dtype.is_integer() and dtype.is_integer():
             values = values.cast(dtype, strict=False)
         if values.dtype != dtype or dtype.is_float() or dtype == pl.Boolean:
             return _MAYBE
-        ordered = pl.lit(values.drop_nulls().sort())
-        low, high = _measure("min", path), _measure("max", path)
-        any_between = ordered.search_sorted(low, "left") < ordered.search_sorted(high, "right")
-        found = (low.is_null() | high.is_null() | any_between) & _measure("may_be_present", path)
+        found = _any_between(values, _measure("min", path), _measure("max", path))
+        found &= _measure("may_be_present", path)
         found = pl.all_horizontal(found, *(may_hold(values) for may_hold in self._hashed.get(path, ())))
         return found | _measure("may_be_null", path) if values.has_nulls() else found
 
@@ -157,7 +170,7 @@ class _Pruner:
         return (
             bool(names)
             and all(statistic("value", (name,)) in self._bounds for name in names)
-            and is_repeatable(predicate)
+            and is_repeatable(parse_node(predicate))
             and not has_node(predicate, "Selector")
             and is_row_wise(predicate, self._schema)
         )
@@ -167,6 +180,12 @@ class _Pruner:
         return pl.struct(values).map_batches(
             lambda batch: batch.struct.unnest().select(predicate).to_series(), pl.Boolean
         )
+
+
+def _any_between(values: pl.Series, low: pl.Expr, high: pl.Expr) -> pl.Expr:
+    ordered = pl.lit(values.drop_nulls().sort())
+    is_between = ordered.search_sorted(low, "left") < ordered.search_sorted(high, "right")
+    return low.is_null() | high.is_null() | is_between
 
 
 def _measure(measure: Measure, path: FieldPath) -> pl.Expr:

@@ -1,11 +1,15 @@
 """What can be known about a Polars expression without running it."""
 
-import json
+import io
+from collections.abc import Iterator
 from typing import Any
 
+import msgpack
 import polars as pl
 
 _LONGEST_LIST = 100_000
+_SHORTEST_PICKLE = 20
+_OPAQUE = {"AnonymousFunction", "AnonymousAgg", "FfiPlugin", "SubPlan"}
 _TESTS = {"Eq", "NotEq", "Lt", "LtEq", "Gt", "GtEq", "And", "Or", "LogicalAnd", "LogicalOr"}
 _TESTS |= {"IsIn", "IsBetween", "IsNull", "IsNotNull", "Not"}
 
@@ -40,8 +44,14 @@ def is_constant(expression: pl.Expr) -> bool:
 
 def parse_node(expression: pl.Expr) -> dict[str, Any]:
     """The expression's tree. Its spelling is Polars' own, so callers treat what they don't know as opaque."""
-    node = json.loads(expression.meta.serialize(format="json"))
+    node = msgpack.unpackb(expression.meta.serialize())  # Its JSON form cannot spell NaN or infinity.
     return node if isinstance(node, dict) else {node: None}
+
+
+def expression_of(node: Any) -> pl.Expr:
+    if isinstance(node, dict) and list(node.values()) == [None]:
+        [node] = node
+    return pl.Expr.deserialize(io.BytesIO(msgpack.packb(node)))
 
 
 def function_name(node: dict[str, Any]) -> str | None:
@@ -53,16 +63,39 @@ def function_name(node: dict[str, Any]) -> str | None:
     return next(iter(inner), None) if isinstance(inner, dict) else str(inner)
 
 
-def has_node(expression: pl.Expr, *names: str) -> bool:
-    tree = expression.meta.serialize(format="json")
-    return any(f'"{name}":' in tree for name in names)
+def walk(tree: Any) -> Iterator[dict[str, Any]]:
+    """Every dict in it, parents first, but none inside a literal or a schema."""
+    waiting = [tree]
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, list):
+            waiting += reversed(value)
+        elif isinstance(value, dict):
+            waiting += (inner for key, inner in reversed(value.items()) if key not in ("Literal", "fields"))
+            yield value
 
 
-def is_repeatable(expression: pl.Expr) -> bool:
-    """False for Python functions, plugins and random draws, which may answer differently next time."""
-    return not has_node(
-        expression, "AnonymousFunction", "AnonymousAgg", "FfiPlugin", "Random", "Sample", "SubPlan"
-    )
+def has_node(expression: pl.Expr, name: str) -> bool:
+    return any(name in each for each in walk(parse_node(expression)))
+
+
+def is_repeatable(tree: Any) -> bool:
+    """False for Python code and plugins, whose bytes do not tell what they will do, and for random draws."""
+    for each in walk(tree):
+        is_random = "seed" in each and each.get("options", {}).get("method", "Random") == "Random"
+        if (
+            is_random
+            or each.keys() & _OPAQUE
+            or any(_is_code(each[key]) for key in each.keys() - {"Literal"})
+        ):
+            return False
+    return True
+
+
+def _is_code(value: Any) -> bool:
+    """A pickle, which Polars writes as bytes or as a list of them."""
+    is_long = isinstance(value, list) and len(value) > _SHORTEST_PICKLE
+    return isinstance(value, bytes) or (is_long and all(isinstance(each, int) for each in value))
 
 
 def is_plain_test(expression: pl.Expr, schema: pl.Schema) -> bool:

@@ -5,7 +5,7 @@ which can only be refreshed in full.
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, KeysView, Mapping, Sequence, ValuesView
 from dataclasses import dataclass
 from functools import wraps
 from typing import Any
@@ -19,7 +19,7 @@ UNION = "union"
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class MethodCall:
     method: str
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
@@ -29,11 +29,19 @@ class Step:
             return pl.concat([to, *self.args], **self.kwargs)
         return getattr(to, self.method)(*self.args, **self.kwargs)
 
+    def arguments(self) -> dict[str, Any]:
+        """By name, with the defaults, for a method of LazyFrame."""
+        bound = inspect.signature(getattr(pl.LazyFrame, self.method)).bind(None, *self.args, **self.kwargs)
+        bound.apply_defaults()
+        return bound.arguments
+
 
 @dataclass(frozen=True, eq=False)
 class Query:
-    source: str
-    steps: tuple[Step, ...] = ()
+    before: "Query | str"
+    """The name of an input, if there are no calls."""
+    calls: tuple[MethodCall, ...] = ()
+    """Those that lead to the next frame, such as `group_by` and `agg`."""
 
 
 class RecordedFrame(pl.LazyFrame):
@@ -51,31 +59,11 @@ def query_of(value: object) -> Query | None:
     return value._lake_query if isinstance(value, RecordedFrame) else None
 
 
-def replay(steps: tuple[Step, ...], frame: pl.LazyFrame) -> pl.LazyFrame:
-    for step in steps:
-        frame = step.apply(frame)
-    return frame
-
-
-def run_query(query: Query, scan: Callable[[str], pl.LazyFrame]) -> Any:
-    """The query over other frames in place of its inputs."""
-
-    def inner(value: object) -> object:
-        return run_query(nested, scan) if (nested := query_of(value)) else value
-
-    result = scan(query.source)
-    for step in query.steps:
-        result = Step(
-            step.method, tuple(map(inner, step.args)), {k: inner(v) for k, v in step.kwargs.items()}
-        ).apply(result)
-    return result
-
-
-def union(*frames: pl.LazyFrame, how: str = "vertical") -> pl.LazyFrame:
+def union(*frames: pl.LazyFrame | Sequence[pl.LazyFrame], how: str = "vertical") -> pl.LazyFrame:
     """Concatenate frames, as `pl.concat` does, in a way that a view can refresh from changes.
 
     Args:
-        frames: The frames, one by one.
+        frames: The frames, one by one or as a list.
         how: "vertical", "vertical_relaxed", "diagonal" or "diagonal_relaxed".
 
     Example::
@@ -84,32 +72,36 @@ def union(*frames: pl.LazyFrame, how: str = "vertical") -> pl.LazyFrame:
         def sales(web: pl.LazyFrame, store: pl.LazyFrame) -> pl.LazyFrame:
             return union(web, store, how="diagonal")
     """
-    if (
-        not frames
-        or not all(isinstance(each, pl.LazyFrame) for each in frames)
-        or not how.startswith(("vertical", "diagonal"))
-    ):
-        raise InputError("`union` takes LazyFrames, one by one, and a `how` that is vertical or diagonal.")
-    return _call(frames[0], query_of(frames[0]), UNION, frames[1:], {"how": how})
+    parts = [part for each in frames for part in (each if isinstance(each, list | tuple) else [each])]
+    lazy = [each for each in parts if isinstance(each, pl.LazyFrame)]
+    if not lazy or len(lazy) < len(parts) or not how.startswith(("vertical", "diagonal")):
+        raise InputError("`union` takes LazyFrames, and a `how` that is vertical or diagonal.")
+    return _call(lazy[0], query_of(lazy[0]), (), MethodCall(UNION, tuple(lazy[1:]), {"how": how}))
 
 
 class _RecordedGroupBy:
-    def __init__(self, groups: LazyGroupBy, query: Query | None) -> None:
-        self._groups = groups
-        self._query = query
+    def __init__(self, groups: LazyGroupBy, before: Query | None, calls: tuple[MethodCall, ...]) -> None:
+        self._groups, self._before, self._calls = groups, before, calls
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
         getattr(self._groups, method)
-        return lambda *args, **kwargs: _call(self._groups, self._query, method, args, kwargs)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            last = MethodCall(method, _frozen(args), _frozen(kwargs))
+            result = _call(self._groups, self._before, self._calls, last)
+            if isinstance(result, _RecordedGroupBy) and result._groups is self._groups:
+                self._calls = result._calls  # `having` changes the groups that it is called on.
+                return self
+            return result
+
+        return call
 
 
-def _call(target: object, query: Query | None, method: str, args: Any, kwargs: Any) -> Any:
-    step = Step(method, _frozen(args), _frozen(kwargs))
-    result = step.apply(target)
-    longer = query and Query(query.source, (*query.steps, step))
+def _call(target: object, before: Query | None, earlier: tuple[MethodCall, ...], last: MethodCall) -> Any:
+    result, calls = last.apply(target), (*earlier, last)
     if isinstance(result, pl.LazyFrame):
-        return recorded(result, longer)
-    return _RecordedGroupBy(result, longer) if isinstance(result, LazyGroupBy) else result
+        return recorded(result, before and Query(before, calls))
+    return _RecordedGroupBy(result, before, calls) if isinstance(result, LazyGroupBy) else result
 
 
 def _frozen(value: Any) -> Any:
@@ -118,9 +110,9 @@ def _frozen(value: Any) -> Any:
         return {key: _frozen(inner) for key, inner in value.items()}
     if type(value) is tuple:
         return tuple(map(_frozen, value))
-    return (
-        [_frozen(inner) for inner in value] if type(value) is list or isinstance(value, Iterator) else value
-    )
+    if type(value) in (list, set, frozenset) or isinstance(value, Iterator | KeysView | ValuesView):
+        return [_frozen(inner) for inner in value]
+    return value.clone() if isinstance(value, pl.Series | pl.DataFrame) else value
 
 
 def _recording(method: str) -> Callable[..., Any]:
@@ -128,7 +120,7 @@ def _recording(method: str) -> Callable[..., Any]:
     def call(frame: RecordedFrame, *args: Any, **kwargs: Any) -> Any:
         plain = pl.LazyFrame.clone(frame)
         plain.__class__ = pl.LazyFrame
-        return _call(plain, frame._lake_query, method, args, kwargs)
+        return _call(plain, frame._lake_query, (), MethodCall(method, _frozen(args), _frozen(kwargs)))
 
     return call
 

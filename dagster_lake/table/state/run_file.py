@@ -1,0 +1,138 @@
+"""One sorted run of weighted rows, as a state file from which single blocks can be read.
+
+The file is a header, an index and the blocks. The last two are Arrow streams, since Parquet lacks some of
+Polars' types. The index has a row for each block, with the bounds of its keys.
+"""
+
+import struct
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import accumulate, groupby
+
+import polars as pl
+
+from dagster_lake.model.errors import GapError, MissingFileError
+from dagster_lake.model.schema import column, columns
+from dagster_lake.model.stored import FORMAT_VERSION, check_format_version
+from dagster_lake.storage.parallel import ordered_map
+from dagster_lake.storage.store import Store
+from dagster_lake.table.frames.spill import packed_frame, unpacked_frame
+from dagster_lake.table.metadata.state_store import state_path
+
+BLOCK_ROWS = 8192
+
+_MAGIC = b"LAKERUNS"
+_HEADER = struct.Struct("<8sIQI")
+"""The magic bytes, the format version, and the index's length and checksum."""
+_FIRST_READ = 2**16
+_NUMBER = "_lake_block"
+
+
+def encoded_run(rows: pl.DataFrame, keys: Sequence[str]) -> bytes:
+    rows = rows.sort(columns(keys)) if keys else rows
+    parts = [rows.slice(start, BLOCK_ROWS) for start in range(0, rows.height or 1, BLOCK_ROWS)]
+    blocks = list(ordered_map(packed_frame, parts))
+    index = pl.DataFrame(
+        {
+            "end": list(accumulate(map(len, blocks))),
+            "checksum": list(map(zlib.crc32, blocks)),
+            "rows": list(map(len, parts)),
+        }
+    )
+    bounds: dict[str, pl.Expr] = {}
+    for name in keys:
+        value = column(name) if _has_plain_order(rows.schema[name]) else pl.repeat(None, pl.len())
+        bounds |= {f"min {name}": value.min(), f"max {name}": value.max(), f"null {name}": value.has_nulls()}
+    if bounds and rows.height:
+        number = (pl.int_range(pl.len()) // BLOCK_ROWS).alias(_NUMBER)
+        index = index.hstack(rows.group_by(number).agg(**bounds).sort(_NUMBER).drop(_NUMBER))
+    elif bounds:
+        index = index.hstack(rows.select(**bounds))
+    packed = packed_frame(index)
+    return b"".join([_HEADER.pack(_MAGIC, FORMAT_VERSION, len(packed), zlib.crc32(packed)), packed, *blocks])
+
+
+def _has_plain_order(dtype: pl.DataType) -> bool:
+    return dtype.is_integer() or dtype.is_temporal() or dtype.is_decimal() or dtype in (pl.String, pl.Boolean)
+
+
+class RunFile:
+    """Each block is fetched once. Raises GapError if the file is lost."""
+
+    def __init__(self, store: Store, number: int) -> None:
+        self._store = store
+        self._path = state_path(number)
+        self._blocks: dict[int, pl.DataFrame] = {}
+
+    @cached_property
+    def index(self) -> pl.DataFrame:
+        with self._unless_lost():
+            magic, version, length, checksum = _HEADER.unpack_from(self._head)
+            if magic != _MAGIC:
+                raise self._lost()
+            check_format_version(version, self._path)
+            index = self._decoded(self._bytes(_HEADER.size, _HEADER.size + length), checksum)
+        end = pl.col("end") + _HEADER.size + length
+        return index.with_columns(end, start=end.shift(fill_value=_HEADER.size + length)).with_row_index(
+            _NUMBER
+        )
+
+    @property
+    def keys(self) -> list[str]:
+        return [name.removeprefix("min ") for name in self.index.columns if name.startswith("min ")]
+
+    def holding(self, wanted: pl.DataFrame) -> pl.DataFrame:
+        """The index of the blocks that may have a row with the values of a row of `wanted`."""
+        index = self.index
+        for values in wanted:
+            if index.schema.get(f"min {values.name}") == values.dtype != pl.Null:
+                known, low, high = (
+                    values.drop_nulls().sort(),
+                    *(index[f"{end} {values.name}"] for end in ("min", "max")),
+                )
+                is_between = known.search_sorted(low, "left") < known.search_sorted(high, "right")
+                index = index.filter(is_between | (index[f"null {values.name}"] & values.has_nulls()))
+        return index
+
+    def read(self, index: pl.DataFrame) -> list[pl.DataFrame]:
+        """The blocks in a part of its index."""
+        blocks = index.select(_NUMBER, "start", "end", "checksum").rows()
+        unread = [block for block in blocks if block[0] not in self._blocks]
+        adjacent = groupby(enumerate(unread), lambda pair: pair[1][0] - pair[0])
+        spans = ([block for _, block in span] for _, span in adjacent)
+        with self._unless_lost():
+            for decoded in ordered_map(self._read_span, spans, self._store.io_concurrency):
+                self._blocks |= decoded
+        return [self._blocks[number] for number, *_ in blocks]
+
+    def _read_span(self, blocks: Sequence[tuple[int, ...]]) -> dict[int, pl.DataFrame]:
+        first = blocks[0][1]
+        content = self._bytes(first, blocks[-1][2])
+        return {
+            number: self._decoded(content[start - first : end - first], checksum)
+            for number, start, end, checksum in blocks
+        }
+
+    @cached_property
+    def _head(self) -> bytes:
+        return self._store.read(self._path, 0, _FIRST_READ)
+
+    def _bytes(self, start: int, end: int) -> bytes:
+        return self._head[start:end] if end <= _FIRST_READ else self._store.read(self._path, start, end)
+
+    def _decoded(self, content: bytes, checksum: int) -> pl.DataFrame:
+        if zlib.crc32(content) != checksum:
+            raise self._lost()
+        return unpacked_frame(content)
+
+    @contextmanager
+    def _unless_lost(self) -> Iterator[None]:
+        try:
+            yield
+        except (MissingFileError, struct.error) as error:
+            raise self._lost() from error
+
+    def _lost(self) -> GapError:
+        return GapError(f"its state file {self._path} is missing or damaged.")

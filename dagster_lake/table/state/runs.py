@@ -1,0 +1,116 @@
+"""A view's state: weighted rows in sorted runs, which are merged as they pile up.
+
+The rows are the sum of all runs, so a refresh adds only what changed. There is at most one run on each level,
+and each level holds eight times as many rows as the one below.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import count
+from typing import Any
+
+import polars as pl
+
+from dagster_lake.model.errors import GapError
+from dagster_lake.storage.store import Store
+from dagster_lake.table.frames.multiset import consolidated
+from dagster_lake.table.metadata.partition_scope import Scope, for_each, keys_of, record_name, split_name
+from dagster_lake.table.state.kinds import GROUPS
+from dagster_lake.table.state.run_file import BLOCK_ROWS, RunFile, encoded_run
+from dagster_lake.table.state.state import State
+
+_LOWEST_ROWS, _GROWTH = 512, 8
+
+
+class Runs:
+    def __init__(self, store: Store, keys: Sequence[str], files: Mapping[int, int]) -> None:
+        """`files` has the number of each level's file. With none, the rows are new."""
+        self._keys = keys
+        self._runs = {level: RunFile(store, number) for level, number in files.items()}
+        self._added: list[pl.DataFrame] = []
+
+    def add(self, change: pl.DataFrame) -> None:
+        """It must be consolidated."""
+        self._added.append(change)
+
+    @property
+    def stored_rows(self) -> int:
+        return sum(int(run.index["rows"].sum()) for run in self._runs.values())
+
+    def parts(self, wanted: pl.DataFrame, since: tuple[str, Any] | None = None) -> list[pl.DataFrame]:
+        """Frames that hold at least the rows with those values, and with no less than `since` in a column."""
+        parts = list(self._added)
+        for run in self._runs.values():
+            index = run.holding(wanted)
+            if since and index.schema[f"max {since[0]}"] != pl.Null:
+                index = index.filter(index[f"max {since[0]}"].to_physical() >= since[1])
+            parts += run.read(index)
+        return parts
+
+    def step_back(self, wanted: pl.DataFrame, name: str, value: Any) -> Any:
+        """A physical value of that column, some blocks before `value`. None if there are not that many."""
+        indexes = (run.holding(wanted) for run in self._runs.values())
+        blocks = pl.concat(index.select("rows", low=index[f"min {name}"].to_physical()) for index in indexes)
+        if blocks.schema["low"] == pl.Null:
+            return None
+        earlier = blocks.filter(pl.col("low") < value).sort("low", descending=True)
+        return earlier.filter(pl.col("rows").cum_sum() >= 2 * BLOCK_ROWS * max(wanted.height, 1))[
+            "low"
+        ].first()
+
+    def save(self, state: State, name: str, scope: Scope | None) -> None:
+        for level, content in self._new_levels.items():
+            records = for_each({f"{GROUPS.record}/{name}/{level}": None}, scope)
+            if content is None:
+                state.drop(records)
+            else:
+                state.put_bytes(content, *records)
+
+    @cached_property
+    def _new_levels(self) -> dict[int, bytes | None]:
+        if not self._added or (self._runs and not any(map(len, self._added))):
+            return {}
+        rows = self._added[0] if len(self._added) == 1 else consolidated(*self._added)
+        levels: dict[int, bytes | None] = {}
+        for level in count():
+            capacity = _LOWEST_ROWS * _GROWTH**level
+            if rows.height <= capacity and (run := self._runs.get(level)):
+                rows, levels[level] = consolidated(rows, *run.read(run.index)), None
+            if rows.height <= capacity:
+                break
+        return levels | {level: encoded_run(rows, self._keys)}
+
+
+def levels_by_name(state: State, scope: Scope | None) -> dict[str, dict[int, int]]:
+    """Partitions that were computed together share their files."""
+    return {name: files for (name, key), files in _all_levels(state).items() if key == keys_of(scope)[0]}
+
+
+def merge_all_runs(state: State) -> None:
+    """Until runs are merged, one still holds the rows that another takes away."""
+    sharers = defaultdict(list)
+    for owner, files in _all_levels(state).items():
+        if len(files) > 1:
+            sharers[tuple(sorted(files.items()))].append(owner)
+    for levels, owners in sharers.items():
+        records = [
+            [record_name(f"{GROUPS.record}/{name}/{level}", key) for name, key in owners]
+            for level, _ in levels
+        ]
+        runs = [RunFile(state.store, number) for _, number in levels]
+        state.drop(record for of_level in records for record in of_level)
+        with suppress(GapError):  # Without it, the view is rebuilt or reads its input instead.
+            rows = consolidated(*(block for run in runs for block in run.read(run.index)))
+            state.put_bytes(encoded_run(rows, runs[0].keys), *records[-1])
+
+
+def _all_levels(state: State) -> dict[tuple[str, str | None], dict[int, int]]:
+    found: dict[tuple[str, str | None], dict[int, int]] = defaultdict(dict)
+    for record in state.records(GROUPS):
+        plain, key = split_name(record)
+        name, _, level = plain.removeprefix(GROUPS.record).removeprefix("/").partition("/")
+        if level:  # The first release had one file for each step, and no levels.
+            found[name, key][int(level)] = state.files[record]
+    return found

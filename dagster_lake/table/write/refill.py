@@ -1,0 +1,106 @@
+"""Replace a view's rows, or those of some partitions. If few differ, only those are committed."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from math import ceil
+
+import polars as pl
+
+from dagster_lake.model.commit import FileChanges, NewFile
+from dagster_lake.model.errors import DamagedTableError, GapError, MissingFileError
+from dagster_lake.model.format import TableState
+from dagster_lake.model.schema import columns
+from dagster_lake.storage.parallel import THREADS
+from dagster_lake.table.frames.multiset import WEIGHT, consolidated, sides, weighted
+from dagster_lake.table.frames.source import Rows
+from dagster_lake.table.frames.spill import SpillFile
+from dagster_lake.table.metadata.partition_scope import Scope
+from dagster_lake.table.metadata.schema_merge import SchemaMode
+from dagster_lake.table.scan.reader import in_batches
+from dagster_lake.table.scan.scan import scan_state
+from dagster_lake.table.transaction.attempt import Attempt, Write
+from dagster_lake.table.transaction.partitions import ROWS
+from dagster_lake.table.transaction.row_deletes import read_back
+from dagster_lake.table.write.append import Append, ReplaceWhere
+from dagster_lake.table.write.apply_delta import Patch
+
+_FEW = 0.5
+"""The share of the old and new rows that may differ. An update counts on both sides."""
+_MOST_ROWS = 1_000_000
+_BUCKET_BYTES = 512 * 2**20
+
+
+def refill(rows: Rows, mode: SchemaMode, scope: Scope | None, *, must_commit: bool) -> Write:
+    write: _Refill
+    if scope:
+        write = _RefillPartitions(rows, scope, "merge" if mode == "overwrite" else mode, within=scope)
+    else:
+        write = _Refill(rows, mode, replaces_rows=True)
+    write.must_commit = must_commit
+    return write
+
+
+class _Refill(Append):
+    must_commit = False
+
+    def file_changes(self, attempt: Attempt) -> FileChanges:
+        files, base = self._staged(attempt), attempt.base
+        if base and not attempt.context.is_changed and self.workers is THREADS:
+            try:
+                change = self._difference(attempt, base, files)
+                if change is not None and (change.height or not self.must_commit):
+                    changes = Patch(*sides(change), self._within).file_changes(attempt)
+                    stale = () if self._within else (name for name in base.records if name.startswith(ROWS))
+                    changes.records |= dict.fromkeys(stale)
+                    return changes
+            except (DamagedTableError, GapError, MissingFileError):
+                pass  # Replacing the old rows mends that.
+        return super().file_changes(attempt)
+
+    def _difference(
+        self, attempt: Attempt, base: TableState, files: Sequence[NewFile]
+    ) -> pl.DataFrame | None:
+        """None if it is not small."""
+        schema, new = attempt.context.metadata.schema, sum(file.rows for file in files)
+        stored = scan_state("", base)
+        stored = stored.filter(self._within.condition(schema)) if self._within else stored
+        old = stored.select(pl.len()).collect().item() if self._within else base.row_count()
+        if abs(old - new) > (most := min(_FEW * (old + new), _MOST_ROWS)) or not old:
+            return None
+        frames = (
+            weighted(frame.lazy().select(columns(schema.names)), weight).collect()
+            for side, weight in ((stored.collect_batches(), -1), (read_back(attempt.store, files, schema), 1))
+            for frame in in_batches(side)
+        )
+        changes = []
+        for bucket in _by_hash(frames, old + new):
+            changes.append(consolidated(*bucket))
+            if (most := most - int(changes[-1][WEIGHT].abs().sum())) < 0:
+                return None
+        return pl.concat(changes)
+
+
+class _RefillPartitions(_Refill, ReplaceWhere):
+    pass
+
+
+def _by_hash(frames: Iterator[pl.DataFrame], rows: int) -> Iterator[list[pl.DataFrame]]:
+    """Equal rows come in the same part, and only one part is in memory at a time."""
+    first = next(frames)
+    frames, count = (
+        chain([first], frames),
+        ceil(first.estimated_size() / (first.height or 1) * rows / _BUCKET_BYTES),
+    )
+    if count <= 1:
+        yield list(frames)
+        return
+    pages: dict[int, list[int]] = {}
+    with SpillFile() as spill:
+        for frame in frames:
+            numbered = frame.with_columns((frame.drop(WEIGHT).hash_rows() % count).alias("_lake_part"))
+            for (number,), part in numbered.partition_by(
+                "_lake_part", as_dict=True, include_key=False
+            ).items():
+                pages.setdefault(number, []).append(spill.write(part))
+        for own in pages.values():
+            yield list(map(spill.read, own))

@@ -1,0 +1,1 @@
+"""Record the calls that a function makes on its inputs, and lower them to a plan."""

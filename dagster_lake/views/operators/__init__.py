@@ -1,0 +1,1 @@
+"""Evaluate a plan: in full, or from the changes of its inputs."""

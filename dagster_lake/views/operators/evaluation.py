@@ -1,0 +1,101 @@
+"""Run a plan: once over all rows, or over the changes of its inputs."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import reduce
+from operator import or_
+from typing import Any
+
+import polars as pl
+
+from dagster_lake.table.frames.multiset import consolidated
+from dagster_lake.table.scan.scan import has_rows
+from dagster_lake.table.scan.spool import spooled
+from dagster_lake.views.operators.first_rows import LimitOperator
+from dagster_lake.views.operators.joins import AsOfOperator, JoinOperator
+from dagster_lake.views.operators.operator import Operator, Resources
+from dagster_lake.views.operators.recompute import AggregateOperator, CallOperator, WindowOperator
+from dagster_lake.views.operators.row_wise import (
+    ExplodeOperator,
+    FilterOperator,
+    ProjectOperator,
+    ScanOperator,
+    UnionOperator,
+    ValuesOperator,
+)
+from dagster_lake.views.operators.totals import TotalsOperator
+from dagster_lake.views.plan import nodes
+from dagster_lake.views.plan.nodes import Filter, Node, Scan
+from dagster_lake.views.plan.plan import Plan
+from dagster_lake.views.plan.trees import NotIncrementalError, col
+
+_OPERATORS: dict[type[Node], type[Operator[Any]]] = {
+    nodes.Aggregate: AggregateOperator,
+    nodes.AsOfJoin: AsOfOperator,
+    nodes.Call: CallOperator,
+    nodes.Explode: ExplodeOperator,
+    nodes.Filter: FilterOperator,
+    nodes.Join: JoinOperator,
+    nodes.Limit: LimitOperator,
+    nodes.Project: ProjectOperator,
+    nodes.Scan: ScanOperator,
+    nodes.Totals: TotalsOperator,
+    nodes.Union: UnionOperator,
+    nodes.Values: ValuesOperator,
+    nodes.Window: WindowOperator,
+}
+
+
+def all_rows(plan: Plan, resources: Resources) -> pl.LazyFrame:
+    """The state is complete when this returns. What follows the last of it is still to be computed."""
+    users: dict[Node, list[Node | None]] = defaultdict(list)
+    for node in plan.nodes:
+        for each in node.inputs:
+            users[each].append(node)
+    for each in (plan.root, *plan.checks):
+        users[each].append(None)
+    frames: dict[Node, pl.LazyFrame] = {}
+    for node, operator in _operators(plan, resources).items():
+        rows = operator.build(*(frames[each] for each in node.inputs))
+        frames[node] = spooled(_of_use(node, rows, users[node])) if len(users[node]) > 1 else rows
+    _check(plan, [has_rows(frames[check]) for check in plan.checks])
+    return frames[plan.root].select(map(col, plan.names))
+
+
+def changed_rows(plan: Plan, resources: Resources) -> pl.DataFrame:
+    operators = _operators(plan, resources)
+    is_changed: dict[Node, bool] = {}
+    for node in plan.nodes:
+        is_input = isinstance(node, Scan) and not resources.inputs[node.source].change.is_empty()
+        is_changed[node] = is_input or any(is_changed[each] for each in node.inputs)
+    for node, operator in reversed(operators.items()):
+        asks = operator.asks([is_changed[each] for each in node.inputs])
+        for each, count in zip(operator.inputs, asks, strict=True):
+            each.lookups += count
+    changes: dict[Node, pl.DataFrame] = {}
+    for node, operator in operators.items():
+        inputs = [changes[each] for each in node.inputs]
+        changes[node] = operator.empty() if inputs and not any(map(len, inputs)) else operator.change(*inputs)
+    _check(plan, [not consolidated(changes[check]).is_empty() for check in plan.checks])
+    return consolidated(changes[plan.root])
+
+
+def _operators(plan: Plan, resources: Resources) -> dict[Node, Operator[Any]]:
+    operators: dict[Node, Operator[Any]] = {}
+    for node in plan.nodes:
+        operators[node] = _OPERATORS[type(node)](node, [operators[each] for each in node.inputs], resources)
+    return operators
+
+
+def _of_use(node: Node, rows: pl.LazyFrame, users: Sequence[Node | None]) -> pl.LazyFrame:
+    """A scan that only filters use can still skip files."""
+    tests = [each.predicate for each in users if isinstance(each, Filter)]
+    if isinstance(node, Scan) and len(tests) == len(users):
+        return rows.filter(reduce(or_, tests))
+    return rows
+
+
+def _check(plan: Plan, failed: Sequence[bool]) -> None:
+    for check, has_failed in zip(plan.checks, failed, strict=True):
+        if has_failed:
+            raise NotIncrementalError(f"its `{check.step}` met values that it cannot follow")

@@ -1,0 +1,297 @@
+"""Joins. The change of each side meets the other side's rows with the same keys."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, TypeVar
+
+import polars as pl
+
+from dagster_lake.table.frames.multiset import WEIGHT, consolidated, negated
+from dagster_lake.table.scan.spool import Spool
+from dagster_lake.views.operators.operator import Operator, Stored, check_present
+from dagster_lake.views.operators.wanted import Wanted
+from dagster_lake.views.plan.nodes import AsOfJoin, Filter, Join, Node, Scan, SortKey, in_order, sorted_by
+from dagster_lake.views.plan.trees import col, column_name, used_columns
+
+_LEFT, _RIGHT = 0, 1
+_OTHER_WEIGHT = "_lake_other_weight"
+_FAR_FEWER = 10
+
+_Node = TypeVar("_Node", Join, AsOfJoin)
+
+
+def _tables(node: Node) -> list[Scan]:
+    return [each for each in in_order(node) if isinstance(each, Scan)]
+
+
+def may_be_stored(side: Node) -> bool:
+    """Whether it may have far fewer rows than finding them would read."""
+    while len(side.inputs) == 1 and not side.is_small:
+        if isinstance(side, Filter):
+            return True
+        side = side.inputs[0]
+    return False
+
+
+class _TwoSided(Operator[_Node]):
+    @cached_property
+    def _copies(self) -> list[Stored]:
+        sides = enumerate(self.node.inputs)
+        return [self.stored(self.node.keys[at], each.schema, f"-rows{at}") for at, each in sides]
+
+    def _started(self, side: int, rows: pl.LazyFrame, *, is_needed_again: bool = False) -> pl.LazyFrame:
+        node, other = self.node.inputs[side], self.node.inputs[1 - side]
+        is_candidate = may_be_stored(node) and bool(_tables(other))
+        if not is_candidate and not is_needed_again:
+            return rows
+        spool = Spool(rows.collect_batches())
+        rows = spool.lazy(rows.collect_schema())
+        scanned = sum(self.resources.inputs[each.source].state.row_count() for each in _tables(node))
+        if is_candidate and spool.height * _FAR_FEWER <= scanned:
+            self._copies[side].start(consolidated(rows))
+        return rows
+
+    def _followed(self, changes: Sequence[pl.DataFrame]) -> list[pl.DataFrame]:
+        changes = [consolidated(each) for each in changes]
+        for copy, change in zip(self._copies, changes, strict=True):
+            if copy.exists and change.height:
+                copy.add(change)
+        return changes
+
+    def _rows(self, side: int, wanted: Wanted) -> pl.DataFrame:
+        if self._copies[side].exists and not wanted.is_nothing:
+            return self._copies[side].find(wanted)
+        return self.inputs[side].fetch(wanted)
+
+    def _partners(self, side: int, wanted: Wanted) -> pl.DataFrame:
+        return (
+            self._rows(side, wanted)
+            if self._copies[side].exists
+            else self.looked_up(self.inputs[side], wanted)
+        )
+
+    def _matching(self, side: int, *others: pl.DataFrame, nulls_equal: bool = False) -> Wanted:
+        """The rows of a side that have the keys of some rows of the other."""
+        own, other = self.node.keys[side], self.node.keys[1 - side]
+        if not own:
+            return Wanted.everything() if any(map(len, others)) else Wanted.nothing()
+        wanted = Wanted.like(
+            pl.concat(each.select(map(col, dict.fromkeys(other))) for each in others), other, own
+        )
+        return wanted if nulls_equal else wanted.without_nulls()
+
+
+class JoinOperator(_TwoSided[Join]):
+    """The matched pairs, and the rows that are kept or dropped by whether they have a partner."""
+
+    @cached_property
+    def _kept_sides(self) -> list[int]:
+        return {"inner": [], "full": [_LEFT, _RIGHT]}.get(self.node.how, [_LEFT])
+
+    @property
+    def _has_pairs(self) -> bool:
+        return self.node.how not in ("semi", "anti")
+
+    @cached_property
+    def _counts(self) -> dict[int, Stored]:
+        """For a side whose rows are dear to find, how many have each key."""
+        sides = (1 - side for side in self._kept_sides if not self.node.inputs[1 - side].is_small)
+        return {
+            side: self.stored(keys, {key: self.node.inputs[side].schema[key] for key in keys}, f"-keys{side}")
+            for side in sides
+            for keys in [self.node.keys[side]]
+        }
+
+    def asks(self, changed: Sequence[bool]) -> list[int]:
+        asks = [self.lookups + changed[1 - side] for side in (_LEFT, _RIGHT)]
+        return asks if self._has_pairs or _RIGHT not in self._counts else [asks[_LEFT], 0]
+
+    def build(self, *inputs: pl.LazyFrame) -> pl.LazyFrame:
+        sides = [
+            self._started(side, rows, is_needed_again=side in self._counts)
+            if self._has_pairs or side == _LEFT
+            else rows
+            for side, rows in enumerate(inputs)
+        ]
+        for side, stored in self._counts.items():
+            stored.start(counts := self._counted(side, sides[side]))
+            sides[side] = sides[side] if self._has_pairs else counts.lazy()
+        return self._joined(sides[_LEFT], sides[_RIGHT], self.node.how)
+
+    def change(self, *changes: pl.DataFrame) -> pl.DataFrame:
+        changes_of = self._followed(changes)
+        flips = {side: self._presence(1 - side, changes_of) for side in self._kept_sides}
+        found = []
+        for side in (_LEFT, _RIGHT):
+            others = [changes_of[1 - side]] if self._has_pairs else [flips[side][1]] if side in flips else []
+            found.append(
+                self._partners(side, self._wanted(side, *others)) if others else self.inputs[side].empty()
+            )
+        left, right = (each.lazy() for each in changes_of)
+        parts = []
+        if self._has_pairs:  # The last term takes out the pairs of two changes, which both others have.
+            parts = [
+                self._joined(left, found[_RIGHT].lazy(), "inner"),
+                self._joined(pl.concat([found[_LEFT], negated(changes_of[_LEFT])]).lazy(), right, "inner"),
+            ]
+        for side, (present, flipped) in flips.items():
+            how = "semi" if self.node.how == "semi" else "anti"
+            # First its own rows change, beside the old partners. Then those do.
+            own = self._paired(side, changes_of[side].lazy(), present.lazy(), how)
+            signed = flipped if how == "semi" else negated(flipped)
+            flipping = self._paired(side, found[side].lazy(), signed.lazy(), "inner")
+            parts += [self._alone(side, each) for each in (own, flipping)]
+        return consolidated(*parts)
+
+    def find(self, wanted: Wanted) -> pl.LazyFrame:
+        side, own = max(
+            ((side, self._on_side(side, wanted)) for side in (_LEFT, _RIGHT)[: 1 + self._has_pairs]),
+            key=lambda choice: len(choice[1].keys),
+        )
+        sides = [self._rows(side, own).lazy() if own.keys else self._all(side)] * 2
+        partners = self._wanted(1 - side, sides[side].collect()) if own.keys else own
+        if self._has_pairs:
+            sides[1 - side] = self._rows(1 - side, partners).lazy() if own.keys else self._all(1 - side)
+        else:
+            sides[_RIGHT] = self._key_counts(_RIGHT, partners).lazy()
+        return wanted.among(self._joined(sides[_LEFT], sides[_RIGHT], self.node.how))
+
+    def _all(self, side: int) -> pl.LazyFrame:
+        everything = Wanted.everything()
+        return (
+            self._rows(side, everything).lazy()
+            if self._copies[side].exists
+            else self.inputs[side].find(everything)
+        )
+
+    def _on_side(self, side: int, wanted: Wanted) -> Wanted:
+        schema = self.node.inputs[side].schema
+        across = (
+            dict(zip(self.node.keys[1 - side], self.node.keys[side], strict=True))
+            if self.node.how == "inner"
+            else {}
+        )
+        may_be_absent = 1 - side in self._kept_sides
+
+        def own(key: pl.Expr) -> pl.Expr | None:
+            if used_columns(key) <= schema.keys():
+                return key
+            return col(across[name]) if (name := column_name(key)) in across else None
+
+        found = wanted.through(own)
+        # A null may stand for a missing partner, which no row of this side tells of.
+        is_ambiguous = (
+            may_be_absent
+            and found.keys
+            and found.values.select(pl.all_horizontal(pl.all().is_null()).any()).item()
+        )
+        return Wanted.everything() if is_ambiguous else found
+
+    def _wanted(self, side: int, *others: pl.DataFrame) -> Wanted:
+        return self._matching(side, *others, nulls_equal=self.node.nulls_equal)
+
+    def _counted(self, side: int, rows: pl.LazyFrame) -> pl.DataFrame:
+        return consolidated(rows.select(*map(col, dict.fromkeys(self.node.keys[side])), WEIGHT))
+
+    def _key_counts(self, side: int, wanted: Wanted) -> pl.DataFrame:
+        if side in self._counts and not wanted.is_nothing:
+            return self._counts[side].find(wanted)
+        return self._counted(side, self.inputs[side].fetch(wanted).lazy())
+
+    def _presence(self, side: int, changes: Sequence[pl.DataFrame]) -> tuple[pl.DataFrame, pl.DataFrame]:
+        """Of the touched keys, those that the side had before, and those that it has gained or lost."""
+        own, other = self.node.keys[side], self.node.keys[1 - side]
+        change = self._counted(side, changes[side].lazy())
+        if side in self._counts and change.height:
+            self._counts[side].add(change)
+        as_other = change.select(
+            col(name).alias(alias) for alias, name in dict(zip(other, own, strict=True)).items()
+        )
+        wanted = self._wanted(side, changes[1 - side], as_other if own else change)
+        new = self._key_counts(side, wanted)
+        old = check_present(consolidated(new, wanted.among(negated(change).lazy())))
+        old, new = (each.with_columns(pl.col(WEIGHT).sign()) for each in (old, new))
+        return old, consolidated(new, negated(old))
+
+    def _paired(self, side: int, rows: pl.LazyFrame, others: pl.LazyFrame, how: Any) -> pl.LazyFrame:
+        own, other = ([*map(col, self.node.keys[at])] or [pl.lit(0)] for at in (side, 1 - side))
+        others = others.rename({WEIGHT: _OTHER_WEIGHT})
+        joined = rows.join(
+            others, left_on=own, right_on=other, how=how, nulls_equal=self.node.nulls_equal, coalesce=False
+        )
+        if how in ("semi", "anti"):
+            return joined
+        return joined.with_columns(pl.col(WEIGHT).fill_null(1) * pl.col(_OTHER_WEIGHT).fill_null(1))
+
+    def _joined(self, left: pl.LazyFrame, right: pl.LazyFrame, how: str) -> pl.LazyFrame:
+        return self.tidy(self._paired(_LEFT, left, right, how))
+
+    def _alone(self, side: int, rows: pl.LazyFrame) -> pl.LazyFrame:
+        absent = self.node.inputs[1 - side].schema
+        return self.tidy(rows.with_columns(pl.lit(None, dtype).alias(name) for name, dtype in absent.items()))
+
+
+class AsOfOperator(_TwoSided[AsOfJoin]):
+    def asks(self, changed: Sequence[bool]) -> list[int]:
+        return [self.lookups + changed[_RIGHT], self.lookups + any(changed)]
+
+    def build(self, *inputs: pl.LazyFrame) -> pl.LazyFrame:
+        return self._joined(*(self._started(side, rows) for side, rows in enumerate(inputs)))
+
+    def change(self, *changes: pl.DataFrame) -> pl.DataFrame:
+        left, right = self._followed(changes)
+        affected = self._partners(_LEFT, self._within_reach(right))
+        wanted = self._matching(_RIGHT, left, affected)
+        new = consolidated(self._partners(_RIGHT, wanted))
+        old = check_present(consolidated(new, wanted.among(negated(right).lazy())))
+        before = pl.concat([left, negated(affected.select(map(col, left.columns)))])
+        return consolidated(
+            self._joined(before.lazy(), old.lazy()), self._joined(affected.lazy(), new.lazy())
+        )
+
+    def find(self, wanted: Wanted) -> pl.LazyFrame:
+        schema = self.node.inputs[_LEFT].schema
+        left = self._rows(
+            _LEFT, wanted.through(lambda key: key if used_columns(key) <= schema.keys() else None)
+        )
+        return wanted.among(
+            self._joined(left.lazy(), self._rows(_RIGHT, self._matching(_RIGHT, left)).lazy())
+        )
+
+    def _within_reach(self, right: pl.DataFrame) -> Wanted:
+        """The left rows whose partner the changed right rows could be."""
+        (own, other), strategy = self.node.on, self.node.options["strategy"]
+        right = right.filter(col(other).is_not_null())
+        wanted, times = self._matching(_LEFT, right), right.get_column(other).alias("time").sort()
+        if wanted.is_nothing or strategy == "nearest" or times.dtype != self.node.schema[own]:
+            return wanted
+        first, last = (
+            pl.lit(times.to_physical()[at], times.to_physical().dtype).cast(times.dtype) for at in (0, -1)
+        )
+        return (
+            wanted.also(col(own) >= first, True)
+            if strategy == "backward"
+            else wanted.also(col(own) > last, False)
+        )
+
+    def _joined(self, left: pl.LazyFrame, right: pl.LazyFrame) -> pl.LazyFrame:
+        """The other columns break ties, so that the same rows always give the same partner."""
+        node, (own, other) = self.node, self.node.on
+        order = [SortKey(other), *node.right_order, *map(SortKey, node.inputs[_RIGHT].schema)]
+        left_by, right_by = (list(keys) or None for keys in node.keys)
+        # Polars leaves out the right side's keys.
+        copies = {f"_lake_by_{at}": key for at, key in enumerate(right_by or ())}
+        right = sorted_by(right.drop(WEIGHT), order).with_columns(
+            col(key).alias(name) for name, key in copies.items()
+        )
+        joined = left.sort(col(own)).join_asof(
+            right,
+            left_on=col(own),
+            right_on=col(other),
+            by_left=left_by,
+            by_right=list(copies) or None,
+            coalesce=False,
+            check_sortedness=False,
+            **node.options,
+        )
+        return self.tidy(joined)
