@@ -70,6 +70,7 @@ smoke-tools: $(VENV)/.ci $(SEAWEEDFS) spark-jars
 stress: $(VENV)/.ci $(SEAWEEDFS) $(POSTGRESQL) $(AZURITE)
 	$(WITH_SERVERS) LAKE_TEST_PART=all LAKE_STRESS=1 $(BIN)/pytest --capture=no tests/safety tests/test_example.py
 	$(BIN)/python -m tests.state.machine 1000
+	$(BIN)/python -m tests.views.histories 5000
 	for store in s3 az gs; do $(WITH_SERVERS) LAKE_TEST_PART=all LAKE_TEST_STORE=$$store $(PYTEST) tests/table || exit; done
 
 lint: $(VENV)/.ci
