@@ -32,12 +32,15 @@ def analysed(result: Frame, sources: Sequence[Source], validator: ExpectationVal
     used, plan, obstacle = {name: each.names() for name, each in schemas.items()}, None, None
     try:
         plan = _plan(result, sources, schemas)
-        used, obstacle = {name: scan.schema.names() for name, scan in plan.scans.items()}, plan.obstacle
+        obstacle = plan.obstacle
     except NotIncrementalError as error:
         obstacle = str(error)
+    # A plan with an obstacle does not tell all that decides the result, such as an order that it has lost.
+    if whole := None if obstacle else plan:
+        used = {name: scan.schema.names() for name, scan in whole.scans.items()}
     if not isinstance(result, pl.LazyFrame):
         return Analysis(plan, obstacle, used, None)
-    if (query := plan.fingerprint if plan else closed_digest(result, schemas)) is None:
+    if (query := whole.fingerprint if whole else closed_digest(result, schemas)) is None:
         return Analysis(plan, obstacle, used, None)
     schema = result.collect_schema()
     conditions = {source.name: source.where_condition for source in sources if source.name in used}

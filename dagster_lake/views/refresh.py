@@ -234,7 +234,7 @@ class ViewRefresh:
         if self._is_too_many(sum(int(each.change[WEIGHT].abs().sum()) for each in inputs.values())):
             return None
         store, scope = self._target.store, self._options.scope
-        resources = Resources(inputs, store, levels_by_name(State.of(store, self._cursors.base), scope))
+        resources = Resources(inputs, levels_by_name(State.of(store, self._cursors.base), scope))
         resources.costs += [
             _copied(name, each) for name, each in inputs.items() if _is_dear(each, inputs, pending[name])
         ]
@@ -251,7 +251,7 @@ class ViewRefresh:
         if self._plan:
             inputs = {name: InputRows(self._sources[name], used) for name, used in self._used.items()}
             try:
-                rows = all_rows(self._plan, resources := Resources(inputs, self._target.store, {}))
+                rows = all_rows(self._plan, resources := Resources(inputs, {}))
                 state = resources.state
             except (NotIncrementalError, PolarsError) as error:
                 # If the query itself is at fault, running it as written says so.

@@ -10,6 +10,7 @@ import polars as pl
 _LONGEST_LIST = 100_000
 _SHORTEST_PICKLE = 20
 _OPAQUE = {"AnonymousFunction", "AnonymousAgg", "FfiPlugin", "SubPlan"}
+_STEADY_RANKS = ("Average", "Dense", "Max", "Min", "Ordinal")
 _TESTS = {"Eq", "NotEq", "Lt", "LtEq", "Gt", "GtEq", "And", "Or", "LogicalAnd", "LogicalOr"}
 _TESTS |= {"IsIn", "IsBetween", "IsNull", "IsNotNull", "Not"}
 
@@ -82,7 +83,7 @@ def has_node(expression: pl.Expr, name: str) -> bool:
 def is_repeatable(tree: Any) -> bool:
     """False for Python code and plugins, whose bytes do not tell what they will do, and for random draws."""
     for each in walk(tree):
-        is_random = "seed" in each and each.get("options", {}).get("method", "Random") == "Random"
+        is_random = "seed" in each and each.get("options", each).get("method") not in _STEADY_RANKS
         if (
             is_random
             or each.keys() & _OPAQUE
@@ -95,7 +96,7 @@ def is_repeatable(tree: Any) -> bool:
 def _is_code(value: Any) -> bool:
     """A pickle, which Polars writes as bytes or as a list of them."""
     is_long = isinstance(value, list) and len(value) > _SHORTEST_PICKLE
-    return isinstance(value, bytes) or (is_long and all(isinstance(each, int) for each in value))
+    return isinstance(value, bytes) or (is_long and all(type(each) is int for each in value))
 
 
 def is_plain_test(expression: pl.Expr, schema: pl.Schema) -> bool:
@@ -122,9 +123,14 @@ def among(key: pl.Expr, values: pl.Series) -> pl.Expr:
     if len(present) <= _LONGEST_LIST:
         test = key.is_in(present.implode())
     else:
-        low, high = (pl.lit(present.to_physical()[end]).cast(values.dtype) for end in (0, -1))
-        test = key.is_between(low, high)
+        test = key.is_between(literal_at(present, 0), literal_at(present, -1))
     return test | key.is_null() if values.has_nulls() else test
+
+
+def literal_at(values: pl.Series, at: int) -> pl.Expr:
+    """Python's own times would lose nanoseconds, and far years."""
+    plain = values.to_physical() if values.dtype.is_temporal() else values
+    return pl.lit(plain[at], plain.dtype).cast(values.dtype)
 
 
 def calendar_cycles(value: pl.Expr, dtype: pl.DataType) -> tuple[pl.Expr, pl.Expr]:

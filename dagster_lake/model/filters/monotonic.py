@@ -15,7 +15,9 @@ from dagster_lake.model.filters.expressions import (
     parse_node,
 )
 
-_OF_TIME = {"ConvertTimeZone", "Date", "IsoYear", "MonthEnd", "MonthStart", "Truncate", "Year"}
+_OF_TIME = {"ConvertTimeZone", "Date", "IsoYear", "Truncate", "Year"}
+_OF_DATES = {"MonthEnd", "MonthStart"}
+"""Of a timestamp they keep the time of day."""
 _WITHIN_A_YEAR = {"Month", "OrdinalDay", "Quarter"}
 _SORTING_FORMATS = {"%Y", "%Y%m", "%Y-%m", "%Y%m%d", "%Y-%m-%d", "%F"}
 
@@ -83,7 +85,8 @@ def _keeps_order(step: dict[str, Any], before: pl.DataType, after: pl.DataType) 
     function, others = step["Function"]["function"], map(expression_of, step["Function"]["input"][1:])
     own = function.get("TemporalExpr") if isinstance(function, dict) else None
     is_sorting = isinstance(own, dict) and own.get("ToString") in _SORTING_FORMATS
-    is_known = own is not None and (function_name(step) in _OF_TIME | _WITHIN_A_YEAR or is_sorting)
+    known = _OF_TIME | _WITHIN_A_YEAR | (_OF_DATES if before == pl.Date else set())
+    is_known = own is not None and (function_name(step) in known or is_sorting)
     return is_time and is_known and all(is_constant(each) and each.meta.is_scalar() for each in others)
 
 

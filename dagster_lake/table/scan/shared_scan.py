@@ -30,7 +30,7 @@ class SharedScan:
     @contextmanager
     def rehearsal(self) -> Iterator[None]:
         """Meanwhile scans give no rows. If there are several, their columns are shared from then on."""
-        self._asked = asked = []
+        self._asked = asked = list[Sequence[str]]()
         try:
             yield
         finally:

@@ -14,7 +14,6 @@ from typing import Any
 import polars as pl
 
 from dagster_lake.model.errors import GapError
-from dagster_lake.storage.store import Store
 from dagster_lake.table.frames.multiset import consolidated
 from dagster_lake.table.metadata.partition_scope import Scope, for_each, keys_of, record_name, split_name
 from dagster_lake.table.state.kinds import GROUPS
@@ -25,10 +24,9 @@ _LOWEST_ROWS, _GROWTH = 512, 8
 
 
 class Runs:
-    def __init__(self, store: Store, keys: Sequence[str], files: Mapping[int, int]) -> None:
-        """`files` has the number of each level's file. With none, the rows are new."""
-        self._keys = keys
-        self._runs = {level: RunFile(store, number) for level, number in files.items()}
+    def __init__(self, keys: Sequence[str], levels: Mapping[int, RunFile]) -> None:
+        """With no levels, the rows are new."""
+        self._keys, self._runs = keys, levels
         self._added: list[pl.DataFrame] = []
 
     def add(self, change: pl.DataFrame) -> None:
@@ -83,9 +81,13 @@ class Runs:
         return levels | {level: encoded_run(rows, self._keys)}
 
 
-def levels_by_name(state: State, scope: Scope | None) -> dict[str, dict[int, int]]:
+def levels_by_name(state: State, scope: Scope | None) -> dict[str, dict[int, RunFile]]:
     """Partitions that were computed together share their files."""
-    return {name: files for (name, key), files in _all_levels(state).items() if key == keys_of(scope)[0]}
+    return {
+        name: {level: RunFile(state.store, number) for level, number in files.items()}
+        for (name, key), files in _all_levels(state).items()
+        if key == keys_of(scope)[0]
+    }
 
 
 def merge_all_runs(state: State) -> None:

@@ -20,6 +20,8 @@ from dagster_lake.views.plan.trees import (
     unnamed,
 )
 
+_APART = "_lake_selected_"
+_FIRST = {"ByIndex": {"indices": [0], "strict": True}}
 _TAKE_ANY_NUMBER = {
     *("ArrayExpr.Concat", "AsList", "AsStruct", "Coalesce", "ConcatExpr", "ListExpr.Concat", "RowEncode"),
     *("CumSumHorizontal", "MaxHorizontal", "MeanHorizontal", "MinHorizontal", "SumHorizontal"),
@@ -75,6 +77,9 @@ def _with_names_spelled(expression: pl.Expr, schema: pl.Schema) -> pl.Expr:
 
 
 def _expanded(tree: Tree, frame: pl.LazyFrame, keys: set[str]) -> list[Tree]:
+    for each in nodes(tree["Eval"]["evaluation"], "Selector") if root(tree) == "Eval" else ():
+        if each["Selector"] == _FIRST:  # In a list, that is its element.
+            overwrite(each, pl.element())
     if not nodes(tree, "Selector") and not nodes(tree, "SelectFields"):
         return [tree]
     if root(tree) == "Selector":
@@ -106,8 +111,9 @@ def _expanded(tree: Tree, frame: pl.LazyFrame, keys: set[str]) -> list[Tree]:
 
 
 def _names(selector: Tree, frame: pl.LazyFrame, keys: set[str]) -> list[str]:
-    """A key is left out unless the selector asks for it by name or by position."""
-    names = frame.select(expression_of(selector)).collect_schema().names()
-    return (
-        names if root(selector["Selector"]) in ("ByName", "ByIndex") else [n for n in names if n not in keys]
+    """Polars leaves out a key, except where the selector asks for it by name or by position."""
+    values = expression_of(selector).name.prefix(_APART)
+    result = (
+        frame.group_by(pl.lit(0).alias(key) for key in keys).agg(values) if keys else frame.select(values)
     )
+    return [name.removeprefix(_APART) for name in result.collect_schema().names()[len(keys) :]]

@@ -1,7 +1,7 @@
 """Lower `group_by`, `group_by_dynamic`, `rolling` and `pivot`."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
@@ -55,8 +55,14 @@ def grouped(rows: Relation, calls: Sequence[MethodCall], after: pl.Schema) -> Re
     )
     labels = {"_lower_boundary": col(index), "_upper_boundary": end} if given["include_boundaries"] else {}
     groups = aggregated(rows, keys, *_aggregates(rows, last, having, {**keys, **labels}, after))
-    groups = groups.unless(groups.where(col(index).is_null())).ordered(Ordering.SORTED, map(SortKey, keys))
+    groups = groups.unless(groups.where(col(index).is_null()))
+    groups = groups.ordered(Ordering.SORTED, _order_of_groups(groups, keys))
     return groups.computing(labels | ({index: end} if given["label"] == "right" else {}))
+
+
+def _order_of_groups(rows: Relation, keys: Iterable[str]) -> list[SortKey]:
+    """As Polars leaves them after `group_by_dynamic` and `rolling`."""
+    return [SortKey(key, nulls_last=rows.node.schema[key] in (pl.String, pl.Binary)) for key in keys]
 
 
 def _aggregates(
@@ -100,7 +106,7 @@ def _rolling(
         return rolled.over([col(key) for key in keys]) if keys else rolled
 
     tests = {rows.hidden("having", each): each for each in having}
-    rows = rows.ordered(Ordering.SORTED, [*map(SortKey, keys), *rows.order.keys])
+    rows = rows.ordered(Ordering.SORTED, [*_order_of_groups(rows, keys), *rows.order.keys])
     windows = {name: window(value) for name, value in {**columns, **tests}.items()}
     rows = with_columns(rows, windows | {name: col(key) for name, key in zip(by, keys, strict=True)})
     for name in tests:
@@ -161,9 +167,7 @@ def pivoted(rows: Relation, given: Arguments, after: pl.Schema) -> Relation:
             else getattr(pl.element(), function)()
         )
     tests = [
-        pl.all_horizontal(
-            col(name).eq_missing(pl.lit(part[name].item(), rows.node.schema[name])) for name in on
-        )
+        pl.all_horizontal(col(name).eq_missing(pl.lit(part[name].item(), part[name].dtype)) for name in on)
         for part in wanted.iter_slices(1)
     ]
     cells = (_with_element(function, col(value).filter(test)) for value in values for test in tests)
@@ -175,8 +179,10 @@ def pivoted(rows: Relation, given: Arguments, after: pl.Schema) -> Relation:
 
 def _with_element(function: pl.Expr, value: pl.Expr) -> pl.Expr:
     def replaced(tree: Tree) -> Tree:
-        if tree == "Element":
+        if tree in ("Element", {"Element": None}):
             return parse_node(value)
+        if tree in ("Len", {"Len": None}):
+            return parse_node(value.len())
         for holder, place in slots(tree):
             holder[place] = replaced(holder[place])
         return tree

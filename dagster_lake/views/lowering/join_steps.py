@@ -40,9 +40,9 @@ def join(left: Relation, right: Relation, given: Arguments, after: pl.Schema) ->
     pairs = _merged_pairs(*keys) if coalesces else []
     own = {name: col(left_names[name]) for name in left.names}
     other = {name: col(right_names[name]) for name in right.names}
-    for one, two in pairs:
+    for one, two in reversed(pairs):  # Of a key that is given twice, the first partner counts.
         if how == "full":
-            own[one] = pl.coalesce(own[one], col(right_names[two]))
+            own[one] = pl.coalesce(col(left_names[one]), col(right_names[two]))
         if how == "right":
             own.pop(one, None)
         else:

@@ -131,7 +131,7 @@ def _unpivot(rows: Relation, given: Arguments, after: pl.Schema) -> Relation:
         pl.struct(place=pl.lit(at), variable=pl.lit(name), value=col(name).cast(after[value]))
         for at, name in enumerate(on)
     )
-    rows, [name] = as_columns(rows.ordered(Ordering.ANY), [pl.concat_list(cells)])
+    rows, [name] = as_columns(rows.ordered(Ordering.LOST), [pl.concat_list(cells)])
     rows = exploded(rows, [name], {}).computing({place: col(name).struct.field("place")})
     rows = rows.ordered(order.kind, [SortKey(place), *order.keys])
     return rows.computing(

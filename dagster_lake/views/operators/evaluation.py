@@ -19,6 +19,7 @@ from dagster_lake.views.operators.row_wise import (
     ExplodeOperator,
     FilterOperator,
     ProjectOperator,
+    RowWise,
     ScanOperator,
     UnionOperator,
     ValuesOperator,
@@ -48,13 +49,7 @@ _OPERATORS: dict[type[Node], type[Operator[Any]]] = {
 
 def all_rows(plan: Plan, resources: Resources) -> pl.LazyFrame:
     """The state is complete when this returns. What follows the last of it is still to be computed."""
-    users: dict[Node, list[Node | None]] = defaultdict(list)
-    for node in plan.nodes:
-        for each in node.inputs:
-            users[each].append(node)
-    for each in (plan.root, *plan.checks):
-        users[each].append(None)
-    frames: dict[Node, pl.LazyFrame] = {}
+    users, frames = _users(plan), dict[Node, pl.LazyFrame]()
     for node, operator in _operators(plan, resources).items():
         rows = operator.build(*(frames[each] for each in node.inputs))
         frames[node] = spooled(_of_use(node, rows, users[node])) if len(users[node]) > 1 else rows
@@ -72,8 +67,15 @@ def changed_rows(plan: Plan, resources: Resources) -> pl.DataFrame:
         asks = operator.asks([is_changed[each] for each in node.inputs])
         for each, count in zip(operator.inputs, asks, strict=True):
             each.lookups += count
-    changes: dict[Node, pl.DataFrame] = {}
+    users, changes, chains = _users(plan), dict[Node, pl.DataFrame](), dict[Node, pl.LazyFrame]()
     for node, operator in operators.items():
+        [first, *_], [user, *others] = node.inputs or [node], users[node]
+        if isinstance(operator, RowWise) and (first in chains or changes[first].height):
+            # As one query, in which a later filter can spare a cast the rows that it would fail on.
+            chains[node] = operator.build(chains.pop(first) if first in chains else changes[first].lazy())
+            if others or not (user and isinstance(operators[user], RowWise)):
+                changes[node] = chains.pop(node).collect()
+            continue
         inputs = [changes[each] for each in node.inputs]
         changes[node] = operator.empty() if inputs and not any(map(len, inputs)) else operator.change(*inputs)
     _check(plan, [not consolidated(changes[check]).is_empty() for check in plan.checks])
@@ -85,6 +87,17 @@ def _operators(plan: Plan, resources: Resources) -> dict[Node, Operator[Any]]:
     for node in plan.nodes:
         operators[node] = _OPERATORS[type(node)](node, [operators[each] for each in node.inputs], resources)
     return operators
+
+
+def _users(plan: Plan) -> dict[Node, list[Node | None]]:
+    """None stands for the plan itself."""
+    users: dict[Node, list[Node | None]] = defaultdict(list)
+    for node in plan.nodes:
+        for each in node.inputs:
+            users[each].append(node)
+    for each in (plan.root, *plan.checks):
+        users[each].append(None)
+    return users
 
 
 def _of_use(node: Node, rows: pl.LazyFrame, users: Sequence[Node | None]) -> pl.LazyFrame:

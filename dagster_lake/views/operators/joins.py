@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import polars as pl
 
+from dagster_lake.model.filters.expressions import literal_at
 from dagster_lake.table.frames.multiset import WEIGHT, consolidated, negated
 from dagster_lake.table.scan.spool import Spool
 from dagster_lake.views.operators.operator import Operator, Stored, check_present
@@ -265,9 +266,7 @@ class AsOfOperator(_TwoSided[AsOfJoin]):
         wanted, times = self._matching(_LEFT, right), right.get_column(other).alias("time").sort()
         if wanted.is_nothing or strategy == "nearest" or times.dtype != self.node.schema[own]:
             return wanted
-        first, last = (
-            pl.lit(times.to_physical()[at], times.to_physical().dtype).cast(times.dtype) for at in (0, -1)
-        )
+        first, last = literal_at(times, 0), literal_at(times, -1)
         return (
             wanted.also(col(own) >= first, True)
             if strategy == "backward"

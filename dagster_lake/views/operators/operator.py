@@ -8,9 +8,9 @@ from typing import Any, Generic, TypeVar
 import polars as pl
 
 from dagster_lake.model.errors import GapError
-from dagster_lake.storage.store import Store
 from dagster_lake.table.frames.multiset import WEIGHT, consolidated
 from dagster_lake.table.scan.key_index import FEWEST_ROWS
+from dagster_lake.table.state.run_file import RunFile
 from dagster_lake.table.state.runs import Runs
 from dagster_lake.views.operators.inputs import InputRows
 from dagster_lake.views.operators.wanted import Wanted
@@ -29,8 +29,7 @@ class Resources:
     """What one refresh reads and leaves."""
 
     inputs: Mapping[str, InputRows]
-    store: Store
-    stored: Mapping[str, Mapping[int, int]]
+    stored: Mapping[str, Mapping[int, RunFile]]
     """By name, the files of the state that the last refresh left."""
     state: dict[str, Runs] = field(default_factory=dict)
     costs: list[str] = field(default_factory=list)
@@ -56,12 +55,12 @@ class Stored:
         if self._name not in resources.state:
             if not self.exists:
                 raise GapError("its state file is missing or damaged.")
-            resources.state[self._name] = Runs(resources.store, self._keys, resources.stored[self._name])
+            resources.state[self._name] = Runs(self._keys, resources.stored[self._name])
         return resources.state[self._name]
 
     def start(self, rows: pl.DataFrame) -> None:
         """They must be consolidated, as must a change."""
-        self._resources.state[self._name] = Runs(self._resources.store, self._keys, {})
+        self._resources.state[self._name] = Runs(self._keys, {})
         self.add(rows)
 
     def add(self, change: pl.DataFrame) -> None:

@@ -49,7 +49,7 @@ class UnionOperator(Operator[Union]):
         return self.build(*(each.find(wanted) for each in self.inputs))
 
 
-class _RowWise(Operator[_Node]):
+class RowWise(Operator[_Node]):
     @abstractmethod
     def _in_input(self, key: pl.Expr) -> pl.Expr | None:
         """The same value, from a row of the input, if a scan could skip by it."""
@@ -60,7 +60,7 @@ class _RowWise(Operator[_Node]):
     def find(self, wanted: Wanted) -> pl.LazyFrame:
         operator: Operator[Any] = self
         steps = []
-        while isinstance(operator, _RowWise):  # A chain can be longer than Python's stack.
+        while isinstance(operator, RowWise):  # A chain can be longer than Python's stack.
             inner = wanted.through(operator._in_input)
             steps.append((operator, wanted if len(inner.keys) < len(wanted.keys) else Wanted.everything()))
             operator, wanted = operator.inputs[0], inner
@@ -70,7 +70,7 @@ class _RowWise(Operator[_Node]):
         return rows
 
 
-class ProjectOperator(_RowWise[Project]):
+class ProjectOperator(RowWise[Project]):
     def build(self, *inputs: pl.LazyFrame) -> pl.LazyFrame:
         return inputs[0].select(*map(col, self.node.kept), *named(self.node.computed), WEIGHT)
 
@@ -79,7 +79,7 @@ class ProjectOperator(_RowWise[Project]):
         return key if monotonic_in(key, self.node.inputs[0].schema) else None
 
 
-class FilterOperator(_RowWise[Filter]):
+class FilterOperator(RowWise[Filter]):
     def build(self, *inputs: pl.LazyFrame) -> pl.LazyFrame:
         return inputs[0].filter(self.node.predicate)
 
@@ -87,9 +87,9 @@ class FilterOperator(_RowWise[Filter]):
         return key
 
 
-class ExplodeOperator(_RowWise[Explode]):
+class ExplodeOperator(RowWise[Explode]):
     def build(self, *inputs: pl.LazyFrame) -> pl.LazyFrame:
-        return inputs[0].explode(pl.selectors.by_name(self.node.columns), **self.node.options)
+        return self.node.apply(inputs[0])
 
     def _in_input(self, key: pl.Expr) -> pl.Expr | None:
-        return key if used_columns(key).isdisjoint(self.node.columns) else None
+        return key if used_columns(key).isdisjoint([*self.node.columns, self.node.position]) else None

@@ -88,7 +88,9 @@ def united(parts: Sequence[Relation], schema: pl.Schema) -> Relation:
         for name, dtype in {**schema, **sorting}.items():
             value = col(own[name]) if name in own else pl.lit(None, dtype)
             columns[name] = (
-                value if name not in own or part.node.schema[own[name]] == dtype else value.cast(dtype)
+                value
+                if name not in own or part.node.schema[own[name]] == dtype
+                else value.cast(dtype, strict=False)
             )
         kept = tuple(name for name in part.names if part.node.schema[name] == schema[name])
         computed = {name: value for name, value in columns.items() if name not in kept}

@@ -8,7 +8,7 @@ import polars as pl
 from dagster_lake.model.filters.expressions import expression_of, is_row_wise, parse_node
 from dagster_lake.views.plan.nodes import SortKey, Window
 from dagster_lake.views.plan.order_use import is_row_number
-from dagster_lake.views.plan.trees import Tree, col, constant_of, kind, operands, settings
+from dagster_lake.views.plan.trees import Tree, col, constant_of, kind, operands, settings, used_columns
 
 IS_EARLIER = "_lake_is_earlier"
 """Marks the rows before the first change. They bring their stored values."""
@@ -59,12 +59,12 @@ def _lookback(window: Window, name: str) -> Lookback | None:
         period, offset = (tree["Rolling"][each] for each in ("period", "offset"))
         is_trailing = offset == {**period, "negative": True} and not period["negative"]
         return Lookback(expression, span=_span(period, schema[by["Column"]])) if is_trailing else None
-    if is_row_number(tree) or (
-        function == "CumCount" and is_forward and is_row_wise(expression_of(parts[0]), schema)
-    ):
+    is_of_rows = all(is_row_wise(expression_of(each), schema) for each in parts)
+    is_of_rows = is_of_rows and bool(parts) and bool(used_columns(expression_of(parts[0])))
+    if is_row_number(tree) or (function == "CumCount" and is_forward and is_of_rows):
         count = expression_of(tree)
         return Lookback(windowed(count + (stored - count).filter(is_earlier).last().fill_null(0)), rows=1)
-    if not parts or not all(is_row_wise(expression_of(each), schema) for each in parts):
+    if not is_of_rows:
         return None
     value = expression_of(parts[0])
     if function in ("Shift", "ShiftAndFill", "Diff.Ignore") and isinstance(

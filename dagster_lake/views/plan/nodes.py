@@ -139,9 +139,22 @@ class Filter(Node):
 class Explode(Node):
     columns: tuple[str, ...]
     options: Mapping[str, Any]
+    position: str | None
+    """The column that numbers the values of each list."""
+
+    def apply(self, rows: pl.LazyFrame) -> pl.LazyFrame:
+        names = list(self.columns)
+        if self.position:
+            values = col(names[0])
+            length = (values.list if self.inputs[0].schema[names[0]] == pl.List else values.arr).len()
+            rows, names = (
+                rows.with_columns(pl.int_ranges(length).alias(self.position)),
+                [*names, self.position],
+            )
+        return rows.explode(pl.selectors.by_name(names), **self.options)
 
     def _schema(self) -> Mapping[str, pl.DataType]:
-        return self._empty().explode(pl.selectors.by_name(self.columns), **self.options).collect_schema()
+        return self.apply(self._empty()).collect_schema()
 
 
 @dataclass(frozen=True, eq=False, repr=False)

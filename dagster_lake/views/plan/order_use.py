@@ -21,23 +21,14 @@ _AGGREGATES = {
         for name in ("Count", "Item", "Max", "Mean", "Median", "Min", "NUnique", "Std", "Sum", "Var")
     ),
     *(f"Boolean.{name}" for name in ("All", "Any", "HasNulls", "IsEmpty")),
-    *(
-        "ApproxNUnique",
-        "Bitwise",
-        "Correlation",
-        "Entropy",
-        "Kurtosis",
-        "NullCount",
-        "Product",
-        "Quantile",
-        "Skew",
-    ),
+    *(f"Bitwise.{name}" for name in ("And", "Or", "Xor")),
+    *("ApproxNUnique", "Correlation", "Entropy", "Kurtosis", "NullCount", "Product", "Quantile", "Skew"),
 }
 _FOR_EACH_VALUE = {
     *("Boolean.IsDuplicated", "Boolean.IsUnique", "QCut", "Rank", "RollingExprBy", "Rolling"),
     *(f"FillNullWithStrategy.{name}" for name in ("Max", "Mean", "Min", "One", "Zero")),
 }
-_SUBSETS = {"DropNans", "DropNulls", "Explode", "Filter", "Mode", "Unique"}
+_SUBSETS = {"DropNans", "DropNulls", "Explode", "Filter", "Mode", "Unique", "ValueCounts"}
 _SORTS = {"Sort", "SortBy", "TopK", "TopKBy"}
 
 
@@ -52,12 +43,18 @@ class _Shape(Enum):
     SCALAR = auto()
     AS_GIVEN = auto()
     OWN_ORDER = auto()
+    SHIFTED = auto()
+    """As given, but no longer beside the other values of their rows."""
+
+
+_LISTED_AS_GIVEN = (_Shape.AS_GIVEN, _Shape.SHIFTED)
+_NOT_BY_ROW = (_Shape.OWN_ORDER, _Shape.SHIFTED)
 
 
 def order_use(expression: pl.Expr, schema: pl.Schema, *, is_aggregate: bool) -> OrderUse:
     """An aggregate gathers its values in a list, and a window lays them beside the rows."""
     shape, use = _analysed(parse_node(expression), schema)
-    return OrderUse.ALL if shape is (_Shape.AS_GIVEN if is_aggregate else _Shape.OWN_ORDER) else use
+    return OrderUse.ALL if shape in (_LISTED_AS_GIVEN if is_aggregate else _NOT_BY_ROW) else use
 
 
 def is_row_number(tree: Tree) -> bool:
@@ -80,14 +77,19 @@ def _analysed(tree: Tree, schema: pl.Schema) -> tuple[_Shape, OrderUse]:
     parts = [_analysed(each, schema) for each in operands(tree)]
     if name == "Over":
         is_sorted = tree[name]["order_by"] is not None
-        use = OrderUse.ALL if parts[0][0] is _Shape.OWN_ORDER else max(use for _, use in parts)
+        telling = _LISTED_AS_GIVEN if tree[name]["mapping"] == "Join" else _NOT_BY_ROW
+        use = OrderUse.ALL if parts[0][0] in telling else max(use for _, use in parts)
         return _Shape.AS_GIVEN, OrderUse.TIES if is_sorted else use
     shapes = {shape for shape, _ in parts} - {_Shape.SCALAR}
     use = max((use for _, use in parts), default=OrderUse.ALL)
     shape = next(iter(shapes), _Shape.SCALAR)
     if name == "Boolean.IsIn" and root(operands(tree)[1]) == "Literal":
         return parts[0]
-    if len(shapes) > 1:
+    if name == "Hist" and all(root(each) == "Literal" for each in operands(tree)[1:]):
+        return _Shape.OWN_ORDER, use
+    if name in ("Append", "ExtendConstant"):
+        return _Shape.OWN_ORDER if shapes.isdisjoint(_LISTED_AS_GIVEN) else _Shape.SHIFTED, use
+    if len(shapes) > 1 or sum(each is _Shape.SHIFTED for each, _ in parts) > 1:
         return _Shape.AS_GIVEN, OrderUse.ALL
     if name in _AGGREGATES or name.partition(".")[0] in _AGGREGATES:
         return _Shape.SCALAR, use
@@ -97,9 +99,11 @@ def _analysed(tree: Tree, schema: pl.Schema) -> tuple[_Shape, OrderUse]:
         return _Shape.OWN_ORDER, max(use, OrderUse.TIES if name.endswith("By") else OrderUse.NONE)
     if name == "Rank" and settings(tree)["options"]["method"] == "Ordinal":
         return shape, max(use, OrderUse.TIES)
+    if name == "StringExpr.Strptime" and settings(tree)[1]["strict"]:  # Any row gives the form of all.
+        return shape, use
     if name == "Agg.Implode":
-        return _Shape.SCALAR, OrderUse.ALL if shape is _Shape.AS_GIVEN else use
+        return _Shape.SCALAR, OrderUse.ALL if shape in _LISTED_AS_GIVEN else use
     if name in _FOR_EACH_VALUE or name in _SUBSETS or combines_row_by_row(tree, schema):
         return shape, use
     is_one = root(tree) == "Agg" or (name == "Gather" and tree[name]["returns_scalar"])
-    return _Shape.SCALAR if is_one else _Shape.OWN_ORDER, OrderUse.ALL if shape is _Shape.AS_GIVEN else use
+    return _Shape.SCALAR if is_one else _Shape.OWN_ORDER, OrderUse.ALL if shape in _LISTED_AS_GIVEN else use

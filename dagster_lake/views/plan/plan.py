@@ -150,7 +150,7 @@ def _needs(node: Node, wanted: set[str]) -> list[set[str]]:
         case Filter():
             return [wanted | used_columns(node.predicate)]
         case Explode():
-            return [wanted | set(node.columns)]
+            return [wanted - {node.position} | set(node.columns)]
         case Union():
             return [wanted for _ in node.inputs]
         case Join():
@@ -191,7 +191,7 @@ def _narrowed(node: Node, inputs: tuple[Node, ...], wanted: set[str]) -> Node:
             return Totals(inputs, (), {}, step=node.step)
         case Aggregate() | Window():
             return replace(node, inputs=inputs, columns=own(node.columns))
-        case Call():
+        case Call() | Explode():
             return replace(node, inputs=inputs, position=node.position if node.position in wanted else None)
         case _:
             return replace(node, inputs=inputs)

@@ -100,6 +100,10 @@ def limited(rows: Relation, keys: Sequence[str], count: int, use: OrderUse = Ord
 
 
 def exploded(rows: Relation, names: Sequence[str], options: Mapping[str, Any]) -> Relation:
+    if rows.order.kind is Ordering.ANY:  # Any order will do that keeps the values of a list together.
+        chosen = rows.ordered(Ordering.SORTED, [*rows.order.keys, *map(SortKey, rows.names)])
+        chosen = chosen.with_ties_numbered()
+        rows = chosen.ordered(Ordering.ANY, chosen.order.keys)
     rows = rows.with_ties_numbered()
     if rows.order.keys:
         copies = {
@@ -107,12 +111,9 @@ def exploded(rows: Relation, names: Sequence[str], options: Mapping[str, Any]) -
         }
         order = [key._replace(column=copies.get(key.column, key.column)) for key in rows.order.keys]
         rows = rows.computing({new: col(old) for old, new in copies.items()}).ordered(rows.order.kind, order)
-    if rows.order.kind is Ordering.SORTED:
-        values, position = col(names[0]), rows.hidden("position")
-        length = (values.list if rows.node.schema[names[0]] == pl.List else values.arr).len()
-        rows = rows.computing({position: pl.int_ranges(length)})
-        rows, names = rows.ordered(Ordering.SORTED, [*rows.order.keys, SortKey(position)]), [*names, position]
-    return rows.having(Explode((rows.node,), tuple(names), options, step=rows.step))
+    position = rows.hidden("position")
+    rows = rows.having(Explode((rows.node,), tuple(names), options, position, step=rows.step))
+    return rows.ordered(rows.order.kind, [*rows.order.keys, SortKey(position)])
 
 
 def _with_windows(rows: Relation, parts: Mapping[str, pl.Expr]) -> Relation:

@@ -104,6 +104,9 @@ def slots(tree: Tree) -> list[Slot]:
         )
     if name == "Over" and tree[name]["order_by"]:
         found.append((tree[name]["order_by"], 0))
+    if name == "StructEval":  # Those that use its fields cannot stand alone.
+        new = tree[name]["evaluation"]
+        found += [(new, at) for at, each in enumerate(new) if not nodes(each, "Field")]
     return found
 
 
@@ -112,8 +115,9 @@ def operands(tree: Tree) -> list[Tree]:
 
 
 def nodes(tree: Tree, *names: str) -> list[Tree]:
-    """Those of its expressions that have one of these roots."""
-    return [each for each in walk(tree) if len(each) == 1 and root(each) in names]
+    """Those of its expressions that have one of these roots. The functions of `bin` only look like one."""
+    found = (each for each in walk(tree) if len(each) == 1 and root(each) in names)
+    return [each for each in found if each.get("BinaryExpr") is None or "op" in each["BinaryExpr"]]
 
 
 def functions(tree: Tree) -> list[Tree]:
@@ -165,10 +169,15 @@ def split(expression: pl.Expr, schema: pl.Schema, replace: Callable[[pl.Expr], p
         return expression
     if not combines_row_by_row(tree := parse_node(expression), schema):
         return replace(expression)
+    dtype = dtype_of(expression, schema)
+    # Literals give `when(b).then(1).sum()` no type of its own. A column in its place would have one.
+    is_retyped = dtype.is_numeric() and dtype != dtype_of(*_with_stand_ins(tree, schema))
     for holder, place in slots(tree):
         operand = expression_of(holder[place])
         if (other := split(operand, schema, replace)) is not operand:
-            is_field = kind(tree) == "AsStruct" or root(tree) in _NAMING
+            if is_retyped and dtype_of(operand, schema).is_numeric():
+                other = other.cast(dtype, strict=False)
+            is_field = kind(tree) in ("AsStruct", "StructEval") or root(tree) in _NAMING
             holder[place] = parse_node(other.alias(operand.meta.output_name()) if is_field else other)
     return expression_of(tree)
 
@@ -177,15 +186,20 @@ def combines_row_by_row(tree: Tree, schema: pl.Schema) -> bool:
     """Whether it would be row-wise if its operands were columns."""
     if root(tree) not in _COMBINING:
         return False
+    stand_in = _with_stand_ins(tree, schema)
+    try:
+        return is_row_wise(*stand_in)
+    except PolarsError:  # It takes a single value there.
+        return False
+
+
+def _with_stand_ins(tree: Tree, schema: pl.Schema) -> tuple[pl.Expr, pl.Schema]:
     tree, dtypes = msgpack.unpackb(msgpack.packb(tree)), dict(schema)
     for at, (holder, place) in enumerate(slots(tree)):
         if root(holder[place]) != "Literal":
             dtypes[name := f"_lake_operand_{at}"] = dtype_of(expression_of(holder[place]), schema)
             holder[place] = {"Column": name}
-    try:
-        return is_row_wise(expression_of(tree), pl.Schema(dtypes))
-    except PolarsError:  # It takes a single value there.
-        return False
+    return expression_of(tree), pl.Schema(dtypes)
 
 
 def spelled(tree: Tree) -> bytes:

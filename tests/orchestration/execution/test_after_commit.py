@@ -23,7 +23,7 @@ def log_of(pipeline):
         ("orchestration.execution.reporting.markdown", PANIC),
         ("orchestration.execution.reporting.data_version", OSError("out of range")),
         ("table.incremental.cursors.Cursors._hold", ValueError("out of range")),
-        ("table.transaction.commit.has_key_index", PANIC),
+        ("table.transaction.commit.indexed_columns", PANIC),
     ],
 )
 def test_a_failure_after_the_commit_is_a_warning(pipeline, function, error):
