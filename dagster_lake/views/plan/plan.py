@@ -41,7 +41,7 @@ class Plan:
     @classmethod
     def of(cls, root: Node, names: Sequence[str], checks: Iterable[Node]) -> Self:
         pruned, *pruned_checks = _pruned({root: set(names), **{check: set() for check in checks}})
-        return cls(pruned, names, pruned_checks)
+        return cls(pruned, names, sorted(set(pruned_checks), key=lambda check: check.digest))
 
     @cached_property
     def nodes(self) -> list[Node]:

@@ -59,7 +59,7 @@ class Relation:
         return pl.Schema({name: self.node.schema[name] for name in self.names})
 
     def plan(self) -> Plan:
-        return Plan.of(self.node, self.names, sorted(self.checks, key=lambda check: check.digest))
+        return Plan.of(self.node, self.names, self.checks)
 
     def hidden(self, label: str, *identity: Any) -> str:
         """A name for a column of the plan's own, which is the same whenever the query is."""

@@ -50,7 +50,9 @@ def steady(expression: pl.Expr, schema: pl.Schema, constants: Collection[str]) -
                 overwrite(each, left.pow(_as_column(right, dtype_of(right, schema), left)))
         elif used_columns(left) <= set(constants):
             continue
-        elif dtype.is_float() and not dtype_of(left, schema).is_temporal():
+        elif dtype.is_float():
+            if (unit := dtype_of(left, schema)) == pl.Duration:
+                left, right = left.to_physical(), right.cast(unit).to_physical()
             overwrite(each, _divided(each["BinaryExpr"]["op"], left, right, dtype, is_fixed))
         elif dtype == pl.Duration and dtype_of(right, schema).is_float():
             ticks = _divided("Divide", left.to_physical(), right, pl.Float64(), is_fixed)
