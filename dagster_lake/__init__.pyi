@@ -27,11 +27,14 @@ from dagster_lake.orchestration.components.maintenance import (
     LakeMaintenanceComponent as LakeMaintenanceComponent,
 )
 from dagster_lake.orchestration.components.sources import LakeSourcesComponent as LakeSourcesComponent
+from dagster_lake.orchestration.components.sql_views import LakeSqlViewsComponent as LakeSqlViewsComponent
 from dagster_lake.orchestration.maintenance.definitions import (
     build_maintenance_defs as build_maintenance_defs,
 )
 from dagster_lake.orchestration.resources.io_manager import LakeIOManager as LakeIOManager
 from dagster_lake.orchestration.resources.resource import LakeResource as LakeResource
+from dagster_lake.orchestration.sql.folder import build_sql_views as build_sql_views
+from dagster_lake.orchestration.sql.view import build_sql_view as build_sql_view
 from dagster_lake.table.api.changes import Changes as Changes
 from dagster_lake.table.api.open import convert_table as convert_table
 from dagster_lake.table.api.open import create_table as create_table

@@ -36,14 +36,18 @@ def tuples(rows, *names):
     return sorted(rows.select(names or pl.all()).collect().rows(), key=repr)
 
 
-@cache
-def _duckdb():
+def duckdb_with(*extensions):
     connection = duckdb.connect(config={"autoinstall_known_extensions": False})
-    for name in ("avro", "delta", "iceberg"):
+    for name in extensions:
         [extension] = Path(str(files(f"duckdb_extension_{name}"))).rglob(f"{name}.duckdb_extension")
         connection.load_extension(str(extension))
     connection.execute("SET TimeZone = 'UTC'")
     return connection
+
+
+@cache
+def _duckdb():
+    return duckdb_with("avro", "delta", "iceberg")
 
 
 def duckdb_rows(table):

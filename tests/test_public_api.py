@@ -8,6 +8,7 @@ import sys
 import textwrap
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import dagster as dg
 import polars as pl
@@ -121,9 +122,15 @@ def test_every_option_is_described(name):
         assert [key for key, each in call.model_fields.items() if not each.description] in ([], ["lake"])
     elif not inspect.isclass(call) or call is dagster_lake.Expect:
         dagsters = {*parameters_of(dg.asset), *parameters_of(dg.AssetSpec), "compute_kind", "is_virtual"}
-        passes_on = name in ("lake_asset", "lake_view", "lake_source") or name.endswith("_asset")
+        passes_on = name in ("lake_asset", "lake_view", "lake_source") or name.startswith("build_sql")
+        passes_on |= name.endswith("_asset")
         wanted = parameters_of(call).keys() - {"self", "function", *(dagsters if passes_on else ())}
         assert wanted <= set(re.findall(r"^    (\w+): ", inspect.getdoc(call), re.MULTILINE))
+
+
+def write_model(folder):
+    (folder / "models").mkdir()
+    (folder / "models" / "all_orders.sql").write_text("FROM orders")
 
 
 def example_of(call):
@@ -132,11 +139,12 @@ def example_of(call):
 
 
 @pytest.mark.parametrize("name", [name for name in CALLS if name.endswith("Component")])
-def test_a_components_example_builds(name):
+def test_a_components_example_builds(name, tmp_path):
+    write_model(tmp_path)
     example = yaml.safe_load(example_of(CALLS[name]))
     assert example["type"] == f"dagster_lake.{name}"
     component = CALLS[name].resolve_from_dict(example["attributes"])
-    built = component.build_defs(None)
+    built = component.build_defs(SimpleNamespace(path=tmp_path))
     assert built.resources or built.assets
 
 
@@ -148,6 +156,8 @@ def test_a_calls_example_runs(name, tmp_path, monkeypatch):
 def run_example(name, folder, monkeypatch, **names):
     """tests/spark runs those of `to_spark`."""
     monkeypatch.chdir(folder)
+    write_model(Path(folder))
+    names |= {"Path": Path, "__file__": str(Path(folder) / "definitions.py")}
     rows = pl.DataFrame(
         {"order_id": [1, 2], "region": ["EU", "US"], "amount": [9.5, 3.0], "updated_at": [1, 2]},
         schema_overrides={"order_id": pl.Int32},

@@ -14,6 +14,7 @@ from dagster_lake.views.lowering.recording import query_of
 from dagster_lake.views.plan.nodes import digest_of
 from dagster_lake.views.plan.plan import Plan
 from dagster_lake.views.plan.trees import NotIncrementalError
+from dagster_lake.views.sql.result import sql_of
 
 
 @dataclass(frozen=True)
@@ -30,13 +31,16 @@ class Analysis:
 def analysed(result: Frame, sources: Sequence[Source], validator: ExpectationValidator) -> Analysis:
     schemas = {source.name: source.scan().collect_schema() for source in sources}
     used, plan, obstacle = {name: each.names() for name, each in schemas.items()}, None, None
+    sql = sql_of(result)
     try:
-        plan = _plan(result, sources, schemas)
+        plan = sql.plan if sql else _plan(result, sources, schemas)
         obstacle = plan.obstacle
     except NotIncrementalError as error:
         obstacle = str(error)
-    # A plan with an obstacle does not tell all that decides the result, such as an order that it has lost.
-    if whole := None if obstacle else plan:
+    if sql and sql.volatile:
+        return Analysis(plan, f"it calls `{sql.volatile}`, whose value differs from run to run", used, None)
+    # With an obstacle, a plan of Polars calls omits some of what decides the result, such as a lost order.
+    if whole := None if obstacle and not sql else plan:
         used = {name: scan.schema.names() for name, scan in whole.scans.items()}
     if not isinstance(result, pl.LazyFrame):
         return Analysis(plan, obstacle, used, None)

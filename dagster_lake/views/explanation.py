@@ -78,7 +78,7 @@ def _how(node: Node) -> str:
         case Limit():
             first = "the first row" if node.count == 1 else f"the first {node.count:,} rows"
             return f"keeps {first}{_in_order(node)}{_by(node.keys)}, in state, with a reserve"
-        case Join() if node.step != "join":
+        case Join() if node.is_small and node.how == "left" and node.nulls_equal and node.step != "join":
             return "puts their aggregates side by side"
         case Window() if not used_columns(*node.columns.values()) - {*node.keys} and not node.order:
             return f"numbers or counts the rows{_by(node.keys)}, in state"

@@ -43,6 +43,7 @@ from dagster_lake.views.operators.operator import Resources, is_most
 from dagster_lake.views.plan.lineage import Origins, column_origins
 from dagster_lake.views.plan.nodes import Aggregate, AsOfJoin, Join, Window, digest_of
 from dagster_lake.views.plan.trees import NotIncrementalError
+from dagster_lake.views.sql.result import sql_of, with_own_errors
 
 _COLUMNS = "columns"
 """The record of the table's columns, as the last refresh left them."""
@@ -248,15 +249,17 @@ class ViewRefresh:
     def _rebuild(self, reason: str) -> Outcome:
         self._cursors.start_over()
         rows, state = self._result, dict[str, Runs]()
+        sql = sql_of(self._result)
         if self._plan:
             inputs = {name: InputRows(self._sources[name], used) for name, used in self._used.items()}
             try:
-                rows = all_rows(self._plan, resources := Resources(inputs, {}))
+                computed = all_rows(self._plan, resources := Resources(inputs, {}))
+                rows = with_own_errors(sql, lambda: computed) if sql else computed
                 state = resources.state
             except (NotIncrementalError, PolarsError) as error:
                 # If the query itself is at fault, running it as written says so.
                 reason = _in_full_because(error)
-        if rows is self._result and self._fingerprint is not None:
+        if rows is self._result and self._fingerprint is not None and not sql:
             self._share_scans()
         # Only a commit tells the next refresh that the rows are the query's again.
         must_commit = self._cursors.external_changes != "none"

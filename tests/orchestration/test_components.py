@@ -34,7 +34,7 @@ import dagster as dg
 
 defs = dg.load_from_defs_folder(path_within_project=Path(__file__).parent)
 """
-COMPONENTS = ["LakeComponent", "LakeMaintenanceComponent", "LakeSourcesComponent"]
+COMPONENTS = ["LakeComponent", "LakeMaintenanceComponent", "LakeSourcesComponent", "LakeSqlViewsComponent"]
 
 
 @pytest.mark.part("neighbours")

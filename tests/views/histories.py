@@ -103,7 +103,7 @@ class History:
             ]
         )()
 
-    def check(self, query, seed):
+    def check(self, query, seed, compare=None):
         """Gives how many results were compared, and how many a tie left open."""
         chance, seen = random.Random(seed), Counter()
         target = TableHandle.at(self.folder / f"view{seed}", None, self.format)
@@ -120,15 +120,22 @@ class History:
                 outcome = refresh(target, self.tables, query, pins)
                 assert outcome.kind != "full" or outcome.reason == "The view is new.", outcome.reason
                 try:
-                    _assert_same(Table(target).scan(), query(*frames))
-                    seen["compared"] += 1
+                    seen[(compare or _compared)(query, Table(target).scan(), frames)] += 1
                 except AssertionError as error:
-                    if not (query.has_ties and _is_open(query, frames)):
-                        error.add_note(f"{self.format}, seed {seed}, refresh {step}: {query}")
-                        raise
-                    seen["open"] += 1
+                    error.add_note(f"{self.format}, seed {seed}, refresh {step}: {query}")
+                    raise
         assert outcome.kind == "incremental"
         return seen
+
+
+def _compared(query, actual, frames):
+    try:
+        _assert_same(actual, query(*frames))
+    except AssertionError:
+        if query.has_ties and _is_open(query, frames):
+            return "open"
+        raise
+    return "compared"
 
 
 def _in_order(rows):
@@ -149,7 +156,7 @@ def _is_open(query, frames):
     return False
 
 
-def main(count, first_seed=None):
+def main(count, first_seed=None, *, make=Query, compare=None):
     first, seen = random.randrange(10**9) if first_seed is None else first_seed, Counter()
     os.fsync, history = os.fstat, None
     with ExitStack() as folders:
@@ -159,9 +166,9 @@ def main(count, first_seed=None):
                 number = seed // QUERIES_A_HISTORY
                 folder = folders.enter_context(tempfile.TemporaryDirectory())
                 history = History(folder, FORMATS[number % len(FORMATS)], number)
-            query = Query(seed, depth=1 + seed % 3)
+            query = make(seed, depth=1 + seed % 3)
             try:
-                seen += history.check(query, seed)
+                seen += history.check(query, seed, compare)
             except (Exception, pl.exceptions.PanicException):
                 seen["failed"] += 1
                 print(f"FAILED {seed}: {query}\n{traceback.format_exc(-4)}", flush=True)

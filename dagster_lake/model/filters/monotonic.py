@@ -19,6 +19,7 @@ _OF_TIME = {"ConvertTimeZone", "Date", "IsoYear", "Truncate", "Year"}
 _OF_DATES = {"MonthEnd", "MonthStart"}
 """Of a timestamp they keep the time of day."""
 _WITHIN_A_YEAR = {"Month", "OrdinalDay", "Quarter"}
+_NARROW = (pl.Int8, pl.Int16, pl.Int32)
 _SORTING_FORMATS = {"%Y", "%Y%m", "%Y-%m", "%Y%m%d", "%Y-%m-%d", "%F"}
 
 
@@ -71,7 +72,8 @@ def monotonic_in(expression: pl.Expr, schema: Mapping[str, pl.DataType]) -> Mono
 def _keeps_order(step: dict[str, Any], before: pl.DataType, after: pl.DataType) -> bool:
     is_time = before in (pl.Date, pl.Datetime)
     if "Cast" in step:
-        is_whole = before.is_integer() and after.is_integer() and step["Cast"]["options"] == "Strict"
+        is_whole = before.is_integer() and after.is_integer()
+        is_whole &= step["Cast"]["options"] == "Strict" or (after == pl.Int64 and before in _NARROW)
         return is_whole or (
             is_time and after in (pl.Date, pl.Datetime) and not getattr(after, "time_zone", None)
         )

@@ -3,17 +3,22 @@
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal, Unpack, overload
+from typing import Any, Unpack, overload
 
 import dagster as dg
 
 from dagster_lake.formats.registry import format_icon
 from dagster_lake.model.errors import error_context
-from dagster_lake.model.keyword_options import Default, showing_options
+from dagster_lake.model.keyword_options import showing_options
 from dagster_lake.orchestration.assets.checks import check_specs, with_checks
 from dagster_lake.orchestration.config import migration
 from dagster_lake.orchestration.config.dagster_arguments import AssetArguments
-from dagster_lake.orchestration.config.options import ExpectOption, TableOptions, ViewOptions
+from dagster_lake.orchestration.config.options import (
+    ExpectOption,
+    IncrementalOption,
+    TableOptions,
+    ViewOptions,
+)
 from dagster_lake.orchestration.config.partitions import Partitioning
 from dagster_lake.orchestration.config.table_options import (
     OPTION_NAMES,
@@ -31,16 +36,15 @@ Function = Callable[..., Any]
 Decorator = Callable[[Function], dg.AssetsDefinition]
 
 _ASSET_ARGUMENTS = {*inspect.signature(dg.asset).parameters, "compute_kind", "non_argument_deps"}
-_MOST_KINDS = 3
+MOST_KINDS = 3
 
 
 class LakeAssetOptions(TableOptions, ExpectOption, AssetArguments):
     pass
 
 
-class LakeViewOptions(ViewOptions, ExpectOption, AssetArguments, total=False):
-    incremental: Annotated[Literal["auto", "require"], Default("auto")]
-    """With "require", a query that can only be computed in full is an error."""
+class LakeViewOptions(ViewOptions, ExpectOption, IncrementalOption, AssetArguments):
+    pass
 
 
 @overload
@@ -113,7 +117,7 @@ def define_asset(
         } | {"metadata": metadata}
         # Kinds are fixed before any resource is known, so only a format that the asset names has its icon.
         kinds = set(arguments.get("kinds") or ())
-        if options["format"] and len(kinds) < _MOST_KINDS and not arguments.get("compute_kind"):
+        if options["format"] and len(kinds) < MOST_KINDS and not arguments.get("compute_kind"):
             passed["kinds"] = {*kinds, format_icon(options["format"])}
         if expectations := list(arguments.get("expect") or ()):
             unchecked: dict[str, Any] = {**passed, "check_specs": None}

@@ -50,15 +50,20 @@ class StepArguments(_Description, total=False):
     compute_kind: str | None
 
 
-class AssetArguments(StepArguments, total=False):
-    """Of `dg.asset`."""
+class NamelessArguments(StepArguments, total=False):
+    """Those of `dg.asset` that suit an asset whose name is given in another way."""
 
-    name: str | None
     key_prefix: str | Sequence[str] | None
-    key: AssetKeyLike | None
     ins: Mapping[str, dg.AssetIn] | None
     partitions_def: "dg.PartitionsDefinition[Any] | None"
     backfill_policy: dg.BackfillPolicy | None
+
+
+class AssetArguments(NamelessArguments, total=False):
+    """Of `dg.asset`."""
+
+    name: str | None
+    key: AssetKeyLike | None
 
 
 def key_of(asset: AssetName) -> dg.AssetKey:

@@ -50,6 +50,11 @@ class ExpectOption(TypedDict, total=False):
     """Rules for new rows. Each becomes an asset check."""
 
 
+class IncrementalOption(TypedDict, total=False):
+    incremental: Annotated[Literal["auto", "require"], Default("auto")]
+    """With "require", a query that can only be computed in full is an error."""
+
+
 class SourceOptions(LocationOptions, FormatOption, PartitionOption):
     """Of a table that something else writes."""
 

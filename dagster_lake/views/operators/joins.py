@@ -1,7 +1,7 @@
 """Joins. The change of each side meets the other side's rows with the same keys."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, TypeVar
 
 import polars as pl
@@ -42,13 +42,13 @@ class _TwoSided(Operator[_Node]):
 
     def _started(self, side: int, rows: pl.LazyFrame, *, is_needed_again: bool = False) -> pl.LazyFrame:
         node, other = self.node.inputs[side], self.node.inputs[1 - side]
-        is_candidate = may_be_stored(node) and bool(_tables(other))
+        is_candidate = may_be_stored(node) and bool(_tables(other)) and self.resources.frames is None
         if not is_candidate and not is_needed_again:
             return rows
         spool = Spool(rows.collect_batches())
         rows = spool.lazy(rows.collect_schema())
-        scanned = sum(self.resources.inputs[each.source].state.row_count() for each in _tables(node))
-        if is_candidate and spool.height * _FAR_FEWER <= scanned:
+        scanned = (self.resources.inputs[each.source].state.row_count() for each in _tables(node))
+        if is_candidate and spool.height * _FAR_FEWER <= sum(scanned):
             self._copies[side].start(consolidated(rows))
         return rows
 
@@ -225,7 +225,12 @@ class JoinOperator(_TwoSided[Join]):
         return joined.with_columns(pl.col(WEIGHT).fill_null(1) * pl.col(_OTHER_WEIGHT).fill_null(1))
 
     def _joined(self, left: pl.LazyFrame, right: pl.LazyFrame, how: str) -> pl.LazyFrame:
-        return self.tidy(self._paired(_LEFT, left, right, how))
+        if self.node.conditions and not self.node.keys[_LEFT]:  # Polars finds a range among them.
+            pairs = left.join(right.rename({WEIGHT: _OTHER_WEIGHT}), how="cross")
+            pairs = pairs.with_columns(pl.col(WEIGHT) * pl.col(_OTHER_WEIGHT))
+        else:
+            pairs = self._paired(_LEFT, left, right, how)
+        return self.tidy(reduce(pl.LazyFrame.filter, self.node.conditions, pairs))
 
     def _alone(self, side: int, rows: pl.LazyFrame) -> pl.LazyFrame:
         absent = self.node.inputs[1 - side].schema

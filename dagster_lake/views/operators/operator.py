@@ -34,6 +34,8 @@ class Resources:
     state: dict[str, Runs] = field(default_factory=dict)
     costs: list[str] = field(default_factory=list)
     """Sentences on what was dear."""
+    frames: Mapping[str, pl.LazyFrame] | None = None
+    """In place of `inputs`, when only the rows are wanted, and no state."""
 
 
 class Stored:

@@ -17,6 +17,8 @@ _Node = TypeVar("_Node", bound=Node)
 
 class ScanOperator(Operator[Scan]):
     def build(self, *inputs: pl.LazyFrame) -> pl.LazyFrame:
+        if (frames := self.resources.frames) is not None:
+            return self.tidy(weighted(frames[self.node.source]))
         return self.resources.inputs[self.node.source].rows()
 
     def change(self, *changes: pl.DataFrame) -> pl.DataFrame:

@@ -37,6 +37,7 @@ from dagster_lake.views.plan.trees import (
 )
 
 _COUNT = pl.Schema({"count": pl.get_index_type()})["count"]
+_LONGEST_SHOWN = 100
 _HUGE = 1e140
 """A variance is kept as a sum of squares, which for larger numbers may not fit a float."""
 
@@ -88,8 +89,9 @@ def _recomputed(
     use = max(order_use(each, rows.node.schema, is_aggregate=True) for each in columns.values())
     obstacle = rows.order.obstacle(use, rows.step)
     if not keys and not is_of_groups(rows.node):
-        listed = ", ".join(f"`{shown(each)}`" for each in columns.values())
-        obstacle = f"its `{rows.step}` of {listed} needs all rows. Group by a key, such as the day"
+        listed = " of " + ", ".join(f"`{shown(each)}`" for each in columns.values())
+        listed *= len(listed) <= _LONGEST_SHOWN
+        obstacle = f"its `{rows.step}`{listed} needs all rows. Group by a key, such as the day"
     columns = {**columns, **{name: col(old).first() for name, old in firsts.items()}}
     order = rows.order.keys if use > OrderUse.NONE or firsts else ()
     node = Aggregate((rows.node,), keys, order, columns, step=rows.step, obstacle=obstacle)

@@ -169,6 +169,8 @@ class Join(Node):
     how: JoinKind
     keys: tuple[tuple[str, ...], tuple[str, ...]]
     nulls_equal: bool
+    conditions: tuple[pl.Expr, ...] = ()
+    """What else the pairs of an inner join must meet."""
 
     def _schema(self) -> Mapping[str, pl.DataType]:
         left, right = self.inputs

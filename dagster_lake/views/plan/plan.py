@@ -155,7 +155,7 @@ def _needs(node: Node, wanted: set[str]) -> list[set[str]]:
             return [wanted for _ in node.inputs]
         case Join():
             return [
-                wanted & each.schema.keys() | set(keys)
+                (wanted | used_columns(*node.conditions)) & each.schema.keys() | set(keys)
                 for each, keys in zip(node.inputs, node.keys, strict=True)
             ]
         case AsOfJoin():

@@ -47,7 +47,7 @@ def steady(expression: pl.Expr, schema: pl.Schema, constants: Collection[str]) -
             return None
         if kind(each) != "BinaryExpr":
             if dtype.is_float() and used_columns(right) and used_columns(left):
-                overwrite(each, left.pow(_as_column(right, dtype_of(right, schema), left)))
+                overwrite(each, left.pow(as_column(right, dtype_of(right, schema), left)))
         elif used_columns(left) <= set(constants):
             continue
         elif dtype.is_float():
@@ -71,12 +71,12 @@ def _rounded(tree: Tree) -> list[Tree]:
 
 def _divided(operator: str, left: pl.Expr, right: pl.Expr, dtype: pl.DataType, is_fixed: bool) -> pl.Expr:
     left, right = left.cast(dtype), right.cast(dtype)
-    quotient = left * (pl.lit(1, dtype) / right) if is_fixed else left / _as_column(right, dtype, left)
+    quotient = left * (pl.lit(1, dtype) / right) if is_fixed else left / as_column(right, dtype, left)
     return {"FloorDivide": quotient.floor(), "Modulus": left - right * quotient.floor()}.get(
         operator, quotient
     )
 
 
-def _as_column(value: pl.Expr, dtype: pl.DataType, other: pl.Expr) -> pl.Expr:
+def as_column(value: pl.Expr, dtype: pl.DataType, other: pl.Expr) -> pl.Expr:
     """The same wherever `other` is not null, and never known to be a constant unless that is too."""
     return value * other.is_not_null().cast(dtype)

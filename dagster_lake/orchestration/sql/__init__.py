@@ -1,0 +1,1 @@
+"""Views that are written in SQL, as assets."""

@@ -1,0 +1,1 @@
+"""Give the names of a query their columns and its expressions their types, clause by clause."""
