@@ -35,6 +35,18 @@ def lists(rows):
 
 
 FOLLOWED = {
+    **{
+        f"sql {at}": lambda rows, sql=sql: rows.sql(sql)
+        for at, sql in enumerate(
+            [
+                "SELECT g, sum(n) AS n, count(*), avg(d) / 2 AS half FROM self GROUP BY g HAVING max(k) > 9",
+                "select distinct (k - 6) % 4 as r, upper(g) from self where t > '2025-01-31' and k / 2 > 1;",
+                "SELECT k / 4 AS q, g, max(t) FROM self GROUP BY q, 2 ORDER BY g DESC, 1 LIMIT 3 -- first",
+                "SELECT *, (k IS DISTINCT FROM n) AS differs FROM self ORDER BY g, k LIMIT 9",
+                "SELECT sum(n) AS none, count(DISTINCT g) FROM self WHERE k > 99",
+            ]
+        )
+    },
     "first in a list": lambda rows: lists(sums(rows)).explode("n").group_by("g").agg(n.first(), y=n),
     "tie in a list": lambda rows: lists(rows).explode("n").with_columns(y=b.rank("ordinal").over("k")),
     "list of a window": lambda rows: rows.sort(k).with_columns(y=n.over("g", mapping_strategy="join")),

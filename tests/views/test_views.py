@@ -116,7 +116,7 @@ FULL = {
     "fill": (lambda rows: rows.select("id", "n").fill_null(strategy="max"), "`fill_null`", True),
     "reversed": (lambda rows: OUTSIDE.join(rows, on="g"), "LazyFrame methods alone", True),
     "concat": (lambda rows: pl.concat([rows, rows]).filter(n > 0), "LazyFrame methods alone", True),
-    "sql": (lambda rows: rows.sql("SELECT g, sum(n) AS n FROM self GROUP BY g"), "`sql`", True),
+    "sql": (lambda rows: rows.sql("SELECT g FROM self WHERE n IN (SELECT max(n) FROM self)"), "`sql`", True),
     "collect": (lambda rows: rows.filter(n == rows.select(n.max()).collect().item()), "collects", True),
     "reduce": (lambda rows: rows.select(pl.reduce(operator.add, [n, n])), "Python code", False),
     "fold": (

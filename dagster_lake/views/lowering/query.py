@@ -16,6 +16,7 @@ from dagster_lake.views.lowering.group_steps import grouped, pivoted
 from dagster_lake.views.lowering.join_steps import join, join_asof
 from dagster_lake.views.lowering.recording import UNION, MethodCall, Query, query_of
 from dagster_lake.views.lowering.row_steps import ROW_STEPS
+from dagster_lake.views.lowering.sql_steps import sql_steps
 from dagster_lake.views.plan.joins import united
 from dagster_lake.views.plan.nodes import Call, Scan, SortKey, Values, digest_of
 from dagster_lake.views.plan.order_use import OrderUse
@@ -107,6 +108,8 @@ def _applied(
 
 def _lowered(rows: Relation, others: Sequence[Relation], calls: Sequence[MethodCall]) -> Relation:
     method = calls[0].method
+    if method == "sql":
+        return _as_other_calls(rows, calls[0])
     if method not in _OF_ROWS_ALONE and method != UNION:
         raise NotIncrementalError(f"it uses `{method}`, which cannot be followed")
     rows, others = replace(rows, step=method), [replace(each, step=method) for each in others]
@@ -122,6 +125,15 @@ def _lowered(rows: Relation, others: Sequence[Relation], calls: Sequence[MethodC
     if result is None or any(result.node.schema.get(name) != dtype for name, dtype in after.items()):
         return _as_a_whole(rows, others, calls, unknown)
     return result.showing(after)
+
+
+def _as_other_calls(rows: Relation, call: MethodCall) -> Relation:
+    result = rows
+    for calls in sql_steps(call, rows.schema):
+        result = _lowered(result, [], calls)
+    if result.schema != call.apply(no_rows(rows.schema)).collect_schema():
+        raise NotIncrementalError("it uses `sql` in a way that cannot be followed. Use `build_sql_view`")
+    return result
 
 
 def _looked_into(
