@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import dagster as dg
 import polars as pl
@@ -11,6 +12,7 @@ from dagster_lake import (
     build_ingest_asset,
     build_lake_sensor,
     build_maintenance_defs,
+    build_sql_views,
     lake_asset,
     lake_source,
     lake_view,
@@ -103,7 +105,9 @@ def repricings(orders: pl.LazyFrame, price_history: pl.LazyFrame) -> pl.LazyFram
     )
 
 
-tables = [order_events, orders, revenue, price_history, repricings]
+models = build_sql_views(Path(__file__).parent / "models", format=FORMAT, group_name="gold", kinds={"gold"})
+
+tables = [order_events, orders, revenue, price_history, repricings, *models]
 lake = LakeResource(root=ROOT)
 
 defs = dg.Definitions.merge(

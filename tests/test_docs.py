@@ -148,6 +148,8 @@ def test_the_reference_has_every_option():
     }
     wanted["AssetIn"] = set(InputOptions.__annotations__)
     # The reference names these by the calls that they come from.
+    for name in ("build_sql_view", "build_sql_views"):
+        wanted[name] -= wanted["lake_view"] - {"name"}
     wanted["lake_view"] -= wanted["lake_asset"]
     wanted["build_ingest_asset"] -= wanted["lake_asset"]
     for name in ("lake_asset", "build_mirror_asset", "lake_source"):
