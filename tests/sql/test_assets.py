@@ -126,7 +126,7 @@ def test_a_row_that_fails_commits_nothing_until_it_is_gone(pipeline, orders):
     view = build_sql_view("logs", "SELECT floor(log(amount))::INT AS digits FROM orders")
     pipeline.run(view)
     orders.update({"amount": 0}, "id = 3")
-    with pytest.raises(InputError, match="logs: its SQL: there is no logarithm of zero"):
+    with pytest.raises(InputError, match=r"logs: its SQL, line 1, column 1.: there is no logarithm of zero"):
         pipeline.run(view)
     assert rows(pipeline, "logs") == [(1,), (1,), (None,)]
     orders.update({"amount": 1000}, "id = 3")
@@ -167,7 +167,8 @@ def test_the_text_alone_gives_dependencies_lineage_and_options():
      */
     WITH paid AS (SELECT * FROM sales.orders),
     top AS (SELECT customer, sum(amount - tax) AS net FROM paid GROUP BY 1)
-    SELECT c.name, net, net * 2 AS twice, unknown FROM top, "Customers" c, input WHERE EXISTS (FROM "my-list")
+    SELECT c.name, net, net * 2 AS twice, unknown FROM top, "Customers" c, input
+    WHERE id IN (SELECT 1 FROM "my-list")
     """
     view = build_sql_view("net", sql, key_prefix="marts", ins={"input": dg.AssetIn("other")})
     spec = view.get_asset_spec()
@@ -238,3 +239,25 @@ def test_a_component_gives_options_to_all_files(tmp_path):
     assert (a.group_name, a.tags["a"], a.tags["b"], b.group_name) == ("own", "1", "2", "gold")
     assert [each.asset_key.path for each in b.deps] == [["marts", "a"]]
     assert b.automation_condition is not None
+
+
+def test_a_comment_tells_prose_from_options():
+    view = build_sql_view(
+        "view",
+        """
+        -- Description: Top #1 sellers: by region.
+        -- expect:
+        --   - {name: first, condition: id > 0}
+        --
+        --   - name: second
+        --     condition: coalesce(id, 0) < 9
+        -- Columns:
+        --   pool: where it was sold
+        FROM context
+        """,
+    )
+    assert (
+        view.get_asset_spec().description
+        == "Top #1 sellers: by region.\n\nColumns:\n  pool: where it was sold"
+    )
+    assert ({each.name for each in view.check_keys}, view.op.pool) == ({"first", "second"}, None)

@@ -206,6 +206,14 @@ def awkward():
 
 
 def check(expression):
+    try:
+        _compare(expression)
+    except BaseException as error:
+        error.add_note(expression)
+        raise
+
+
+def _compare(expression):
     (rows, judge), query = awkward(), f"SELECT id, {expression} FROM v"
     try:
         expected = rows_of(judge, query)
@@ -220,11 +228,28 @@ def check(expression):
 @pytest.mark.parametrize("first", range(4))
 def test_expressions_mean_what_they_do_in_duckdb(first):
     for expression in [*EXPRESSIONS, *GENERATED][:: 1 if IS_THOROUGH else 7][first::4]:
-        try:
-            check(expression)
-        except BaseException as error:
-            error.add_note(expression)
-            raise
+        check(expression)
+
+
+@pytest.mark.part("pipelines")
+def test_a_constant_can_take_the_place_of_any_column():
+    """Polars does not repeat a constant for each row in every function."""
+    constants = {
+        "s": "'a,l'",
+        "u": "'l'",
+        "i": "2",
+        "n": "2",
+        "l": "[2, 7]",
+        "z": "2.0e0",
+        "day": "DATE '2024-01-31'",
+    }
+    constants |= {"t": "TIMESTAMP '2024-01-31 01:02:03'", "other": "DATE '2021-01-10'"}
+    # DuckDB cuts a text otherwise once it knows it to be ASCII. The other two would be refused.
+    left_out = {"substring(s, n, i)", "n IN l", "day + t::TIME"}
+    for expression in sorted({*EXPRESSIONS, *(each for each in GENERATED if "month" in each)} - left_out):
+        found = list(re.finditer(rf"(?<![%'.\\])\b({'|'.join(constants)})\b(?![('+*]| FROM t)", expression))
+        for each in found if len({one[0] for one in found}) > 1 else ():
+            check(expression[: each.start()] + constants[each[0]] + expression[each.end() :])
 
 
 def test_the_reference_lists_every_function():

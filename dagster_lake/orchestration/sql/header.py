@@ -10,12 +10,18 @@ from typing import Any
 import yaml
 
 from dagster_lake.model.errors import InputError
+from dagster_lake.model.keyword_options import options_of
+from dagster_lake.orchestration.config.dagster_arguments import NamelessArguments
+from dagster_lake.orchestration.config.table_options import OPTION_NAMES
+from dagster_lake.orchestration.config.validation import suggestion
 from dagster_lake.orchestration.sql.yaml_options import YAML_OPTIONS, python_options
 from dagster_lake.views.sql.syntax.text import SqlText
 
 _COMMENT = re.compile(r"\s*(?:--+(?P<line>.*)|/\*+(?P<block>(?s:.*?))\*/)")
-_OPTION = re.compile(r"(?P<name>\w+) ?(?P<sign>[:=])")
+_OPTION = re.compile(r"(?P<name>\w+(?:[ -]\w+){0,2}) ?(?P<sign>[:=])")
 _OF_DBT = {"materialized", "unique_key", "incremental_strategy", "on_schema_change"}
+_OF_RULES = {"condition", "on_violation"}
+_OF_PYTHON = {*OPTION_NAMES, *options_of(NamelessArguments), "group"} - YAML_OPTIONS
 
 
 @dataclass
@@ -26,17 +32,16 @@ class _Entry:
 
 def header_options(sql: SqlText) -> dict[str, Any]:
     """A line that starts with an option's name sets it, with the indented lines below. The rest is prose."""
-    prose, entries, indent = list[str](), list[_Entry](), None
-    for offset, line in _lines(sql.text):
-        depth = len(line) - len(line.lstrip())
-        if indent is not None and line.strip() and (depth > indent or line[depth:].startswith("- ")):
+    prose, entries, lines = list[str](), list[_Entry](), _lines(sql.text)
+    margin, is_open = min((_indent(line) for _, line in lines if line), default=0), False
+    for offset, line in lines:
+        if is_open and (not line or _indent(line) > margin + 1 or line.lstrip()[:2] == "- "):
             entries[-1].lines.append(line)
-        elif _is_option(line.strip()):
-            entries.append(_Entry(offset + depth, [line]))
-            indent = depth
+            prose += [""] * (not line)
+        elif is_open := _indent(line) <= margin + 1 and _is_option(line.strip()):
+            entries.append(_Entry(offset + _indent(line), [line]))
         else:
             prose.append(line)
-            indent = None
     options: dict[str, Any] = {}
     for entry in entries:
         try:
@@ -44,7 +49,8 @@ def header_options(sql: SqlText) -> dict[str, Any]:
         except InputError as error:
             raise InputError(f"{sql.place(entry.offset)}: {error.message}") from None
     description = dedent("\n".join(prose)).strip()
-    return {"description": description, **options} if description else options
+    description = "\n\n".join(filter(None, [options.get("description"), description]))
+    return {**options, "description": description} if description else options
 
 
 def _lines(text: str) -> list[tuple[int, str]]:
@@ -59,34 +65,49 @@ def _lines(text: str) -> list[tuple[int, str]]:
     return lines
 
 
+def _indent(line: str) -> int:
+    return len(line) - len(line.lstrip())
+
+
 def _is_option(line: str) -> bool:
     """Also what looks like one, so that a slip in its name is not taken for prose."""
     if not (found := _OPTION.match(line)):
         return False
-    name = found["name"]
-    is_near = "_" in name or name.islower()
-    return name in YAML_OPTIONS or (
-        is_near and bool(get_close_matches(name.lower(), YAML_OPTIONS | _OF_DBT, 1, 0.8))
+    given, name = found["name"], _plain(found["name"])
+    is_near = "_" in given or (given.islower() and " " not in given)
+    return name in YAML_OPTIONS | _OF_DBT or (
+        is_near and (name in _OF_PYTHON | _OF_RULES or bool(get_close_matches(name, YAML_OPTIONS, 1, 0.8)))
     )
+
+
+def _plain(name: str) -> str:
+    return re.sub("[ -]", "_", name.lower())
 
 
 def _parsed(text: str, earlier: Mapping[str, Any]) -> Mapping[str, Any]:
     found = _OPTION.match(text)
     assert found is not None
-    name = found["name"]
+    name, rest = _plain(found["name"]), text[found.end() :]
     if name in _OF_DBT:
         raise InputError(
             f"`{name}` is an option of dbt. A view works out its own increments, so leave it out."
         )
-    if found["sign"] == "=":
-        raise InputError(f"write the option as `{name}: value`.")
-    try:
-        value = yaml.safe_load(f"{name}: {text[found.end() :]}")[name]
-    except (yaml.YAMLError, ValueError) as error:
-        raise InputError(
-            f"the option {name} is not valid YAML ({getattr(error, 'problem', error)})."
-        ) from None
-    options = python_options({name: value})
+    if name in _OF_RULES:
+        raise InputError(f"`{name}` is part of a rule. Indent it under its `- name:` in `expect`.")
+    if name in _OF_PYTHON:
+        raise InputError(f"a comment cannot set `{name}`.{suggestion(name, YAML_OPTIONS)}")
+    if name == "description" and not rest.lstrip().startswith(("|", ">", '"')):
+        options = {name: " ".join(rest.split())}  # In YAML, a colon or a `#` would end it.
+    elif found["sign"] == "=" or name != found["name"]:
+        raise InputError(f"write the option as `{name}: value`. If this line is prose, start it otherwise.")
+    else:
+        try:
+            options = python_options({name: yaml.safe_load(f"{name}: {rest}")[name]})
+        except (yaml.YAMLError, ValueError) as error:
+            raise InputError(
+                f"the option {name} is not valid YAML ({getattr(error, 'problem', error)}). "
+                "Put a text that has a comma or a colon in double quotes."
+            ) from None
     if options.keys() & earlier.keys():
         raise InputError(f"the option {name} is set twice. Keep one.")
     return options

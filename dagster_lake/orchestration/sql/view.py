@@ -16,6 +16,7 @@ from dagster_lake.orchestration.config.dagster_arguments import AssetKeyLike, Na
 from dagster_lake.orchestration.config.options import ExpectOption, IncrementalOption, ViewOptions
 from dagster_lake.orchestration.config.validation import check_names, refuse_options
 from dagster_lake.orchestration.sql.header import header_options
+from dagster_lake.views.sql.query import check_text
 from dagster_lake.views.sql.result import sql_result
 from dagster_lake.views.sql.syntax.lineage import column_origins
 from dagster_lake.views.sql.syntax.mistakes import MistakeError
@@ -23,22 +24,9 @@ from dagster_lake.views.sql.syntax.references import TableName
 from dagster_lake.views.sql.syntax.text import SqlText
 
 SQL = "lake/sql"
-_RESERVED = {
-    "context",
-    "config",
-    "conf",
-    "meta",
-    "arg_dict",
-    "dict",
-    "int",
-    "bool",
-    "float",
-    "str",
-    "list",
-    "input",
-    "output",
-    "type",
-}
+_RESERVED = re.compile(
+    r"_*context_*|_|conf(ig)?|meta|((in|out)put_)?arg_dict|dict|int|bool|float|str|(in|out)put|type"
+)
 """Dagster allows no input one of these names."""
 
 
@@ -79,6 +67,7 @@ def sql_view(
 ) -> dg.AssetsDefinition:
     """`neighbours` are keys by their names in lower case."""
     refuse_options(given, ["name", "key"], "a SQL view")
+    check_text(text)
     options = {name: value for name, value in given.items() if name != "key_prefix"}
     ins = _inputs(key, text, options.get("ins") or {}, neighbours)
     names = _input_names(text)
@@ -114,7 +103,12 @@ def sql_view(
         "ins": {names[table]: each for table, each in ins.items()},
         "metadata": metadata | dict(options.get("metadata") or {}),
     }
-    return lake_view(view, **{**options, "key": key})
+    try:
+        return lake_view(view, **{**options, "key": key})
+    except dg.DagsterInvalidDefinitionError as error:
+        raise InputError(f"Dagster cannot make an asset of {text.place(None)}: {error}") from None
+    except InputError as error:
+        raise InputError(f"{text.file}: {error.message}" if text.file else error.message) from None
 
 
 def _key(input: dg.AssetIn) -> dg.AssetKey:
@@ -137,9 +131,11 @@ def _inputs(
         for table, node in text.tables.items():
             input = by_name.get(".".join(table).lower(), dg.AssetIn())
             named = neighbours.get(tuple(map(str.lower, table)), dg.AssetKey(table))
+            if named == own:  # Under a prefix, a file may have the name of the table that it reads.
+                named = dg.AssetKey(table)
             key = input.key or dg.AssetKey([*(input.key_prefix or ()), *named.path])
             if key == own and input.partition_mapping is None:
-                raise MistakeError("a view cannot read itself. Write the query for all its rows.", node)
+                raise MistakeError("a view cannot read itself. Give it another name than its table.", node)
             if any(each.key == key for each in ins.values()):
                 raise MistakeError(
                     f"the asset {key.to_user_string()!r} has two names here. Spell it one way.", node
@@ -152,7 +148,7 @@ def _input_names(text: SqlText) -> dict[TableName, str]:
     names: dict[TableName, str] = {}
     for table in sorted(text.tables):
         name = re.sub(r"^(?=\d)|-", "_", "_".join(table))
-        while name in names.values() or name in _RESERVED or keyword.iskeyword(name):
-            name += "_"
+        while name in names.values() or _RESERVED.fullmatch(name) or keyword.iskeyword(name):
+            name += "_table"
         names[table] = name
     return {table: names[table] for table in text.tables}

@@ -21,11 +21,13 @@ _PARTITIONS: dict[str, Callable[..., Any]] = {
     "monthly": dg.MonthlyPartitionsDefinition,
     "static": dg.StaticPartitionsDefinition,
 }
+_PARTITION_KEYS = TypeAdapter(list[str])
 _CONDITIONS = {"on_new_data": on_new_data, "eager": dg.AutomationCondition.eager}
 
 
 def _partitions(given: Mapping[str, Any]) -> Any:
     settings = {name: str(value) if name.endswith("_date") else value for name, value in given.items()}
+    _PARTITION_KEYS.validate_python(settings.get("partition_keys", []))
     check_names([kind := str(settings.pop("type", ""))], _PARTITIONS, "type of partitions")
     return _PARTITIONS[kind](**settings)
 
@@ -73,6 +75,8 @@ def _argument(name: str, value: Any) -> Any:
         return make(value) if make else value
     except ValidationError as error:
         hint = suggestion(value, [each for each in getattr(form, "__args__", ()) if isinstance(each, str)])
-        raise InputError(f"the option {name} is {value!r}. {error.errors()[0]['msg']}.{hint}") from None
+        if (first := error.errors()[0])["type"] == "string_type":
+            hint = f" Put the text that gave {first['input']!r} in double quotes."
+        raise InputError(f"the option {name} is {value!r}. {first['msg']}.{hint}") from None
     except (TypeError, ValueError, OverflowError, dg.DagsterError) as error:
         raise InputError(f"the option {name} is {value!r}, which does not fit: {error}") from None

@@ -86,6 +86,7 @@ def _steps(clauses: dict[str, list[str]], schema: pl.Schema, result: pl.LazyFram
     else:
         _require("HAVING" not in clauses and any(each.meta.root_names() for each in values))
         steps.append([_call("select", [value.alias(name) for name, value in items.items()])])
+    _require(len(clauses.get("LIMIT", ())) <= 1)
     if "DISTINCT" in clauses:
         steps.append([_call("unique", maintain_order=True)])
     if "ORDER_BY" in clauses:

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterator, Mapping
 
 import polars as pl
+from polars.exceptions import PolarsError
 
-from dagster_lake.model.errors import InputError
 from dagster_lake.table.scan.reader import lazy_frame
 from dagster_lake.views.operators.evaluation import all_rows
 from dagster_lake.views.operators.operator import Resources
 from dagster_lake.views.plan.nodes import Scan
 from dagster_lake.views.plan.trees import NotIncrementalError
 from dagster_lake.views.sql.query import PlannedSql, planned
-from dagster_lake.views.sql.scalars.values import telling_failures
+from dagster_lake.views.sql.syntax.mistakes import MistakeError
 from dagster_lake.views.sql.syntax.references import TableName
 from dagster_lake.views.sql.syntax.text import SqlText
 
@@ -40,14 +40,15 @@ def sql_of(frame: object) -> PlannedSql | None:
 
 
 def with_own_errors(sql: PlannedSql, rows: Callable[[], pl.LazyFrame]) -> pl.LazyFrame:
-    """Its rows, which fail in the words of SQL and with the name of its file."""
-    place = sql.text.place(None)
+    """Its rows, which fail in the words of SQL and with their place in it."""
 
     def batches(names: list[str], predicate: pl.Expr | None) -> Iterator[pl.DataFrame]:
-        with telling_failures(place):
+        with sql.text.placing_mistakes():
             try:
                 yield from rows().collect_batches()
+            except PolarsError as error:
+                raise sql.failures.mistake(error) from None
             except NotIncrementalError:
-                raise InputError(f"{place}: a variance of numbers beyond 1e140 is out of range.") from None
+                raise MistakeError("a variance of numbers beyond 1e140 is out of range.") from None
 
     return lazy_frame("", {name: sql.plan.root.schema[name] for name in sql.plan.names}, batches)

@@ -14,8 +14,8 @@ from dagster_lake.views.sql.algebra.rows import Names, Planned, Rows, computed
 from dagster_lake.views.sql.binding.scope import Column, Scope, Table
 from dagster_lake.views.sql.scalars.signatures import Function
 from dagster_lake.views.sql.scalars.types import BOOLEAN, INTEGER
-from dagster_lake.views.sql.scalars.values import Value, folded
-from dagster_lake.views.sql.syntax.mistakes import Syntax
+from dagster_lake.views.sql.scalars.values import FailureError, Failures, Value, folded
+from dagster_lake.views.sql.syntax.mistakes import Syntax, located
 from dagster_lake.views.sql.syntax.naming import Name
 from dagster_lake.views.sql.syntax.references import TableName
 from dagster_lake.views.sql.syntax.text import SqlText
@@ -37,6 +37,16 @@ class Binding:
     now: datetime = field(default_factory=lambda: datetime.now(UTC))
     volatile: str | None = None
     """A function whose value differs from run to run."""
+    failures: Failures = field(default_factory=Failures)
+    places: list[Syntax] = field(default_factory=list)
+    """The expressions that are being bound, the innermost last."""
+
+    @contextmanager
+    def at(self, node: Syntax) -> Iterator[None]:
+        self.places.append(node)
+        with located(node):
+            yield
+        self.places.pop()
 
     def one_row(self) -> Rows:
         return Planned(
@@ -85,13 +95,22 @@ class Block:
 
     def applied(self, function: Function, *operands: Value) -> Value:
         operands = tuple(map(self._shortened, operands))
-        result = function(*operands)
         if all(each.is_constant for each in operands):
-            return folded(result)
-        if self._guards and result.may_fail:  # Polars computes every branch for every row.
-            guard = self._shortened(Value(all_of(self._guards), BOOLEAN)).expr
-            return function(*(each if each.is_constant else each.only(guard) for each in operands))
+            try:
+                return folded(function(*operands))
+            except FailureError:
+                if not self._guards:
+                    raise
+                return function(*(each.only(self._guard()) for each in operands))  # No row may get here.
+        if not (result := function(*operands)).may_fail:
+            return result
+        self.binding.failures.note(next(reversed(self.binding.places), None), result, operands)
+        if self._guards:  # Polars computes every branch for every row.
+            return function(*(each if each.is_constant else each.only(self._guard()) for each in operands))
         return result
+
+    def _guard(self) -> pl.Expr:
+        return self._shortened(Value(all_of(self._guards), BOOLEAN)).expr
 
     @contextmanager
     def guarded(self, tests: Sequence[pl.Expr] | None) -> Iterator[None]:

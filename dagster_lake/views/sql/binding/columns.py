@@ -8,6 +8,7 @@ from sqlglot import exp
 from dagster_lake.views.sql.binding.block import Block
 from dagster_lake.views.sql.binding.scope import Column
 from dagster_lake.views.sql.scalars.nested import field_of
+from dagster_lake.views.sql.scalars.units import MONTHS_IN, TICKS_IN
 from dagster_lake.views.sql.scalars.values import Value
 from dagster_lake.views.sql.syntax.calls import QUERIES
 from dagster_lake.views.sql.syntax.mistakes import MistakeError, Syntax, located, nearest
@@ -35,20 +36,21 @@ def resolved(start: Block, node: Syntax, bind: Callable[[Block, Syntax], Value])
     if isinstance(node.this, exp.Star):
         raise MistakeError("`*` cannot stand in an expression. Name a column.")
     name, *fields = (each.name for each in node.parts)
-    block: Block | None = start
-    while block:
+    for block in _outwards(start):
         if found := own_column(block, node):
             value = found[0].value if block.keys is None else block.keys.get(_number(block, found[0].hidden))
             if value is not None:
                 return reduce(field_of, found[1], value)
-        if name.lower() in block.aliases.keys() - block.expanding and _COLUMN not in node.meta:
+        is_alias = name.lower() in block.aliases.keys() - block.expanding and _COLUMN not in node.meta
+        if is_alias and not (fields and any(each.scope.of_table([name]) for each in _outwards(block))):
             return reduce(field_of, fields, _aliased(block, name.lower(), bind))
         if found:
             raise MistakeError(
                 f"the column {found[0].name.text!r} is not in GROUP BY. Add it there, or aggregate it."
             )
-        block = block.outer
-    raise _unknown(start, [name, *fields])
+    mistake = _unknown(start, [name, *fields])
+    is_text = not fields and (node.this.quoted or name.lower() in (*MONTHS_IN, *TICKS_IN))
+    raise MistakeError(f"{mistake.message} A text goes in single quotes.") if is_text else mistake
 
 
 def _aliased(block: Block, name: str, bind: Callable[[Block, Syntax], Value]) -> Value:
@@ -61,10 +63,12 @@ def _aliased(block: Block, name: str, bind: Callable[[Block, Syntax], Value]) ->
     return block.known[id(node)]
 
 
+def _outwards(start: Block) -> list[Block]:
+    return [start, *(_outwards(start.outer) if start.outer else ())]
+
+
 def _unknown(start: Block, parts: Sequence[str]) -> MistakeError:
-    blocks = [start]
-    while blocks[-1].outer:
-        blocks.append(blocks[-1].outer)
+    blocks = _outwards(start)
     tables = [own for block in blocks for own in block.scope.of_table(parts[:-1])]
     if not tables:
         known = [name[-1] for block in blocks for name, _ in block.scope.tables if name]

@@ -24,7 +24,6 @@ from dagster_lake.views.sql.scalars.patterns import like
 from dagster_lake.views.sql.scalars.reading import interval_of
 from dagster_lake.views.sql.scalars.signatures import Function, check_count, fixed, implicit
 from dagster_lake.views.sql.scalars.types import (
-    BIGINT,
     BOOLEAN,
     DATE,
     DOUBLE,
@@ -65,6 +64,18 @@ _CLOCKS = {
     **dict.fromkeys(("now", "get_current_timestamp", "transaction_timestamp"), TIMESTAMPTZ),
     **{"current_date": DATE, "today": DATE, "localtimestamp": TIMESTAMP, "current_localtimestamp": TIMESTAMP},
 }
+_OF_CLAUSES = ("grouping", "grouping_id", "unnest")
+_OF_OTHER_DIALECTS = {
+    **{
+        "nvl": "coalesce",
+        "isnull": "coalesce",
+        "iff": "if",
+        "iif": "if",
+        "getdate": "now",
+        "dateadd": "date_add",
+    },
+    **{"to_char": "strftime", "date_format": "strftime", "to_date": "strptime", "charindex": "strpos"},
+}
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
@@ -76,11 +87,13 @@ def value_of(block: Block, node: Syntax) -> Value:
         chain.append(node)
         node = node.this
     if value is None:
-        with located(node):
+        with block.binding.at(node):
             value = _bound(block, node)
     for step in reversed(chain):
-        with located(step.expression):
+        with block.binding.at(step.expression):
             check_parts(step, "this", "expression", "safe", "full_match")
+            if step.key.startswith("regexp") and isinstance(step.expression, exp.DPipe):
+                raise MistakeError("put brackets around the pattern.")
             value = block.applied(FUNCTIONS[_OPERATORS[step.key]], value, value_of(block, step.expression))
     return value
 
@@ -94,7 +107,7 @@ def truth_of(block: Block, node: Syntax) -> Value:
 def sort_key(block: Block, ordered: Syntax, value: Value | None = None) -> SortKey:
     with located(ordered):
         check_parts(ordered, "this", "desc", "nulls_first")
-        name = block.store(comparisons.check_sortable(value or value_of(block, ordered.this)))
+        name = block.store(comparisons.in_order(value or value_of(block, ordered.this)))
     return SortKey(name, bool(ordered.args.get("desc")), not ordered.args.get("nulls_first"))
 
 
@@ -109,6 +122,13 @@ def operands_of(node: Syntax, connector: type[Syntax]) -> list[Syntax]:
     return found
 
 
+def check_function(name: str) -> None:
+    known = [*FUNCTIONS, *AGGREGATES, *WINDOW_FUNCTIONS, *_OF_SYNTAX, *_CLOCKS, *_OF_CLAUSES]
+    if name not in known and not name.startswith("percentile_"):
+        hint = nearest(_OF_OTHER_DIALECTS.get(name, name), known, likeness=0.75)
+        raise MistakeError(f"{refused(f'the function `{name}`').message} {hint}".strip())
+
+
 def _known(block: Block, node: Syntax) -> Value | None:
     if id(node) in block.known:
         return block.known[id(node)]
@@ -118,6 +138,8 @@ def _known(block: Block, node: Syntax) -> Value | None:
 def _bound(block: Block, node: Syntax) -> Value:
     if bind := _BY_KIND.get(node.key):
         return bind(block, node)
+    if node.key.startswith(("current", "local")) and block.scope.find([name := node.sql_name()]):
+        return resolved(block, exp.column(name), value_of)
     if call := call_of(node):
         return _called(block, call)
     raise refused(quoted(node))
@@ -128,8 +150,10 @@ def _of(block: Block, function: Function, *nodes: Syntax) -> Value:
 
 
 def _called(block: Block, call: Call) -> Value:
-    name = call.name
-    if name in AGGREGATES or name in ("grouping", "grouping_id", "unnest"):
+    check_function(name := call.name)
+    if name.startswith("percentile_"):
+        raise MistakeError(f"`{name}` needs WITHIN GROUP.")
+    if name in AGGREGATES or name in _OF_CLAUSES:
         raise MistakeError(
             f"`{name}` cannot stand here. Compute it in a subquery, or filter by it with HAVING."
         )
@@ -148,8 +172,7 @@ def _called(block: Block, call: Call) -> Value:
         check_count(name, bind, len(call.arguments), besides=1)
         return bind(block, *call.arguments)
     if name not in FUNCTIONS:
-        hint = nearest(name, [*FUNCTIONS, *AGGREGATES, *WINDOW_FUNCTIONS, *_OF_SYNTAX], likeness=0.75)
-        raise MistakeError(f"{refused(f'the function `{name}`').message} {hint}".strip())
+        raise MistakeError(f"`{name}` takes no argument.")
     check_count(name, FUNCTIONS[name], len(call.arguments))
     return _of(block, FUNCTIONS[name], *call.arguments)
 
@@ -219,9 +242,19 @@ def _negation(block: Block, value: Value) -> Value:
     )
 
 
+def _level(node: Syntax) -> bool | None:
+    """DuckDB takes no chain of equalities, and none of other comparisons."""
+    return node.key in ("eq", "neq") if node.key in COMPARISONS else None
+
+
 def _compared(block: Block, node: Syntax) -> Value:
     test, right = COMPARISONS[node.key], node.expression
-    if isinstance(right, exp.Is):
+    # Releases of the parser differ in how tightly they bind IS.
+    is_unclear = isinstance(right, exp.Is | exp.Not) or {node.this.key, right.key} & {
+        "nullsafeeq",
+        "nullsafeneq",
+    }
+    if is_unclear or any(_level(each) == _level(node) for each in (node.this, right)):
         raise MistakeError("put brackets around one of these two comparisons.")
     if not isinstance(right, exp.Any | exp.All):
         return _of(block, FUNCTIONS[test], node.this, right)
@@ -297,12 +330,7 @@ def _member(block: Block, node: Syntax) -> Value:
     if more or index is None or index.args.get("step"):
         raise refused(quoted(node))
     if not isinstance(index, exp.Slice):
-        at = value_of(block, index)
-        if (
-            at.is_constant and at.dtype.is_integer() and "source_offset" not in node.args
-        ):  # The parser took 1 off.
-            at = constant(at.constant + 1, BIGINT)
-        return block.applied(nested.member_of, value_of(block, node.this), at)
+        return _of(block, nested.member_of, node.this, index)
     ends = index.this or exp.Literal.number(1), index.expression or exp.Neg(this=exp.Literal.number(1))
     return _of(block, nested.sliced, node.this, *ends)
 
@@ -321,6 +349,10 @@ def _struct(block: Block, *parts: Syntax) -> Value:
 
 def _packed(block: Block, fields: dict[str, Syntax]) -> Value:
     return _of(block, lambda *values: nested.packed(dict(zip(fields, values, strict=True))), *fields.values())
+
+
+def _side_by_side(block: Block, node: Syntax) -> Value:
+    raise MistakeError("two texts follow each other. Put a comma or `||` between them.")
 
 
 def _misplaced_window(block: Block, node: Syntax) -> Value:
@@ -346,10 +378,9 @@ _BY_KIND: dict[str, Callable[[Block, Syntax], Value]] = {
     "literal": lambda block, node: (
         constant(node.name, TEXT, is_literal=True) if node.is_string else number_of(node.name)
     ),
-    **dict.fromkeys(
-        ("rawstring", "bytestring"), lambda block, node: constant(node.name, TEXT, is_literal=True)
-    ),
+    "rawstring": lambda block, node: constant(node.name, TEXT, is_literal=True),
     "neg": _negative,
+    "concat": _side_by_side,
     "not": lambda block, node: _negation(block, truth_of(block, node.this)),
     **dict.fromkeys(("and", "or"), _connected),
     **dict.fromkeys(COMPARISONS, _compared),

@@ -16,7 +16,7 @@ from dagster_lake.views.sql.scalars.comparisons import check_sortable
 from dagster_lake.views.sql.scalars.signatures import check_count
 from dagster_lake.views.sql.scalars.types import BIGINT, INTEGER
 from dagster_lake.views.sql.scalars.values import Value
-from dagster_lake.views.sql.syntax.calls import Call, bare, call_of, found_in, is_call_of
+from dagster_lake.views.sql.syntax.calls import QUERIES, Call, bare, call_of, found_in, is_call_of
 from dagster_lake.views.sql.syntax.mistakes import MistakeError, Syntax, check_parts, located, refused
 
 MOST_GROUPING_SETS = 64
@@ -34,13 +34,15 @@ def aggregate_of(block: Block, call: Call, take: Callable[[pl.Expr], pl.Expr]) -
         raise MistakeError("IGNORE NULLS is for `lag`, `lead` and the `_value` functions. Use FILTER.")
     check_count(call.name, AGGREGATES[call.name], len(call.arguments), besides=1)
     values = [value_of(block, each) for each in call.arguments]
-    if (used := used_columns(*(each.expr for each in values))) and used.isdisjoint(block.rows.columns):
+    among = call.filter and truth_of(block, call.filter)
+    if (used := used_columns(*(each.expr for each in [*values, among] if each))) and used.isdisjoint(
+        block.rows.columns
+    ):
         raise refused("an aggregate of only the outer query's columns", None, "Compute it in the outer query")
     order = [
         *(sort_key(block, each) for each in call.order),
         *(block.order if call.name in SEE_ORDER else ()),
     ]
-    among = call.filter and truth_of(block, call.filter)
     return AGGREGATES[call.name](Gathering(block.store, take, among, order, call.is_distinct), *values)
 
 
@@ -55,16 +57,22 @@ def numbered_item(node: Syntax, count: int) -> int | None:
 
 def group(block: Block, clause: Syntax | None, items: Sequence[Syntax], roots: Sequence[Syntax]) -> None:
     """`roots` are the expressions that are computed from the groups."""
-    sets = [[_key_node(block, each, items) for each in own] for own in _sets(clause, items)]
+    sets = [[_key_node(block, each, items) for each in own] for own in _sets(block, clause, items)]
+    if clause and clause.args.get("all") and not sets[0] and not aggregates_in(roots):
+        return
     keys: dict[int, Value] = {}
     matched: dict[int, Value] = {}
     known: dict[int, Value] = {}
+    named: dict[int, Syntax] = {}
     for node in (each for own in sets for each in own):
         value = check_sortable(value_of(block, node))
         if (spelling := signature(block, node)) not in keys:
             name = block.store(value)
             is_taken = any(each.expr.meta.eq(col(name)) for each in keys.values())
             keys[spelling] = Value(col(block.store(value, is_own=True) if is_taken else name), value.dtype)
+        is_named_key = len(sets) > 1 and isinstance(node.parent, exp.Alias)
+        if is_named_key and named.setdefault(spelling, node) is not node:
+            raise MistakeError("two keys of the grouping sets are the same. Keep one.", node)
         known[id(node)] = keys[spelling]
         if not value.is_constant:  # The same constant elsewhere stays one.
             matched[spelling] = keys[spelling]
@@ -130,23 +138,39 @@ def _key_node(block: Block, node: Syntax, items: Sequence[Syntax]) -> Syntax:
     return block.aliases.get(node.name.lower(), node) if is_name else node
 
 
-def _sets(clause: Syntax | None, items: Sequence[Syntax]) -> _Sets:
+def _sets(block: Block, clause: Syntax | None, items: Sequence[Syntax]) -> _Sets:
     if clause is None:
         return [[]]
     check_parts(clause, "expressions", "all", "rollup", "cube", "grouping_sets")
     if clause.args.get("all"):
         if any(found_in(items, lambda each: isinstance(each, exp.Window))):
             raise MistakeError("GROUP BY ALL cannot go with a window function. List the keys.", clause.parent)
-        return [[each for each in items if each.find(exp.Column) and not aggregates_in([each])]]
+        return [[each for each in items if _is_of_rows(block, each)]]
     parts = [
         each
         for key in ("expressions", "rollup", "cube", "grouping_sets")
         for each in clause.args.get(key) or ()
     ]
+    if not parts:
+        raise MistakeError("GROUP BY has no key. Give it one, or ALL.", clause.parent)
     sets: _Sets = [[]]
     for part in parts:
         sets = _within_limit([[*one, *other] for one, other in product(sets, _choices(part))], part)
     return sets
+
+
+def _is_of_rows(block: Block, item: Syntax) -> bool:
+    """Whether it uses a column of the block's own, and no aggregate, also through aliases."""
+    parts, uses_column = [item], False
+    for part in parts:
+        for node in part.walk(prune=lambda each: isinstance(each, QUERIES)):
+            if isinstance(node, QUERIES):
+                uses_column |= not block.subquery(node).rows.free.isdisjoint(block.rows.columns)
+            elif isinstance(node, exp.Column) and own_column(block, node):
+                uses_column = True
+            elif isinstance(node, exp.Column) and (alias := block.aliases.get(node.parts[0].name.lower())):
+                parts += [alias] * all(alias is not each for each in parts)
+    return uses_column and not aggregates_in(parts)
 
 
 def _choices(node: Syntax) -> _Sets:

@@ -34,6 +34,8 @@ def join(binding: Binding, node: Syntax, left: Source, right: Source, outer: Blo
     step = " ".join(filter(None, [method, side, kind, "JOIN"]))
     if method not in ("", "NATURAL", "ASOF") or kind not in ("", "INNER", "OUTER", "CROSS", "SEMI", "ANTI"):
         raise refused(step)
+    if kind == "OUTER" and not side:
+        raise MistakeError("an OUTER JOIN is LEFT, RIGHT or FULL. Say which.")
     if side in ("RIGHT", "FULL") and (
         kind in ("SEMI", "ANTI") or not right.rows.free.isdisjoint(left.rows.columns)
     ):
@@ -75,6 +77,8 @@ def join(binding: Binding, node: Syntax, left: Source, right: Source, outer: Blo
 def _common_columns(node: Syntax, left: Scope, right: Scope) -> list[tuple[Column, Column]]:
     names = [each.name for each in node.args.get("using") or ()]
     if node.method.upper() == "NATURAL":
+        if all(any(each.name.is_made_up for each in side.columns) for side in (left, right)):
+            raise MistakeError("a NATURAL JOIN needs a name for each column. Add AS.")
         names = [
             each.name.text
             for each in right.columns

@@ -81,6 +81,7 @@ class Scope:
             found = [
                 each for table in self.of_table(parts[:at]) for each in table if each.is_called(parts[at])
             ]
+            found = [each for each in found if not parts[at + 1 :] or each.dtype == pl.Struct]
             if len(found) > 1:
                 choices = [
                     f"{name[-1]}.{parts[at]}" for name, own in self.tables if name and set(own) & set(found)

@@ -102,6 +102,8 @@ def _by_position(tables: Sequence[Table], step: str) -> tuple[Sequence[Column], 
 
 
 def _by_name(tables: Sequence[Table]) -> tuple[Sequence[Column], list[list[Value]]]:
+    if any(each.name.is_made_up for table in tables for each in table.columns):
+        raise MistakeError("BY NAME needs a name for each column. Add AS.")
     named = [{each.name.text.lower(): each for each in table.named().columns} for table in tables]
     firsts: dict[str, Column] = {}
     for own in named:

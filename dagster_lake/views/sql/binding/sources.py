@@ -85,6 +85,10 @@ def _table(binding: Binding, node: Syntax, outer: Block | None) -> Table:
     if isinstance(node, QUERIES):
         return binding.query(binding, node, outer)
     if isinstance(node, exp.Unnest):
+        if node.args.get("offset"):
+            raise refused(
+                "WITH ORDINALITY", None, "Join `generate_series(1, len(list))`, and index the list by it"
+            )
         check_parts(node, "expressions", "alias", "joins")
         if len(node.expressions) != 1:
             raise MistakeError("`unnest` takes one list.")

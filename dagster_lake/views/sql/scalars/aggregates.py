@@ -10,7 +10,7 @@ from dagster_lake.views.plan.nodes import SortKey
 from dagster_lake.views.plan.trees import col
 from dagster_lake.views.sql.scalars.arithmetic import number_type, quotient
 from dagster_lake.views.sql.scalars.casts import cast
-from dagster_lake.views.sql.scalars.comparisons import check_sortable
+from dagster_lake.views.sql.scalars.comparisons import check_sortable, in_order
 from dagster_lake.views.sql.scalars.reading import scaled_to
 from dagster_lake.views.sql.scalars.signatures import fixed, implicit
 from dagster_lake.views.sql.scalars.types import (
@@ -94,7 +94,7 @@ def _mean(rows: Gathering, value: Value) -> Value:
 
 def _extreme(rows: Gathering, value: Value, *, is_max: bool) -> Value:
     if value.dtype.is_nested():
-        raise refused(f"the least or greatest {type_name(value.dtype)}")
+        return _at_extreme(replace(rows, is_distinct=False), value, value, is_max=is_max)
     column = rows.column(value)
     best = rows.take(column.max() if is_max else column.min())
     if is_max and value.dtype.is_float():  # Polars skips NaN, which is the greatest in DuckDB.
@@ -121,7 +121,7 @@ def _first(rows: Gathering, value: Value, *before: SortKey, is_last: bool = Fals
 
 def _at_extreme(rows: Gathering, value: Value, by: Value, *, is_max: bool) -> Value:
     rows = rows.where(value.expr.is_not_null() & by.expr.is_not_null())
-    return _first(rows, value, SortKey(rows.store(check_sortable(by)), is_max, nulls_last=True))
+    return _first(rows, value, SortKey(rows.store(in_order(by)), is_max, nulls_last=True))
 
 
 def _members(rows: Gathering, value: Value) -> tuple[pl.Expr, pl.Expr]:
@@ -174,7 +174,20 @@ def _together(rows: Gathering, one: Value, other: Value, *, ddof: int, is_relati
     return Value(result, DOUBLE).only(count > ddof)
 
 
+def _check_plain(rows: Gathering, value: Value) -> None:
+    if rows.order or value.dtype.is_nested():
+        raise refused(
+            f"a quantile or a mode {'with ORDER BY' if rows.order else f'of {type_name(value.dtype)}'}"
+        )
+
+
+def _mode(rows: Gathering, value: Value) -> Value:
+    _check_plain(rows, value)
+    return Value(rows.take(rows.bag(value).drop_nulls().mode().min()), value.dtype)
+
+
 def _quantile(rows: Gathering, value: Value, share: Value, *, interpolates: bool) -> Value:
+    _check_plain(rows, value)
     part: Any = fixed(share, DOUBLE)
     if part is None or not 0 <= part <= 1:
         raise MistakeError("a quantile is a constant between 0 and 1.")
@@ -244,7 +257,7 @@ AGGREGATES: dict[str, Callable[..., Value]] = {
     **_named(
         "quantile quantile_disc", lambda rows, value, share: _quantile(rows, value, share, interpolates=False)
     ),
-    "mode": lambda rows, value: Value(rows.take(rows.bag(value).drop_nulls().mode().min()), value.dtype),
+    "mode": _mode,
 }
 SEE_ORDER = {
     "first",

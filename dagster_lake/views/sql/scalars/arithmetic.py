@@ -21,7 +21,7 @@ from dagster_lake.views.sql.scalars.types import (
     digits_and_scale,
     type_name,
 )
-from dagster_lake.views.sql.scalars.values import Value, constant
+from dagster_lake.views.sql.scalars.values import Value, checked, constant
 from dagster_lake.views.sql.syntax.mistakes import MistakeError
 
 _Operation = Callable[[pl.Expr, pl.Expr], pl.Expr]
@@ -122,10 +122,16 @@ def _float_remainder(x: pl.Expr, y: pl.Expr) -> pl.Expr:
     """Exact while the quotient has at most 53 bits, since the product's rounding error is taken off too."""
     size, step = x.abs(), y.abs()
     times = quotient(size, step).floor()
+    is_vast = (times > 2.0**53) & x.is_finite() & y.is_finite() & (y != 0)
     (a, b), (c, d), product = _halves(times), _halves(step), times * step
     rest = size - product - (a * c - product + a * d + b * c + b * d)
     rest += step * (rest < 0).cast(DOUBLE, strict=False)
-    return pl.when(size < step).then(x).otherwise(rest * pl.when(x < 0).then(-1.0).otherwise(1.0))
+    rest = (
+        pl.when((size < step) & y.is_not_nan())
+        .then(x)
+        .otherwise(rest * pl.when(x < 0).then(-1.0).otherwise(1.0))
+    )
+    return checked(rest, is_vast, "a float is too large for an exact remainder. Cast it to HUGEINT")
 
 
 def _halves(x: pl.Expr) -> tuple[pl.Expr, pl.Expr]:

@@ -9,7 +9,7 @@ import polars as pl
 from dagster_lake.views.sql.algebra.conditions import any_of
 from dagster_lake.views.sql.scalars.casts import alike, cast
 from dagster_lake.views.sql.scalars.signatures import Function
-from dagster_lake.views.sql.scalars.types import BOOLEAN, MONTHS, TEXT, common_type, type_name
+from dagster_lake.views.sql.scalars.types import BOOLEAN, MONTHS, TEXT, common_type, inner_type, type_name
 from dagster_lake.views.sql.scalars.values import Value, constant
 from dagster_lake.views.sql.syntax.mistakes import MistakeError, refused
 
@@ -102,6 +102,24 @@ def _extreme(pick: Callable[..., pl.Expr], first: Value, *others: Value) -> Valu
 
 def _null_if(value: Value, other: Value) -> Value:
     return value.only(~compared("=", value, other).expr.fill_null(False))
+
+
+def in_order(value: Value) -> Value:
+    """One that Polars sorts as DuckDB sorts this: a null inside of it is the greatest. Only to sort by."""
+    check_sortable(value)
+    return Value(_nulls_marked(value.expr, value.dtype), value.dtype) if value.dtype.is_nested() else value
+
+
+def _nulls_marked(x: pl.Expr, dtype: pl.DataType) -> pl.Expr:
+    def marked(part: pl.Expr, own: pl.DataType) -> pl.Expr:
+        return pl.struct(is_null=part.is_null(), value=_nulls_marked(part, own))
+
+    if isinstance(dtype, pl.Struct):
+        fields = enumerate(pl.Schema(dtype.to_schema()).dtypes())
+        return pl.when(x.is_not_null()).then(
+            pl.struct(marked(x.struct[at], own).alias(str(at)) for at, own in fields)
+        )
+    return x.list.eval(marked(pl.element(), inner_type(dtype))) if dtype == pl.List else x
 
 
 def check_sortable(value: Value) -> Value:

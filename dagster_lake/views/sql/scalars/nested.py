@@ -101,7 +101,8 @@ def _as_text(value: Value, separator: Value) -> Value:
 
 
 def _sorted(value: Value) -> Value:
-    member_type(value)
+    if member_type(value).is_nested():
+        raise refused(f"sorting {type_name(value.dtype)}")
     return Value(value.expr.list.sort(nulls_last=True), value.dtype)
 
 

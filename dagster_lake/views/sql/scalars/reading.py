@@ -30,7 +30,8 @@ _TRUTHS = dict.fromkeys(("true", "t", "1", "yes", "y"), True) | dict.fromkeys(
 _CLOCK = r"(?<hour>[0-9]{1,2}):(?<minute>[0-9]{1,2})(?::(?<second>[0-9]{1,2})(?:\.(?<part>[0-9]*))?)?"
 _DAY = r"(?<year>[0-9]{4})(?<one>[-/])(?<month>[0-9]{1,2})(?<other>[-/])(?<day>[0-9]{1,2})"
 _ZONE = r"(?:Z| UTC|(?<sign>[+-])(?<hours>[0-9]{2})(?::?(?<minutes>[0-9]{2}))?)?"
-_MOMENT = rf"^{_DAY}(?:[ T]{_CLOCK}{_ZONE})?$"
+_MOMENT = rf"^{_DAY}(?:[ T]{_CLOCK.removesuffix(')?')}{_ZONE})?)?$"
+"""A time zone can only follow seconds."""
 _RARE_NUMBER = r"(?i)^[+-]?(0[xb]|[0-9.]+e)|^[+-]$|^\+-"
 _RARE_MOMENT = r"(?i)^-?(inf|epoch)|^-?[0-9]{2,}[-/\\ ][0-9]{1,2}[-/\\ ][0-9]{1,2}"
 _RARE_CLOCK = r"[0-9]:"
@@ -56,7 +57,7 @@ def read(text: Value, to: pl.DataType, *, is_strict: bool) -> pl.Expr | None:
     else:
         return None
     if is_strict:
-        message = f"is not a {type_name(to)}. Use TRY_CAST to get null for it"
+        message = f"cannot be cast to {type_name(to)}, for which TRY_CAST would give null"
         return checked(result, result.is_null() & x.is_not_null(), message, text.expr)
     if is_rare is None:
         return result

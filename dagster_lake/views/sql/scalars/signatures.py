@@ -33,7 +33,9 @@ def implicit(value: Value, to: pl.DataType) -> Value:
         BOOLEAN: own.is_numeric() or own == pl.String,
     }.get(to, False)
     if not (own in (to, pl.Null) or is_widened or (value.is_literal and own == pl.String)):
-        raise MistakeError(f"here is a {type_name(own)} where a {type_name(to)} is needed. Cast it.")
+        raise MistakeError(
+            f"this is {type_name(own)}, where {type_name(to)} is needed.{' Cast it.' * (not own.is_nested())}"
+        )
     return cast(value, to)
 
 

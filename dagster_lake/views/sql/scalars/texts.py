@@ -53,6 +53,7 @@ def _left(x: pl.Expr, count: pl.Expr) -> pl.Expr:
 
 
 def _position(x: pl.Expr, part: pl.Expr) -> pl.Expr:
+    x = pl.when(part.is_not_null()).then(x)  # `splitn` would not repeat a constant for each row.
     before = x.str.splitn(part, 2).struct.field("field_0")
     return (
         pl.when(part == "")
@@ -76,9 +77,8 @@ def _split_part(x: pl.Expr, separator: pl.Expr, at: pl.Expr) -> pl.Expr:
 
 
 def _replace(x: pl.Expr, old: pl.Expr, new: pl.Expr) -> pl.Expr:
-    return pl.when(new.is_not_null()).then(
-        pl.when(old == "").then(x).otherwise(x.str.split(old).list.join(new))
-    )
+    x = pl.when(new.is_not_null()).then(x)  # Also since `join` would not repeat a constant for each row.
+    return pl.when(old == "").then(x).otherwise(x.str.split(old).list.join(new))
 
 
 def _repeat(x: pl.Expr, times: pl.Expr) -> pl.Expr:

@@ -57,6 +57,12 @@ _PRINTED = {
     **{"f": "%6f", "g": "%3f", "x": "%Y-%m-%d", "X": "%H:%M:%S", "c": "%Y-%m-%d %H:%M:%S"},
 }
 _PARSED = {code: f"%{code}" for code in [*"bBdHImMpSY%", "-d", "-H", "-I", "-m", "-M", "-S"]} | {".%f": "%.f"}
+_FORMS = {
+    **dict.fromkeys("dHImM", "[0-9]{1,2}"),
+    **{"S": "[0-5]?[0-9]", "Y": "[0-9]{1,4}", "f": "[0-9]{1,6}", "p": "(?i:am|pm)", "b": "[A-Za-z]{3}"},
+    "B": "(?i:may|[a-z]{4,})",
+}
+"""Polars takes more than these."""
 _DEFAULTS = {"Y": "1900", "mbB": "01", "d": "01", "HI": "00", "M": "00"}
 
 
@@ -129,7 +135,7 @@ def minus(left: Value, right: Value) -> Value:
 
 def _shifted(start: Value, by: Value, combine: Callable[[Value, Value], Value]) -> Value:
     if pl.Null in (start.dtype, by.dtype):
-        return constant(None, pl.Null())
+        return constant(None, by.dtype if start.dtype == pl.Null else start.dtype)
     if start.dtype == DATE and by.dtype.is_integer():
         days = combine(cast_to_ticks(start), cast(by, BIGINT))
         return Value(cast(days, INTEGER).expr.cast(DATE, strict=False), DATE)
@@ -252,10 +258,18 @@ def _printed(first: Value, second: Value) -> Value:
     return Value(moment.dt.to_string(_format(format, _PRINTED)), TEXT)
 
 
+def _literal(part: str) -> str:
+    return r"\s+" if part.isspace() else pl.escape_regex(part[-1])
+
+
 def _parsed(x: pl.Expr, format: str, *, is_strict: bool) -> pl.Expr:
     used = set(re.findall("%-?(.)", format))
     missing = {f"|%{codes[0]}": f"|{value}" for codes, value in _DEFAULTS.items() if used.isdisjoint(codes)}
-    text = x.str.strip_chars() + "".join(missing.values())
+    form = "".join(
+        _FORMS.get(each[-1] * (len(each) > 1)) or _literal(each)
+        for each in re.findall(r"%-?.|.", format.strip())
+    )
+    text = pl.when(x.str.contains(rf"^\s*{form}\s*$")).then(x.str.strip_chars()) + "".join(missing.values())
     result = text.str.to_datetime(
         _format(format.strip(), _PARSED) + "".join(missing), time_unit="us", strict=False
     )

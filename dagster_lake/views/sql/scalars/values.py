@@ -1,20 +1,22 @@
 """A Polars expression with the type that DuckDB would give it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import polars as pl
 from polars.exceptions import PolarsError
 
-from dagster_lake.model.errors import InputError
 from dagster_lake.views.plan.trees import shown
-from dagster_lake.views.sql.syntax.mistakes import MistakeError
+from dagster_lake.views.sql.syntax.mistakes import MistakeError, Syntax
 
 _FAILURE, _END = "<lake>", "</lake>"
 _STRICT_CAST = b"\xa6Strict"
 """As Polars serializes it."""
+
+
+class FailureError(MistakeError):
+    """A constant cannot be computed."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +60,7 @@ def folded(value: Value) -> Value:
     try:
         series = pl.select(value.expr).to_series()
     except PolarsError as error:
-        raise MistakeError(f"{_cause(error)}.") from None
+        raise FailureError(f"{_cause(error)}.") from None
     if value.dtype.is_nested():
         return Value(value.expr, value.dtype, True, series.to_physical().to_list()[0])
     return constant((series.to_physical() if value.dtype.is_temporal() else series)[0], value.dtype)
@@ -72,12 +74,27 @@ def checked(result: pl.Expr, fails: pl.Expr, message: str, culprit: pl.Expr | No
     return pl.when(pl.when(fails).then(text).cast(pl.Int8).is_null()).then(result)
 
 
-@contextmanager
-def telling_failures(place: str) -> Iterator[None]:
-    try:
-        yield
-    except PolarsError as error:
-        raise InputError(f"{place}: {_cause(error)}.") from error
+class Failures:
+    """Where in the text each check is. An expression cannot tell, or a comment would change the plan."""
+
+    def __init__(self) -> None:
+        self._steps: list[tuple[Syntax, Value, Sequence[Value]]] = []
+
+    def note(self, node: Syntax, result: Value, operands: Sequence[Value]) -> None:
+        self._steps.append((node, result, operands))
+
+    def mistake(self, error: PolarsError) -> MistakeError:
+        """With the place of the check, if only one gives its message."""
+        cause = _cause(error)
+        ending = (cause.rpartition("' ")[2] + _END).encode()
+
+        def count(value: Value) -> int:
+            return value.expr.meta.serialize().count(ending)
+
+        places = [
+            node for node, result, operands in self._steps if count(result) and not any(map(count, operands))
+        ]
+        return MistakeError(f"{cause}.", places[0] if len(places) == 1 else None)
 
 
 def _cause(error: PolarsError) -> str:

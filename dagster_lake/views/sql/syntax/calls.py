@@ -23,7 +23,6 @@ _OWN_NODES = {
     "percentilecont": ("quantile_cont", "this", "expression"),
     "percentiledisc": ("quantile_disc", "this", "expression"),
     "quantile": ("quantile", "this", "quantile"),
-    "startswith": ("starts_with", "this", "expression"),
     "strposition": ("strpos", "this", "substr"),
     "substring": ("substring", "this", "start", "length"),
     "unnest": ("unnest", "expressions"),
@@ -102,6 +101,8 @@ def _unwrapped(call: Call) -> Call:
                 ignores_nulls=call.ignores_nulls or isinstance(each, exp.IgnoreNulls),
             )
             return _unwrapped(call)
+    if call.is_distinct and any(isinstance(each, exp.Star) for each in call.arguments):
+        raise MistakeError("DISTINCT needs columns, and not `*`. Write `DISTINCT (a, b)`.", call.arguments[0])
     is_count_of_rows = call.name == "count" and [
         each.sql() for each in call.arguments[:2] if isinstance(each, exp.Star)
     ] == ["*"]

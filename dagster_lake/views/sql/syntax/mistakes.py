@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import Any
 
-from sqlglot import ErrorLevel
+from sqlglot import ErrorLevel, exp
 
 from dagster_lake.model.errors import InputError
 
@@ -39,7 +39,13 @@ def located(node: Syntax) -> Iterator[None]:
         raise
 
 
+def printable(text: str) -> str:
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
 def quoted(node: Syntax) -> str:
+    if isinstance(node, exp.Func) and not isinstance(node, exp.Anonymous | exp.Binary):
+        return f"`{node.sql_name().lower()}`"  # It would be printed as another function.
     text = node.sql("duckdb", comments=False, unsupported_level=ErrorLevel.IGNORE).strip()
     return f"`{text[:_SHOWN_CHARACTERS]}{'…' * (len(text) > _SHOWN_CHARACTERS)}`"
 

@@ -43,6 +43,7 @@ def named_tables(tree: Syntax) -> Iterator[Syntax]:
     found = []
     for table in tree.find_all(exp.Table):
         if isinstance(table.this, exp.Anonymous) and table.this.name.lower() in GENERATORS:
+            check_parts(table, "this", "alias", "joins")
             continue
         if not all(isinstance(part, exp.Identifier) for part in table.parts):
             raise refused(quoted(table.this), table, _ONLY_ASSETS)

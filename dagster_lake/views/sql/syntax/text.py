@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dagster_lake.model.errors import InputError
-from dagster_lake.views.sql.syntax.mistakes import MistakeError, Syntax
+from dagster_lake.views.sql.syntax.mistakes import MistakeError, Syntax, printable
 from dagster_lake.views.sql.syntax.parsing import parsed
 from dagster_lake.views.sql.syntax.references import TableName, definition_of, named_tables, table_name
 
@@ -33,7 +33,7 @@ class SqlText:
         try:
             yield
         except MistakeError as mistake:
-            raise InputError(f"{self.place(mistake.offset)}: {mistake.message}") from None
+            raise InputError(f"{self.place(mistake.offset)}: {printable(mistake.message)}") from None
         except RecursionError:
             raise InputError(
                 f"{self.place(None)}: too many steps rest on each other. Move some into a WITH clause, or "
