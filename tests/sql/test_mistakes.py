@@ -91,7 +91,7 @@ WITH_THE_TABLES = {
     "SELECT DATE '2025-02-30' FROM orders": "'2025-02-30' cannot be cast to DATE",
     "SELECT count(*) FROM orders GROUP BY CUBE (1, 1, 1, 1, 1, 1, 1)": "over 64 grouping sets",
     "SELECT * FROM orders, range(1000000000000)": "over 10,000,000 values",
-    "SELECT region::INT FROM orders": "line 1, column 8: 'eu' cannot be cast to INTEGER",
+    "SELECT region::INT FROM orders WHERE id = 1": "line 1, column 8: 'eu' cannot be cast to INTEGER",
     "SELECT amount + amount FROM orders": "a number does not fit its type",
     "SELECT (SELECT id FROM orders) FROM orders": "gave several rows",
     "SELECT stddev(id / 0) FROM orders": "no variance",
