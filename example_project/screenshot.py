@@ -55,7 +55,7 @@ def browser_page() -> Iterator["Page"]:
 
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program("chromium"))
-        page = browser.new_page(viewport={"width": 2400, "height": 2000})
+        page = browser.new_page(viewport={"width": 2400, "height": 4000})
         page.set_default_timeout(60_000)
         page.route(lambda url: not url.startswith("http://127.0.0.1:"), lambda route: route.abort())
         yield page

@@ -127,7 +127,6 @@ def test_the_ui_shows_lineage_and_metadata(page, web_server, tmp_path):
 
     page.goto(f"{web_server}/assets/largest_orders")
     page.get_by_text("The three largest orders of each region.").first.wait_for()
-    page.get_by_role("row").filter(has_text="lake/sql").get_by_text("Show Markdown").click()
     page.get_by_text("QUALIFY").first.wait_for()
 
     page.goto(f"{web_server}/assets/daily_refunds?view=partitions&partition=2025-01-02")
