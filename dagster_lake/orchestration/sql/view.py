@@ -77,7 +77,7 @@ def sql_view(
             return sql_result(text, names, {name: each.lazy() for name, each in frames.items()})
 
     parameter = inspect.Parameter
-    view.__annotations__ = dict.fromkeys([*dict.fromkeys(names.values()), "return"], pl.LazyFrame)
+    view.__annotations__ = dict.fromkeys([*names.values(), "return"], pl.LazyFrame)
     vars(view)["__signature__"] = inspect.Signature(
         [
             parameter(name, parameter.POSITIONAL_OR_KEYWORD, annotation=pl.LazyFrame)

@@ -14,7 +14,13 @@ from dagster_lake.views.sql.binding.expressions import check_function
 from dagster_lake.views.sql.binding.queries import query
 from dagster_lake.views.sql.scalars.casts import cast
 from dagster_lake.views.sql.scalars.comparisons import check_sortable
-from dagster_lake.views.sql.scalars.types import HUGEINT, INTEGER, MOST_DIGITS, inner_type, parsed_type
+from dagster_lake.views.sql.scalars.types import (
+    HUGEINT,
+    MOST_DIGITS,
+    held_type,
+    inner_type,
+    parsed_type,
+)
 from dagster_lake.views.sql.scalars.values import Failures
 from dagster_lake.views.sql.syntax.mistakes import located
 from dagster_lake.views.sql.syntax.references import TableName
@@ -61,4 +67,4 @@ def _stored_type(dtype: pl.DataType) -> pl.DataType:
         return pl.List(_stored_type(inner_type(dtype)))
     if isinstance(dtype, pl.Struct):
         return pl.Struct({name: _stored_type(each) for name, each in pl.Schema(dtype.to_schema()).items()})
-    return {HUGEINT: pl.Decimal(MOST_DIGITS, 0), pl.Null(): INTEGER}.get(dtype, dtype)
+    return pl.Decimal(MOST_DIGITS, 0) if dtype == HUGEINT else held_type(dtype)

@@ -14,7 +14,7 @@ from dagster_lake.views.sql.binding.expressions import sort_key, truth_of, value
 from dagster_lake.views.sql.scalars.aggregates import AGGREGATES, SEE_ORDER, Gathering
 from dagster_lake.views.sql.scalars.comparisons import check_sortable
 from dagster_lake.views.sql.scalars.signatures import check_count
-from dagster_lake.views.sql.scalars.types import BIGINT, INTEGER
+from dagster_lake.views.sql.scalars.types import BIGINT, INTEGER, held_type
 from dagster_lake.views.sql.scalars.values import Value
 from dagster_lake.views.sql.syntax.calls import QUERIES, Call, bare, call_of, found_in, is_call_of
 from dagster_lake.views.sql.syntax.mistakes import MistakeError, Syntax, check_parts, located, refused
@@ -118,7 +118,7 @@ def _groups(
     for at, own in enumerate(sets):
         by = tuple(name for spelling, name in names.items() if spelling in own)
         absent = {
-            names[spelling]: pl.lit(None, INTEGER if each.dtype == pl.Null else each.dtype)
+            names[spelling]: pl.lit(None, held_type(each.dtype))
             for spelling, each in keys.items()
             if spelling not in own
         }

@@ -15,7 +15,7 @@ from dagster_lake.views.sql.binding.expressions import COMPARISONS, operands_of,
 from dagster_lake.views.sql.binding.filters import keep_where
 from dagster_lake.views.sql.binding.scope import Column, Scope
 from dagster_lake.views.sql.scalars.comparisons import coalesced, comparable, compared
-from dagster_lake.views.sql.scalars.types import INTEGER
+from dagster_lake.views.sql.scalars.types import held_type
 from dagster_lake.views.sql.scalars.values import TRUE, Value
 from dagster_lake.views.sql.syntax.mistakes import MistakeError, Syntax, located, nearest, quoted, refused
 
@@ -106,10 +106,7 @@ def _merged(block: Block, left: Column, right: Column, side: str) -> Column:
 
 def _full(left: Source, right: Source, paired: Callable[[Rows, Rows, How], Rows], step: str) -> Rows:
     one, other = Shared((left.rows,)), Shared((right.rows,))
-    nulls = {
-        each.hidden: pl.lit(None, INTEGER if each.dtype == pl.Null else each.dtype)
-        for each in left.scope.all_columns()
-    }
+    nulls = {each.hidden: pl.lit(None, held_type(each.dtype)) for each in left.scope.all_columns()}
     names = dict.fromkeys([*nulls, *(each.hidden for each in right.scope.all_columns())])
     return Concat(
         (paired(one, other, "left"), computed(paired(other, one, "anti"), nulls)), tuple(names), step=step

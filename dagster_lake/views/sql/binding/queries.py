@@ -11,7 +11,7 @@ from dagster_lake.views.sql.binding.scope import Column, Scope, Table
 from dagster_lake.views.sql.binding.select import MODIFIERS, finished, select
 from dagster_lake.views.sql.binding.set_operations import combined
 from dagster_lake.views.sql.scalars.casts import alike, cast
-from dagster_lake.views.sql.scalars.types import INTEGER
+from dagster_lake.views.sql.scalars.types import held_type
 from dagster_lake.views.sql.syntax.mistakes import MistakeError, Syntax, check_parts, located, quoted, refused
 from dagster_lake.views.sql.syntax.naming import Name
 
@@ -61,8 +61,6 @@ def _written(binding: Binding, node: Syntax, outer: Block | None) -> Table:
     columns, series = [], []
     for at, values in enumerate(map(alike, zip(*rows, strict=True))):
         columns.append(Column(Name(f"col{at}"), binding.names.new(f"col{at}"), dtype := values[0].dtype))
-        cells = (
-            pl.select(cast(each, INTEGER if dtype == pl.Null else dtype).expr).to_series() for each in values
-        )
+        cells = (pl.select(cast(each, held_type(dtype)).expr).to_series() for each in values)
         series.append(pl.concat(cells, rechunk=True).alias(columns[-1].hidden))
     return Table(Planned((), Values((), pl.DataFrame(series), step="VALUES")), columns)

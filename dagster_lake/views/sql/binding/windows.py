@@ -130,14 +130,10 @@ def _extent(block: Block, spec: Syntax | None) -> tuple[str, list[_End]]:
         end, side = spec.args.get(key) or "CURRENT ROW", spec.text(f"{key}_side").lower()
         if end == "UNBOUNDED" and side != open_side:
             raise MistakeError(f"a frame cannot {key} at UNBOUNDED {side.upper()}.")
-        is_offset = not isinstance(end, str)
-        ends.append(
-            (-1 if side == "preceding" else 1, value_of(block, end))
-            if is_offset
-            else None
-            if end == "UNBOUNDED"
-            else 0
-        )
+        if isinstance(end, str):
+            ends.append(None if end == "UNBOUNDED" else 0)
+        else:
+            ends.append((-1 if side == "preceding" else 1, value_of(block, end)))
     return spec.text("kind").lower(), ends
 
 

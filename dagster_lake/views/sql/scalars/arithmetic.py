@@ -13,12 +13,12 @@ from dagster_lake.views.sql.scalars.types import (
     DOUBLE,
     FLOAT,
     HUGEINT,
-    INTEGER,
     MOST_DIGITS,
     TEXT,
     bits,
     common_type,
     digits_and_scale,
+    held_type,
     type_name,
 )
 from dagster_lake.views.sql.scalars.values import Value, checked, constant
@@ -34,7 +34,7 @@ def number_type(*values: Value) -> pl.DataType:
     dtype = common_type(values, keeps_scale=True)
     if dtype == TEXT:
         raise MistakeError("here is a text where a number is needed. Cast it.")
-    return INTEGER if dtype == pl.Null else dtype
+    return held_type(dtype)
 
 
 def added(left: Value, right: Value, operation: _Operation = operator.add) -> Value:

@@ -69,6 +69,11 @@ def inner_type(dtype: pl.DataType) -> pl.DataType:
     return dtype.inner if isinstance(dtype.inner, pl.DataType) else dtype.inner()
 
 
+def held_type(dtype: pl.DataType) -> pl.DataType:
+    """That of a column for it. NULL has none of its own."""
+    return INTEGER if dtype == pl.Null else dtype
+
+
 def bits(dtype: pl.DataType) -> int:
     return _BITS[dtype]
 

@@ -10,6 +10,7 @@ from sqlglot.dialects.duckdb import DuckDB
 from sqlglot.errors import ParseError, TokenError
 from sqlglot.tokens import Token  # type: ignore[attr-defined]
 
+from dagster_lake.views.sql.syntax.calls import QUERIES
 from dagster_lake.views.sql.syntax.mistakes import MistakeError, Syntax, refused
 
 MOST_CHARACTERS, DEEPEST = 200_000, 24
@@ -19,11 +20,11 @@ _DUCKDB.INDEX_OFFSET = 0  # So that the parser leaves an index as it is.
 _FIRST = {TokenType.SELECT, TokenType.WITH, TokenType.FROM, TokenType.VALUES, TokenType.L_PAREN}
 _OPENING = {TokenType.L_PAREN, TokenType.L_BRACKET, TokenType.L_BRACE, TokenType.CASE}
 _CLOSING = {TokenType.R_PAREN, TokenType.R_BRACKET, TokenType.R_BRACE, TokenType.END}
-_QUERIES = exp.Select, exp.SetOperation, exp.Subquery, exp.Values
 _CLAUSES = [TokenType[each] for each in ("WHERE", "GROUP_BY", "HAVING", "QUALIFY", "ORDER_BY")]
 _COMBINING = TokenType.UNION, TokenType.INTERSECT, TokenType.EXCEPT
 _ESCAPES = {r"\n": "\n", r"\r": "\r", r"\t": "\t", r"\\": "\\", r"\'": "'", "''": "'"}
 _IN_PARTS = "Move parts of it into a WITH clause, or into views of their own."
+_OTHER_BASE = re.compile(r"0[xXbB]\d|0[xX]\w")
 _RARE_OPERATOR = re.compile(r"!?~~|\^@")
 _UNSEEN = re.compile(r"[\u200b-\u200d\u2060\ufeff‘’“”]")  # noqa: RUF001
 
@@ -41,7 +42,7 @@ def parsed(text: str) -> Syntax:
         [tree] = _DUCKDB.parser().parse(_adjusted(tokens, text), text)
     except ParseError as error:
         raise _syntax_mistake(error, tokens) from None
-    if not isinstance(tree, _QUERIES):
+    if not isinstance(tree, QUERIES):
         raise MistakeError(
             "a view is one query, and no other statement. Keep only its SELECT.", tokens[0].start
         )
@@ -88,7 +89,7 @@ def _check_tokens(tokens: Sequence[Token], text: str) -> None:
                 f"the character U+{ord(odd[0]):04X} is not SQL. Remove it, or type a plain quote instead.",
                 token.start + odd.start(),
             )
-        if kind == TokenType.NUMBER and touches and re.match(r"0[xXbB]\d|0[xX]\w", text[token.start :][:3]):
+        if kind == TokenType.NUMBER and touches and _OTHER_BASE.match(text, token.start):
             raise refused("a number that is not decimal", token.start, "Write it in decimal digits")
         depth += (kind in _OPENING) - (kind in _CLOSING and depth > 0)
         if depth > DEEPEST:

@@ -26,7 +26,10 @@ class SqlText:
                     self.tables.setdefault(table_name(table), table)
 
     def place(self, offset: int | None) -> str:
-        return place_in(self.text, self.file, offset)
+        if offset is None:
+            return self.file or "its SQL"
+        line, column = self.text.count("\n", 0, offset) + 1, offset - self.text.rfind("\n", 0, offset)
+        return f"{self.place(None)}, line {line}, column {column}"
 
     @contextmanager
     def placing_mistakes(self) -> Iterator[None]:
@@ -39,10 +42,3 @@ class SqlText:
                 f"{self.place(None)}: too many steps rest on each other. Move some into a WITH clause, or "
                 "into views of their own."
             ) from None
-
-
-def place_in(text: str, file: str | None, offset: int | None) -> str:
-    if offset is None:
-        return file or "its SQL"
-    line, column = text.count("\n", 0, offset) + 1, offset - text.rfind("\n", 0, offset)
-    return f"{file or 'its SQL'}, line {line}, column {column}"
