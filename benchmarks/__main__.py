@@ -5,11 +5,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import bulk, merge, metadata, on_spark, pipelines, zorder
+from benchmarks import bulk, merge, metadata, on_spark, pipelines, tpch, zorder
 
 CASES = {
     case.__name__: case
-    for module in (merge, pipelines, bulk, metadata, zorder, on_spark)
+    for module in (merge, pipelines, tpch, bulk, metadata, zorder, on_spark)
     for case in module.CASES
 }
 

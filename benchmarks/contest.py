@@ -7,7 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
@@ -51,13 +51,10 @@ class Contender:
 def contest(name, contenders, *, rounds=ROUNDS, before=lambda label: None, check=None, warm_up=(), same=True):
     """The first contender is the one that the others are compared with. `check` reads what a turn wrote."""
     with ExitStack() as stack:
-        processes = {label: stack.enter_context(_worker(each)) for label, each in contenders.items()}
+        workers = {label: stack.enter_context(worker(each.packages)) for label, each in contenders.items()}
         for label in [*warm_up, *list(contenders) * rounds]:
             before(label)
-            function, process = contenders[label].function, processes[label]
-            request = [function.__module__, function.__name__, contenders[label].arguments]
-            print(json.dumps(request, default=str), file=process.stdin, flush=True)
-            seconds, peak, result = json.loads(process.stdout.readline())
+            seconds, peak, result = workers[label](contenders[label].function, *contenders[label].arguments)
             contenders[label].turns.append((seconds, peak, repr(check(result) if check else result)))
     results = {label: {result for _, _, result in each.turns} for label, each in contenders.items()}
     if same and len(set().union(*results.values())) != 1:
@@ -73,16 +70,22 @@ def contest(name, contenders, *, rounds=ROUNDS, before=lambda label: None, check
         )
 
 
-def _worker(contender):
-    folders = [
-        *([Path(sys.prefix, contender.packages)] if contender.packages else []),
-        Path(__file__).parent.parent,
-    ]
+@contextmanager
+def worker(packages=None):
+    """A function that has another process call a function, and gives its seconds, peak memory and result."""
+    folders = [*([Path(sys.prefix, packages)] if packages else []), Path(__file__).parent.parent]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, folders))}
     command = [sys.executable, "-m", "benchmarks.contest"]
-    return subprocess.Popen(
+
+    def turn(function, *arguments):
+        request = [function.__module__, function.__name__, arguments]
+        print(json.dumps(request, default=str), file=process.stdin, flush=True)
+        return json.loads(process.stdout.readline())
+
+    with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, text=True
-    )
+    ) as process:
+        yield turn
 
 
 if __name__ == "__main__":

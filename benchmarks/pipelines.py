@@ -1,11 +1,5 @@
 """Whole refreshes through `dg.materialize`."""
 
-import inspect
-import shutil
-import subprocess
-import sys
-from pathlib import Path
-
 import dagster as dg
 import polars as pl
 
@@ -14,14 +8,11 @@ from benchmarks.data import batch_for, built, parts, reset
 from benchmarks.merge import saved
 from benchmarks.peer_tick import dagster_delta
 from benchmarks.soak import QUIET
-from dagster_lake import Changes, LakeIOManager, LakeResource, create_table, lake_asset, lake_view, open_table
-from tests.views import tpch as queries
+from dagster_lake import Changes, LakeIOManager, LakeResource, lake_asset, lake_view, open_table
 
 
-def materialize(root, assets, **tags):
-    dg.materialize(
-        assets, QUIET, resources={"io_manager": LakeIOManager(lake=LakeResource(root=root))}, tags=tags
-    )
+def materialize(root, assets):
+    dg.materialize(assets, QUIET, resources={"io_manager": LakeIOManager(lake=LakeResource(root=root))})
 
 
 def medallion(rows):
@@ -79,71 +70,4 @@ def tick(folder):
     )
 
 
-def _rounded(rows):
-    return sorted(rows.with_columns(pl.selectors.numeric().cast(pl.Float64).round_sig_figs(9)).rows())
-
-
-def _inputs(query):
-    return list(inspect.signature(getattr(queries, query)).parameters)
-
-
-def refresh(clock, root, query, tags):
-    assets = [lake_view(getattr(queries, query)), *map(dg.AssetSpec, _inputs(query))]
-    with clock:
-        materialize(root, assets, **tags)
-    return _rounded(open_table(f"{root}/{query}").scan().collect())
-
-
-def recompute(clock, plain, query):
-    with clock:
-        rows = getattr(queries, query)(
-            *(pl.scan_parquet(f"{plain}/{name}.parquet") for name in _inputs(query))
-        ).collect()
-    return _rounded(rows)
-
-
-def tpch(folder):
-    """Orders and their lines are deleted, and as many come under new keys."""
-    keys, plain = {"orders": "o_orderkey", "lineitem": "l_orderkey"}, folder / "tpch-plain"
-
-    def build(root):
-        program, tables = Path(sys.executable).with_name("tpchgen-cli"), "customer,orders,lineitem"
-        subprocess.run([program, "parquet", "-s", "5", "--tables", tables, "--output-dir", plain], check=True)
-        for name in tables.split(","):
-            rows = pl.scan_parquet(plain / f"{name}.parquet")
-            create_table(root / name, rows.collect_schema(), row_updates="merge_on_read").append(rows)
-        materialize(
-            root, [lake_view(queries.q1), lake_view(queries.q3), *map(dg.AssetSpec, tables.split(","))]
-        )
-
-    changes = {
-        "0.1% oldest": lambda key: key <= 15_000,  # As the benchmark's own refresh functions do.
-        "0.1% scattered": lambda key: key.hash() % 2_000 == 0,
-        # Just under the shares at which a view with joins, and one without, gives up on the changes.
-        "0.45% scattered": lambda key: key.hash() % 440 == 0,
-        "14% scattered": lambda key: key.hash() % 14 == 0,
-    }
-    for share, is_changed in changes.items():
-        root = built(folder, "tpch", build)
-        for name, key in keys.items():
-            table = open_table(root / name)
-            moved = table.scan().filter(is_changed(pl.col(key))).with_columns(pl.col(key) + 10**8)
-            table.delete(is_changed(pl.col(key)))
-            table.append(moved)
-            used = pl.exclude("^.*(comment|shipinstruct|clerk)$")
-            table.scan().select(used).sink_parquet(plain / f"{name}.parquet")
-        for query in ("q1", "q3"):
-
-            def before(_, view=root / query):
-                shutil.rmtree(view)
-                shutil.copytree(folder / "tpch.kept" / view.name, view)
-
-            contenders = {
-                "ours": Contender(refresh, [root, query, {}]),
-                "Polars": Contender(recompute, [plain, query]),
-                "our full refresh": Contender(refresh, [root, query, {"lake/full_refresh": "true"}]),
-            }
-            contest(f"TPC-H {query}, {share}", contenders, before=before, warm_up=["ours"])
-
-
-CASES = [tick, tpch]
+CASES = [tick]

@@ -15,6 +15,8 @@ class Block:
     offset: int
     rows: int
     read: Callable[[], pa.Table]
+    size: Callable[[], int] | None = None
+    """How many stored bytes that reads, if it is known."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class PlainFile:
     rows: int
     stored_names: Mapping[str, str]
     constants: Mapping[str, pa.Scalar]
+    groups: Sequence[tuple[int, int]]
+    """For each row group, its rows and the stored bytes of the wanted columns."""
     rest: Sequence[Block] = ()
     """The slice's rows after the file's."""
 

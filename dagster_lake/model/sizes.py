@@ -1,4 +1,4 @@
-"""Sizes in bytes, as table properties spell them."""
+"""Sizes in bytes, as table properties and settings spell them."""
 
 import re
 
@@ -6,8 +6,10 @@ from dagster_lake.model.errors import InputError
 
 
 def byte_size(text: str | None) -> int | None:
-    if not text:
-        return None
-    if not (found := re.fullmatch(r"([1-9]\d*) ?([kmg]?)(?:i?b)?", text.strip().lower())):
-        raise InputError(f"a property gives the file size {text!r}. Set it to a number of bytes.")
-    return int(found[1]) * 1024 ** ["", "k", "m", "g"].index(found[2])
+    return parsed_size(text, "a property gives the file size") if text else None
+
+
+def parsed_size(text: str, subject: str) -> int:
+    if not (found := re.fullmatch(r"([1-9]\d*) ?([kmgt]?)(?:i?b)?", text.strip().lower())):
+        raise InputError(f"{subject} {text!r}. Set it to a whole number of bytes, KiB, MiB, GiB or TiB.")
+    return int(found[1]) * 1024 ** ["", "k", "m", "g", "t"].index(found[2])

@@ -1,7 +1,7 @@
 """Which Arrow types a table stores, and which of them widen to which."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import pyarrow as pa
 from pyarrow import types
@@ -156,3 +156,11 @@ def type_name(dtype: pa.DataType) -> str:
     if inner:
         return f"{shape(dtype)}<{', '.join(type_name(f.type) for f in inner)}>"
     return {pa.float32(): "float32", pa.float64(): "float64", pa.date32(): "date"}.get(dtype, str(dtype))
+
+
+def decoded_width(fields: Iterable[pa.Field]) -> int:
+    """A guess at the bytes that a row takes in memory."""
+    is_fixed = pa.types.is_primitive, pa.types.is_decimal
+    return sum(
+        -(-each.type.bit_width // 8) if any(test(each.type) for test in is_fixed) else 32 for each in fields
+    )

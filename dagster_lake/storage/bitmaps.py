@@ -42,7 +42,7 @@ def framed_bitmap(positions: BitMap) -> bytes:
 
 
 def read_framed_bitmap(store: Store, path: str, offset: int, size: int, count: int) -> BitMap:
-    framed = store.read(path, offset, offset + size)
+    framed = store.read_immutable(path, offset, offset + size)
     if len(framed) != size or framed != _frame(framed[4:-4]):
         raise damaged_bitmap(path, "its size or checksum is wrong")
     return parse_bitmap(framed[4:-4], count, path)

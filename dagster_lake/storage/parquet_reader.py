@@ -1,7 +1,9 @@
 """Read a Parquet file under a table's schema, whichever schema it was written with."""
 
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -10,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dagster_lake.model.errors import DamagedTableError, StorageError
-from dagster_lake.model.file_slice import Block, PlainFile
+from dagster_lake.model.file_slice import Block, FileSlice, PlainFile
 from dagster_lake.model.reshape import with_large_offsets
 from dagster_lake.model.schema import is_pattern
 from dagster_lake.model.types import children
@@ -19,6 +21,27 @@ from dagster_lake.storage.ranges import Range
 from dagster_lake.storage.store import Store
 
 TINY_BYTES, TINY_ROWS = 2**20, 8192
+
+
+@dataclass(frozen=True)
+class DataFile:
+    store: Store
+    path: str
+    size: int
+    constants: Mapping[str, pa.Scalar]
+
+    def blocks(self, schema: pa.Schema) -> list[Block]:
+        return parquet_blocks(self.store, self.path, schema, self.constants, size=self.size)
+
+
+class StoredSlice(FileSlice):
+    @abstractmethod
+    def data_file(self) -> DataFile | None:
+        """The Parquet file that has its first rows, if there is one."""
+
+
+def data_file_of(file_slice: FileSlice) -> DataFile | None:
+    return file_slice.data_file() if isinstance(file_slice, StoredSlice) else None
 
 
 def parquet_blocks(
@@ -50,13 +73,22 @@ def parquet_blocks(
             held = file.reader.read_row_groups(groups, column_indices=leaves, use_threads=False)
         return columns.assemble(held.columns, rows)
 
+    def block(offset: int, rows: int, groups: Sequence[int]) -> Block:
+        return Block(offset, rows, partial(read, groups, rows), partial(stored_bytes, footer, groups, leaves))
+
     sizes = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
     if sizes and size and size <= TINY_BYTES and (rows := sum(sizes)) <= TINY_ROWS:
-        return [Block(0, rows, partial(read, range(len(sizes)), rows))]
+        return [block(0, rows, range(len(sizes)))]
     return [
-        Block(offset, rows, partial(read, [group], rows))
+        block(offset, rows, [group])
         for group, (rows, offset) in enumerate(zip(sizes, accumulate(sizes, initial=0), strict=False))
     ]
+
+
+def stored_bytes(footer: pq.FileMetaData, groups: Sequence[int], leaves: Sequence[int]) -> int:
+    return sum(
+        group.column(leaf).total_compressed_size for group in map(footer.row_group, groups) for leaf in leaves
+    )
 
 
 def plain_parquet(
@@ -65,7 +97,7 @@ def plain_parquet(
     if (place := store.local_path(path)) is None or any(children(field.type) for field in schema):
         return None
     with open_parquet(store, path) as file:
-        stored, rows, leaves = file.schema_arrow, file.metadata.num_rows, file.schema
+        stored, footer, leaves = file.schema_arrow, file.metadata, file.schema
         has_int96 = any(pa.types.is_timestamp(field.type) for field in schema) and any(
             leaves.column(at).physical_type == "INT96" for at in range(len(leaves))
         )
@@ -79,14 +111,20 @@ def plain_parquet(
     ):
         return None
     fillers = {field.name: columns.filler(field) for field in schema if field.name not in read}
-    return PlainFile(place, rows, {name: field.name for name, field in read.items()}, fillers)
+    groups = [
+        (footer.row_group(at).num_rows, stored_bytes(footer, [at], columns.leaves))
+        for at in range(footer.num_row_groups)
+    ]
+    return PlainFile(
+        place, footer.num_rows, {name: field.name for name, field in read.items()}, fillers, groups
+    )
 
 
 def open_parquet(
-    store: Store, path: str, content: bytes | None = None
+    store: Store, path: str, content: bytes | None = None, size: int | None = None
 ) -> AbstractContextManager[pq.ParquetFile]:
     return _as_parquet(
-        store.reader(path).open() if content is None else pa.BufferReader(content), store, path, None
+        store.reader(path, size).open() if content is None else pa.BufferReader(content), store, path, None
     )
 
 

@@ -4,6 +4,7 @@ It is about twice as fast as Arrow's, skips row groups, and checks no page's che
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
 
 import numpy as np
 import polars as pl
@@ -56,21 +57,36 @@ def batches(rows: pl.LazyFrame, path: str) -> Iterator[pl.DataFrame]:
         ) from error
 
 
-def few_rows(file_slice: FileSlice, schema: pa.Schema, positions: BitMap) -> pl.DataFrame | None:
-    """Only the rows at these, with their POSITION. None unless they are few, of a large and plain file."""
-    if not positions or (file_slice.rows or 0) < max(FEWEST_ROWS, _SPARSE * len(positions)):
+def is_sparse(file_slice: FileSlice, count: int) -> bool:
+    """Whether so many of its rows are worth picking one by one."""
+    return count * _SPARSE <= (file_slice.rows or 0)
+
+
+def few_rows(file_slice: FileSlice, schema: pa.Schema, positions: BitMap) -> tuple[pl.DataFrame, int] | None:
+    """The rows with their POSITION, and the bytes read. None unless they are few, of a large plain file."""
+    if not positions or not is_sparse(file_slice, len(positions)) or (file_slice.rows or 0) < FEWEST_ROWS:
         return None
-    file = (
-        None if file_slice.has_logs else file_slice.plain_file(schema)
-    )  # Logged rows need no look at the file.
+    # Logged rows need no look at the file.
+    file = None if file_slice.has_logs else file_slice.plain_file(schema)
     if file is None or file.rows != file_slice.rows or positions.max() >= file.rows:
         return None
-    rows, at, parts = scan_plain([file], schema, numbered=False), as_numbers(positions), []
+    rows, at, parts, size = scan_plain([file], schema, numbered=False), as_numbers(positions), [], 0
     # A slice decodes only its own pages, and picking from them is faster than any filter on the row's number.
     for run in np.split(at, np.flatnonzero(np.diff(at) > _GAP_ROWS) + 1):
-        start = int(run[0])
-        for frame in batches(rows.slice(start, int(run[-1]) + 1 - start), file.path):
+        start, end = int(run[0]), int(run[-1]) + 1
+        size += bytes_between(file, start, end)
+        for frame in batches(rows.slice(start, end - start), file.path):
             first, last = run.searchsorted([start, start + frame.height])
             parts.append(frame[run[first:last] - start])
             start += frame.height
-    return pl.concat(parts, rechunk=True).hstack([pl.Series(POSITION, at)])
+    return pl.concat(parts, rechunk=True).hstack([pl.Series(POSITION, at)]), size
+
+
+def bytes_between(file: PlainFile, start: int, end: int) -> int:
+    """Those of the row groups that have these rows."""
+    edges = pairwise(accumulate((rows for rows, _ in file.groups), initial=0))
+    return sum(
+        size
+        for (first, last), (_, size) in zip(edges, file.groups, strict=True)
+        if first < end and start < last
+    )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dagster_lake.storage.parallel import ordered_map
 
 Range = tuple[int, int]
+_Fetch = Callable[[int, int], bytes]
 
 _GAP_BYTES = 2**20
 """Fetching this much in vain takes about as long as another request."""
@@ -14,11 +15,11 @@ _REQUEST_BYTES = 16 * 2**20
 
 class RangeFile(io.RawIOBase):
     def __init__(
-        self, fetch: Callable[[int, int], bytes], size: int, wanted: Iterable[Range], io_concurrency: int
+        self, fetch: _Fetch, size: int, wanted: Iterable[Range], fetch_wanted: _Fetch, io_concurrency: int
     ) -> None:
         self._fetch, self._size, self._at = fetch, size, 0
         ranges = _joined(wanted)
-        contents = ordered_map(lambda each: fetch(*each), ranges, io_concurrency)
+        contents = ordered_map(lambda each: fetch_wanted(*each), ranges, io_concurrency)
         self._held = [(start, content) for (start, _), content in zip(ranges, contents, strict=True)]
 
     def readable(self) -> bool:

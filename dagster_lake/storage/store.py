@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from itertools import compress
 from typing import Any
 from urllib.parse import urlsplit
 
+import numpy as np
 import pyarrow as pa
 
 from dagster_lake.model.errors import (
@@ -21,6 +23,7 @@ from dagster_lake.model.errors import (
     StorageError,
     UnsupportedError,
 )
+from dagster_lake.storage.cache.folder import Cache
 from dagster_lake.storage.clients.connecting import connect
 from dagster_lake.storage.clients.generic import Entry as Entry
 from dagster_lake.storage.parallel import ordered_map
@@ -29,6 +32,10 @@ from dagster_lake.storage.redaction import redacted
 
 Location = str | os.PathLike[str]
 
+CACHE_OPTION = "_lake_cache"
+"""Under this name a cache travels with the storage options, to each store that is made with them."""
+
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}[^/]*$")
 _PROBE = "_lake/probe"
 _WHOLE_BYTES = 2**20
 """A remote file of up to this size is fetched in one request."""
@@ -64,9 +71,13 @@ class Store:
                 "Pass credentials in `storage_options`."
             )
         self.uri = uri.rstrip("/")
-        self._settings = {**getattr(filesystem, "storage_options", {}), **(storage_options or {})}
+        storage_options = dict(storage_options or {})
+        self.cache: Cache | None = storage_options.pop(CACHE_OPTION, None)
+        self._tags: dict[str, str | None] = {}
+        """Of the remote files that it has listed, if there is a cache."""
+        self._settings = {**getattr(filesystem, "storage_options", {}), **storage_options}
         with self._attempt("connect to", "its storage"):
-            self._client = connect(uri, storage_options or {}, filesystem)
+            self._client = connect(uri, storage_options, filesystem)
         self._root: str = self._client.fs._strip_protocol(uri).rstrip("/")
         self.uri = self.uri if is_url else self._root
         self.bytes_written = 0
@@ -92,6 +103,26 @@ class Store:
     def read(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
         with self._attempt("read", path):
             return self._client.read(self._resolve(path), start, end)
+
+    def read_immutable(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
+        """For a file that never changes, which the cache may have."""
+        if not self.cache or self.is_local or (content_id := self._known_id(path)) is None:
+            return self.read(path, start, end)
+        url, name = self.url_of(path), f"bytes {content_id} {start} {end}"
+        if (content := self.cache.get_bytes(url, name)) is None:
+            self.cache.put(url, name, [np.frombuffer(content := self.read(path, start, end), np.int8)])
+        return content
+
+    def content_id(self, path: str) -> str:
+        """It differs between the files that have had this path."""
+        if self.is_local or (known := self._known_id(path)) is None:
+            with self._attempt("read", path):
+                return repr(self._client.entry(self._resolve(path)))
+        return known
+
+    def _known_id(self, path: str) -> str | None:
+        """Without a request. A name with a UUID is given to one file only."""
+        return self._tags.get(path, "named once" if _UUID.search(path) else None)
 
     def read_if_any(self, path: str) -> bytes | None:
         with suppress(MissingFileError):
@@ -184,6 +215,8 @@ class Store:
     def delete(self, paths: Iterable[str]) -> None:
         """One after another."""
         for path in paths:
+            if self.cache:
+                self.cache.forget(self.url_of(path))
             with suppress(MissingFileError), self._attempt("delete", path):
                 self._client.delete(self._own(path))
 
@@ -230,7 +263,10 @@ class Store:
         place, files, folders = self._resolve(path).rstrip("/"), list[Entry](), list[str]()
         with suppress(MissingFileError), self._attempt("list", path or "its folder"):
             files, folders = self._client.listing(place, after, None)
-        return Folder(path, files, folders, bool(path) and self._client.is_link(place))
+        found = Folder(path, files, folders, bool(path) and self._client.is_link(place))
+        if self.cache and not self.is_local:
+            self._tags |= {found.child(each.name): each.tag and repr(each) for each in files}
+        return found
 
     def _own(self, path: str) -> str:
         if not self.inside(path):
@@ -284,8 +320,9 @@ class Reader:
                 return pa.OSFile(store._resolve(path))
             self._size = self._size or store._client.entry(store._resolve(path)).size
         if self._size > _WHOLE_BYTES:
-            return RangeFile(partial(store.read, path), self._size, wanted, store.io_concurrency)
-        self._content = self._content or store.read(path)
+            fetch, fetch_wanted = partial(store.read_immutable, path), partial(store.read, path)
+            return RangeFile(fetch, self._size, wanted, fetch_wanted, store.io_concurrency)
+        self._content = self._content or store.read_immutable(path)
         return pa.BufferReader(self._content)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from itertools import chain
 
 import polars as pl
 import pyarrow as pa
@@ -13,10 +14,11 @@ from dagster_lake.model.commit import Operation
 from dagster_lake.model.errors import ConflictError, GapError, InputError
 from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import columns, identity, project, walk
+from dagster_lake.model.stopwatch import phase
 from dagster_lake.model.types import type_name
 from dagster_lake.table.api.rows import rows_of
 from dagster_lake.table.changes.commit_range import CommitRange
-from dagster_lake.table.frames.multiset import WEIGHT, sides
+from dagster_lake.table.frames.multiset import WEIGHT
 from dagster_lake.table.frames.source import Frame
 from dagster_lake.table.incremental.cursors import QUERY, Cursors, Source
 from dagster_lake.table.incremental.refresh import NOTHING_NEW, NoRows, Outcome, RefreshKind, commit_refresh
@@ -26,12 +28,13 @@ from dagster_lake.table.metadata.partition_scope import for_each, keys_of, split
 from dagster_lake.table.metadata.schema_merge import SchemaMode
 from dagster_lake.table.metadata.spec import TableSpec
 from dagster_lake.table.metadata.state_store import digest
+from dagster_lake.table.scan.spool import Spool
 from dagster_lake.table.state.kinds import GROUPS
 from dagster_lake.table.state.runs import Runs, levels_by_name
 from dagster_lake.table.state.state import State
 from dagster_lake.table.transaction.attempt import Attempt, Write
 from dagster_lake.table.transaction.commit import CommitOptions
-from dagster_lake.table.write.apply_delta import Patch
+from dagster_lake.table.write.apply_delta import Patch, sides_of
 from dagster_lake.table.write.expectations import ExpectationValidator
 from dagster_lake.table.write.refill import refill
 from dagster_lake.views.analysis import analysed
@@ -49,7 +52,7 @@ _COLUMNS = "columns"
 """The record of the table's columns, as the last refresh left them."""
 _PARTITIONS_READ = "partitions_read"
 """The record of which partitions of its inputs the query ran over."""
-_FORMAT, _CURRENT_FORMAT = "view_format", 2
+_FORMAT, _CURRENT_FORMAT = "view_format", 3
 """The record of how the fingerprint and the state were made. The first release had none."""
 _TOO_MANY = "So many rows changed that computing it all was cheaper."
 _ALWAYS_CHEAP_ROWS = 100_000
@@ -142,7 +145,8 @@ class ViewRefresh:
         return self._in_full(reason)
 
     def run(self) -> Outcome:
-        decision = self.decide()
+        with phase("planning"):
+            decision = self.decide()
         if decision.pending is not None:
             try:
                 if outcome := self._advance(decision.pending, decision):
@@ -232,17 +236,19 @@ class ViewRefresh:
             name: InputRows(self._sources[name], self._used[name], commits)
             for name, commits in pending.items()
         }
-        if self._is_too_many(sum(int(each.change[WEIGHT].abs().sum()) for each in inputs.values())):
+        if self._is_too_many(sum(each.change.height for each in inputs.values())):
             return None
         store, scope = self._target.store, self._options.scope
         resources = Resources(inputs, levels_by_name(State.of(store, self._cursors.base), scope))
         resources.costs += [
             _copied(name, each) for name, each in inputs.items() if _is_dear(each, inputs, pending[name])
         ]
-        old, new = (
-            side.select(columns(self._plan.names)) for side in sides(changed_rows(self._plan, resources))
+        schema = {name: self._plan.root.schema[name] for name in self._plan.names}
+        old, new = (side.pieces() for side in sides_of(changed_rows(self._plan, resources)))
+        checked = self._validator.checked_frames(
+            chain([pl.DataFrame(schema=schema)], (each.select(columns(schema)) for each in new))
         )
-        patch = Patch(self._validator.passed(old), self._validator.checked_frame(new), scope)
+        patch = Patch(Spool(schema, map(self._validator.passed, old)), Spool(schema, checked), scope)
         reason = " ".join([decision.reason, *dict.fromkeys(resources.costs)])
         return self._commit(patch, resources.state, replace(decision, reason=reason))
 
@@ -303,7 +309,7 @@ def _in_full_because(cause: object) -> str:
 def _is_dear(rows: InputRows, inputs: Mapping[str, InputRows], commits: CommitRange) -> bool:
     """Whether reading its changes took most of it, though far fewer rows changed."""
     read = rows.source.meter.rows
-    is_wasted = commits.rewrites_files and read > 2 * rows.change[WEIGHT].abs().sum()
+    is_wasted = commits.rewrites_files and read > 2 * sum(each[WEIGHT].abs().sum() for each in rows.change)
     return is_wasted and is_most(read, rows, list(inputs.values()))
 
 

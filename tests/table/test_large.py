@@ -44,7 +44,7 @@ def test_with_a_key_index_only_the_rows_that_may_match_are_read(indexed, monkeyp
     monkeypatch.setattr(key_index, "FEWEST_ROWS", 100)  # Or the merge's own file is read, to be indexed.
     state = indexed._handle.head()
     keys = keyed([5, 450, 9_000]).select("id")
-    found = key_index.candidates(indexed._handle.store, state.metadata, list(state.slices()), keys)
+    found = key_index.indexed_rows(indexed._handle.store, state.metadata, list(state.slices()), keys)
     assert sum(len(each.positions) for each in found) == 2
     if indexed.format != "hudi":  # It reads a group's keys to place new rows.
         with data_files_read() as opened:
@@ -158,7 +158,7 @@ def test_both_readers_give_places_in_the_same_columns(uneven):
     label = {executor.SLICE: pl.lit(0, pl.UInt32)}
     firsts = [reader.Selection(each, BitMap([0]), label) for each in slices]
     frames = [
-        *executor.live_rows(slices, schema, None, with_positions=True),
+        *executor.live_rows_among(list(map(reader.Selection, slices)), schema, None, with_positions=True),
         *executor.selected_rows(firsts, schema, with_positions=True),
     ]
     assert pl.concat(frames).height == 1020 + len(slices)

@@ -19,12 +19,12 @@ from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.model.types import children, shape, storable, type_name, widens, with_children
 from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.parquet_footer import Footer, extent_columns, read_footer
-from dagster_lake.storage.parquet_reader import parquet_blocks, plain_parquet
+from dagster_lake.storage.parquet_reader import DataFile, StoredSlice, plain_parquet
 from dagster_lake.storage.store import Store
 
 
 @dataclass(frozen=True, eq=False)
-class FolderSlice(FileSlice):
+class FolderSlice(StoredSlice):
     store: Store
     constants: Mapping[str, pa.Scalar]
 
@@ -36,8 +36,11 @@ class FolderSlice(FileSlice):
     def io_concurrency(self) -> int:
         return self.store.io_concurrency
 
+    def data_file(self) -> DataFile:
+        return DataFile(self.store, self.path, self.size, self.constants)
+
     def blocks(self, schema: pa.Schema) -> list[Block]:
-        return parquet_blocks(self.store, self.path, schema, self.constants, size=self.size)
+        return self.data_file().blocks(schema)
 
     def plain_file(self, schema: pa.Schema) -> PlainFile | None:
         return plain_parquet(self.store, self.path, schema, self.constants)

@@ -7,7 +7,7 @@ from typing import Any
 import msgpack
 import polars as pl
 
-_LONGEST_LIST = 100_000
+LONGEST_LIST = 100_000
 _SHORTEST_PICKLE = 20
 _OPAQUE = {"AnonymousFunction", "AnonymousAgg", "FfiPlugin", "SubPlan"}
 _STEADY_RANKS = ("Average", "Dense", "Max", "Min", "Ordinal")
@@ -120,7 +120,7 @@ def among(key: pl.Expr, values: pl.Series) -> pl.Expr:
     present = values.drop_nulls().unique().sort()
     if present.is_empty():
         return key.is_null()
-    if len(present) <= _LONGEST_LIST:
+    if len(present) <= LONGEST_LIST:
         test = key.is_in(present.implode())
     else:
         test = key.is_between(literal_at(present, 0), literal_at(present, -1))

@@ -12,13 +12,15 @@ import dagster as dg
 from dagster_lake.formats.registry import CATALOG_FORMAT, DEFAULT_FORMAT
 from dagster_lake.model.commit import Commit
 from dagster_lake.model.errors import InputError, LakeError, TableNotFoundError, error_context
+from dagster_lake.model.sizes import parsed_size
 from dagster_lake.model.stored import StoredRecord
 from dagster_lake.orchestration.config import migration
 from dagster_lake.orchestration.config.options import TableOptions
 from dagster_lake.orchestration.config.settings import Lake
 from dagster_lake.orchestration.config.table_options import ParsedTableOptions, parse_table_options
 from dagster_lake.orchestration.config.validation import plain_values
-from dagster_lake.storage.store import Location, Store
+from dagster_lake.storage.cache.folder import Cache
+from dagster_lake.storage.store import CACHE_OPTION, Location, Store
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.state_store import digest
 
@@ -185,7 +187,7 @@ def uri_under_root(lake: Lake, path: list[str]) -> str | None:
 
 def _handle(lake: Lake, path: list[str], options: TableOptions) -> TableHandle:
     new_format = options["format"] or default_format(lake)
-    uri, storage_options = options["uri"], _all_resolved(lake.storage_options)
+    uri, storage_options = options["uri"], _storage_options(lake)
     if options["catalog_table"] is not None:
         if lake.catalog is None:
             raise InputError("`catalog_table` names a table in a catalog. Give the LakeResource a `catalog`.")
@@ -210,6 +212,19 @@ def _handle(lake: Lake, path: list[str], options: TableOptions) -> TableHandle:
             f"the catalog cannot hold a {new_format} table. Give the resource a `root` or the asset a `uri`."
         )
     return TableHandle.at(uri, storage_options, new_format)
+
+
+def _storage_options(lake: Lake) -> dict[str, Any]:
+    options: dict[str, Any] = {**_all_resolved(lake.storage_options)}
+    if lake.cache_dir is not None:
+        options[CACHE_OPTION] = cache_at(_resolved(os.fspath(lake.cache_dir)), _resolved(lake.cache_size))
+    return options
+
+
+def cache_at(folder: str, size: str) -> Cache:
+    if not folder or "://" in folder:
+        raise InputError(f"`cache_dir` must be a local folder, not {folder!r}. Correct it, or leave it out.")
+    return Cache(folder, parsed_size(size, "`cache_size` is"))
 
 
 def _pointer_place(lake: Lake, key: dg.AssetKey) -> tuple[Store, str] | None:

@@ -33,6 +33,12 @@ class Lake(BaseModel):
     namespace: str | None = Field(
         default=None, description="With a `layout`: the schema or namespace that its IO manager had."
     )
+    cache_dir: _Root | None = Field(
+        default=None,
+        description="A local folder for copies of the tables' columns and metadata, which speed up lookups. "
+        "By default nothing is copied.",
+    )
+    cache_size: str = Field(default="10 GiB", description="The most that `cache_dir` holds, such as 500 MiB.")
 
 
 class PreviewSettings(BaseModel):

@@ -9,7 +9,7 @@ import dagster as dg
 from dagster_lake.model.errors import InputError, VersionNotFoundError, error_context
 from dagster_lake.model.schema import listed
 from dagster_lake.orchestration.compat.step import Step
-from dagster_lake.orchestration.execution.step_state import run_tags, state_of
+from dagster_lake.orchestration.execution.step_state import planning, run_tags, state_of
 from dagster_lake.table.incremental.cursors import Source
 from dagster_lake.table.incremental.refresh import ChangeRefresh
 
@@ -39,7 +39,7 @@ def step_refreshes(step: Step) -> Mapping[dg.AssetKey, ChangeRefresh]:
 def _planned(step: Step) -> dict[dg.AssetKey, ChangeRefresh]:
     inputs, tags, refreshes = state_of(step), run_tags(step), {}
     for key, target in inputs.followers.items():
-        with error_context(target.handle.name):
+        with error_context(target.handle.name), planning(step):
             refreshes[key] = target.change_refresh([inputs.sources[name] for name in inputs.changes], tags)
     return refreshes
 

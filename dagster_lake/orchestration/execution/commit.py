@@ -10,7 +10,7 @@ from dagster_lake.orchestration.config.table_options import history_rule, merge_
 from dagster_lake.orchestration.config.tags import FULL_REFRESH
 from dagster_lake.orchestration.execution.code_versions import CodeVersions
 from dagster_lake.orchestration.execution.idempotency import write_identity
-from dagster_lake.orchestration.execution.step_state import StepState, run_tags, state_of
+from dagster_lake.orchestration.execution.step_state import StepState, planning, run_tags, state_of
 from dagster_lake.orchestration.execution.target import Target
 from dagster_lake.storage.best_effort import warn
 from dagster_lake.table.api.changes import overlooked
@@ -82,10 +82,12 @@ def commit_result(
     if isinstance(result, OwnRefresh):
         return result.run(commit_options, validator)
     if options["incremental"]:
-        view = target.view_refresh(
-            list(inputs.sources.values()), result, commit_options, validator, force_full=is_asked_in_full
-        )
-        inputs.origins = view.origins()
+        with planning(step):
+            sources = list(inputs.sources.values())
+            view = target.view_refresh(
+                sources, result, commit_options, validator, force_full=is_asked_in_full
+            )
+            inputs.origins = view.origins()
         return view.run()
     if not follows_changes:
         return _store_whole(target, result, validator, commit_options)

@@ -17,7 +17,7 @@ from dagster_lake.orchestration.config.table_options import VIEW, check_takes_ch
 from dagster_lake.orchestration.config.validation import plain_values
 from dagster_lake.orchestration.execution.change_inputs import step_refreshes
 from dagster_lake.orchestration.execution.progress import reporting_progress
-from dagster_lake.orchestration.execution.step_state import state_of
+from dagster_lake.orchestration.execution.step_state import planning, state_of
 from dagster_lake.orchestration.execution.target import Target, target_of
 from dagster_lake.orchestration.execution.type_handlers import load
 from dagster_lake.orchestration.execution.versions import pinned_state
@@ -26,6 +26,7 @@ from dagster_lake.table.changes.feed import ChangeFeed
 from dagster_lake.table.incremental.cursors import Source
 from dagster_lake.table.metadata.holds import hold_if_writable
 from dagster_lake.table.metadata.partition_scope import Scope
+from dagster_lake.table.scan.meter import ReadMeter
 from dagster_lake.views.refresh import view_input
 
 
@@ -54,7 +55,8 @@ def load_input(
         if form is not Changes and (stray := plain_values(metadata).keys() & {"changes", "start_version"}):
             raise InputError(f"input {name!r} has `{min(stray)}`, so annotate it as Changes.")
         try:
-            state, pinned_by = pinned_state(table.handle, table.key, options, step)
+            with planning(step):
+                state, pinned_by = pinned_state(table.handle, table.key, options, step)
         except TableNotFoundError:
             if upstream.keys is not None and not upstream.keys and form is not Changes:
                 return None  # As for the first partition of an asset that depends on its own previous one.
@@ -74,6 +76,7 @@ def load_input(
             options["start_version"],
             scope,
             matches_target,
+            ReadMeter(state_of(step).stopwatch if step else None),
         )
         if step is None:
             if form is Changes:

@@ -71,6 +71,7 @@ def _store(
             with (
                 error_context(target.handle.name),
                 reporting_progress(step, f"Writing {name}", target.handle),
+                state_of(step).stopwatch.running(),
             ):
                 outcome = _commit(lake, step, target, result, validator)
             stored = _report(step, target, outcome, preview_rows) if outcome else _NO_TABLE
@@ -118,6 +119,7 @@ def _report(step: Step, target: Target, outcome: Outcome, preview_rows: int) -> 
         f"{version}@{step.context.run_id}",
     )
     with after_commit("the table could not be described"):
+        metadata |= reporting.cost_metadata(inputs.sources, inputs.stopwatch)
         state = target.handle.format.state(version)
         data_version = reporting.data_version(target.handle, state, target.scope)
         column_lineage = {

@@ -12,8 +12,10 @@ from pyroaring import BitMap
 
 from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import columns
+from dagster_lake.model.stopwatch import Stopwatch
 from dagster_lake.model.types import type_name
 from dagster_lake.table.frames.display import texts
+from dagster_lake.table.incremental.cursors import Source
 from dagster_lake.table.incremental.refresh import Outcome
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.history import rows_as_of
@@ -53,6 +55,27 @@ def write_metadata(outcome: Outcome, rows_read: int, versions_read: dict[str, in
             f"{key}={version}" for key, version in sorted(versions_read.items())
         )
     return metadata
+
+
+def cost_metadata(sources: Mapping[str, Source], stopwatch: Stopwatch) -> dict[str, Any]:
+    inputs = {name: _reads(source) for name, source in sources.items()}
+    totals = ("bytes_read", "files_read", "files_skipped")
+    return {
+        **{f"lake/{name}": count(sum(each[name] for each in inputs.values())) for name in totals},
+        **({"lake/inputs": dg.MetadataValue.json(inputs)} if inputs else {}),
+        **{f"lake/{name}_seconds": round(seconds, 3) for name, seconds in stopwatch.seconds.items()},
+    }
+
+
+def _reads(source: Source) -> dict[str, int]:
+    meter, paths = source.meter, source.state.slice_index()["path"]
+    return {
+        "rows_read": meter.rows,
+        "rows_from_cache": meter.cached_rows,
+        "bytes_read": meter.bytes,
+        "files_read": len(meter.paths),
+        "files_skipped": len(paths) - int(paths.is_in(meter.paths).sum()),
+    }
 
 
 def table_metadata(

@@ -1,11 +1,13 @@
 """What a step remembers between loading its inputs and committing its outputs."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import dagster as dg
 
+from dagster_lake.model.stopwatch import Stopwatch
 from dagster_lake.orchestration.compat.step import Step
 from dagster_lake.orchestration.config.tags import RunTags
 from dagster_lake.orchestration.execution.target import Target
@@ -32,10 +34,15 @@ class StepState:
     origins: Mapping[str, set[tuple[str, str]]] = field(default_factory=dict)
     """For a view: by column, the inputs and their columns that it comes from."""
     stored: dict[dg.AssetKey, Stored] = field(default_factory=dict)
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
 
 def state_of(step: Step) -> StepState:
     return step.remembered("state", StepState)
+
+
+def planning(step: Step | None) -> AbstractContextManager[None]:
+    return state_of(step).stopwatch.phase("planning") if step else nullcontext()
 
 
 def run_tags(step: Step) -> RunTags:

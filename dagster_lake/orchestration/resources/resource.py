@@ -13,7 +13,7 @@ from dagster_lake.model.keyword_options import options_of, showing_options
 from dagster_lake.model.schema import listed
 from dagster_lake.orchestration.compat.step import Step, current_step
 from dagster_lake.orchestration.config.dagster_arguments import AssetName, key_of
-from dagster_lake.orchestration.config.locations import AssetTable, find_table
+from dagster_lake.orchestration.config.locations import AssetTable, cache_at, find_table
 from dagster_lake.orchestration.config.migration import LAYOUTS
 from dagster_lake.orchestration.config.options import InputOptions
 from dagster_lake.orchestration.config.settings import Lake
@@ -40,8 +40,11 @@ class LakeResource(dg.ConfigurableResource, Lake):  # type: ignore[type-arg]
 
         def __init__(self, **fields: Any) -> None:
             check_names(fields, type(self).model_fields, "LakeResource setting")
-            if isinstance(fields.get("root"), os.PathLike):
-                fields["root"] = os.fspath(fields["root"])
+            fields |= {
+                name: os.fspath(each) for name, each in fields.items() if isinstance(each, os.PathLike)
+            }
+            if type(fields.get("cache_size")) is int:
+                fields["cache_size"] = str(fields["cache_size"])
             _check_settings(fields)
             super().__init__(**fields)
 
@@ -131,6 +134,8 @@ def _check_settings(fields: Mapping[str, Any]) -> None:
         raise InputError("A LakeResource needs a `root`, a `catalog`, or both.")
     if type(fields.get("format")) is str:  # Not an EnvVar.
         check_format(fields["format"])
+    if type(folder := fields.get("cache_dir")) is str and type(size := fields.get("cache_size", "1")) is str:
+        cache_at(folder, size)
     if (layout := fields.get("layout")) not in (None, *LAYOUTS):
         raise InputError(
             f"There is no layout {layout!r}.{suggestion(layout, LAYOUTS)} Choose from {listed(LAYOUTS)}."

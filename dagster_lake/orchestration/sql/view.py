@@ -12,9 +12,11 @@ import polars as pl
 from dagster_lake.model.errors import InputError, error_context
 from dagster_lake.model.keyword_options import showing_options
 from dagster_lake.orchestration.assets.decorators import MOST_KINDS, lake_view
+from dagster_lake.orchestration.compat.step import current_step
 from dagster_lake.orchestration.config.dagster_arguments import AssetKeyLike, NamelessArguments, key_of
 from dagster_lake.orchestration.config.options import ExpectOption, IncrementalOption, ViewOptions
 from dagster_lake.orchestration.config.validation import check_names, refuse_options
+from dagster_lake.orchestration.execution.step_state import planning
 from dagster_lake.orchestration.sql.header import header_options
 from dagster_lake.views.sql.query import check_text
 from dagster_lake.views.sql.result import sql_result
@@ -73,7 +75,7 @@ def sql_view(
     names = _input_names(text)
 
     def view(**frames: pl.LazyFrame) -> pl.LazyFrame:
-        with error_context(key.to_user_string()):
+        with error_context(key.to_user_string()), planning(current_step()):
             return sql_result(text, names, {name: each.lazy() for name, each in frames.items()})
 
     parameter = inspect.Parameter

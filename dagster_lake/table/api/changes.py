@@ -19,7 +19,7 @@ from dagster_lake.table.changes.feed import (
     labels,
 )
 from dagster_lake.table.frames.source import Frame
-from dagster_lake.table.scan.reader import RowMeter
+from dagster_lake.table.scan.meter import ReadMeter
 from dagster_lake.table.scan.scan import has_rows
 from dagster_lake.table.spark.executor import Cluster, SparkFrame, spark_session
 from dagster_lake.table.spark.read import on_spark
@@ -43,7 +43,7 @@ class Changes:
         self,
         feed: ChangeFeed | Callable[[], ChangeFeed],
         spark_remote: str | None = None,
-        meter: RowMeter | None = None,
+        meter: ReadMeter | None = None,
     ) -> None:
         self._source = feed
         self._spark_remote, self._meter = spark_remote, meter

@@ -9,7 +9,7 @@ from dagster_lake.model.errors import error_context
 from dagster_lake.model.format import NO_VERSION, TableState
 from dagster_lake.model.schema import plain
 from dagster_lake.table.changes.snapshot_feed import snapshot_feed
-from dagster_lake.table.scan.reader import RowMeter
+from dagster_lake.table.scan.meter import ReadMeter
 from dagster_lake.table.scan.scan import exact_batches, scan_state
 from dagster_lake.table.spark.executor import spark_session
 from dagster_lake.table.spark.read import on_spark
@@ -25,7 +25,7 @@ class Snapshot:
     """
 
     def __init__(
-        self, uri: str, state: TableState, meter: RowMeter | None = None, partitions: pl.Expr | None = None
+        self, uri: str, state: TableState, meter: ReadMeter | None = None, partitions: pl.Expr | None = None
     ) -> None:
         self._uri = uri
         self._state = state

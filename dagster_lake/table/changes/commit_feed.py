@@ -115,7 +115,7 @@ class CommitFeed(ChangeFeed):
                     )
                 yield frame
         elif comparing := self._comparing(files, position_delta):
-            yield comparing.net(position_delta)
+            yield from comparing.net(position_delta)
         else:
             yield from (
                 with_change_type(rows, "delete") for rows in reader.stream(position_delta.removed, names)

@@ -18,7 +18,8 @@ from dagster_lake.table.changes.position_delta import fold
 from dagster_lake.table.changes.reader import ChangeReader
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.holds import min_retained_version
-from dagster_lake.table.scan.reader import RowMeter
+from dagster_lake.table.scan.meter import ReadMeter
+from dagster_lake.table.scan.spool import Spool
 
 ChangeMode = Literal["net", "all", "appends"]
 
@@ -54,8 +55,8 @@ class CommitRange:
         )
 
     def difference(
-        self, names: Sequence[str], where: Where | None, meter: RowMeter
-    ) -> tuple[pl.DataFrame, set[str], pl.DataFrame]:
+        self, names: Sequence[str], where: Where | None, meter: ReadMeter
+    ) -> tuple[Spool, set[str], Spool]:
         """The net change, as weighted rows. Then the slices that it read whole, and their rows."""
         feed, whole = self.feed("net", names, where, meter), self._new_slices()
         assert isinstance(feed, NetFeed)
@@ -76,7 +77,7 @@ class CommitRange:
         mode: ChangeMode,
         names: Sequence[str] | None = None,
         where: Where | None = None,
-        meter: RowMeter | None = None,
+        meter: ReadMeter | None = None,
         *,
         exact_upserts: bool = False,
         repeats_returns: bool = False,

@@ -2,10 +2,11 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
+from itertools import chain
 
 import polars as pl
 
-from dagster_lake.model.schema import columns
+from dagster_lake.model.schema import columns, polars_schema, project
 from dagster_lake.table.changes.feed import (
     TIME_LABEL,
     TYPE_LABEL,
@@ -15,8 +16,10 @@ from dagster_lake.table.changes.feed import (
     ScanTask,
 )
 from dagster_lake.table.changes.position_delta import MovedRows, PositionDelta
-from dagster_lake.table.changes.reader import COMMIT_INDEX, ChangeReader, with_change_type
-from dagster_lake.table.frames.multiset import consolidated, join_on, weighted, without
+from dagster_lake.table.changes.reader import ChangeReader, in_commit_order, with_change_type
+from dagster_lake.table.frames.multiset import WEIGHT, join_on, without
+from dagster_lake.table.scan.reader import Selection
+from dagster_lake.table.scan.spool import Spool, by_key
 
 
 class NetFeed(ChangeFeed):
@@ -36,9 +39,9 @@ class NetFeed(ChangeFeed):
             if self._position_delta.transient and not {VERSION_LABEL, TIME_LABEL}.isdisjoint(
                 self.labelled_reads[-1]
             ):
-                yield self._dated_net
+                yield from self._dated_net
             elif self._position_delta.removed:
-                yield self._net
+                yield from self._net
             else:
                 yield from (
                     with_change_type(rows, "insert")
@@ -59,11 +62,12 @@ class NetFeed(ChangeFeed):
                     each for each in position_delta.removed if each.slice.path in position_delta.repacked
                 ]
             ):
-                yield without(
-                    reader.gather(position_delta.added, reader.names),
-                    reader.gather(moved, reader.names),
-                    reader.names,
+                sides = [reader.spooled(each, reader.names) for each in (position_delta.added, moved)]
+                kept = (
+                    with_change_type(without(added.whole(), removed.whole(), reader.names), "insert")
+                    for added, removed in by_key(sides, [reader.key or reader.names] * 2)
                 )
+                yield from in_commit_order(sides[0].schema, kept)
             else:
                 yield from reader.stream(position_delta.added, names)
 
@@ -75,34 +79,53 @@ class NetFeed(ChangeFeed):
         def produce(names: list[str]) -> Iterator[pl.DataFrame]:
             if not position_delta.removed:
                 return
-            if reader.key:
-                # While no key was removed twice, keys alone tell a delete from an update.
-                removed = reader.gather(position_delta.removed, [*reader.key, *names])
-                if not removed.select(columns(reader.key)).is_duplicated().any():
-                    gone = join_on(
-                        removed, reader.gather(position_delta.added, reader.key), reader.key, "anti"
-                    )
-                    yield reader.dated(with_change_type(gone, "delete"), position_delta, removed)
-                    return
-            yield self._net.filter(pl.col(TYPE_LABEL) == "delete")
+            gone = self._gone_keys(names) if reader.key else None
+            for rows in self._net if gone is None else gone:
+                yield rows.filter(pl.col(TYPE_LABEL) == "delete")
 
         return reader.lazy(produce, labelled=False)
+
+    def _gone_keys(self, names: list[str]) -> Spool | None:
+        """Keys alone tell a delete from an update, unless one was removed twice."""
+        reader, position_delta, key = self._reader, self._position_delta, self._reader.key
+        sides = [
+            reader.spooled(position_delta.removed, [*key, *names]),
+            reader.spooled(position_delta.added, key),
+        ]
+        has_twins = False
+
+        def pieces() -> Iterator[pl.DataFrame]:
+            nonlocal has_twins
+            for removed, added in ((each.whole() for each in piece) for piece in by_key(sides, [key] * 2)):
+                if has_twins := removed.select(columns(key)).is_duplicated().any():
+                    return
+                gone = with_change_type(join_on(removed, added, key, "anti"), "delete")
+                yield reader.dated(gone, position_delta, removed)
+
+        rows = in_commit_order({**sides[0].schema, TYPE_LABEL: pl.String()}, pieces())
+        return None if has_twins else rows
 
     def of_type(self, *change_types: str) -> pl.LazyFrame:
         if not self._position_delta.removed and "insert" not in change_types:
             return self.deletes()
         return super().of_type(*change_types)
 
-    def difference(self, whole: Collection[str]) -> tuple[pl.DataFrame, pl.DataFrame]:
+    def difference(self, whole: Collection[str]) -> tuple[Spool, Spool]:
         """The change as weighted rows, and the new rows of the slices with the paths `whole`."""
         reader, added = self._reader, self._position_delta.added
+        schema = {**polars_schema(project(reader.metadata.schema, reader.names)), WEIGHT: pl.Int64()}
 
-        def rows(moves: Iterable[MovedRows], weight: int) -> pl.DataFrame:
-            return weighted(reader.gather(moves, reader.names).lazy(), weight).drop(COMMIT_INDEX).collect()
+        def rows(moves: Iterable[MovedRows], weight: int) -> Iterator[pl.DataFrame]:
+            label = {WEIGHT: pl.lit(weight, pl.Int64)}
+            return reader.read((Selection(each.slice, each.positions, label) for each in moves), reader.names)
 
-        of_whole = rows((each for each in added if each.slice.path in whole), 1)
-        of_others = rows((each for each in added if each.slice.path not in whole), 1)
-        return consolidated(of_whole, of_others, rows(self._position_delta.removed, -1)), of_whole
+        of_whole = Spool(schema, rows((each for each in added if each.slice.path in whole), 1))
+        others = [each for each in added if each.slice.path not in whole]
+        if not others and not self._position_delta.removed:
+            return of_whole, of_whole
+        return Spool(
+            schema, chain(of_whole, rows(others, 1), rows(self._position_delta.removed, -1))
+        ).net(), of_whole
 
     def is_empty(self) -> bool:
         added, removed = (
@@ -127,9 +150,9 @@ class NetFeed(ChangeFeed):
         ]
 
     @cached_property
-    def _net(self) -> pl.DataFrame:
+    def _net(self) -> Spool:
         return self._reader.net(self._position_delta)
 
     @cached_property
-    def _dated_net(self) -> pl.DataFrame:
+    def _dated_net(self) -> Spool:
         return self._reader.net(self._position_delta, exact_commits=True)

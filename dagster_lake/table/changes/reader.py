@@ -1,7 +1,9 @@
 """Read the rows that commits moved, and compare them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 import polars as pl
 import pyarrow as pa
@@ -13,8 +15,11 @@ from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.table.changes.feed import LABELS, TIME_LABEL, TYPE_LABEL, VERSION_LABEL
 from dagster_lake.table.changes.position_delta import MovedRows, PositionDelta
 from dagster_lake.table.frames.multiset import join_on, paired, without
-from dagster_lake.table.scan.executor import selected_rows
-from dagster_lake.table.scan.reader import RowMeter, Selection, collect, lazy_frame, read_selections
+from dagster_lake.table.frames.spill import SpillFile
+from dagster_lake.table.scan.meter import ReadMeter
+from dagster_lake.table.scan.picking import selected_rows
+from dagster_lake.table.scan.reader import Selection, lazy_frame, read_selections
+from dagster_lake.table.scan.spool import Spool, by_key, split
 
 COMMIT_INDEX = "_lake_step"
 
@@ -29,7 +34,7 @@ class ChangeReader:
     """The columns asked for. Rows that differ only in others are equal."""
     where: pl.Expr | None
     commits: Sequence[Commit]
-    meter: RowMeter | None
+    meter: ReadMeter | None
     repeats_returns: bool = False
     """Whether a row that went and came back is given as an insert."""
     labelled_reads: list[list[str]] = field(default_factory=list)
@@ -75,17 +80,27 @@ class ChangeReader:
             names = schema.names if has_node(where, "Selector") else [*names, *where.meta.root_names()]
         return project(schema, names)
 
-    def gather(self, moves: Iterable[MovedRows], names: Sequence[str]) -> pl.DataFrame:
-        return collect(
-            self.stream(moves, names), project(self.metadata.schema, names), **{COMMIT_INDEX: pl.Int64()}
-        )
+    def spooled(self, moves: Iterable[MovedRows], names: Sequence[str]) -> Spool:
+        schema = {**polars_schema(project(self.metadata.schema, names)), COMMIT_INDEX: pl.Int64()}
+        return Spool(schema, self.stream(moves, names))
 
-    def net(self, position_delta: PositionDelta, *, exact_commits: bool = False) -> pl.DataFrame:
+    def net(self, position_delta: PositionDelta, *, exact_commits: bool = False) -> Spool:
         """The rows that differ, with their change type and commit: first the removed, then the added."""
-        all_added, all_removed = (
-            self.gather(position_delta.added, self.names),
-            self.gather(position_delta.removed, self.names),
+        sides = [self.spooled(each, self.names) for each in (position_delta.added, position_delta.removed)]
+        pieces = (
+            self._net(added.whole(), removed.whole(), position_delta, exact_commits)
+            for added, removed in by_key(sides, [self.key or self.names] * 2)
         )
+        return in_commit_order({**sides[0].schema, TYPE_LABEL: pl.String()}, pieces)
+
+    def _net(
+        self,
+        all_added: pl.DataFrame,
+        all_removed: pl.DataFrame,
+        position_delta: PositionDelta,
+        exact_commits: bool,
+    ) -> pl.DataFrame:
+        """Of all the rows with some keys."""
         added, removed = (
             without(all_added, all_removed, self.names),
             without(all_removed, all_added, self.names),
@@ -165,9 +180,10 @@ class ChangeReader:
         """A key that was updated and then deleted carries the commit of the delete."""
         is_delete = pl.col(TYPE_LABEL) == "delete"
         if removed.select(is_delete.any()).item():
+            transient = self.spooled(position_delta.transient, self.key).pieces()
             deaths = [
-                self.gather(position_delta.transient, self.key),
-                all_removed.select(*columns(self.key), COMMIT_INDEX),
+                each.select(*columns(self.key), COMMIT_INDEX)
+                for each in (all_removed, *(join_on(each, removed, self.key, "semi") for each in transient))
             ]
             last = (
                 pl.concat(deaths)
@@ -188,3 +204,17 @@ class ChangeReader:
 
 def with_change_type(rows: pl.DataFrame, change_type: str) -> pl.DataFrame:
     return rows.with_columns(pl.lit(change_type).alias(TYPE_LABEL))
+
+
+def in_commit_order(schema: Mapping[str, pl.DataType], pieces: Iterator[pl.DataFrame]) -> Spool:
+    """Of pieces that each have their removed rows, and then their added rows, in that order."""
+    first, second = next(pieces, None), next(pieces, None)
+    if first is None or second is None:
+        return Spool(schema, () if first is None else [first])
+    file, is_added = SpillFile(), pl.col(TYPE_LABEL).is_in(["insert", "update_postimage"])
+    runs: dict[int, Spool] = defaultdict(lambda: Spool(schema, (), file))
+    for piece in chain([first, second], pieces):
+        places = piece.select(is_added.cast(pl.Int64) * 2**32 + pl.col(COMMIT_INDEX)).to_series()
+        for place, rows in split(piece, places):
+            runs[place].add(rows)
+    return Spool(schema, (rows for place in sorted(runs) for rows in runs.pop(place)))

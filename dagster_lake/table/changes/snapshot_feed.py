@@ -11,8 +11,9 @@ from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import polars_schema
 from dagster_lake.table.changes.feed import ChangeFeed, FeedOutput, ScanTask, labels
 from dagster_lake.table.metadata.handle import TableHandle
-from dagster_lake.table.scan.reader import RowMeter, Selection
-from dagster_lake.table.scan.scan import narrowed, scan_slices, scan_state
+from dagster_lake.table.scan.meter import ReadMeter
+from dagster_lake.table.scan.reader import Selection
+from dagster_lake.table.scan.scan import narrowed, scan_selections, scan_state
 
 
 def full_feed(
@@ -20,7 +21,7 @@ def full_feed(
     state: TableState,
     names: Sequence[str] | None,
     where: Where | None,
-    meter: RowMeter | None,
+    meter: ReadMeter | None,
 ) -> ChangeFeed:
     newest = next(handle.format.commits(state), None)
     return snapshot_feed(handle.name, state, names, where, meter, newest.timestamp if newest else None)
@@ -31,14 +32,16 @@ def snapshot_feed(
     state: TableState,
     names: Sequence[str] | None,
     where: Where | None,
-    meter: RowMeter | None,
+    meter: ReadMeter | None,
     time: datetime | None = None,
 ) -> ChangeFeed:
     schema, constants = state.metadata.schema, labels("insert", state.version, time)
     predicate = None if where is None else condition(where, polars_schema(schema))
 
     def feed_of(chosen: Mapping[int, Selection]) -> ChangeFeed:
-        rows = scan_slices(uri, schema, lambda _: [each.slice for each in chosen.values()], None)
+        rows = scan_selections(
+            uri, schema, lambda _: [Selection(each.slice) for each in chosen.values()], None
+        )
         return _FullFeed(narrowed(rows, schema, names, predicate), constants, list)
 
     def scan_tasks() -> list[ScanTask]:

@@ -1,7 +1,7 @@
 """Compare rows by value, where null equals null and equal rows count one by one."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 import polars as pl
@@ -9,26 +9,35 @@ import polars as pl
 from dagster_lake.model.schema import columns
 
 WEIGHT = "_lake_weight"
-"""How many times a row is there. In a change, a negative weight takes the row away."""
+"""How many times a row is there. In a change, a negative weight takes the row away.
+
+Columns whose names start so are further amounts, which add up as it does.
+"""
 
 _COPY = "_lake_copy"
+
+_Frame = TypeVar("_Frame", pl.DataFrame, pl.LazyFrame)
 
 
 def weighted(rows: pl.LazyFrame, weight: int = 1) -> pl.LazyFrame:
     return rows.with_columns(pl.lit(weight, pl.Int64).alias(WEIGHT))
 
 
-def negated(rows: pl.DataFrame) -> pl.DataFrame:
+def negated(rows: _Frame) -> _Frame:
     return rows.with_columns(-pl.col(WEIGHT))
 
 
 def consolidated(*parts: pl.DataFrame | pl.LazyFrame) -> pl.DataFrame:
-    """Each row once, with the sum of its weights, unless that is zero."""
-    names, weight = parts[0].collect_schema().names(), pl.col(WEIGHT)
+    """Each row once, with the sums of its weights, unless those are zero."""
+    names = parts[0].collect_schema().names()
     rows = pl.concat(part.lazy().select(columns(names)) for part in parts)
-    values = columns(name for name in names if name != WEIGHT)
-    summed = rows.group_by(values).agg(weight.sum()) if values else rows.select(weight.sum())
-    return summed.filter(weight != 0).select(columns(names)).collect()
+    weights = columns(name for name in names if name.startswith(WEIGHT))
+    values, sums = (
+        columns(name for name in names if not name.startswith(WEIGHT)),
+        [each.sum() for each in weights],
+    )
+    summed = rows.group_by(values).agg(sums) if values else rows.select(sums)
+    return summed.filter(pl.any_horizontal(each != 0 for each in weights)).select(columns(names)).collect()
 
 
 def repeated(rows: pl.DataFrame) -> pl.DataFrame:
@@ -37,11 +46,6 @@ def repeated(rows: pl.DataFrame) -> pl.DataFrame:
         return rows
     copies = np.repeat(np.arange(rows.height), rows[WEIGHT].clip(0).to_numpy())
     return rows[copies].with_columns(pl.lit(1, pl.Int64).alias(WEIGHT))
-
-
-def sides(change: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """The rows that go, and those that come."""
-    return repeated(negated(change)).drop(WEIGHT), repeated(change).drop(WEIGHT)
 
 
 def join_on(

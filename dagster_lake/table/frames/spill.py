@@ -3,6 +3,7 @@
 import io
 import tempfile
 from collections.abc import Iterator
+from threading import Lock
 from typing import IO, Self
 
 import polars as pl
@@ -24,7 +25,7 @@ def unpacked_frame(content: bytes) -> pl.DataFrame:
 class SpillFile:
     def __init__(self) -> None:
         self._file: IO[bytes] | None = None
-        self._ends = [0]
+        self._ends, self._lock = [0], Lock()
 
     def __enter__(self) -> Self:
         return self
@@ -39,21 +40,25 @@ class SpillFile:
         return map(self.read, range(len(self._ends) - 1))
 
     def write(self, rows: pl.DataFrame) -> int:
-        """Returns the page's number. All are written before any is read."""
+        """Returns the page's number."""
         content = packed_frame(rows)
-        try:
-            self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
-            self._file.write(content)
-            self._file.flush()
-        except OSError as error:
-            raise StorageError(
-                f"its rows could not wait in {tempfile.gettempdir()} ({error}). "
-                "Set TMPDIR to a disk with room for them, or take fewer at once."
-            ) from error
-        self._ends.append(self._ends[-1] + len(content))
-        return len(self._ends) - 2
+        with self._lock:
+            try:
+                self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+                self._file.seek(self._ends[-1])
+                self._file.write(content)
+                self._file.flush()
+            except OSError as error:
+                raise StorageError(
+                    f"its rows could not wait in {tempfile.gettempdir()} ({error}). "
+                    "Set TMPDIR to a disk with room for them, or take fewer at once."
+                ) from error
+            self._ends.append(self._ends[-1] + len(content))
+            return len(self._ends) - 2
 
     def read(self, page: int) -> pl.DataFrame:
         assert self._file is not None
-        self._file.seek(self._ends[page])
-        return unpacked_frame(self._file.read(self._ends[page + 1] - self._ends[page]))
+        with self._lock:
+            self._file.seek(self._ends[page])
+            content = self._file.read(self._ends[page + 1] - self._ends[page])
+        return unpacked_frame(content)

@@ -33,7 +33,7 @@ from dagster_lake.table.metadata.holds import check_not_expired, hold_if_writabl
 from dagster_lake.table.metadata.partition_scope import Scope, by_partition, for_each, keys_of, split_name
 from dagster_lake.table.metadata.schema_compat import check_columns_carry_over
 from dagster_lake.table.metadata.state_store import STATE, digest
-from dagster_lake.table.scan.reader import RowMeter
+from dagster_lake.table.scan.meter import ReadMeter
 from dagster_lake.table.scan.scan import has_rows, narrowed, scan_state
 from dagster_lake.table.scan.shared_scan import SharedScan
 from dagster_lake.table.transaction.attempt import Attempt
@@ -66,7 +66,7 @@ class Source:
     """The partitions to read."""
     matches_target: bool = False
     """Whether the keys of `scope` are the target's, each of which needs only its own."""
-    meter: RowMeter = field(default_factory=RowMeter)
+    meter: ReadMeter = field(default_factory=ReadMeter)
     shared: SharedScan = field(default_factory=SharedScan)
     _identities: dict[int, int | None] = field(default_factory=dict)
 

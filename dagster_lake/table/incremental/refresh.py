@@ -10,6 +10,7 @@ from typing import Literal, Self, cast
 from dagster_lake.model.commit import FileChanges, Operation
 from dagster_lake.model.errors import ConflictError, GapError, InputError, VersionNotFoundError, error_context
 from dagster_lake.model.format import TableState
+from dagster_lake.model.stopwatch import phase
 from dagster_lake.table.changes.commit_range import CommitRange
 from dagster_lake.table.changes.feed import ChangeFeed, JoinedFeed
 from dagster_lake.table.changes.snapshot_feed import full_feed
@@ -263,8 +264,9 @@ def commit_refresh(
 ) -> Outcome:
     if (result := commit_with_progress(target, write, replace(options, refresh=kind))) is None:
         return Outcome.unchanged(target.head(), "Another run applied these changes.")
-    for each in cursors:
-        each.settle(result.version)
+    with phase("committing"):
+        for each in cursors:
+            each.settle(result.version)
     return Outcome(result, kind, reason)
 
 

@@ -1,7 +1,8 @@
 """Read the live rows of many slices. Polars' own reader takes the files that need no conversion."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, groupby, islice
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -12,9 +13,10 @@ from dagster_lake.model.batching import batched_by_size
 from dagster_lake.model.file_slice import FileSlice, PlainFile
 from dagster_lake.storage import plain_reader
 from dagster_lake.storage.bitmaps import all_but, as_numbers
-from dagster_lake.storage.parallel import ordered_map
-from dagster_lake.storage.plain_reader import POSITION, batches, few_rows, scan_plain
-from dagster_lake.table.scan.reader import RowMeter, Selection, in_batches, read_blocks, read_selections
+from dagster_lake.storage.plain_reader import POSITION, batches, bytes_between, scan_plain
+from dagster_lake.table.scan.meter import ReadMeter
+from dagster_lake.table.scan.picking import selected_rows
+from dagster_lake.table.scan.reader import Selection, in_batches, read_blocks
 
 SLICE = "_lake_slice"
 """A row's slice, as an index into a list that comes with the rows."""
@@ -22,126 +24,127 @@ SLICE = "_lake_slice"
 _RUN_ROWS, _RUN_FILES = 32_000_000, 500
 _BATCH_BYTES = 2**20
 
-_Planned = tuple[int, FileSlice, PlainFile | None]
+
+class _Span(NamedTuple):
+    """Adjacent rows of a plain file."""
+
+    number: int
+    selection: Selection
+    file: PlainFile
+    start: int
+    rows: int
 
 
 def live_rows(
-    slices: Sequence[FileSlice],
+    slices: Sequence[FileSlice], schema: pa.Schema, hint: pl.Expr | None, *, meter: ReadMeter | None = None
+) -> Iterator[pl.DataFrame]:
+    """In order. Rows that fail `hint`, a plain test, may be left out."""
+    return live_rows_among([Selection(each) for each in slices], schema, hint, meter=meter)
+
+
+def live_rows_among(
+    selections: Sequence[Selection],
     schema: pa.Schema,
     hint: pl.Expr | None,
     *,
     with_positions: bool = False,
-    meter: RowMeter | None = None,
+    meter: ReadMeter | None = None,
 ) -> Iterator[pl.DataFrame]:
-    """In order. Rows that fail `hint`, a plain test, may be left out.
+    """As `live_rows`. `with_positions` adds the columns SLICE and POSITION."""
+    is_large = sum(each.slice.rows or each.slice.size for each in selections) >= plain_reader.FEWEST_ROWS
 
-    `with_positions` adds the columns SLICE and POSITION.
-    """
-    is_large = sum(each.rows or each.size for each in slices) >= plain_reader.FEWEST_ROWS
+    def parts() -> Iterator[_Span | Selection]:
+        for number, each in enumerate(selections):
+            labels, positions = {SLICE: pl.lit(number, pl.UInt32)} if with_positions else {}, each.positions
+            if is_large and (spans := _spans(number, Selection(each.slice, None, labels), positions, schema)):
+                yield from spans
+            else:
+                yield Selection(each.slice, positions and positions - each.slice.dead_positions(), labels)
 
-    def plan(number: int) -> _Planned:
-        file_slice = slices[number]
-        # Arrow reads a small file in less time than it takes to find out whether Polars can.
-        is_small = (file_slice.rows or file_slice.size) < plain_reader.FEWEST_ROWS // 10
-        file = file_slice.plain_file(schema) if is_large and not is_small else None
-        fits = file and file_slice.rows in (None, file.rows + sum(block.rows for block in file.rest))
-        return number, file_slice, file if fits else None
+    def alike(part: _Span | Selection) -> object:
+        """Only whole files are scanned together."""
+        if isinstance(part, Selection):
+            return None
+        return (
+            part.file.stored_names,
+            repr(part.file.constants),
+            part.rows < part.file.rows and (part.number, part.start),
+        )
 
-    def labelled(run: Iterable[_Planned]) -> list[Selection]:
-        return [
-            Selection(each, None, {SLICE: pl.lit(at, pl.UInt32)} if with_positions else {})
-            for at, each, _ in run
-        ]
+    def frames() -> Iterator[pl.DataFrame]:
+        for is_plain, group in groupby(parts(), alike):
+            if not is_plain:
+                others = (each for each in group if isinstance(each, Selection))
+                yield from selected_rows(others, schema, with_positions=with_positions, meter=meter)
+                continue
+            spans = (each for each in group if isinstance(each, _Span))
+            for run in batched_by_size(spans, lambda each: each.rows, _RUN_ROWS, max_items=_RUN_FILES):
+                yield from _scanned(run, schema, hint, with_positions, meter or ReadMeter())
+                rests = [(each.selection, each.file.rest) for each in run if each.file.rest]
+                yield from read_blocks(rests, schema, with_positions=with_positions, meter=meter)
 
-    if meter:
-        meter.add(0)
-    planned = map(plan, range(len(slices)))
-    for is_plain, group in groupby(
-        planned, lambda each: each[2] and (each[2].stored_names, repr(each[2].constants))
-    ):
-        if not is_plain:
-            yield from read_selections(labelled(group), schema, with_positions=with_positions, meter=meter)
-            continue
-        for run in batched_by_size(group, _plain_rows, _RUN_ROWS, max_items=_RUN_FILES):
-            yield from _scanned(run, schema, hint, with_positions, meter)
-            rests = [
-                (each, file.rest)
-                for each, (_, _, file) in zip(labelled(run), run, strict=True)
-                if file and file.rest
-            ]
-            yield from read_blocks(rests, schema, with_positions=with_positions, meter=meter)
+    return meter.timed(frames()) if meter else frames()
 
 
-def _plain_rows(planned: _Planned) -> int:
-    _, _, file = planned
-    assert file is not None
-    return file.rows
+def _spans(number: int, whole: Selection, positions: BitMap | None, schema: pa.Schema) -> list[_Span]:
+    """Empty unless Polars can read them, and they are long."""
+    file_slice, fewest = whole.slice, plain_reader.FEWEST_ROWS // 10
+    edges = BitMap() if positions is None else positions ^ positions.shift(1)
+    rows = Selection(file_slice, positions).row_count
+    # Arrow reads a few rows in less time than it takes to find out whether Polars can.
+    if not rows or rows < fewest * max(1, len(edges) // 2) or (file := file_slice.plain_file(schema)) is None:
+        return []
+    if file_slice.rows not in (None, file.rows + sum(block.rows for block in file.rest)):
+        return []
+    if positions is None:
+        return [_Span(number, whole, file, 0, file.rows)]
+    if file.rest:
+        return []
+    ends = as_numbers(edges).reshape(-1, 2).tolist()
+    return [_Span(number, whole, file, start, end - start) for start, end in ends]
 
 
 def _scanned(
-    run: Sequence[_Planned],
-    schema: pa.Schema,
-    hint: pl.Expr | None,
-    with_positions: bool,
-    meter: RowMeter | None,
+    run: Sequence[_Span], schema: pa.Schema, hint: pl.Expr | None, with_positions: bool, meter: ReadMeter
 ) -> Iterator[pl.DataFrame]:
-    files = [file for _, _, file in run if file]
-    starts = np.cumsum([0, *(file.rows for file in files)])
-    masks = (as_numbers(each.dead_positions()) for _, each, _ in run)
+    """Its rows are counted from the start of its first file."""
+    first, starts = run[0].start, np.cumsum([0, *(each.start + each.rows for each in run)])
+    masks = (as_numbers(each.selection.slice.dead_positions()) for each in run)
     dead = np.concatenate(
-        [start + own[own < file.rows] for start, file, own in zip(starts, files, masks, strict=False)]
+        [
+            start + own[slice(*own.searchsorted([each.start, each.start + each.rows]))]
+            for start, each, own in zip(starts, run, masks, strict=False)
+        ]
     )
     is_live = all_but(dead, int(starts[-1]) if len(dead) else 0)
     is_numbered = with_positions or (hint is not None and bool(len(dead)))
 
-    rows, done = scan_plain(files, schema, numbered=is_numbered), 0
-    if meter and hint is not None:
-        meter.add(int(starts[-1]) - len(dead))
-    frames = batches(rows if hint is None else rows.filter(hint), files[0].path)
+    def count(rows: int, spans: Sequence[_Span]) -> None:
+        size = sum(bytes_between(each.file, each.start, each.start + each.rows) for each in spans)
+        meter.add(rows, size, (each.selection.slice.path for each in spans))
+
+    rows, done, reached = scan_plain([each.file for each in run], schema, numbered=is_numbered), first, 0
+    if run[0].rows < run[0].file.rows:
+        rows = rows.slice(first, run[0].rows)
+    if hint is not None:
+        count(int(starts[-1]) - first - len(dead), run)
+    frames = batches(rows if hint is None else rows.filter(hint), run[0].file.path)
     if with_positions or hint is not None:
         # The first goes at once, for a query that wants no more.
         frames = chain(
             islice(frames := filter(len, frames), not with_positions), in_batches(frames, _BATCH_BYTES)
         )
     for frame in frames:
+        at = slice(done, done := done + frame.height)
         if len(dead):
-            at = frame[POSITION] if is_numbered else slice(done, done := done + frame.height)
-            frame = frame.filter(is_live[at])
-        if meter and hint is None:
-            meter.add(frame.height)
+            frame = frame.filter(is_live[frame[POSITION] if is_numbered else at])
+        if hint is None:
+            count(frame.height, run[reached : (reached := int(starts.searchsorted(done)))])
         if with_positions:
             owners = starts.searchsorted(numbers := frame[POSITION].to_numpy(), "right") - 1
             positions = {
-                SLICE: np.array([number for number, _, _ in run])[owners],
+                SLICE: np.array([each.number for each in run])[owners],
                 POSITION: numbers - starts[owners],
             }
             frame = frame.with_columns(pl.Series(name, each, pl.UInt32) for name, each in positions.items())
         yield frame if with_positions or not is_numbered else frame.drop(POSITION)
-
-
-def selected_rows(
-    selections: Iterable[Selection],
-    schema: pa.Schema,
-    *,
-    with_positions: bool = False,
-    meter: RowMeter | None = None,
-) -> Iterator[pl.DataFrame]:
-    """As `read_selections`, but faster for a few rows of large files."""
-
-    def fetched(each: Selection) -> tuple[Selection, pl.DataFrame | None]:
-        return each, few_rows(each.slice, schema, each.positions or BitMap())
-
-    if meter:
-        meter.add(0)
-    for is_read, group in groupby(ordered_map(fetched, selections), lambda pair: pair[1] is not None):
-        if not is_read:
-            yield from read_selections(
-                (each for each, _ in group), schema, with_positions=with_positions, meter=meter
-            )
-            continue
-        for each, frame in group:
-            assert frame is not None
-            if meter:
-                meter.add(frame.height)
-            frame = frame if with_positions else frame.drop(POSITION)
-            yield frame.with_columns(**each.labels) if each.labels else frame

@@ -8,7 +8,7 @@ import logging
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 
 import polars as pl
 import pyarrow as pa
@@ -35,10 +35,10 @@ _SEGMENT_ROWS = 16_000_000
 _FOLDER = "_lake/keys"
 
 
-def candidates(
+def indexed_rows(
     store: Store, table: TableMetadata, slices: Sequence[FileSlice], keys: pl.DataFrame
 ) -> list[Selection]:
-    """For each slice, the live rows that may have one of the keys."""
+    """For each slice, the rows that may have one of the keys."""
     if not (indexed := indexed_columns(table)) or not set(keys.columns) >= set(indexed):
         return [Selection(each) for each in slices]
     hashes, paths = _hashes(keys.select(columns(indexed))), {each.path for each in slices}
@@ -57,7 +57,7 @@ def candidates(
         rows, positions = file_slice.row_count(), as_bitmap(pl.Series(hits))
         positions.add_range(min(known, rows), rows)  # Rows that were logged since.
         positions.remove_range(rows, max(known, rows))
-        return Selection(file_slice, positions - file_slice.dead_positions() if positions else positions)
+        return Selection(file_slice, positions)
 
     return list(ordered_map(narrowed, slices, store.io_concurrency))
 
@@ -134,8 +134,12 @@ def _hashes(keys: pl.DataFrame) -> Numbers:
     return keys.hash_rows().to_numpy()
 
 
-def _prefix(table: TableMetadata) -> str:
+@cache
+def hash_identity() -> tuple[str, list[int]]:
     """Polars' hashes are fast, and may differ in another release or on another processor."""
+    return pl.__version__, _hashes(pl.DataFrame({"number": [1], "text": ["a text of some length"]})).tolist()
+
+
+def _prefix(table: TableMetadata) -> str:
     fields = [(identity(field), str(field.type)) for field in project(table.schema, indexed_columns(table))]
-    sample = _hashes(pl.DataFrame({"number": [1], "text": ["a text of some length"]})).tolist()
-    return f"{digest(repr([fields, pl.__version__, sample])):016x}-"
+    return f"{digest(repr([fields, *hash_identity()])):016x}-"

@@ -16,8 +16,7 @@ from dagster_lake.model.workers import Workers
 from dagster_lake.storage.bitmaps import as_bitmap
 from dagster_lake.storage.plain_reader import POSITION
 from dagster_lake.storage.store import Store
-from dagster_lake.table.scan.executor import SLICE, live_rows, selected_rows
-from dagster_lake.table.scan.key_index import candidates
+from dagster_lake.table.scan.executor import SLICE, live_rows_among
 from dagster_lake.table.scan.reader import (
     Selection,
     collect,
@@ -26,6 +25,7 @@ from dagster_lake.table.scan.reader import (
     read_selections,
     splits_of,
 )
+from dagster_lake.table.scan.search import candidates
 
 POSITION_COLUMNS = {SLICE: pl.UInt32(), POSITION: pl.UInt32()}
 
@@ -89,12 +89,10 @@ def selections_of(row_positions: RowPositions) -> list[Selection]:
 def _searched(
     selections: Sequence[Selection], schema: pa.Schema, keys: pl.DataFrame
 ) -> Iterator[pl.DataFrame]:
-    if any(each.positions is not None for each in selections):
-        return in_batches(selected_rows(_numbered(selections), schema, with_positions=True))
     # The column with the most values rules out the most rows.
     best = max(keys, key=lambda values: values.n_unique() if can_be_listed(values) else -1)
     hint = among(column(best.name), best) if can_be_listed(best) else None
-    return live_rows([each.slice for each in selections], schema, hint, with_positions=True)
+    return in_batches(live_rows_among(selections, schema, hint, with_positions=True))
 
 
 class KeyFinder:

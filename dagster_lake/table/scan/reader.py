@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import groupby
-from threading import Lock
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +21,7 @@ from dagster_lake.storage.bitmaps import as_numbers
 from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.parquet_reader import TINY_BYTES, TINY_ROWS
 from dagster_lake.storage.plain_reader import POSITION
+from dagster_lake.table.scan.meter import ReadMeter
 
 _READ_TASK_ROWS, _READ_TASK_BLOCKS, _READ_TASK_BYTES = 100_000, 150, 8 * 2**20
 
@@ -34,28 +34,16 @@ class Selection:
     labels: Mapping[str, pl.Expr] = field(default_factory=dict)
     """Constant columns to add. Selections that are read together have the same names."""
 
+    @property
+    def row_count(self) -> int:
+        """At most."""
+        return (self.slice.rows or self.slice.size) if self.positions is None else len(self.positions)
+
 
 class _BlockRead(NamedTuple):
     block: Block
     positions: BitMap
-    labels: Mapping[str, pl.Expr]
-
-
-class RowMeter:
-    """Counts the rows that were taken from data files."""
-
-    def __init__(self) -> None:
-        self.rows = 0
-        self.was_used = False
-        self._lock = Lock()
-
-    def add(self, rows: int) -> None:
-        with self._lock:
-            self.rows += rows
-            self.was_used = True
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return RowMeter, ()
+    selection: Selection
 
 
 def read_selections(
@@ -63,7 +51,7 @@ def read_selections(
     schema: pa.Schema,
     *,
     with_positions: bool = False,
-    meter: RowMeter | None = None,
+    meter: ReadMeter | None = None,
 ) -> Iterator[pl.DataFrame]:
     """In the order of the selections, and of positions in each. A frame may span several."""
 
@@ -87,9 +75,10 @@ def read_selections(
     selections = [each for each in selections if each.positions is None or each.positions]
     io_concurrency = selections[0].slice.io_concurrency if selections else 0
     planned = ordered_map(plan, selections, io_concurrency)
-    yield from read_blocks(
+    frames = read_blocks(
         planned, schema, with_positions=with_positions, meter=meter, io_concurrency=io_concurrency // 2
     )
+    yield from meter.timed(frames) if meter else frames
 
 
 def _counted_blocks(file_slice: FileSlice, schema: pa.Schema) -> list[Block]:
@@ -107,7 +96,7 @@ def read_blocks(
     schema: pa.Schema,
     *,
     with_positions: bool,
-    meter: RowMeter | None,
+    meter: ReadMeter | None,
     io_concurrency: int = 0,
 ) -> Iterator[pl.DataFrame]:
     def tasks() -> Iterator[_BlockRead]:
@@ -116,24 +105,24 @@ def read_blocks(
             for block in blocks:
                 span = BitMap(range(block.offset, block.offset + block.rows))
                 if positions := span - dead if selection.positions is None else span & selection.positions:
-                    yield _BlockRead(block, positions, selection.labels)
+                    yield _BlockRead(block, positions, selection)
 
     def weight(task: _BlockRead) -> float:
         """Handing a small local block to a thread costs more than reading it, so several go together."""
         return 1 if io_concurrency or not most_rows else task.block.rows / most_rows
 
     most_rows = 0  # Until a frame has shown how wide the rows are: a file's size does not tell.
-    if meter:
-        meter.add(0)
     read_tasks = batched_by_size(tasks(), weight, 1, max_items=_READ_TASK_BLOCKS)
-    for frame in ordered_map(partial(_read, schema, with_positions), read_tasks, io_concurrency or None):
+    for frame in ordered_map(
+        partial(_read, schema, with_positions, meter), read_tasks, io_concurrency or None
+    ):
         most_rows = min(_READ_TASK_ROWS, _READ_TASK_BYTES * frame.height // (int(frame.estimated_size()) + 1))
-        if meter:
-            meter.add(frame.height)
         yield frame
 
 
-def _read(schema: pa.Schema, with_positions: bool, tasks: Sequence[_BlockRead]) -> pl.DataFrame:
+def _read(
+    schema: pa.Schema, with_positions: bool, meter: ReadMeter | None, tasks: Sequence[_BlockRead]
+) -> pl.DataFrame:
     """As one frame, since each has a fixed cost, here and in all that follows."""
     starts = np.cumsum([0, *(task.block.rows for task in tasks)])
     counts = [len(task.positions) for task in tasks]
@@ -152,10 +141,17 @@ def _read(schema: pa.Schema, with_positions: bool, tasks: Sequence[_BlockRead]) 
             frame = frame.filter(pl.Series(keep))
     if with_positions:  # Where Polars' own reader puts it, since the frames of both are joined.
         frame = frame.with_columns(pl.Series(POSITION, positions()))
-    for name in tasks[0].labels:
-        values = pl.select(pl.concat(task.labels[name] for task in tasks)).to_series()
+    for name in tasks[0].selection.labels:
+        values = pl.select(pl.concat(task.selection.labels[name] for task in tasks)).to_series()
         frame = frame.with_columns(values.gather(np.repeat(np.arange(len(tasks)), counts)).alias(name))
+    if meter:
+        meter.add(frame.height, sum(map(_stored_bytes, tasks)), (task.selection.slice.path for task in tasks))
     return frame
+
+
+def _stored_bytes(task: _BlockRead) -> int:
+    block, file_slice = task.block, task.selection.slice
+    return block.size() if block.size else file_slice.size * block.rows // (file_slice.rows or block.rows)
 
 
 def splits_of(workers: Workers, selections: Sequence[Selection]) -> list[Sequence[Selection]]:

@@ -1,47 +1,45 @@
 """The rows of a version as a lazy frame, which skips the files and columns that a query does not need."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import polars as pl
 import pyarrow as pa
 
-from dagster_lake.model.file_slice import FileSlice
 from dagster_lake.model.filters.expressions import is_plain_test
 from dagster_lake.model.filters.predicate import Where, condition
 from dagster_lake.model.filters.pruning import matching_slices
 from dagster_lake.model.format import TableState
 from dagster_lake.model.reshape import relabel
 from dagster_lake.model.schema import columns, map_fields, polars_schema, project
-from dagster_lake.table.scan.executor import live_rows
-from dagster_lake.table.scan.reader import RowMeter, lazy_frame
+from dagster_lake.table.scan.meter import ReadMeter
+from dagster_lake.table.scan.reader import Selection, lazy_frame
 from dagster_lake.table.scan.shared_scan import SharedScan
 
 
 def scan_state(
     uri: str,
     state: TableState,
-    meter: RowMeter | None = None,
+    meter: ReadMeter | None = None,
     shared: SharedScan | None = None,
     input_name: str | None = None,
 ) -> pl.LazyFrame:
-    return scan_slices(uri, state.metadata.schema, partial(matching_slices, state), meter, shared, input_name)
+    def matching(predicate: pl.Expr | None) -> list[Selection]:
+        return list(map(Selection, matching_slices(state, predicate)))
+
+    return scan_selections(uri, state.metadata.schema, matching, meter, shared, input_name)
 
 
-def scan_slices(
+def scan_selections(
     uri: str,
     schema: pa.Schema,
-    matching: Callable[[pl.Expr | None], Sequence[FileSlice]],
-    meter: RowMeter | None,
+    matching: Callable[[pl.Expr | None], Sequence[Selection]],
+    meter: ReadMeter | None,
     shared: SharedScan | None = None,
     input_name: str | None = None,
 ) -> pl.LazyFrame:
-    def produce(names: list[str], predicate: pl.Expr | None) -> Iterator[pl.DataFrame]:
-        slices = matching(predicate)
-        if shared and (rows := shared.rows(slices, schema, names, meter)) is not None:
-            return rows
+    def produce(names: list[str], predicate: pl.Expr | None) -> Iterable[pl.DataFrame]:
         hint = predicate if predicate is not None and is_plain_test(predicate, dtypes) else None
-        return live_rows(slices, project(schema, names), hint, meter=meter)
+        return (shared or SharedScan()).rows(matching(predicate), schema, names, hint, meter)
 
     return lazy_frame(uri, dtypes := polars_schema(schema), produce, input_name)
 

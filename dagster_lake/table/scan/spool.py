@@ -1,40 +1,126 @@
-"""Rows that are read once and used several times. They wait in memory, and beyond a limit on disk."""
+"""Rows that are used several times, or in pieces. They wait in memory, and beyond a limit on disk."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from threading import Lock
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from math import ceil
+from threading import RLock
+from typing import Self
 
 import polars as pl
 
+from dagster_lake.model.batching import batched_by_size
+from dagster_lake.model.schema import columns
+from dagster_lake.table.frames.multiset import WEIGHT, consolidated
 from dagster_lake.table.frames.spill import SpillFile
-from dagster_lake.table.scan.reader import in_batches, lazy_frame
+from dagster_lake.table.scan.reader import lazy_frame
 
-_MEMORY_BYTES = 256 * 2**20
+MEMORY_BYTES = 384 * 2**20
+"""Of all the spools of a process together."""
+PIECE_BYTES = 64 * 2**20
+"""Working on a piece takes several times as much."""
+
+_PAGE_BYTES = 16 * 2**20
+_PIECE = "_lake_piece"
 
 
 class Spool:
-    def __init__(self, frames: Iterable[pl.DataFrame]) -> None:
-        self.height, size = 0, 0
-        self._held: list[pl.DataFrame] = []
-        self._file, self._pages, self._lock = SpillFile(), list[int](), Lock()
-        for frame in in_batches(frames):
-            self.height, size = self.height + frame.height, size + int(frame.estimated_size())
-            if size <= _MEMORY_BYTES:
-                self._held.append(frame)
-            else:
-                self._pages.append(self._file.write(frame))
+    _in_memory, _lock = 0, RLock()
+
+    def __init__(
+        self,
+        schema: Mapping[str, pl.DataType],
+        frames: Iterable[pl.DataFrame] = (),
+        file: SpillFile | None = None,
+    ) -> None:
+        self.schema, self.height, self.size, self._held = dict(schema), 0, 0, 0
+        self._parts: list[pl.DataFrame | int] = []
+        self._file = file or SpillFile()
+        for batch in batched_by_size(filter(len, frames), size_of, _PAGE_BYTES):
+            self.add(pl.concat(map(self._own, batch)))
+
+    @classmethod
+    def of(cls, rows: pl.LazyFrame) -> Self:
+        return cls(rows.collect_schema(), rows.collect_batches())
+
+    def add(self, frame: pl.DataFrame) -> None:
+        frame = self._own(frame)
+        self.height, self.size = self.height + frame.height, self.size + (size := size_of(frame))
+        with Spool._lock:
+            if fits := Spool._in_memory + size <= MEMORY_BYTES:
+                Spool._in_memory, self._held = Spool._in_memory + size, self._held + size
+        if frame.height:
+            pages = frame.iter_slices(ceil(frame.height * _PAGE_BYTES / max(size, 1)))
+            self._parts += [frame] if fits else map(self._file.write, pages)
+
+    def __del__(self) -> None:
+        with self._lock:
+            type(self)._in_memory -= self._held
 
     def __iter__(self) -> Iterator[pl.DataFrame]:
-        yield from self._held
-        for page in self._pages:
-            with self._lock:
-                frame = self._file.read(page)
-            yield frame
+        for part in self._parts[:]:
+            yield self._file.read(part) if isinstance(part, int) else part
 
-    def lazy(self, schema: Mapping[str, pl.DataType]) -> pl.LazyFrame:
-        if self._pages:
-            return lazy_frame("", schema, lambda *_: iter(self))
-        return pl.concat([pl.DataFrame(schema=dict(schema)), *self._held]).lazy()
+    def __bool__(self) -> bool:
+        return bool(self.height)
+
+    def whole(self) -> pl.DataFrame:
+        return pl.concat(self) if self else pl.DataFrame(schema=self.schema)
+
+    def lazy(self) -> pl.LazyFrame:
+        return (
+            self.whole().lazy() if self._held == self.size else lazy_frame("", self.schema, lambda *_: self)
+        )
+
+    def pieces(self) -> Iterator[pl.DataFrame]:
+        """In order."""
+        rows = ceil(self.height * PIECE_BYTES / max(self.size, 1))
+        slices = (each for frame in self for each in frame.iter_slices(rows))
+        return map(pl.concat, batched_by_size(slices, len, rows, strict=True))
+
+    def distinct(self, names: Sequence[str]) -> pl.DataFrame:
+        return self.lazy().select(columns(names)).unique().collect() if names else pl.DataFrame()
+
+    def by_key(self, keys: Sequence[str]) -> Iterator["Spool"]:
+        return (piece for [piece] in by_key([self], [keys]))
+
+    def consolidated(self) -> "Spool":
+        """Of weighted rows."""
+        pieces = self.by_key([name for name in self.schema if not name.startswith(WEIGHT)])
+        return Spool(self.schema, (consolidated(each.lazy()) for each in pieces))
+
+    def net(self) -> "Spool":
+        """Without the rows that cancel. It is left in order if none can."""
+        signs = {is_added for frame in self for is_added in (frame[WEIGHT] > 0).unique()}
+        return self.consolidated() if len(signs) > 1 else self
+
+    def _own(self, frame: pl.DataFrame) -> pl.DataFrame:
+        return frame if frame.columns == list(self.schema) else frame.select(columns(self.schema))
 
 
-def spooled(rows: pl.LazyFrame) -> pl.LazyFrame:
-    return Spool(rows.collect_batches()).lazy(rows.collect_schema())
+def by_key(spools: Sequence[Spool], keys: Sequence[Sequence[str]]) -> Iterator[Sequence[Spool]]:
+    """A piece of each spool at a time. Rows whose keys are equal come together, and keep their order."""
+    count = ceil(sum(each.size for each in spools) / PIECE_BYTES)
+    if count <= 1 or not keys[0]:
+        yield from [spools] if any(spools) else []
+        return
+    file = SpillFile()
+    pieces: dict[int, list[Spool]] = defaultdict(lambda: [Spool(each.schema, (), file) for each in spools])
+    for side, (spool, names) in enumerate(zip(spools, keys, strict=True)):
+        for frame in spool.pieces():
+            values = frame.select(each.alias(str(at)) for at, each in enumerate(columns(names)))
+            for number, part in split(frame, values.hash_rows() % count):
+                pieces[number][side].add(part)
+    while pieces:
+        yield pieces.popitem()[1]
+
+
+def split(rows: pl.DataFrame, numbers: pl.Series) -> Iterator[tuple[int, pl.DataFrame]]:
+    parts = rows.with_columns(numbers.alias(_PIECE)).partition_by(_PIECE, as_dict=True, include_key=False)
+    return ((number, part) for (number,), part in parts.items())
+
+
+def size_of(rows: pl.DataFrame) -> int:
+    """Polars leaves out the 16 bytes that point to each text."""
+    return int(rows.estimated_size()) + 16 * rows.height * sum(
+        each in (pl.String, pl.Binary) for each in rows.dtypes
+    )

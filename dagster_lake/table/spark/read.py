@@ -14,7 +14,8 @@ from dagster_lake.model.errors import UnsupportedError
 from dagster_lake.model.schema import columns, walk
 from dagster_lake.table.changes.feed import ChangeFeed, FeedOutput, InMemorySlice, ScanTask
 from dagster_lake.table.frames.source import frame_schema
-from dagster_lake.table.scan.reader import RowMeter, Selection, in_batches, read_selections
+from dagster_lake.table.scan.meter import ReadMeter
+from dagster_lake.table.scan.reader import Selection, in_batches, read_selections
 from dagster_lake.table.scan.scan import exact_batches
 from dagster_lake.table.spark.executor import Batches, Cluster, ShuffleBlock, SparkFrame, by_bucket
 
@@ -23,7 +24,7 @@ BUCKET_ROWS = 500_000
 _Numbered = Sequence[tuple[int, Selection]]
 
 
-def on_spark(session: Any, feed: ChangeFeed, output: FeedOutput, meter: RowMeter | None) -> SparkFrame:
+def on_spark(session: Any, feed: ChangeFeed, output: FeedOutput, meter: ReadMeter | None) -> SparkFrame:
     from pyspark.sql.pandas.types import from_arrow_schema  # Spark is optional.
 
     cluster, scan_tasks = Cluster(session), feed.scan_tasks(output)

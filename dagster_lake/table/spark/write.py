@@ -22,9 +22,9 @@ from dagster_lake.table.frames.multiset import join_on
 from dagster_lake.table.frames.source import Batch, Rows, RowValidator, frame_schema
 from dagster_lake.table.frames.spill import packed_frame, unpacked_frame
 from dagster_lake.table.merge.base import KeyedPlan, KeyedSource
-from dagster_lake.table.scan.executor import SLICE, live_rows
+from dagster_lake.table.scan.executor import SLICE, live_rows_among
 from dagster_lake.table.scan.lookup import POSITION_COLUMNS
-from dagster_lake.table.scan.reader import collect, in_batches
+from dagster_lake.table.scan.reader import Selection, collect, in_batches
 from dagster_lake.table.spark.executor import (
     RESULTS,
     Batches,
@@ -158,7 +158,9 @@ def _scatter(
         tag, frames = int(item[0]), iter([unpacked_frame(plan.store.read(str(item[1])))])
     else:
         numbers = pl.Series(SLICE, [number for number, _ in item], pl.UInt32)
-        placed = live_rows([each for _, each in item], plan.searched, None, with_positions=True)
+        placed = live_rows_among(
+            [Selection(each) for _, each in item], plan.searched, None, with_positions=True
+        )
         tag, frames = (
             _STORED,
             in_batches(frame.with_columns(numbers.gather(frame[SLICE])) for frame in placed),

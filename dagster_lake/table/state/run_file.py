@@ -6,13 +6,14 @@ Polars' types. The index has a row for each block, with the bounds of its keys.
 
 import struct
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import accumulate, groupby
 
 import polars as pl
 
+from dagster_lake.model.batching import batched_by_size
 from dagster_lake.model.errors import GapError, MissingFileError
 from dagster_lake.model.schema import column, columns
 from dagster_lake.model.stored import FORMAT_VERSION, check_format_version
@@ -20,38 +21,38 @@ from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.store import Store
 from dagster_lake.table.frames.spill import packed_frame, unpacked_frame
 from dagster_lake.table.metadata.state_store import state_path
+from dagster_lake.table.scan.spool import size_of
 
 BLOCK_ROWS = 8192
 
 _MAGIC = b"LAKERUNS"
 _HEADER = struct.Struct("<8sIQI")
 """The magic bytes, the format version, and the index's length and checksum."""
-_FIRST_READ = 2**16
+_FIRST_READ, _SPAN_BYTES, _KEPT_BYTES = 2**16, 2 * 2**20, 128 * 2**20
 _NUMBER = "_lake_block"
 
 
-def encoded_run(rows: pl.DataFrame, keys: Sequence[str]) -> bytes:
-    rows = rows.sort(columns(keys)) if keys else rows
-    parts = [rows.slice(start, BLOCK_ROWS) for start in range(0, rows.height or 1, BLOCK_ROWS)]
-    blocks = list(ordered_map(packed_frame, parts))
-    index = pl.DataFrame(
-        {
-            "end": list(accumulate(map(len, blocks))),
-            "checksum": list(map(zlib.crc32, blocks)),
-            "rows": list(map(len, parts)),
-        }
-    )
+def encoded_run(pieces: Iterable[pl.DataFrame], keys: Sequence[str]) -> bytes:
+    """Each piece is sorted by itself, and there is at least one."""
+    blocks, indexes = list[bytes](), []
+    for rows in (piece.sort(columns(keys)) if keys else piece for piece in pieces):
+        parts = [rows.slice(start, BLOCK_ROWS) for start in range(0, rows.height or 1, BLOCK_ROWS)]
+        blocks += ordered_map(packed_frame, parts)
+        indexes.append(pl.DataFrame({"rows": list(map(len, parts))}).hstack(_bounds(rows, keys)))
+    places = {"end": list(accumulate(map(len, blocks))), "checksum": list(map(zlib.crc32, blocks))}
+    packed = packed_frame(pl.DataFrame(places).hstack(pl.concat(indexes)))
+    return b"".join([_HEADER.pack(_MAGIC, FORMAT_VERSION, len(packed), zlib.crc32(packed)), packed, *blocks])
+
+
+def _bounds(rows: pl.DataFrame, keys: Sequence[str]) -> list[pl.Series]:
     bounds: dict[str, pl.Expr] = {}
     for name in keys:
         value = column(name) if _has_plain_order(rows.schema[name]) else pl.repeat(None, pl.len())
         bounds |= {f"min {name}": value.min(), f"max {name}": value.max(), f"null {name}": value.has_nulls()}
-    if bounds and rows.height:
-        number = (pl.int_range(pl.len()) // BLOCK_ROWS).alias(_NUMBER)
-        index = index.hstack(rows.group_by(number).agg(**bounds).sort(_NUMBER).drop(_NUMBER))
-    elif bounds:
-        index = index.hstack(rows.select(**bounds))
-    packed = packed_frame(index)
-    return b"".join([_HEADER.pack(_MAGIC, FORMAT_VERSION, len(packed), zlib.crc32(packed)), packed, *blocks])
+    if not bounds or rows.height <= BLOCK_ROWS:
+        return rows.select(**bounds).get_columns()
+    number = (pl.int_range(pl.len()) // BLOCK_ROWS).alias(_NUMBER)
+    return rows.group_by(number).agg(**bounds).sort(_NUMBER).drop(_NUMBER).get_columns()
 
 
 def _has_plain_order(dtype: pl.DataType) -> bool:
@@ -59,12 +60,13 @@ def _has_plain_order(dtype: pl.DataType) -> bool:
 
 
 class RunFile:
-    """Each block is fetched once. Raises GapError if the file is lost."""
+    """It keeps the blocks that it has read, up to a limit. Raises GapError if the file is lost."""
 
     def __init__(self, store: Store, number: int) -> None:
         self._store = store
         self._path = state_path(number)
         self._blocks: dict[int, pl.DataFrame] = {}
+        self._kept_bytes = 0
 
     @cached_property
     def index(self) -> pl.DataFrame:
@@ -96,16 +98,24 @@ class RunFile:
                 index = index.filter(is_between | (index[f"null {values.name}"] & values.has_nulls()))
         return index
 
-    def read(self, index: pl.DataFrame) -> list[pl.DataFrame]:
-        """The blocks in a part of its index."""
+    def read(self, index: pl.DataFrame) -> Iterator[pl.DataFrame]:
+        """The blocks in a part of its index, in any order."""
         blocks = index.select(_NUMBER, "start", "end", "checksum").rows()
         unread = [block for block in blocks if block[0] not in self._blocks]
+        yield from [self._blocks[number] for number, *_ in blocks if number in self._blocks]
         adjacent = groupby(enumerate(unread), lambda pair: pair[1][0] - pair[0])
-        spans = ([block for _, block in span] for _, span in adjacent)
+        spans = (
+            part
+            for _, span in adjacent
+            for part in batched_by_size(
+                (block for _, block in span), lambda each: each[2] - each[1], _SPAN_BYTES
+            )
+        )
         with self._unless_lost():
-            for decoded in ordered_map(self._read_span, spans, self._store.io_concurrency):
-                self._blocks |= decoded
-        return [self._blocks[number] for number, *_ in blocks]
+            for decoded in ordered_map(self._read_span, spans, self._store.io_concurrency or None):
+                if (size := self._kept_bytes + sum(map(size_of, decoded.values()))) <= _KEPT_BYTES:
+                    self._blocks, self._kept_bytes = self._blocks | decoded, size
+                yield from decoded.values()
 
     def _read_span(self, blocks: Sequence[tuple[int, ...]]) -> dict[int, pl.DataFrame]:
         first = blocks[0][1]

@@ -5,17 +5,17 @@ and each level holds eight times as many rows as the one below.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import count
-from typing import Any
+from itertools import chain, count
+from typing import Any, Self
 
 import polars as pl
 
 from dagster_lake.model.errors import GapError
-from dagster_lake.table.frames.multiset import consolidated
 from dagster_lake.table.metadata.partition_scope import Scope, for_each, keys_of, record_name, split_name
+from dagster_lake.table.scan.spool import Spool
 from dagster_lake.table.state.kinds import GROUPS
 from dagster_lake.table.state.run_file import BLOCK_ROWS, RunFile, encoded_run
 from dagster_lake.table.state.state import State
@@ -25,27 +25,33 @@ _LOWEST_ROWS, _GROWTH = 512, 8
 
 class Runs:
     def __init__(self, keys: Sequence[str], levels: Mapping[int, RunFile]) -> None:
-        """With no levels, the rows are new."""
         self._keys, self._runs = keys, levels
-        self._added: list[pl.DataFrame] = []
+        self._added: Spool | None = None
+        self._first: dict[int, bytes | None] = {}
+
+    @classmethod
+    def of(cls, keys: Sequence[str], rows: pl.DataFrame) -> Self:
+        """New rows, which are only to be saved."""
+        runs = cls(keys, {})
+        runs._first = {next(at for at in count() if rows.height <= _capacity(at)): encoded_run([rows], keys)}
+        return runs
 
     def add(self, change: pl.DataFrame) -> None:
-        """It must be consolidated."""
-        self._added.append(change)
+        self._added = self._added or Spool(change.schema)
+        self._added.add(change)
 
     @property
     def stored_rows(self) -> int:
         return sum(int(run.index["rows"].sum()) for run in self._runs.values())
 
-    def parts(self, wanted: pl.DataFrame, since: tuple[str, Any] | None = None) -> list[pl.DataFrame]:
+    def parts(self, wanted: pl.DataFrame, since: tuple[str, Any] | None = None) -> Iterator[pl.DataFrame]:
         """Frames that hold at least the rows with those values, and with no less than `since` in a column."""
-        parts = list(self._added)
+        yield from self._added or ()
         for run in self._runs.values():
             index = run.holding(wanted)
             if since and index.schema[f"max {since[0]}"] != pl.Null:
                 index = index.filter(index[f"max {since[0]}"].to_physical() >= since[1])
-            parts += run.read(index)
-        return parts
+            yield from run.read(index)
 
     def step_back(self, wanted: pl.DataFrame, name: str, value: Any) -> Any:
         """A physical value of that column, some blocks before `value`. None if there are not that many."""
@@ -68,17 +74,26 @@ class Runs:
 
     @cached_property
     def _new_levels(self) -> dict[int, bytes | None]:
-        if not self._added or (self._runs and not any(map(len, self._added))):
-            return {}
-        rows = self._added[0] if len(self._added) == 1 else consolidated(*self._added)
+        if not (rows := self._added):
+            return self._first
         levels: dict[int, bytes | None] = {}
         for level in count():
-            capacity = _LOWEST_ROWS * _GROWTH**level
-            if rows.height <= capacity and (run := self._runs.get(level)):
-                rows, levels[level] = consolidated(rows, *run.read(run.index)), None
-            if rows.height <= capacity:
+            if rows.height <= _capacity(level) and (run := self._runs.get(level)):
+                rows, levels[level] = (
+                    Spool(rows.schema, chain(rows, run.read(run.index))).consolidated(),
+                    None,
+                )
+            if rows.height <= _capacity(level):
                 break
-        return levels | {level: encoded_run(rows, self._keys)}
+        return levels | {level: _encoded(rows if levels else rows.consolidated(), self._keys)}
+
+
+def _capacity(level: int) -> int:
+    return _LOWEST_ROWS * _GROWTH**level
+
+
+def _encoded(rows: Spool, keys: Sequence[str]) -> bytes:
+    return encoded_run(rows.pieces() if rows else [rows.whole()], keys)
 
 
 def levels_by_name(state: State, scope: Scope | None) -> dict[str, dict[int, RunFile]]:
@@ -104,8 +119,9 @@ def merge_all_runs(state: State) -> None:
         runs = [RunFile(state.store, number) for _, number in levels]
         state.drop(record for of_level in records for record in of_level)
         with suppress(GapError):  # Without it, the view is rebuilt or reads its input instead.
-            rows = consolidated(*(block for run in runs for block in run.read(run.index)))
-            state.put_bytes(encoded_run(rows, runs[0].keys), *records[-1])
+            first = next(blocks := (block for run in runs for block in run.read(run.index)))
+            rows = Spool(first.schema, chain([first], blocks)).consolidated()
+            state.put_bytes(_encoded(rows, runs[0].keys), *records[-1])
 
 
 def _all_levels(state: State) -> dict[tuple[str, str | None], dict[int, int]]:

@@ -20,6 +20,7 @@ from dagster_lake.model.errors import (
     UnsupportedError,
 )
 from dagster_lake.model.format import TableState, WriteContext
+from dagster_lake.model.stopwatch import phase
 from dagster_lake.model.table_metadata import MIRROR_OF
 from dagster_lake.storage.best_effort import after_commit
 from dagster_lake.storage.commit_lease import COMMIT_TIMEOUT, CommitLease
@@ -117,13 +118,15 @@ def _try_until_it_lands(
                     else {*attempt.paths, *added}
                 )
                 try:
-                    version = publish(handle, attempt, changes, info)
+                    with phase("committing"):
+                        version = publish(handle, attempt, changes, info)
                 except MissingFileError:  # A format that places rows reads the staged files again.
                     _check_files_remain(attempt, write, changes)
                     raise
                 if version is not None:
                     lease.release()
-                    _post_commit(handle, version, attempt)
+                    with phase("committing"):
+                        _post_commit(handle, version, attempt)
                     return result_of(version, info)
                 keep = set()
             discard(handle.store, attempt.paths)

@@ -92,11 +92,10 @@ class ExpectationValidator:
         """Those of an earlier batch that were stored."""
         return rows.filter(*filters) if (filters := self.filters(rows.schema)) else rows
 
-    def checked_frame(self, rows: pl.DataFrame) -> pl.DataFrame:
+    def checked_frames(self, frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
         self._start()
-        passed = self._validate_frame(rows) if self.expectations else rows
+        yield from map(self._validate_frame, frames) if self.expectations else frames
         self.finish()
-        return passed
 
     def checked(self, rows: Rows) -> Rows:
         self._start()

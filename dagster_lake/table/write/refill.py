@@ -1,33 +1,30 @@
 """Replace a view's rows, or those of some partitions. If few differ, only those are committed."""
 
-from collections.abc import Iterator, Sequence
-from itertools import chain
-from math import ceil
+from collections.abc import Sequence
 
 import polars as pl
 
 from dagster_lake.model.commit import FileChanges, NewFile
 from dagster_lake.model.errors import DamagedTableError, GapError, MissingFileError
 from dagster_lake.model.format import TableState
-from dagster_lake.model.schema import columns
+from dagster_lake.model.schema import polars_schema
 from dagster_lake.storage.parallel import THREADS
-from dagster_lake.table.frames.multiset import WEIGHT, consolidated, sides, weighted
+from dagster_lake.table.frames.multiset import WEIGHT, consolidated
 from dagster_lake.table.frames.source import Rows
-from dagster_lake.table.frames.spill import SpillFile
 from dagster_lake.table.metadata.partition_scope import Scope
 from dagster_lake.table.metadata.schema_merge import SchemaMode
 from dagster_lake.table.scan.reader import in_batches
 from dagster_lake.table.scan.scan import scan_state
+from dagster_lake.table.scan.spool import Spool
 from dagster_lake.table.transaction.attempt import Attempt, Write
 from dagster_lake.table.transaction.partitions import ROWS
 from dagster_lake.table.transaction.row_deletes import read_back
 from dagster_lake.table.write.append import Append, ReplaceWhere
-from dagster_lake.table.write.apply_delta import Patch
+from dagster_lake.table.write.apply_delta import Patch, sides_of
 
 _FEW = 0.5
 """The share of the old and new rows that may differ. An update counts on both sides."""
 _MOST_ROWS = 1_000_000
-_BUCKET_BYTES = 512 * 2**20
 
 
 def refill(rows: Rows, mode: SchemaMode, scope: Scope | None, *, must_commit: bool) -> Write:
@@ -49,7 +46,7 @@ class _Refill(Append):
             try:
                 change = self._difference(attempt, base, files)
                 if change is not None and (change.height or not self.must_commit):
-                    changes = Patch(*sides(change), self._within).file_changes(attempt)
+                    changes = Patch(*sides_of(change), self._within).file_changes(attempt)
                     stale = () if self._within else (name for name in base.records if name.startswith(ROWS))
                     changes.records |= dict.fromkeys(stale)
                     return changes
@@ -57,9 +54,7 @@ class _Refill(Append):
                 pass  # Replacing the old rows mends that.
         return super().file_changes(attempt)
 
-    def _difference(
-        self, attempt: Attempt, base: TableState, files: Sequence[NewFile]
-    ) -> pl.DataFrame | None:
+    def _difference(self, attempt: Attempt, base: TableState, files: Sequence[NewFile]) -> Spool | None:
         """None if it is not small."""
         schema, new = attempt.context.metadata.schema, sum(file.rows for file in files)
         stored = scan_state("", base)
@@ -68,39 +63,17 @@ class _Refill(Append):
         if abs(old - new) > (most := min(_FEW * (old + new), _MOST_ROWS)) or not old:
             return None
         frames = (
-            weighted(frame.lazy().select(columns(schema.names)), weight).collect()
+            frame.with_columns(pl.lit(weight, pl.Int64).alias(WEIGHT))
             for side, weight in ((stored.collect_batches(), -1), (read_back(attempt.store, files, schema), 1))
             for frame in in_batches(side)
         )
-        changes = []
-        for bucket in _by_hash(frames, old + new):
-            changes.append(consolidated(*bucket))
-            if (most := most - int(changes[-1][WEIGHT].abs().sum())) < 0:
+        change = Spool(dtypes := {**polars_schema(schema), WEIGHT: pl.Int64()})
+        for piece in Spool(dtypes, frames).by_key(schema.names):
+            change.add(rows := consolidated(piece.lazy()))
+            if (most := most - int(rows[WEIGHT].abs().sum())) < 0:
                 return None
-        return pl.concat(changes)
+        return change
 
 
 class _RefillPartitions(_Refill, ReplaceWhere):
     pass
-
-
-def _by_hash(frames: Iterator[pl.DataFrame], rows: int) -> Iterator[list[pl.DataFrame]]:
-    """Equal rows come in the same part, and only one part is in memory at a time."""
-    first = next(frames)
-    frames, count = (
-        chain([first], frames),
-        ceil(first.estimated_size() / (first.height or 1) * rows / _BUCKET_BYTES),
-    )
-    if count <= 1:
-        yield list(frames)
-        return
-    pages: dict[int, list[int]] = {}
-    with SpillFile() as spill:
-        for frame in frames:
-            numbered = frame.with_columns((frame.drop(WEIGHT).hash_rows() % count).alias("_lake_part"))
-            for (number,), part in numbered.partition_by(
-                "_lake_part", as_dict=True, include_key=False
-            ).items():
-                pages.setdefault(number, []).append(spill.write(part))
-        for own in pages.values():
-            yield list(map(spill.read, own))

@@ -1,6 +1,6 @@
 """Run a plan: once over all rows, or over the changes of its inputs."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import reduce
 from operator import or_
@@ -8,9 +8,8 @@ from typing import Any
 
 import polars as pl
 
-from dagster_lake.table.frames.multiset import consolidated
 from dagster_lake.table.scan.scan import has_rows
-from dagster_lake.table.scan.spool import spooled
+from dagster_lake.table.scan.spool import Spool
 from dagster_lake.views.operators.first_rows import LimitOperator
 from dagster_lake.views.operators.joins import AsOfOperator, JoinOperator
 from dagster_lake.views.operators.operator import Operator, Resources
@@ -52,34 +51,40 @@ def all_rows(plan: Plan, resources: Resources) -> pl.LazyFrame:
     users, frames = _users(plan), dict[Node, pl.LazyFrame]()
     for node, operator in _operators(plan, resources).items():
         rows = operator.build(*(frames[each] for each in node.inputs))
-        frames[node] = spooled(_of_use(node, rows, users[node])) if len(users[node]) > 1 else rows
+        table = resources.inputs.get(node.source) if isinstance(node, Scan) else None
+        is_kept = len(users[node]) > 1 and (table is None or table.is_worth_keeping)
+        frames[node] = Spool.of(_of_use(node, rows, users[node])).lazy() if is_kept else rows
     _check(plan, [has_rows(frames[check]) for check in plan.checks])
     return frames[plan.root].select(map(col, plan.names))
 
 
-def changed_rows(plan: Plan, resources: Resources) -> pl.DataFrame:
+def changed_rows(plan: Plan, resources: Resources) -> Spool:
     operators = _operators(plan, resources)
     is_changed: dict[Node, bool] = {}
     for node in plan.nodes:
-        is_input = isinstance(node, Scan) and not resources.inputs[node.source].change.is_empty()
+        is_input = isinstance(node, Scan) and bool(resources.inputs[node.source].change)
         is_changed[node] = is_input or any(is_changed[each] for each in node.inputs)
     for node, operator in reversed(operators.items()):
         asks = operator.asks([is_changed[each] for each in node.inputs])
         for each, count in zip(operator.inputs, asks, strict=True):
             each.lookups += count
-    users, changes, chains = _users(plan), dict[Node, pl.DataFrame](), dict[Node, pl.LazyFrame]()
+    users, changes, chains = _users(plan), dict[Node, Spool](), dict[Node, pl.LazyFrame]()
+    waiting = Counter({node: len(own) for node, own in users.items()})
     for node, operator in operators.items():
         [first, *_], [user, *others] = node.inputs or [node], users[node]
-        if isinstance(operator, RowWise) and (first in chains or changes[first].height):
+        if isinstance(operator, RowWise) and (first in chains or changes[first]):
             # As one query, in which a later filter can spare a cast the rows that it would fail on.
             chains[node] = operator.build(chains.pop(first) if first in chains else changes[first].lazy())
             if others or not (user and isinstance(operators[user], RowWise)):
-                changes[node] = chains.pop(node).collect()
-            continue
-        inputs = [changes[each] for each in node.inputs]
-        changes[node] = operator.empty() if inputs and not any(map(len, inputs)) else operator.change(*inputs)
-    _check(plan, [not consolidated(changes[check]).is_empty() for check in plan.checks])
-    return consolidated(changes[plan.root])
+                changes[node] = operator.spooled(chains.pop(node).collect_batches())
+        elif node.inputs and not any(changes[each] for each in node.inputs):
+            changes[node] = operator.spooled(())
+        else:
+            changes[node] = operator.change(*(changes[each] for each in node.inputs))
+        waiting.subtract(node.inputs)
+        changes = {each: change for each, change in changes.items() if waiting[each]}
+    _check(plan, [bool(changes[check].net()) for check in plan.checks])
+    return changes[plan.root].net()
 
 
 def _operators(plan: Plan, resources: Resources) -> dict[Node, Operator[Any]]:

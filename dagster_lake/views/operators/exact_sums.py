@@ -1,8 +1,8 @@
 """Sums that are kept as exact integers, so that a row that is taken back leaves no trace.
 
-The state has a row for each group, term and bucket, whose weight is the amount. Term 0 counts the group's
-rows, and each summed column is a term. A float is a whole number times a power of two, and goes in the bucket
-of its magnitude. NaN and the infinities are counted in buckets of their own.
+The state has a row for each group, whose weight counts its rows, with one more weight for each summed column.
+A float is a whole number times a power of two, and goes in the bucket of its magnitude, so with floats a
+group has a row for each bucket. NaN and the infinities are counted in buckets of their own.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,13 +14,14 @@ from numpy.typing import NDArray
 from dagster_lake.table.frames.multiset import WEIGHT, consolidated
 from dagster_lake.views.plan.trees import col
 
-TERM, BUCKET, GROUP = "_lake_term", "_lake_bucket", "_lake_group"
-OWN_COLUMNS = {TERM: pl.Int32(), BUCKET: pl.Int32(), WEIGHT: pl.Int128()}
+BUCKET, GROUP = "_lake_bucket", "_lake_group"
 
 _NAN, _INFINITY, _MINUS_INFINITY = -1, -2, -3
 _BUCKET_BITS = 32
 _BUCKET_SHIFT = 12
 """Puts the magnitudes from 0.001 to a million in one bucket."""
+_USUAL_BUCKET = 32
+"""That one. Its row has the count and the sums of whole numbers."""
 _EXPONENT_BIAS = 1075
 
 Floats = NDArray[np.float64]
@@ -28,47 +29,55 @@ Wide = tuple[Floats, Floats]
 """A number with twice the digits of a float, as the sum of two."""
 
 
+def amounts_of(terms: Mapping[str, pl.DataType]) -> dict[str, str]:
+    """For each summed column, the state's."""
+    return {name: f"{WEIGHT}_{at}" for at, name in enumerate(terms)}
+
+
+def own_columns(terms: Mapping[str, pl.DataType]) -> dict[str, pl.DataType]:
+    buckets = {BUCKET: pl.Int32()} if any(dtype.is_float() for dtype in terms.values()) else {}
+    sums = {
+        own: pl.Int64() if terms[name] == pl.Boolean else pl.Int128()
+        for name, own in amounts_of(terms).items()
+    }
+    return {**buckets, **sums, WEIGHT: pl.Int64()}
+
+
 def accumulated(
     rows: pl.LazyFrame, keys: Sequence[str], terms: Mapping[str, pl.DataType], *, is_weighted: bool
 ) -> pl.DataFrame:
     """The state of these rows alone, from one pass over them."""
-    buckets: dict[str, pl.Expr] = {}
-    amounts = {"_lake_amount0": pl.col(WEIGHT).cast(pl.Int64)}
-    for term, (name, dtype) in enumerate(terms.items(), start=1):
-        if dtype.is_float():
-            buckets[f"{BUCKET}{term}"], amount = _float_parts(col(name))
+    dtypes, buckets, amounts = own_columns(terms), dict[str, pl.Expr](), dict[str, pl.Expr]()
+    for name, own in amounts_of(terms).items():
+        if terms[name].is_float():
+            buckets[f"{BUCKET}{own}"], amounts[own] = _float_parts(col(name))
         else:
-            amount = col(name).to_physical().cast(pl.Int64 if dtype == pl.Boolean else pl.Int128)
-        amounts[f"_lake_amount{term}"] = amount * pl.col(WEIGHT) if is_weighted else amount
-    values, by = rows.select(*map(col, keys), **buckets, **amounts), [*map(col, keys), *buckets]
-    totals = [pl.col(name).sum() for name in amounts]
-    sums = (values.group_by(by).agg(totals) if by else values.select(totals)).collect()
-    return consolidated(
-        *(
-            sums.select(
-                *map(col, keys),
-                pl.lit(term, pl.Int32).alias(TERM),
-                (pl.col(bucket) if bucket in buckets else pl.lit(0)).cast(pl.Int32).alias(BUCKET),
-                pl.col(amount).cast(pl.Int128).alias(WEIGHT),
-            )
-            for term, amount in enumerate(amounts)
-            for bucket in [f"{BUCKET}{term}"]
+            amounts[own] = col(name).to_physical().cast(dtypes[own])
+    if is_weighted:
+        amounts = {own: amount * pl.col(WEIGHT) for own, amount in amounts.items()}
+    values, by = rows.select(*map(col, keys), WEIGHT, **buckets, **amounts), [*map(col, keys), *buckets]
+    totals = [*(pl.col(own).sum() for own in amounts), pl.col(WEIGHT).sum()]
+    sums = values.group_by(by).agg(totals) if by else values.select(totals)
+    if not buckets:
+        return sums.filter(pl.any_horizontal(pl.col(own) != 0 for own in dtypes)).collect()
+
+    def part(bucket: pl.Expr, kept: Sequence[str]) -> pl.DataFrame:
+        own = {name: pl.col(name) if name in kept else pl.lit(0) for name in dtypes} | {BUCKET: bucket}
+        return found.with_columns(each.cast(dtypes[name]).alias(name) for name, each in own.items()).select(
+            *map(col, keys), *dtypes
         )
-    )
+
+    found, floats = sums.collect(), [own for own in amounts if f"{BUCKET}{own}" in buckets]
+    whole = part(pl.lit(_USUAL_BUCKET), [own for own in dtypes if own not in floats])
+    return consolidated(whole, *(part(pl.col(f"{BUCKET}{own}"), [own]) for own in floats))
 
 
-def whole_sums(state: pl.DataFrame, term: int, groups: int) -> pl.Series:
-    """`state` has the number of each row's group."""
-    own = state.filter(pl.col(TERM) == term)
-    positions = np.full(groups, own.height)
-    positions[own[GROUP].to_numpy()] = np.arange(own.height)
-    return pl.concat([own[WEIGHT], pl.Series([0], dtype=pl.Int128)]).gather(positions)
-
-
-def float_sums(state: pl.DataFrame, term: int, groups: int) -> Wide:
-    """The same state always gives the same bits."""
-    amount = pl.col(WEIGHT)
-    own = state.filter(pl.col(TERM) == term).with_columns(
+def float_sums(state: pl.DataFrame, name: str, groups: int) -> Wide:
+    """`state` has the number of each row's group. The same state always gives the same bits."""
+    amount = pl.col(name)
+    own = state.filter(amount != 0).select(
+        GROUP,
+        BUCKET,
         _lake_high=amount.cast(pl.Float64),
         _lake_low=(amount - amount.cast(pl.Float64).cast(pl.Int128)).cast(pl.Float64),
     )

@@ -4,13 +4,14 @@ The state has each group's first distinct rows, with a reserve beyond those that
 weight counts all the others. Those come after the last stored row. They are read if the reserve runs out.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import takewhile
 
 import polars as pl
 
 from dagster_lake.table.frames.multiset import WEIGHT, consolidated, negated, repeated
+from dagster_lake.table.scan.spool import Spool
 from dagster_lake.views.operators.operator import Operator, Stored, check_present
 from dagster_lake.views.operators.wanted import Wanted
 from dagster_lake.views.plan.nodes import Limit, SortKey, sorted_by
@@ -35,28 +36,23 @@ class LimitOperator(Operator[Limit]):
         return [int(changed[0])]
 
     def build(self, *inputs: pl.LazyFrame) -> pl.LazyFrame:
-        held, waiting = self._marked(self.empty()), list[pl.DataFrame]()
-        for batch in inputs[0].collect_batches():
-            waiting.append(batch)
-            if sum(map(len, waiting)) >= max(_BATCH_ROWS, 2 * held.height):
-                held, waiting = self._absorbed(held, self._thinned(pl.concat(waiting))), []
-        held = self._absorbed(held, self._thinned(pl.concat([self.empty(), *map(self._own, waiting)])))
-        self._state.start(held)
+        self._state.start(held := self._best(inputs[0].collect_batches()))
         return repeated(self._shown(held)).lazy()
 
-    def change(self, *changes: pl.DataFrame) -> pl.DataFrame:
-        if (change := consolidated(changes[0])).is_empty():
-            return self.empty()
+    def change(self, *changes: Spool) -> Spool:
+        return self.spooled(map(self._change, changes[0].net().by_key(self.node.keys)))
+
+    def _change(self, change: Spool) -> pl.DataFrame:
         keys = self.node.keys
-        before = self._state.find(Wanted.like(change, keys))
-        after = self._absorbed(before, self._marked(change))
+        before = after = self._state.find(Wanted.like(change.distinct(keys), keys))
+        for piece in change.pieces():
+            after = self._absorbed(after, self._marked(piece))
         is_short = pl.col(_IS_REST) & (
             pl.col(WEIGHT).filter(~pl.col(_IS_REST)).sum().over(_GROUP) < self.node.count
         )
         if (short := self._sorted(after).filter(is_short)).height:
             wanted = Wanted.like(short, keys)
-            rows = self.looked_up(self.inputs[0], wanted, _RAN_OUT)
-            refilled = self._absorbed(after.clear(), self._marked(rows))
+            refilled = self._best(self.looked_up(self.inputs[0], wanted, _RAN_OUT))
             after = consolidated(after, wanted.among(negated(after).lazy()), refilled)
         self._state.add(consolidated(after, negated(before)))
         return consolidated(self._shown(after), negated(self._shown(before)))
@@ -65,6 +61,15 @@ class LimitOperator(Operator[Limit]):
         groups = wanted.through(lambda key: key if used_columns(key) <= set(self.node.keys) else None)
         rows = self._shown(self._state.find(groups)).lazy()
         return rows if len(groups.keys) == len(wanted.keys) else wanted.among(rows)
+
+    def _best(self, batches: Iterable[pl.DataFrame]) -> pl.DataFrame:
+        """The state of some groups, from all their rows."""
+        held, waiting = self._marked(self.empty()), list[pl.DataFrame]()
+        for batch in batches:
+            waiting.append(batch)
+            if sum(map(len, waiting)) >= max(_BATCH_ROWS, 2 * held.height):
+                held, waiting = self._absorbed(held, self._thinned(pl.concat(waiting))), []
+        return self._absorbed(held, self._thinned(pl.concat([self.empty(), *map(self._own, waiting)])))
 
     def _absorbed(self, held: pl.DataFrame, change: pl.DataFrame) -> pl.DataFrame:
         """The state of some groups after a change, whose markers count rows that cannot be kept."""

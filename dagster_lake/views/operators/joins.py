@@ -1,14 +1,16 @@
 """Joins. The change of each side meets the other side's rows with the same keys."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, reduce
+from itertools import chain
 from typing import Any, TypeVar
 
 import polars as pl
 
 from dagster_lake.model.filters.expressions import literal_at
 from dagster_lake.table.frames.multiset import WEIGHT, consolidated, negated
-from dagster_lake.table.scan.spool import Spool
+from dagster_lake.table.scan.reader import lazy_frame
+from dagster_lake.table.scan.spool import Spool, by_key
 from dagster_lake.views.operators.operator import Operator, Stored, check_present
 from dagster_lake.views.operators.wanted import Wanted
 from dagster_lake.views.plan.nodes import AsOfJoin, Filter, Join, Node, Scan, SortKey, in_order, sorted_by
@@ -27,11 +29,23 @@ def _tables(node: Node) -> list[Scan]:
 
 def may_be_stored(side: Node) -> bool:
     """Whether it may have far fewer rows than finding them would read."""
-    while len(side.inputs) == 1 and not side.is_small:
-        if isinstance(side, Filter):
+    waiting = [side]
+    while waiting:
+        if (node := waiting.pop()).is_small:
+            continue
+        is_join = isinstance(node, Join) and node.how in ("inner", "semi")
+        if isinstance(node, Filter) or (isinstance(node, Join) and node.how == "semi"):
             return True
-        side = side.inputs[0]
+        waiting += node.inputs if is_join or len(node.inputs) == 1 else ()
     return False
+
+
+def _resumed(rows: pl.LazyFrame, begun: Iterator[pl.DataFrame]) -> pl.LazyFrame:
+    """Its first use goes on with batches that were begun."""
+    waiting = [begun]
+    return lazy_frame(
+        "", rows.collect_schema(), lambda *_: waiting.pop() if waiting else rows.collect_batches()
+    )
 
 
 class _TwoSided(Operator[_Node]):
@@ -45,26 +59,42 @@ class _TwoSided(Operator[_Node]):
         is_candidate = may_be_stored(node) and bool(_tables(other)) and self.resources.frames is None
         if not is_candidate and not is_needed_again:
             return rows
-        spool = Spool(rows.collect_batches())
-        rows = spool.lazy(rows.collect_schema())
-        scanned = (self.resources.inputs[each.source].state.row_count() for each in _tables(node))
-        if is_candidate and spool.height * _FAR_FEWER <= sum(scanned):
-            self._copies[side].start(consolidated(rows))
-        return rows
+        scanned = (
+            max((self.resources.inputs[each.source].row_count for each in _tables(node)), default=0)
+            if is_candidate
+            else 0
+        )
+        few, batches = Spool(rows.collect_schema()), iter(rows.collect_batches())
+        for batch in batches:
+            few.add(batch)
+            if few.height * _FAR_FEWER > scanned and not is_needed_again:
+                return _resumed(rows, chain(few, batches))
+        if is_candidate and few.height * _FAR_FEWER <= scanned:
+            self._copies[side].start(few.whole())
+        return few.lazy()
 
-    def _followed(self, changes: Sequence[pl.DataFrame]) -> list[pl.DataFrame]:
-        changes = [consolidated(each) for each in changes]
+    def _followed(self, changes: Sequence[Spool]) -> list[Spool]:
+        changes = [each.net() for each in changes]
         for copy, change in zip(self._copies, changes, strict=True):
-            if copy.exists and change.height:
-                copy.add(change)
+            for rows in change if copy.exists else ():
+                copy.add(rows)
         return changes
 
-    def _rows(self, side: int, wanted: Wanted) -> pl.DataFrame:
+    def _found(self, side: int, wanted: Wanted) -> pl.LazyFrame:
+        if wanted.is_nothing:
+            return self.inputs[side].empty().lazy()
+        return (
+            self._copies[side].find(wanted).lazy()
+            if self._copies[side].exists
+            else self.inputs[side].find(wanted)
+        )
+
+    def _rows(self, side: int, wanted: Wanted) -> Spool:
         if self._copies[side].exists and not wanted.is_nothing:
-            return self._copies[side].find(wanted)
+            return self.inputs[side].spooled([self._copies[side].find(wanted)])
         return self.inputs[side].fetch(wanted)
 
-    def _partners(self, side: int, wanted: Wanted) -> pl.DataFrame:
+    def _partners(self, side: int, wanted: Wanted) -> Spool:
         return (
             self._rows(side, wanted)
             if self._copies[side].exists
@@ -119,51 +149,66 @@ class JoinOperator(_TwoSided[Join]):
             sides[side] = sides[side] if self._has_pairs else counts.lazy()
         return self._joined(sides[_LEFT], sides[_RIGHT], self.node.how)
 
-    def change(self, *changes: pl.DataFrame) -> pl.DataFrame:
-        changes_of = self._followed(changes)
-        flips = {side: self._presence(1 - side, changes_of) for side in self._kept_sides}
-        found = []
+    def change(self, *changes: Spool) -> Spool:
+        parts = self._changed_parts(self._followed(changes))
+        return self.spooled(frame for part in parts for frame in part.collect_batches()).net()
+
+    def _changed_parts(self, changes: Sequence[Spool]) -> Iterator[pl.LazyFrame]:
         for side in (_LEFT, _RIGHT):
-            others = [changes_of[1 - side]] if self._has_pairs else [flips[side][1]] if side in flips else []
-            found.append(
-                self._partners(side, self._wanted(side, *others)) if others else self.inputs[side].empty()
+            found = None
+            for number, piece in enumerate(changes[1 - side].pieces() if self._has_pairs else ()):
+                partners = self._partners(side, self._wanted(side, piece))
+                found = None if number else partners
+                if side == _RIGHT:
+                    yield self._joined(piece.lazy(), partners.lazy(), "inner")
+                else:  # Without the pairs of two changes, which the other side's turn gives.
+                    before = pl.concat([partners.lazy(), negated(changes[_LEFT].lazy())])
+                    yield self._joined(before, piece.lazy(), "inner")
+            if side in self._kept_sides:
+                yield from (self._alone(side, each) for each in self._unpaired(side, changes, found))
+
+    def _unpaired(self, side: int, changes: Sequence[Spool], found: Spool | None) -> Iterator[pl.LazyFrame]:
+        """First its own rows change, beside the old partners. Then those do. `found` saves a lookup."""
+        other, how = 1 - side, "semi" if self.node.how == "semi" else "anti"
+        keys = self.node.keys[other]
+        counted = Spool.of(
+            changes[other].lazy().select(*map(col, dict.fromkeys(keys)), WEIGHT)
+        ).consolidated()
+        for rows in counted if other in self._counts else ():
+            self._counts[other].add(rows)
+        for piece in changes[side].pieces():
+            old, _ = self._presence(other, self._wanted(other, piece), counted)
+            yield self._paired(side, piece.lazy(), old.lazy(), how)
+        for piece in counted.pieces():
+            wanted = Wanted.like(piece, keys)
+            old, new = self._presence(
+                other, wanted if self.node.nulls_equal else wanted.without_nulls(), counted
             )
-        left, right = (each.lazy() for each in changes_of)
-        parts = []
-        if self._has_pairs:  # The last term takes out the pairs of two changes, which both others have.
-            parts = [
-                self._joined(left, found[_RIGHT].lazy(), "inner"),
-                self._joined(pl.concat([found[_LEFT], negated(changes_of[_LEFT])]).lazy(), right, "inner"),
-            ]
-        for side, (present, flipped) in flips.items():
-            how = "semi" if self.node.how == "semi" else "anti"
-            # First its own rows change, beside the old partners. Then those do.
-            own = self._paired(side, changes_of[side].lazy(), present.lazy(), how)
-            signed = flipped if how == "semi" else negated(flipped)
-            flipping = self._paired(side, found[side].lazy(), signed.lazy(), "inner")
-            parts += [self._alone(side, each) for each in (own, flipping)]
-        return consolidated(*parts)
+            if (flipped := consolidated(new, negated(old))).height:
+                own = self._partners(side, self._wanted(side, flipped)) if found is None else found
+                yield self._paired(
+                    side, own.lazy(), (flipped if how == "semi" else negated(flipped)).lazy(), "inner"
+                )
 
     def find(self, wanted: Wanted) -> pl.LazyFrame:
         side, own = max(
             ((side, self._on_side(side, wanted)) for side in (_LEFT, _RIGHT)[: 1 + self._has_pairs]),
             key=lambda choice: len(choice[1].keys),
         )
-        sides = [self._rows(side, own).lazy() if own.keys else self._all(side)] * 2
-        partners = self._wanted(1 - side, sides[side].collect()) if own.keys else own
-        if self._has_pairs:
-            sides[1 - side] = self._rows(1 - side, partners).lazy() if own.keys else self._all(1 - side)
-        else:
-            sides[_RIGHT] = self._key_counts(_RIGHT, partners).lazy()
-        return wanted.among(self._joined(sides[_LEFT], sides[_RIGHT], self.node.how))
 
-    def _all(self, side: int) -> pl.LazyFrame:
-        everything = Wanted.everything()
-        return (
-            self._rows(side, everything).lazy()
-            if self._copies[side].exists
-            else self.inputs[side].find(everything)
-        )
+        def joined(rows: pl.LazyFrame, partners: Wanted) -> pl.LazyFrame:
+            others = (
+                self._found(1 - side, partners)
+                if self._has_pairs
+                else self._key_counts(_RIGHT, partners).lazy()
+            )
+            left, right = (rows, others) if side == _LEFT else (others, rows)
+            return wanted.among(self._joined(left, right, self.node.how))
+
+        if not own.keys:
+            return joined(self._found(side, own), own)
+        parts = (joined(each.lazy(), self._wanted(1 - side, each)) for each in self._rows(side, own).pieces())
+        return self.spooled(frame for part in parts for frame in part.collect_batches()).lazy()
 
     def _on_side(self, side: int, wanted: Wanted) -> Wanted:
         schema = self.node.inputs[side].schema
@@ -197,22 +242,13 @@ class JoinOperator(_TwoSided[Join]):
     def _key_counts(self, side: int, wanted: Wanted) -> pl.DataFrame:
         if side in self._counts and not wanted.is_nothing:
             return self._counts[side].find(wanted)
-        return self._counted(side, self.inputs[side].fetch(wanted).lazy())
+        return self._counted(side, self._found(side, wanted))
 
-    def _presence(self, side: int, changes: Sequence[pl.DataFrame]) -> tuple[pl.DataFrame, pl.DataFrame]:
-        """Of the touched keys, those that the side had before, and those that it has gained or lost."""
-        own, other = self.node.keys[side], self.node.keys[1 - side]
-        change = self._counted(side, changes[side].lazy())
-        if side in self._counts and change.height:
-            self._counts[side].add(change)
-        as_other = change.select(
-            col(name).alias(alias) for alias, name in dict(zip(other, own, strict=True)).items()
-        )
-        wanted = self._wanted(side, changes[1 - side], as_other if own else change)
+    def _presence(self, side: int, wanted: Wanted, change: Spool) -> tuple[pl.DataFrame, pl.DataFrame]:
+        """Of some keys, those that the side had before this change of its counts, and those it has now."""
         new = self._key_counts(side, wanted)
-        old = check_present(consolidated(new, wanted.among(negated(change).lazy())))
-        old, new = (each.with_columns(pl.col(WEIGHT).sign()) for each in (old, new))
-        return old, consolidated(new, negated(old))
+        old = check_present(consolidated(new, wanted.among(negated(change.lazy())))) if change else new
+        return old.with_columns(pl.col(WEIGHT).sign()), new.with_columns(pl.col(WEIGHT).sign())
 
     def _paired(self, side: int, rows: pl.LazyFrame, others: pl.LazyFrame, how: Any) -> pl.LazyFrame:
         own, other = ([*map(col, self.node.keys[at])] or [pl.lit(0)] for at in (side, 1 - side))
@@ -244,11 +280,14 @@ class AsOfOperator(_TwoSided[AsOfJoin]):
     def build(self, *inputs: pl.LazyFrame) -> pl.LazyFrame:
         return self._joined(*(self._started(side, rows) for side, rows in enumerate(inputs)))
 
-    def change(self, *changes: pl.DataFrame) -> pl.DataFrame:
-        left, right = self._followed(changes)
-        affected = self._partners(_LEFT, self._within_reach(right))
+    def change(self, *changes: Spool) -> Spool:
+        pieces = by_key(self._followed(changes), self.node.keys)
+        return self.spooled(self._change(left.whole(), right.whole()) for left, right in pieces)
+
+    def _change(self, left: pl.DataFrame, right: pl.DataFrame) -> pl.DataFrame:
+        affected = self._partners(_LEFT, self._within_reach(right)).whole()
         wanted = self._matching(_RIGHT, left, affected)
-        new = consolidated(self._partners(_RIGHT, wanted))
+        new = consolidated(self._partners(_RIGHT, wanted).lazy())
         old = check_present(consolidated(new, wanted.among(negated(right).lazy())))
         before = pl.concat([left, negated(affected.select(map(col, left.columns)))])
         return consolidated(
@@ -259,7 +298,7 @@ class AsOfOperator(_TwoSided[AsOfJoin]):
         schema = self.node.inputs[_LEFT].schema
         left = self._rows(
             _LEFT, wanted.through(lambda key: key if used_columns(key) <= schema.keys() else None)
-        )
+        ).whole()
         return wanted.among(
             self._joined(left.lazy(), self._rows(_RIGHT, self._matching(_RIGHT, left)).lazy())
         )

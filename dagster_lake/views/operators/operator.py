@@ -7,9 +7,12 @@ from typing import Any, Generic, TypeVar
 
 import polars as pl
 
+from dagster_lake.model.batching import batched_by_size
 from dagster_lake.model.errors import GapError
 from dagster_lake.table.frames.multiset import WEIGHT, consolidated
+from dagster_lake.table.scan import spool
 from dagster_lake.table.scan.key_index import FEWEST_ROWS
+from dagster_lake.table.scan.spool import Spool, size_of
 from dagster_lake.table.state.run_file import RunFile
 from dagster_lake.table.state.runs import Runs
 from dagster_lake.views.operators.inputs import InputRows
@@ -45,7 +48,7 @@ class Stored:
         self, resources: Resources, name: str, keys: Sequence[str], schema: Mapping[str, pl.DataType]
     ) -> None:
         self._resources, self._name, self._keys = resources, name, list(dict.fromkeys(keys))
-        self._empty = pl.DataFrame(schema={**schema, WEIGHT: schema.get(WEIGHT, pl.Int64())})
+        self._empty = pl.DataFrame(schema={**schema, WEIGHT: pl.Int64()})
 
     @property
     def exists(self) -> bool:
@@ -61,19 +64,23 @@ class Stored:
         return resources.state[self._name]
 
     def start(self, rows: pl.DataFrame) -> None:
-        """They must be consolidated, as must a change."""
-        self._resources.state[self._name] = Runs(self._keys, {})
-        self.add(rows)
+        self._resources.state[self._name] = Runs.of(self._keys, rows.select(map(col, self._empty.columns)))
 
     def add(self, change: pl.DataFrame) -> None:
         self.runs.add(change.select(map(col, self._empty.columns)))
 
     def find(self, wanted: Wanted, since: tuple[str, Any] | None = None) -> pl.DataFrame:
         """With what this refresh has added."""
-        rows = pl.concat([self._empty, *self.runs.parts(wanted.by_column(), since)]).lazy()
-        return consolidated(
-            wanted.among(rows.filter(col(since[0]).to_physical() >= since[1]) if since else rows)
-        )
+
+        def own(parts: Iterable[pl.DataFrame]) -> pl.DataFrame:
+            rows = pl.concat([self._empty, *parts]).lazy()
+            return consolidated(
+                wanted.among(rows.filter(col(since[0]).to_physical() >= since[1]) if since else rows)
+            )
+
+        batches = batched_by_size(self.runs.parts(wanted.by_column(), since), size_of, 2 * spool.PIECE_BYTES)
+        found = list(map(own, batches))
+        return found[0] if len(found) == 1 else consolidated(self._empty, *found)
 
 
 class Operator(ABC, Generic[_Node]):
@@ -87,7 +94,7 @@ class Operator(ABC, Generic[_Node]):
         """All its rows, from all those of its inputs, each with the weight 1. It starts its state."""
 
     @abstractmethod
-    def change(self, *changes: pl.DataFrame) -> pl.DataFrame:
+    def change(self, *changes: Spool) -> Spool:
         """How its rows changed. It brings its state up to date."""
 
     @abstractmethod
@@ -98,8 +105,11 @@ class Operator(ABC, Generic[_Node]):
         """At most how often it asks each input for rows, given which of them changed."""
         return [self.lookups for _ in self.inputs]
 
-    def fetch(self, wanted: Wanted) -> pl.DataFrame:
-        return self.empty() if wanted.is_nothing else self.find(wanted).collect()
+    def fetch(self, wanted: Wanted) -> Spool:
+        return self.spooled(() if wanted.is_nothing else self.find(wanted).collect_batches())
+
+    def spooled(self, frames: Iterable[pl.DataFrame]) -> Spool:
+        return Spool({**self.node.schema, WEIGHT: pl.Int64()}, frames)
 
     def empty(self) -> pl.DataFrame:
         return pl.DataFrame(schema={**self.node.schema, WEIGHT: pl.Int64()})
@@ -110,7 +120,7 @@ class Operator(ABC, Generic[_Node]):
     def stored(self, keys: Sequence[str], schema: Mapping[str, pl.DataType], part: str = "") -> Stored:
         return Stored(self.resources, self.node.digest + part, keys, schema)
 
-    def looked_up(self, input: "Operator[Any]", wanted: Wanted, advice: str | None = None) -> pl.DataFrame:
+    def looked_up(self, input: "Operator[Any]", wanted: Wanted, advice: str | None = None) -> Spool:
         """Rows of an input. If that takes most of a table, the refresh says so."""
         tables = list(self.resources.inputs.values())
         before = [each.source.meter.rows for each in tables]
@@ -131,7 +141,7 @@ def _advice(node: Node, wanted: Wanted, table: InputRows) -> str:
     columns = sorted({column for each in origins.values() for source, column in each if source == name})
     if not columns:
         return "To avoid that, aggregate it before this step."
-    if columns == sorted(table.state.metadata.primary_key) and table.state.row_count() >= FEWEST_ROWS:
+    if columns == sorted(table.state.metadata.primary_key) and table.row_count >= FEWEST_ROWS:
         return f"To read less, give `{name}` key_index=True."
     return (
         f"If few of them change at a time, cluster or partition `{name}` by ({listed_keys(columns)}). "
@@ -141,8 +151,8 @@ def _advice(node: Node, wanted: Wanted, table: InputRows) -> str:
 
 def is_most(rows: int, table: InputRows, tables: Sequence[InputRows]) -> bool:
     """A tiny table is not worth a word, nor is a small one beside a large one."""
-    total = sum(each.state.row_count() for each in tables)
-    return rows > max(table.state.row_count() / 2, min(total / 4, _MANY_ROWS), _FEW_ROWS)
+    total = sum(each.row_count for each in tables)
+    return rows > max(table.row_count / 2, min(total / 4, _MANY_ROWS), _FEW_ROWS)
 
 
 def listed_keys(names: Iterable[str]) -> str:

@@ -4,13 +4,14 @@ That may round differently or settle a tie differently each time, so they take b
 """
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
 import polars as pl
 
 from dagster_lake.table.frames.multiset import WEIGHT, consolidated, negated, repeated, weighted
+from dagster_lake.table.scan.spool import Spool, by_key
 from dagster_lake.views.operators.operator import Operator, Stored, check_present, listed_keys
 from dagster_lake.views.operators.wanted import Wanted
 from dagster_lake.views.plan.lookback import IS_EARLIER, Lookback, lookbacks
@@ -44,20 +45,24 @@ class _Recomputed(Operator[_Node]):
         self._state.start(consolidated(rows))
         return rows.lazy()
 
-    def change(self, *changes: pl.DataFrame) -> pl.DataFrame:
-        if (change := consolidated(changes[0])).is_empty():
-            return self.empty()
-        old, new = self._old_and_new(change, Wanted.like(change, self._keys))
-        self._state.add(change := consolidated(new, negated(old)))
-        return change
+    def change(self, *changes: Spool) -> Spool:
+        def differences() -> Iterator[pl.DataFrame]:
+            for piece in changes[0].net().by_key(self._keys):
+                for old, new in self._old_and_new(piece):
+                    self._state.add(change := consolidated(new, negated(old)))
+                    yield change
+
+        return self.spooled(differences())
 
     def find(self, wanted: Wanted) -> pl.LazyFrame:
         return self._state.find(wanted).lazy()
 
-    def _old_and_new(self, change: pl.DataFrame, touched: Wanted) -> tuple[pl.DataFrame, pl.DataFrame]:
-        return self._state.find(touched), self._computed(
-            repeated(self.looked_up(self.inputs[0], touched)).lazy()
-        )
+    def _old_and_new(self, change: Spool) -> Iterator[tuple[pl.DataFrame, pl.DataFrame]]:
+        touched = Wanted.like(change.distinct(self._keys), self._keys)
+        sides = [self.spooled([self._state.find(touched)]), self.looked_up(self.inputs[0], touched)]
+        # With no keys there is a result even for no rows.
+        for old, rows in by_key(sides, [self._keys] * 2) if self._keys else [sides]:
+            yield old.whole(), self._computed(repeated(rows.whole()).lazy())
 
     def _computed(self, rows: pl.LazyFrame) -> pl.DataFrame:
         return self.tidy(weighted(self._apply(self._sorted(rows.drop(WEIGHT))))).collect()
@@ -88,19 +93,21 @@ class WindowOperator(_Recomputed[Window]):
     def _apply(self, rows: pl.LazyFrame) -> pl.LazyFrame:
         return rows.with_columns(named(self.node.columns))
 
-    def _old_and_new(self, change: pl.DataFrame, touched: Wanted) -> tuple[pl.DataFrame, pl.DataFrame]:
-        if (reach := lookbacks(self.node)) and (resumed := self._from_first_change(change, touched, reach)):
+    def _old_and_new(self, change: Spool) -> Iterator[tuple[pl.DataFrame, pl.DataFrame]]:
+        rows = change.whole()
+        touched = Wanted.like(rows, self._keys)
+        if (reach := lookbacks(self.node)) and (resumed := self._from_first_change(rows, touched, reach)):
             old, new = resumed
         else:
             old = self._state.find(touched)
-            new = self._computed(self._changed(old, change).lazy())
+            new = self._computed(self._changed(old, rows).lazy())
         if old.height > max(_MANY_ROWS, self._state.runs.stored_rows / 2) and not self.node.is_small:
             keys = f"the touched values of ({listed_keys(self._keys)})" if self._keys else "the changed rows"
             self.resources.costs.append(
                 f"Its `{self.node.step}` worked most of its stored rows out again ({old.height:,}), since "
                 f"they depend on {keys}. To avoid that, give its window a finer key, or aggregate first."
             )
-        return old, new
+        yield old, new
 
     def _changed(self, old: pl.DataFrame, change: pl.DataFrame) -> pl.DataFrame:
         return repeated(check_present(consolidated(change, old)))

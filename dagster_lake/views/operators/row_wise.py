@@ -1,12 +1,14 @@
 """The operators whose change is the same step, applied to the change of their input."""
 
 from abc import abstractmethod
+from itertools import chain
 from typing import Any, TypeVar
 
 import polars as pl
 
 from dagster_lake.model.filters.monotonic import monotonic_in
 from dagster_lake.table.frames.multiset import WEIGHT, weighted
+from dagster_lake.table.scan.spool import Spool
 from dagster_lake.views.operators.operator import Operator
 from dagster_lake.views.operators.wanted import Wanted
 from dagster_lake.views.plan.nodes import Explode, Filter, Node, Project, Scan, Union, Values, named
@@ -21,7 +23,7 @@ class ScanOperator(Operator[Scan]):
             return self.tidy(weighted(frames[self.node.source]))
         return self.resources.inputs[self.node.source].rows()
 
-    def change(self, *changes: pl.DataFrame) -> pl.DataFrame:
+    def change(self, *changes: Spool) -> Spool:
         return self.resources.inputs[self.node.source].change
 
     def find(self, wanted: Wanted) -> pl.LazyFrame:
@@ -33,8 +35,8 @@ class ValuesOperator(Operator[Values]):
     def build(self, *inputs: pl.LazyFrame) -> pl.LazyFrame:
         return weighted(self.node.rows.lazy())
 
-    def change(self, *changes: pl.DataFrame) -> pl.DataFrame:
-        return self.empty()
+    def change(self, *changes: Spool) -> Spool:
+        return self.spooled(())
 
     def find(self, wanted: Wanted) -> pl.LazyFrame:
         return wanted.among(self.build())
@@ -44,8 +46,8 @@ class UnionOperator(Operator[Union]):
     def build(self, *inputs: pl.LazyFrame) -> pl.LazyFrame:
         return pl.concat(map(self.tidy, inputs))
 
-    def change(self, *changes: pl.DataFrame) -> pl.DataFrame:
-        return self.build(*(each.lazy() for each in changes)).collect()
+    def change(self, *changes: Spool) -> Spool:
+        return self.spooled(chain(*changes))
 
     def find(self, wanted: Wanted) -> pl.LazyFrame:
         return self.build(*(each.find(wanted) for each in self.inputs))
@@ -56,8 +58,8 @@ class RowWise(Operator[_Node]):
     def _in_input(self, key: pl.Expr) -> pl.Expr | None:
         """The same value, from a row of the input, if a scan could skip by it."""
 
-    def change(self, *changes: pl.DataFrame) -> pl.DataFrame:
-        return self.build(changes[0].lazy()).collect()
+    def change(self, *changes: Spool) -> Spool:
+        return Spool.of(self.build(changes[0].lazy()))
 
     def find(self, wanted: Wanted) -> pl.LazyFrame:
         operator: Operator[Any] = self

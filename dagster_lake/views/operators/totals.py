@@ -8,15 +8,16 @@ import pyarrow as pa
 from polars.exceptions import InvalidOperationError
 
 from dagster_lake.model.errors import GapError, InputError
-from dagster_lake.table.frames.multiset import WEIGHT, consolidated, negated, weighted
+from dagster_lake.table.frames.multiset import WEIGHT, consolidated, join_on, negated
+from dagster_lake.table.scan.spool import Spool
 from dagster_lake.views.operators.exact_sums import (
+    BUCKET,
     GROUP,
-    OWN_COLUMNS,
-    TERM,
     accumulated,
+    amounts_of,
     float_sums,
+    own_columns,
     spread,
-    whole_sums,
 )
 from dagster_lake.views.operators.operator import Operator, Stored
 from dagster_lake.views.operators.wanted import Wanted
@@ -31,9 +32,12 @@ class TotalsOperator(Operator[Totals]):
         return {name: self.node.inputs[0].schema[name] for name in names}
 
     @cached_property
+    def _schema(self) -> dict[str, pl.DataType]:
+        return {key: self.node.schema[key] for key in self.node.keys} | own_columns(self._terms)
+
+    @cached_property
     def _state(self) -> Stored:
-        keys = self.node.keys
-        return self.stored(keys, {key: self.node.schema[key] for key in keys} | OWN_COLUMNS)
+        return self.stored(self.node.keys, self._schema)
 
     def asks(self, changed: Sequence[bool]) -> list[int]:
         return [0]
@@ -42,10 +46,15 @@ class TotalsOperator(Operator[Totals]):
         self._state.start(state := accumulated(inputs[0], self.node.keys, self._terms, is_weighted=False))
         return self._results(state).lazy()
 
-    def change(self, *changes: pl.DataFrame) -> pl.DataFrame:
-        change = accumulated(changes[0].lazy(), self.node.keys, self._terms, is_weighted=True)
-        if change.is_empty():
-            return self.empty()
+    def change(self, *changes: Spool) -> Spool:
+        keys = self.node.keys
+        parts = (
+            accumulated(each.lazy(), keys, self._terms, is_weighted=True) for each in changes[0].pieces()
+        )
+        pieces = Spool(self._schema, parts).by_key(keys)
+        return self.spooled(self._change(each.whole()) for each in pieces)
+
+    def _change(self, change: pl.DataFrame) -> pl.DataFrame:
         before = self._state.find(Wanted.like(change, self.node.keys))
         self._state.add(change)
         return consolidated(self._results(consolidated(before, change)), negated(self._results(before)))
@@ -56,32 +65,33 @@ class TotalsOperator(Operator[Totals]):
         return rows if len(groups.keys) == len(wanted.keys) else wanted.among(rows)
 
     def _results(self, state: pl.DataFrame) -> pl.DataFrame:
-        keys, counts = list(map(col, self.node.keys)), state.filter(pl.col(TERM) == 0)
-        if keys:
-            groups = counts.select(keys)
-            numbered = state.join(
-                groups.with_row_index(GROUP), on=keys, how="left", nulls_equal=True, coalesce=True
-            )
-        else:
-            groups, numbered = pl.DataFrame(height=1), state.with_columns(pl.lit(0).alias(GROUP))
-        if (counts[WEIGHT] < 0).any() or (state.height and counts.is_empty()) or numbered[GROUP].has_nulls():
+        keys = list(map(col, self.node.keys))
+        groups = state.filter(pl.col(WEIGHT) != 0) if BUCKET in state.columns else state
+        if BUCKET in state.columns and keys:
+            state = join_on(state, groups.select(keys).with_row_index(GROUP), self.node.keys, "left")
+        elif BUCKET in state.columns:
+            state = state.with_columns(pl.lit(0 if groups.height else None, pl.UInt32).alias(GROUP))
+        if (groups[WEIGHT] <= 0).any() or (GROUP in state.columns and state[GROUP].has_nulls()):
             raise GapError("it would take rows out of a group that it never had.")
-        totals = [
-            self._total(name, total, numbered, groups.height) for name, total in self.node.totals.items()
-        ]
-        return weighted(groups.with_columns(totals).lazy()).collect()
+        groups = groups if keys else groups.select(pl.all().sum())
+        totals = [self._total(name, total, groups, state) for name, total in self.node.totals.items()]
+        return pl.DataFrame(
+            [
+                *groups.select(keys),
+                *totals,
+                pl.repeat(1, groups.height, dtype=pl.Int64, eager=True).alias(WEIGHT),
+            ]
+        )
 
-    def _total(self, name: str, total: Total, state: pl.DataFrame, groups: int) -> pl.Series:
-        terms = [list(self._terms).index(each) + 1 for each in total.columns] or [0]
-        held = self._terms[total.columns[0]] if total.columns else pl.Int64()
+    def _total(self, name: str, total: Total, groups: pl.DataFrame, state: pl.DataFrame) -> pl.Series:
+        amounts = [amounts_of(self._terms)[each] for each in total.columns] or [WEIGHT]
+        held, sums = self._terms[total.columns[0]] if total.columns else pl.Int64(), groups[amounts[0]]
         if total.function == "spread":
-            count = whole_sums(state, terms[0], groups).cast(pl.Float64).to_numpy()
-            return pl.Series(spread(count, *(float_sums(state, term, groups) for term in terms[1:]))).alias(
-                name
-            )
+            parts = (float_sums(state, each, groups.height) for each in amounts[1:])
+            return pl.Series(spread(sums.cast(pl.Float64).to_numpy(), *parts)).alias(name)
         if held.is_float():
-            return pl.Series(float_sums(state, terms[0], groups)[0]).cast(total.dtype).alias(name)
-        sums, scale = whole_sums(state, terms[0], groups), held.scale if isinstance(held, pl.Decimal) else 0
+            return pl.Series(float_sums(state, amounts[0], groups.height)[0]).cast(total.dtype).alias(name)
+        scale = held.scale if isinstance(held, pl.Decimal) else 0
         try:
             if scale:
                 sums = pl.Series(sums.cast(pl.Decimal(38, 0)).to_arrow().view(pa.decimal128(38, scale)))

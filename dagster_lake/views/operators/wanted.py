@@ -6,7 +6,7 @@ from typing import Self
 
 import polars as pl
 
-from dagster_lake.model.filters.expressions import among, can_be_listed
+from dagster_lake.model.filters.expressions import LONGEST_LIST, among, can_be_listed
 from dagster_lake.views.plan.trees import col, column_name
 
 
@@ -72,7 +72,7 @@ class Wanted:
                 rows = rows.filter(key if values[0] else ~key)
             elif can_be_listed(values):
                 rows = rows.filter(among(key, values))
-                undecided |= len(values) > 1000
+                undecided |= len(values) > LONGEST_LIST
             else:
                 undecided = True
         if not undecided:

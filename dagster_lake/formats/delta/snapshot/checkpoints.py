@@ -123,7 +123,7 @@ class _Part:
         self._table = pa.table({})
         self.actions: Actions
         if path.endswith(".json"):
-            self.actions = parse_actions(store.read(path), path)
+            self.actions = parse_actions(store.read_immutable(path), path)
         else:
             with open_parquet(store, path) as file:
                 self._table = file.read(use_threads=False)

@@ -140,7 +140,7 @@ class Log:
 
     def _read_uncached(self, entry: Entry) -> Actions:
         path = f"{LOG}/{entry.name}"
-        return parse_actions(self.store.read(path), path)
+        return parse_actions(self.store.read_immutable(path), path)
 
 
 def commit_info(actions: Actions) -> Action:

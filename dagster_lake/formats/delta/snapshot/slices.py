@@ -15,13 +15,13 @@ from dagster_lake.formats.delta.metadata.statistics_reader import ROW_COUNT
 from dagster_lake.model.file_slice import Block, FileSlice, PlainFile
 from dagster_lake.model.schema import identity
 from dagster_lake.model.table_metadata import TableMetadata
-from dagster_lake.storage.parquet_reader import parquet_blocks, plain_parquet
+from dagster_lake.storage.parquet_reader import DataFile, StoredSlice, plain_parquet
 from dagster_lake.storage.row_lineage import with_lineage_defaults
 from dagster_lake.storage.store import Store
 
 
 @dataclass(frozen=True, eq=False)
-class DeltaSlice(FileSlice):
+class DeltaSlice(StoredSlice):
     store: Store
     action: Action
     constants: Mapping[str, pa.Scalar]
@@ -34,8 +34,11 @@ class DeltaSlice(FileSlice):
     def dead_rows(self) -> int:
         return (self.action["deletionVector"] or {}).get("cardinality", 0)
 
+    def data_file(self) -> DataFile:
+        return DataFile(self.store, self.path, self.size, self.constants)
+
     def blocks(self, schema: pa.Schema) -> list[Block]:
-        blocks = parquet_blocks(self.store, self.path, schema, self.constants, size=self.size)
+        blocks = self.data_file().blocks(schema)
         return with_lineage_defaults(
             blocks, schema, self.action["baseRowId"], self.action["defaultRowCommitVersion"]
         )

@@ -28,7 +28,7 @@ def checkpoint_versions(store: Store) -> set[int]:
 
 def read_checkpoint(store: Store, version: int) -> Replay:
     try:
-        return _Checkpoint.parse(unpacked(store.read(_path(version)), "gzip"), _path(version)).state
+        return _Checkpoint.parse(unpacked(store.read_immutable(_path(version)), "gzip"), _path(version)).state
     except ValueError as error:
         raise DamagedTableError(
             f"{_path(version)} cannot be read ({error}). Restore it from a backup, or delete it. "

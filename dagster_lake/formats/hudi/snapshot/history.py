@@ -93,7 +93,7 @@ class History:
         return state_before(timeline, timeline.all_commits), commits[::-1]
 
     def _read(self, path: str) -> Json:
-        return decode_metadata(self.store.read(path), path)
+        return decode_metadata(self.store.read_immutable(path), path)
 
 
 def _is_complete(replay: Replay, timeline: Timeline) -> bool:

@@ -28,12 +28,18 @@ from dagster_lake.model.reshape import by_stored_field
 from dagster_lake.storage.bitmaps import as_bitmap, as_numbers
 from dagster_lake.storage.file_columns import FileColumns
 from dagster_lake.storage.parallel import ordered_map
-from dagster_lake.storage.parquet_reader import open_parquet, parquet_blocks, plain_parquet
+from dagster_lake.storage.parquet_reader import (
+    DataFile,
+    StoredSlice,
+    open_parquet,
+    parquet_blocks,
+    plain_parquet,
+)
 from dagster_lake.storage.store import Store
 
 
 @dataclass(frozen=True, eq=False)
-class HudiSlice(FileSlice):
+class HudiSlice(StoredSlice):
     store: Store
     config: Config
     schema: pa.Schema
@@ -74,6 +80,11 @@ class HudiSlice(FileSlice):
                 blocks += parts
         return blocks
 
+    def data_file(self) -> DataFile | None:
+        if self.group.base is None or not self.path.endswith(".parquet"):
+            return None
+        return DataFile(self.store, self.path, self.group.base.size, self._constants)
+
     def plain_file(self, schema: pa.Schema) -> PlainFile | None:
         if (
             not self.group.base
@@ -106,7 +117,8 @@ class HudiSlice(FileSlice):
     def log_blocks(self, logs: Sequence[LogFile] | None = None) -> list[LogBlock]:
         """The data and delete blocks of committed writes, in order."""
         logs = self.group.logs if logs is None else logs
-        contents = {path: self.store.read(path) for path in dict.fromkeys(log.path for log in logs)}
+        read = self.store.read_immutable if self.config.version >= 8 else self.store.read
+        contents = {path: read(path) for path in dict.fromkeys(log.path for log in logs)}
         found = {path: list(split_blocks(content, path)) for path, content in contents.items()}
         undone = {
             block.header.get(Header.TARGET_INSTANT)
@@ -177,6 +189,10 @@ class HudiSlice(FileSlice):
                 raise damaged(path, "it does not have the rows that its commit recorded")
             return opened()[index].read()
 
+        def size(opened: Callable[[], list[Block]], index: int) -> int:
+            own = opened()[index].size
+            return own() if own else 0
+
         base = self.group.base
         assert base is not None
         assert base.facts is not None
@@ -185,16 +201,20 @@ class HudiSlice(FileSlice):
         blocks, offset = [], 0
         for path, sizes, opened in files:
             for index, rows in enumerate(sizes):
-                blocks.append(Block(offset, rows, partial(read, path, sizes, opened, index)))
+                blocks.append(
+                    Block(
+                        offset, rows, partial(read, path, sizes, opened, index), partial(size, opened, index)
+                    )
+                )
                 offset += rows
         return blocks
 
     def _base_blocks(self, schema: pa.Schema) -> list[Block]:
         if self.group.base is None:
             return []
-        if not self.path.endswith(".parquet"):
+        if (file := self.data_file()) is None:
             raise unsupported(f"the base file {self.path}, which is not Parquet", "read")
-        return parquet_blocks(self.store, self.path, schema, self._constants, size=self.group.base.size)
+        return file.blocks(schema)
 
     def _data_blocks(self, block: LogBlock, offset: int, schema: pa.Schema) -> list[Block]:
         if block.type == BlockType.PARQUET:
@@ -209,7 +229,7 @@ class HudiSlice(FileSlice):
             wanted = pa.schema([stored[index] for index in columns.wanted])
             return columns.assemble(pa.Table.from_pylist(avro_records(block), wanted).columns, rows)
 
-        return [Block(offset, rows, read)]
+        return [Block(offset, rows, read, block.content.__len__)]
 
     def _completed(self, part: Block, block: LogBlock, schema: pa.Schema, earlier: list[Block]) -> Block:
         """A partial update takes the columns that it lacks from the row that it overrides."""

@@ -246,7 +246,7 @@ class Placement:
     def _read(self, file_slice: HudiSlice, names: Sequence[str], positions: BitMap) -> pl.DataFrame:
         schema = project(self._writer.schema, names)
         if (few := few_rows(file_slice, schema, positions)) is not None:
-            return few.drop(POSITION)
+            return few[0].drop(POSITION)
         parts = rows_at(file_slice.blocks(schema), positions) if positions else ()
         return pl.concat([self._empty.select(schema.names), *map(pl.DataFrame, parts)])
 

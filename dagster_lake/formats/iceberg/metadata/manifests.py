@@ -129,11 +129,11 @@ class Manifests:
 
     def _read_list(self, path: str) -> list[Json]:
         path = self.files.local(path)
-        return read_records(self.files.store.read(path), path, LIST_NAMES)
+        return read_records(self.files.store.read_immutable(path), path, LIST_NAMES)
 
     def _read_entries(self, manifest: Json, metadata: IcebergMetadata) -> list[Entry]:
         path = self.files.local(manifest["manifest_path"])
-        records, columns, header = read_entries(self.files.store.read(path), path, ENTRY_NAMES)
+        records, columns, header = read_entries(self.files.store.read_immutable(path), path, ENTRY_NAMES)
         counts = [manifest.get(f"{status}_files_count") for status in ("added", "existing")]
         live = [(row, each) for row, each in enumerate(records) if each["status"] != DELETED]
         if None not in counts and len(live) < sum(filter(None, counts)):

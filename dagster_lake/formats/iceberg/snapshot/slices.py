@@ -22,12 +22,12 @@ from dagster_lake.model.capabilities import SupportsDeleteFiles
 from dagster_lake.model.errors import UnsupportedError
 from dagster_lake.model.file_slice import Block, FileSlice, PlainFile
 from dagster_lake.model.schema import STORED_NAME, FieldPath, SchemaKey, annotated, identity, leaf
-from dagster_lake.storage.parquet_reader import plain_parquet
+from dagster_lake.storage.parquet_reader import DataFile, StoredSlice, plain_parquet
 from dagster_lake.storage.row_lineage import with_lineage_defaults
 
 
 @dataclass(frozen=True, eq=False)
-class IcebergSlice(SupportsDeleteFiles):
+class IcebergSlice(SupportsDeleteFiles, StoredSlice):
     files: Files
     entry: Entry
     deletes: Sequence[Entry]
@@ -56,9 +56,13 @@ class IcebergSlice(SupportsDeleteFiles):
         shared = (deleted_positions(self.files, each, self.entry) for each in positional if not each.only_for)
         return sum(bool(each.only_for) for each in positional) > 1 or any(shared)
 
-    def plain_file(self, schema: pa.Schema) -> PlainFile | None:
+    def data_file(self) -> DataFile | None:
         is_parquet = self.entry.file["file_format"].lower() == "parquet"
-        return plain_parquet(self.files.store, self.path, schema, self._constants()) if is_parquet else None
+        return DataFile(self.files.store, self.path, self.size, self._constants()) if is_parquet else None
+
+    def plain_file(self, schema: pa.Schema) -> PlainFile | None:
+        file = self.data_file()
+        return plain_parquet(file.store, file.path, schema, file.constants) if file else None
 
     def file_constants(self) -> Mapping[str, pa.Scalar]:
         if (file_format := self.entry.file["file_format"].lower()) != "parquet":

@@ -1,6 +1,6 @@
 """Take a condition apart, so that each part can go where it does most."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from operator import and_, or_
@@ -26,13 +26,28 @@ class Condition:
             return self
         return Condition(substituted(self.test, values), self.step)
 
-    def equalities(self) -> Iterator[tuple[pl.Expr, pl.Expr, bool]]:
+    def implied_for(self, columns: Collection[str]) -> "Condition | None":
+        """What every side of an OR asks of these columns alone."""
+        if self.columns.isdisjoint(columns) or len(self._choices) == 1:
+            return None
+        own = [
+            [test for test in tests if (used := used_columns(test)) and used.issubset(columns)]
+            for tests in self._choices
+        ]
+        return Condition(any_of(list(map(all_of, own))), self.step) if all(own) else None
+
+    @cached_property
+    def _choices(self) -> list[list[pl.Expr]]:
+        return [list(map(expression_of, _parts(each, "And"))) for each in _parts(parse_node(self.test), "Or")]
+
+    @cached_property
+    def equalities(self) -> list[tuple[pl.Expr, pl.Expr, bool]]:
         """Its two sides, each way round, and whether null equals null."""
         tree = parse_node(self.test).get("BinaryExpr", {})
-        if tree.get("op") in ("Eq", "EqValidity"):
-            sides = expression_of(tree["left"]), expression_of(tree["right"])
-            yield sides[0], sides[1], tree["op"] != "Eq"
-            yield sides[1], sides[0], tree["op"] != "Eq"
+        if tree.get("op") not in ("Eq", "EqValidity"):
+            return []
+        one, other = expression_of(tree["left"]), expression_of(tree["right"])
+        return [(one, other, tree["op"] != "Eq"), (other, one, tree["op"] != "Eq")]
 
 
 def conditions(tests: Sequence[pl.Expr], step: str) -> list[Condition]:

@@ -62,7 +62,7 @@ def with_one_row(outer: Rows, inner: Rows, names: Names, step: str) -> Rows:
     assert isinstance(inner, Group)
     flattening = _Flattening(outer, inner, names, step)
     rows, stand_ins = flattening.flat(inner.inputs[0])
-    return flattening.joined((_keyed(inner, rows, stand_ins), stand_ins), "left")
+    return flattening.joined((_keyed(inner, rows, stand_ins), stand_ins), "left", is_scalar=True)
 
 
 def is_one_row(rows: Rows) -> bool:
@@ -98,12 +98,12 @@ class _Flattening:
         """Outer values that are not plain columns."""
         self._shared: dict[Rows, _Flat] = {}
 
-    def joined(self, inner: _Flat, how: How) -> Rows:
+    def joined(self, inner: _Flat, how: How, *, is_scalar: bool = False) -> Rows:
         outer, (rows, stand_ins) = computed(self._outer, self._derived), inner
         pairs = tuple(Pair(name, *each) for name, each in stand_ins.items())
         if how == "inner":
             return where(Product((outer, rows), step=self._step), map(_equal, pairs), self._step)
-        return Match((outer, rows), how, pairs, step=self._step)
+        return Match((outer, rows), how, pairs, is_scalar, step=self._step)
 
     def flat(self, step: Rows) -> _Flat:
         if step.free.isdisjoint(self._used):
@@ -163,7 +163,7 @@ class _Flattening:
 
     def _equality(self, test: Condition, known: Collection[str]) -> tuple[str, pl.Expr, bool] | None:
         """An outer value that nothing stands in for yet, and the inner value that must equal it."""
-        for outer, own, nulls_equal in [*test.equalities(), (test.test, pl.lit(True), False)]:
+        for outer, own, nulls_equal in [*test.equalities, (test.test, pl.lit(True), False)]:
             used = used_columns(outer)
             if (
                 used.issubset(self._used)

@@ -1,7 +1,8 @@
 """Make the nodes of a plan. Each condition moves towards the tables, and products become joins."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 
 import polars as pl
 
@@ -16,8 +17,10 @@ from dagster_lake.views.plan.nodes import (
     Limit,
     Node,
     Project,
+    Scan,
     Union,
     Window,
+    in_order,
 )
 from dagster_lake.views.plan.relation import Order, Ordering, Relation, row_number
 from dagster_lake.views.plan.trees import col, column_name, constant_of, used_columns
@@ -41,9 +44,17 @@ from dagster_lake.views.sql.algebra.rows import (
     Unnest,
     Where,
 )
+from dagster_lake.views.sql.algebra.semi_joins import filtered_source, pushed_down
 
 _LONGEST_COPY = 500
 """The bytes of an expression that is worth computing twice, to filter by it sooner."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Factor:
+    node: Node
+    columns: frozenset[str]
+    is_filtered: bool
 
 
 class Planner:
@@ -96,7 +107,7 @@ class Planner:
                     (node,), (rows.column,), {"empty_as_null": False, "keep_nulls": False}, None, step=step
                 )
             case Match():
-                return _keyed_join(node, self.node(rows.inputs[1]), rows.how, rows.pairs, (), step)
+                return self._matched(rows, node, self.node(rows.inputs[1]))
             case AsOf():
                 keys = tuple(each.left for each in rows.pairs), tuple(each.right for each in rows.pairs)
                 return AsOfJoin((node, self.node(rows.inputs[1])), keys, rows.on, (), rows.options, step=step)
@@ -109,6 +120,35 @@ class Planner:
                 return Limit((node,), rows.keys, rows.order, rows.count, step=step)
         assert isinstance(rows, Over)
         return self._window(rows, node, tests)
+
+    def _matched(self, rows: Match, left: Node, right: Node) -> Node:
+        shared, pairs, step = set(self._shared.values()), rows.pairs, rows.step
+
+        def with_keys(node: Node, keys: Sequence[str]) -> Node:
+            own = [pair._replace(left=key) for pair, key in zip(pairs, keys, strict=True)]
+            return _keyed_join(node, right, rows.how, own, (), step)
+
+        keys = [pair.left for pair in pairs]
+        if rows.how == "semi" and right.is_small and pairs and not set(in_order(right)) & shared:
+            return pushed_down(left, keys, with_keys, shared)
+        for pair in pairs if rows.is_scalar else ():
+            if not pair.nulls_equal and (source := filtered_source(left, pair.left)):
+                right = self._only_for(right, pair.right, *source, step)
+        return with_keys(left, keys)
+
+    def _only_for(self, groups: Node, key: str, outer: Node, outer_key: str, step: str) -> Node:
+        """A subquery's groups are needed only for the rows that a filter leaves of another table."""
+        tables = [
+            {each.source for each in in_order(node) if isinstance(each, Scan)} for node in (groups, outer)
+        ]
+        if tables[0] & tables[1]:
+            return groups
+        values = Project((outer,), (), {(name := self._names.new(outer_key)): col(outer_key)}, step=step)
+
+        def semi_join(node: Node, keys: Sequence[str]) -> Node:
+            return _keyed_join(node, values, "semi", [Pair(keys[0], name, False)], (), step)
+
+        return pushed_down(groups, [key], semi_join, set(self._shared.values()))
 
     def _window(self, rows: Over, node: Node, tests: Sequence[Condition]) -> Node:
         keys, order, step = (
@@ -130,26 +170,45 @@ class Planner:
     def _joined(self, rows: Product, tests: Sequence[Condition]) -> Node:
         """In the order of the text, but a table waits for a key, and one with a filter goes sooner."""
         parts, tests = _factors(rows, list(tests))
-        waiting: dict[Rows, tuple[Node, bool]] = {}
+        waiting = []
         for part in parts:
             own, tests = _split(tests, lambda test, part=part: test.columns <= part.columns)  # type: ignore[misc]
-            waiting[part] = self.node(part, own), bool(own)
-        (node, _), columns = waiting.pop(parts[0]), parts[0].columns
-        while waiting:
-            links = {
-                part: [each for each in tests if each.columns <= columns | part.columns] for part in waiting
-            }
-            part = max(
-                waiting,
-                key=lambda each: (
-                    any(_sides(test, columns) for test in links[each]),
-                    bool(links[each]),
-                    waiting[each][1] and bool(links[each]),
-                ),
+            own += filter(None, (test.implied_for(part.columns) for test in tests))
+            waiting.append(_Factor(self.node(part, own), part.columns, bool(own)))
+
+        def links(*factors: _Factor) -> list[Condition]:
+            columns = factors[0].columns | factors[1].columns
+            return [each for each in tests if each.columns <= columns]
+
+        def has_key(one: _Factor, other: _Factor) -> bool:
+            return any(_sides(test, one.columns) for test in links(one, other))
+
+        def preference(first: _Factor, each: _Factor) -> tuple[bool, ...]:
+            return (
+                has_key(first, each),
+                bool(links(first, each)),
+                each.is_filtered and bool(links(first, each)),
             )
-            node = self._inner_join(node, waiting.pop(part)[0], columns, links[part], rows.step)
-            columns, tests = columns | part.columns, [each for each in tests if each not in links[part]]
-        return node
+
+        def branch() -> Sequence[_Factor] | None:
+            """A filtered table that has a key to only one other, such as a region, passes its filter on."""
+            for leaf in (each for each in waiting if each.is_filtered):
+                neighbours = [each for each in waiting if each is not leaf and has_key(leaf, each)]
+                if len(neighbours) == 1 and not neighbours[0].is_filtered:
+                    return sorted([leaf, *neighbours], key=waiting.index)
+            return None
+
+        has_branches = True
+        while len(waiting) > 1:
+            has_branches = bool(pair := has_branches and branch())
+            left, right = pair or (waiting[0], max(waiting[1:], key=partial(preference, waiting[0])))
+            node = self._inner_join(
+                left.node, right.node, left.columns, used := links(left, right), rows.step
+            )
+            waiting[waiting.index(left)] = _Factor(node, left.columns | right.columns, True)
+            waiting.remove(right)
+            tests = [each for each in tests if each not in used]
+        return waiting[0].node
 
     def _inner_join(
         self, left: Node, right: Node, columns: Collection[str], tests: Sequence[Condition], step: str
@@ -205,7 +264,7 @@ def _factors(rows: Rows, tests: list[Condition]) -> tuple[list[Rows], list[Condi
 
 def _sides(test: Condition, left: Collection[str]) -> tuple[pl.Expr, pl.Expr, bool] | None:
     """If it is a key of a join between these columns and others."""
-    for one, other, nulls_equal in test.equalities():
+    for one, other, nulls_equal in test.equalities:
         own, others = used_columns(one), used_columns(other)
         if own and others and own.issubset(left) and others.isdisjoint(left):
             return one, other, nulls_equal

@@ -114,6 +114,8 @@ class Pair(NamedTuple):
 class Match(Rows):
     how: Literal["left", "semi", "anti"]
     pairs: tuple[Pair, ...]
+    is_scalar: bool = False
+    """Whether its right side is the groups of a correlated scalar subquery."""
 
     def _columns(self, given: frozenset[str]) -> Iterable[str]:
         return given if self.how == "left" else self.inputs[0].columns
