@@ -43,6 +43,7 @@ def refresh(clock, root, number, settings, tags):
     return event.materialization.metadata["lake/refresh"].value
 
 
+@cache
 def _instance():
     return dg.DagsterInstance.ephemeral()
 

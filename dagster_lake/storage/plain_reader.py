@@ -22,7 +22,7 @@ FEWEST_ROWS = 100_000
 """For fewer, starting Polars' reader takes longer than it saves."""
 
 _SPARSE = 20
-_GAP_ROWS = 50_000
+_GAP_ROWS = 250_000
 """Decoding so many in vain takes about as long as starting the reader again."""
 
 
@@ -62,24 +62,42 @@ def is_sparse(file_slice: FileSlice, count: int) -> bool:
     return count * _SPARSE <= (file_slice.rows or 0)
 
 
-def few_rows(file_slice: FileSlice, schema: pa.Schema, positions: BitMap) -> tuple[pl.DataFrame, int] | None:
-    """The rows with their POSITION, and the bytes read. None unless they are few, of a large plain file."""
-    if not positions or not is_sparse(file_slice, len(positions)) or (file_slice.rows or 0) < FEWEST_ROWS:
+def can_pick(file_slice: FileSlice) -> bool:
+    """As far as can be told without opening it. Logged rows need no look at the file."""
+    return (
+        (file_slice.rows or 0) >= FEWEST_ROWS // 5
+        and not file_slice.has_logs
+        and not file_slice.io_concurrency
+    )
+
+
+def picked_rows(
+    file_slice: FileSlice, schema: pa.Schema, positions: BitMap
+) -> tuple[Iterator[pl.DataFrame], int] | None:
+    """The rows with their POSITION, and the stored bytes that have them. None if Polars cannot read them."""
+    if not positions or not can_pick(file_slice):
         return None
-    # Logged rows need no look at the file.
-    file = None if file_slice.has_logs else file_slice.plain_file(schema)
-    if file is None or file.rows != file_slice.rows or positions.max() >= file.rows:
+    if (
+        (file := file_slice.plain_file(schema)) is None
+        or file.rows != file_slice.rows
+        or positions.max() >= file.rows
+    ):
         return None
-    rows, at, parts, size = scan_plain([file], schema, numbered=False), as_numbers(positions), [], 0
-    # A slice decodes only its own pages, and picking from them is faster than any filter on the row's number.
-    for run in np.split(at, np.flatnonzero(np.diff(at) > _GAP_ROWS) + 1):
-        start, end = int(run[0]), int(run[-1]) + 1
-        size += bytes_between(file, start, end)
-        for frame in batches(rows.slice(start, end - start), file.path):
-            first, last = run.searchsorted([start, start + frame.height])
-            parts.append(frame[run[first:last] - start])
-            start += frame.height
-    return pl.concat(parts, rechunk=True).hstack([pl.Series(POSITION, at)]), size
+    rows, at = scan_plain([file], schema, numbered=False), as_numbers(positions)
+    runs = np.split(at, np.flatnonzero(np.diff(at) > _GAP_ROWS) + 1)
+
+    def frames() -> Iterator[pl.DataFrame]:
+        # A slice decodes only its own pages, and picking from them beats a filter on the row's number.
+        for run in runs:
+            start = int(run[0])
+            for frame in batches(rows.slice(start, int(run[-1]) + 1 - start), file.path):
+                own = run[slice(*run.searchsorted([start, start + frame.height]))]
+                yield (frame if len(own) == frame.height else frame[own - start]).hstack(
+                    [pl.Series(POSITION, own)]
+                )
+                start += frame.height
+
+    return frames(), sum(bytes_between(file, int(run[0]), int(run[-1]) + 1) for run in runs)
 
 
 def bytes_between(file: PlainFile, start: int, end: int) -> int:

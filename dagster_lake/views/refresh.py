@@ -4,18 +4,19 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import cached_property
 from itertools import chain
 
 import polars as pl
 import pyarrow as pa
 from polars.exceptions import PolarsError
 
-from dagster_lake.model.commit import Operation
 from dagster_lake.model.errors import ConflictError, GapError, InputError
 from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import columns, identity, project, walk
 from dagster_lake.model.stopwatch import phase
 from dagster_lake.model.types import type_name
+from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.table.api.rows import rows_of
 from dagster_lake.table.changes.commit_range import CommitRange
 from dagster_lake.table.frames.multiset import WEIGHT
@@ -30,6 +31,7 @@ from dagster_lake.table.metadata.spec import TableSpec
 from dagster_lake.table.metadata.state_store import digest
 from dagster_lake.table.scan.spool import Spool
 from dagster_lake.table.state.kinds import GROUPS
+from dagster_lake.table.state.run_file import RunFile
 from dagster_lake.table.state.runs import Runs, levels_by_name
 from dagster_lake.table.state.state import State
 from dagster_lake.table.transaction.attempt import Attempt, Write
@@ -38,13 +40,14 @@ from dagster_lake.table.write.apply_delta import Patch, sides_of
 from dagster_lake.table.write.expectations import ExpectationValidator
 from dagster_lake.table.write.refill import refill
 from dagster_lake.views.analysis import analysed
+from dagster_lake.views.cost import Costs, PendingInput
 from dagster_lake.views.explanation import steps, summary
 from dagster_lake.views.lowering.recording import Query, recorded
 from dagster_lake.views.operators.evaluation import all_rows, changed_rows
 from dagster_lake.views.operators.inputs import InputRows
 from dagster_lake.views.operators.operator import Resources, is_most
 from dagster_lake.views.plan.lineage import Origins, column_origins
-from dagster_lake.views.plan.nodes import Aggregate, AsOfJoin, Join, Window, digest_of
+from dagster_lake.views.plan.nodes import digest_of
 from dagster_lake.views.plan.trees import NotIncrementalError
 from dagster_lake.views.sql.result import sql_of, with_own_errors
 
@@ -55,9 +58,6 @@ _PARTITIONS_READ = "partitions_read"
 _FORMAT, _CURRENT_FORMAT = "view_format", 3
 """The record of how the fingerprint and the state were made. The first release had none."""
 _TOO_MANY = "So many rows changed that computing it all was cheaper."
-_ALWAYS_CHEAP_ROWS = 100_000
-_SHARE, _LOOKUP_SHARE = 0.15, 0.005
-"""Beyond this share of changed rows a full refresh is faster. Joins and keyed steps get there sooner."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class ViewPolicy:
 class Decision:
     kind: RefreshKind
     reason: str
-    pending: Mapping[str, CommitRange] | None = None
+    pending: Mapping[str, PendingInput] | None = None
 
 
 def view_input(source: Source) -> pl.LazyFrame:
@@ -149,9 +149,9 @@ class ViewRefresh:
             decision = self.decide()
         if decision.pending is not None:
             try:
-                if outcome := self._advance(decision.pending, decision):
+                if isinstance(outcome := self._advance(decision.pending, decision), Outcome):
                     return outcome
-                decision = self._in_full(_TOO_MANY)
+                decision = outcome
             except GapError as gap:
                 decision = self._in_full(f"There was a gap. {gap}")
             except (NotIncrementalError, PolarsError) as error:
@@ -207,41 +207,54 @@ class ViewRefresh:
             name: self._cursors.pending(source, self._used.get(name, []))
             for name, source in self._sources.items()
         }
-        pending = {name: commits for name, commits in pending.items() if name in self._used}
-        if not any(commits.changes_rows for commits in pending.values()):
-            return Decision("unchanged", NOTHING_NEW, pending)
+        inputs = {
+            name: PendingInput(self._sources[name], self._used[name], commits)
+            for name, commits in pending.items()
+            if name in self._used
+        }
+        if not any(each.commits.changes_rows for each in inputs.values()):
+            return Decision("unchanged", NOTHING_NEW, inputs)
         if self._plan is None:
             return self._in_full(self._obstacle)
-        if self._is_too_many(sum(map(_known_changes, pending.values()))):
-            return self._in_full(_TOO_MANY)
-        return Decision("incremental", summary(self._plan), pending)
-
-    def _is_too_many(self, rows: int) -> bool:
-        assert self._plan is not None
-        looks_up = any(
-            isinstance(each, Join | AsOfJoin | Aggregate | Window)
-            and not all(one.is_small for one in each.inputs)
-            for each in self._plan.nodes
+        return self._by_cost(
+            inputs, {name: each.known_changes for name, each in inputs.items()}, is_read=False
         )
-        total = (self._sources[name].state.row_count() for name in self._used)
-        return rows > _ALWAYS_CHEAP_ROWS and rows > sum(total) * (_LOOKUP_SHARE if looks_up else _SHARE)
 
-    def _advance(self, pending: Mapping[str, CommitRange], decision: Decision) -> Outcome | None:
-        """None if the changes turn out to be too many."""
+    def _by_cost(
+        self, inputs: Mapping[str, PendingInput], changed: Mapping[str, int], *, is_read: bool
+    ) -> Decision:
+        assert self._plan is not None
+        assert self._cursors.base is not None
+        view = None if self._options.scope else self._cursors.base
+        cost = Costs(self._plan, inputs, self._stored, view).estimate(changed, is_read=is_read)
+        if cost and cost.full < cost.incremental:
+            return self._in_full(f"{_TOO_MANY} {cost.sentence}")
+        return Decision(
+            "incremental", f"{summary(self._plan)} {cost.sentence if cost else ''}".strip(), inputs
+        )
+
+    @cached_property
+    def _stored(self) -> Mapping[str, Mapping[int, RunFile]]:
+        assert self._cursors.base is not None
+        return levels_by_name(State.of(self._target.store, self._cursors.base), self._options.scope)
+
+    def _advance(self, pending: Mapping[str, PendingInput], decision: Decision) -> Outcome | Decision:
+        """Another decision if the changes turn out to be too many."""
         if decision.kind == "unchanged":
             return self._commit(NoRows(), {}, decision)
         assert self._plan is not None
-        assert self._cursors.base is not None
-        inputs = {
-            name: InputRows(self._sources[name], self._used[name], commits)
-            for name, commits in pending.items()
-        }
-        if self._is_too_many(sum(each.change.height for each in inputs.values())):
-            return None
-        store, scope = self._target.store, self._options.scope
-        resources = Resources(inputs, levels_by_name(State.of(store, self._cursors.base), scope))
+        read = ordered_map(lambda each: InputRows(each.source, each.names, each.commits), pending.values())
+        inputs = dict(zip(pending, read, strict=True))
+        changed = {name: each.change.height for name, each in inputs.items()}
+        if any(changed[name] > each.known_changes for name, each in pending.items()):
+            with phase("planning"):
+                if (decision := self._by_cost(pending, changed, is_read=True)).kind != "incremental":
+                    return decision
+        scope, resources = self._options.scope, Resources(inputs, self._stored)
         resources.costs += [
-            _copied(name, each) for name, each in inputs.items() if _is_dear(each, inputs, pending[name])
+            _copied(name, each)
+            for name, each in inputs.items()
+            if _is_dear(each, inputs, pending[name].commits)
         ]
         schema = {name: self._plan.root.schema[name] for name in self._plan.names}
         old, new = (side.pieces() for side in sides_of(changed_rows(self._plan, resources)))
@@ -318,14 +331,3 @@ def _copied(name: str, rows: InputRows) -> str:
         f"Finding the changes of the input `{name}` read most of it ({rows.source.meter.rows:,} rows), since "
         'its writer replaced whole files. To read less, merge into it, with row_updates="merge_on_read".'
     )
-
-
-def _known_changes(commits: CommitRange) -> int:
-    """At least about how many rows changed. Another engine's rewrite may be a copy of all but a few."""
-    known = 0
-    for files in commits.files:
-        if info := files.commit.info:
-            known += info.inserted + info.deleted + 2 * info.updated
-        elif files.commit.operation in (Operation.APPEND, Operation.OVERWRITE):
-            known += sum(each.rows or 0 for each in (*files.added, *files.removed))
-    return known

@@ -27,12 +27,12 @@ def column_arrays(column: pa.ChunkedArray) -> list[Integers]:
     nulls = values.is_null().to_numpy(zero_copy_only=False).view(np.int8) if values.null_count else _NONE
     buffers, rows = values.buffers(), len(values)
     if _is_text(values.type):
-        offsets = narrowed(np.frombuffer(buffers[1], np.int64, rows + 1))
+        offsets = _narrowed(np.frombuffer(buffers[1], np.int64, rows + 1))
         return [offsets[1:], nulls, np.frombuffer(buffers[2], np.int8, int(offsets[-1]))]
     if values.type.bit_width < 128:
-        return [narrowed(np.frombuffer(buffers[1], f"i{values.type.bit_width // 8}", rows)), nulls]
+        return [_narrowed(np.frombuffer(buffers[1], f"i{values.type.bit_width // 8}", rows)), nulls]
     low, high = np.frombuffer(buffers[1], np.int64, 2 * rows).reshape(-1, 2).T
-    return [narrowed(low), nulls, _NONE if (high == low >> 63).all() else high]
+    return [_narrowed(low), nulls, _NONE if (high == low >> 63).all() else high]
 
 
 def values_at(arrays: Sequence[CheckedArray], dtype: pa.DataType, positions: Integers) -> pa.Array:
@@ -53,7 +53,7 @@ def values_at(arrays: Sequence[CheckedArray], dtype: pa.DataType, positions: Int
     return pa.Array.from_buffers(dtype, count, buffers)
 
 
-def narrowed(values: Integers) -> Integers:
+def _narrowed(values: Integers) -> Integers:
     most = max(int(values.max(initial=0)), -1 - int(values.min(initial=0)))
     return values.astype(np.min_scalar_type(-1 - most), copy=False)
 

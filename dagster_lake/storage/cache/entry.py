@@ -98,10 +98,7 @@ class CheckedArray:
         return self.unchecked
 
     def places_of(self, values: Integers) -> Integers:
-        """In a sorted array, the places of those that equal one of these, which are sorted too."""
-        limits = np.iinfo(self.unchecked.dtype)
-        # With a wider type, NumPy would convert the whole array.
-        values = values[(values >= limits.min) & (values <= limits.max)].astype(self.unchecked.dtype)
+        """Where a sorted array has one of these, which are sorted too, and of its type."""
         starts, ends = (self.unchecked.searchsorted(values, side) for side in ("left", "right"))
         # A binary search that ends between two sound values is right, whatever it met on its way.
         self.check_ranges(np.maximum(starts - 1, 0), np.minimum(ends + 1, len(self)))

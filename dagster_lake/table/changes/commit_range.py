@@ -1,6 +1,8 @@
 """A range of commits, checked for gaps, from which a change feed is made."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from typing import Literal
 
 import polars as pl
@@ -14,7 +16,7 @@ from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.table.changes.commit_feed import CommitFeed, indexed_commits
 from dagster_lake.table.changes.feed import ChangeFeed
 from dagster_lake.table.changes.net_feed import NetFeed
-from dagster_lake.table.changes.position_delta import fold
+from dagster_lake.table.changes.position_delta import PositionDelta, fold
 from dagster_lake.table.changes.reader import ChangeReader
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.holds import min_retained_version
@@ -54,14 +56,19 @@ class CommitRange:
             if files.commit.changes_rows
         )
 
+    @cached_property
+    def position_delta(self) -> PositionDelta:
+        with _unless_missing():
+            return fold(self.files)
+
     def difference(
         self, names: Sequence[str], where: Where | None, meter: ReadMeter
     ) -> tuple[Spool, set[str], Spool]:
-        """The net change, as weighted rows. Then the slices that it read whole, and their rows."""
+        """Weighted rows, of which some may cancel. Then the slices that it read whole, and their rows."""
         feed, whole = self.feed("net", names, where, meter), self._new_slices()
         assert isinstance(feed, NetFeed)
         change, rows = feed.difference(whole)
-        return change, whole, rows
+        return change.net() if self.rewrites_files else change.thinned(), whole, rows
 
     def _new_slices(self) -> set[str]:
         """The paths of those that are live at its end, and whose every row it added."""
@@ -92,16 +99,13 @@ class CommitRange:
             meter,
             repeats_returns,
         )
-        try:
-            feed = (
-                NetFeed(reader, fold(self.files), exact_upserts)
-                if mode == "net"
-                else CommitFeed(
+        if mode == "net":
+            feed: NetFeed | CommitFeed = NetFeed(reader, self.position_delta, exact_upserts)
+        else:
+            with _unless_missing():
+                feed = CommitFeed(
                     reader, list(indexed_commits(self.files, mode == "appends")), mode == "appends"
                 )
-            )
-        except MissingFileError as error:
-            raise GapError(f"its changes cannot be read: {error.message}") from error
         self._check_present(feed.slices)
         return feed
 
@@ -116,3 +120,11 @@ class CommitRange:
         ):
             if not exists:
                 raise GapError(f"its changes need {path}, which was vacuumed. Start from a newer version.")
+
+
+@contextmanager
+def _unless_missing() -> Iterator[None]:
+    try:
+        yield
+    except MissingFileError as error:
+        raise GapError(f"its changes cannot be read: {error.message}") from error

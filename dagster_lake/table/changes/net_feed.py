@@ -111,7 +111,7 @@ class NetFeed(ChangeFeed):
         return super().of_type(*change_types)
 
     def difference(self, whole: Collection[str]) -> tuple[Spool, Spool]:
-        """The change as weighted rows, and the new rows of the slices with the paths `whole`."""
+        """The moved rows with their weights, and the new rows of the slices with the paths `whole`."""
         reader, added = self._reader, self._position_delta.added
         schema = {**polars_schema(project(reader.metadata.schema, reader.names)), WEIGHT: pl.Int64()}
 
@@ -125,7 +125,7 @@ class NetFeed(ChangeFeed):
             return of_whole, of_whole
         return Spool(
             schema, chain(of_whole, rows(others, 1), rows(self._position_delta.removed, -1))
-        ).net(), of_whole
+        ), of_whole
 
     def is_empty(self) -> bool:
         added, removed = (

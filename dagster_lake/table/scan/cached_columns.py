@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 
@@ -12,13 +13,14 @@ from dagster_lake.model.batching import batched_by_size
 from dagster_lake.model.file_slice import FileSlice
 from dagster_lake.model.reshape import with_large_offsets
 from dagster_lake.model.schema import identity
-from dagster_lake.storage.cache.columns import can_be_encoded, column_arrays, narrowed, values_at
+from dagster_lake.storage.cache.columns import can_be_encoded, column_arrays, values_at
 from dagster_lake.storage.cache.entry import CheckedArray, DamagedEntryError, Integers
 from dagster_lake.storage.cache.folder import Cache
 from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.parquet_reader import TINY_ROWS, DataFile, data_file_of
 from dagster_lake.table.scan.key_index import hash_identity
 
+_ODD = 0x9E3779B1
 _VALUES_AT_ONCE = 2**24
 _MOST_BYTES = 2**29
 """Of the columns that are decoded at once. An entry with no arrays marks those that had more."""
@@ -61,7 +63,7 @@ class CachedFile:
     def positions_of(self, field: pa.Field, keys: Integers) -> tuple[Integers, int] | None:
         """Of the rows whose value has one of these `sort_keys`. Then how many rows the file has."""
         name = self._name(f"order {hash_identity()}", field)
-        if (order := self._cache.get(self._url, name)) is None and self._cache.has_room(self._rows * 12):
+        if (order := self._cache.get(self._url, name)) is None and self._cache.has_room(self._rows * 9):
             self._cache.put(self._url, name, self._order(field))
             order = self._cache.get(self._url, name)
         try:
@@ -77,9 +79,11 @@ class CachedFile:
             blocks,
             self._file.store.io_concurrency or None,
         )
-        keys = pl.concat(parts, rechunk=True)
-        positions = keys.arg_sort()
-        return [narrowed(each.to_numpy()) for each in (keys.gather(positions), positions.cast(pl.Int64))]
+        # Each key above its position, since NumPy sorts one array far faster than it finds its order.
+        entries = np.concatenate(list(parts)).astype(np.int64) << 32
+        entries |= np.arange(len(entries))
+        entries.sort()
+        return [(entries >> 32).astype(np.int32), entries.astype(np.int32)]
 
     def _decoded(self, schema: pa.Schema) -> pa.Table | None:
         tables, size = [], 0
@@ -129,11 +133,13 @@ class CachedColumns:
         return pa.table(values)
 
 
-def sort_keys(values: pl.Series) -> pl.Series:
-    """Whole numbers, which are equal for equal values."""
+def sort_keys(values: pl.Series) -> Integers:
+    """Of 32 bits, and equal for equal values. Small numbers stay as they are, so that neighbours do."""
     if values.dtype.is_integer() or values.dtype.is_temporal():
-        return values.to_physical().cast(pl.Int64, strict=False).fill_null(0)
-    return values.hash().reinterpret(signed=True)
+        numbers = values.to_physical().cast(pl.Int64, strict=False).fill_null(0).to_numpy()
+    else:
+        numbers = values.hash().to_numpy().view(np.int64)
+    return (numbers + (numbers >> 32) * _ODD).astype(np.int32)
 
 
 def _as_read(schema: pa.Schema) -> pa.Schema:

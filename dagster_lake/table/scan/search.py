@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 from pyroaring import BitMap
@@ -45,7 +46,7 @@ def candidates(
         return selections
     # The column with the most values rules out the most rows.
     best = max((each.unique() for each in usable), key=len).sort()
-    wanted = sort_keys(best).unique().sort().to_numpy() if store.cache else None
+    wanted = np.unique(sort_keys(best)) if store.cache else None
     narrow = partial(_narrowed, project(table.schema, [best.name]).field(0), best, wanted)
     found = dict(
         zip(

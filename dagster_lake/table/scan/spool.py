@@ -1,6 +1,5 @@
 """Rows that are used several times, or in pieces. They wait in memory, and beyond a limit on disk."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import ceil
 from threading import RLock
@@ -93,6 +92,13 @@ class Spool:
         signs = {is_added for frame in self for is_added in (frame[WEIGHT] > 0).unique()}
         return self.consolidated() if len(signs) > 1 else self
 
+    def thinned(self) -> "Spool":
+        """As `net`, if that is quick and could leave far fewer rows."""
+        if self.size > PIECE_BYTES:
+            return self
+        removed = sum(int((frame[WEIGHT] < 0).sum()) for frame in self)
+        return self.consolidated() if self.height < 4 * min(removed, self.height - removed) else self
+
     def _own(self, frame: pl.DataFrame) -> pl.DataFrame:
         return frame if frame.columns == list(self.schema) else frame.select(columns(self.schema))
 
@@ -104,14 +110,28 @@ def by_key(spools: Sequence[Spool], keys: Sequence[Sequence[str]]) -> Iterator[S
         yield from [spools] if any(spools) else []
         return
     file = SpillFile()
-    pieces: dict[int, list[Spool]] = defaultdict(lambda: [Spool(each.schema, (), file) for each in spools])
-    for side, (spool, names) in enumerate(zip(spools, keys, strict=True)):
-        for frame in spool.pieces():
-            values = frame.select(each.alias(str(at)) for at, each in enumerate(columns(names)))
-            for number, part in split(frame, values.hash_rows() % count):
-                pieces[number][side].add(part)
-    while pieces:
-        yield pieces.popitem()[1]
+    sides = [
+        by_hash(each.schema, each.pieces(), names, count, file)
+        for each, names in zip(spools, keys, strict=True)
+    ]
+    for _ in range(count):
+        if any(piece := [each.pop() for each in sides]):
+            yield piece
+
+
+def by_hash(
+    schema: Mapping[str, pl.DataType],
+    frames: Iterable[pl.DataFrame],
+    keys: Sequence[str],
+    count: int,
+    file: SpillFile,
+) -> list[Spool]:
+    pieces = [Spool(schema, (), file) for _ in range(count)]
+    for frame in frames:
+        values = frame.select(each.alias(str(at)) for at, each in enumerate(columns(keys)))
+        for number, part in split(frame, values.hash_rows() % count) if count > 1 else [(0, frame)]:
+            pieces[number].add(part)
+    return pieces
 
 
 def split(rows: pl.DataFrame, numbers: pl.Series) -> Iterator[tuple[int, pl.DataFrame]]:

@@ -82,6 +82,10 @@ class RunFile:
         )
 
     @property
+    def rows(self) -> int:
+        return int(self.index["rows"].sum())
+
+    @property
     def keys(self) -> list[str]:
         return [name.removeprefix("min ") for name in self.index.columns if name.startswith("min ")]
 

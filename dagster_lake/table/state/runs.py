@@ -42,7 +42,7 @@ class Runs:
 
     @property
     def stored_rows(self) -> int:
-        return sum(int(run.index["rows"].sum()) for run in self._runs.values())
+        return sum(run.rows for run in self._runs.values())
 
     def parts(self, wanted: pl.DataFrame, since: tuple[str, Any] | None = None) -> Iterator[pl.DataFrame]:
         """Frames that hold at least the rows with those values, and with no less than `since` in a column."""

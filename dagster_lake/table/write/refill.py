@@ -1,6 +1,7 @@
 """Replace a view's rows, or those of some partitions. If few differ, only those are committed."""
 
 from collections.abc import Sequence
+from math import ceil
 
 import polars as pl
 
@@ -8,14 +9,17 @@ from dagster_lake.model.commit import FileChanges, NewFile
 from dagster_lake.model.errors import DamagedTableError, GapError, MissingFileError
 from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import polars_schema
+from dagster_lake.model.types import decoded_width
 from dagster_lake.storage.parallel import THREADS
 from dagster_lake.table.frames.multiset import WEIGHT, consolidated
 from dagster_lake.table.frames.source import Rows
+from dagster_lake.table.frames.spill import SpillFile
 from dagster_lake.table.metadata.partition_scope import Scope
 from dagster_lake.table.metadata.schema_merge import SchemaMode
+from dagster_lake.table.scan import spool
 from dagster_lake.table.scan.reader import in_batches
 from dagster_lake.table.scan.scan import scan_state
-from dagster_lake.table.scan.spool import Spool
+from dagster_lake.table.scan.spool import Spool, by_hash
 from dagster_lake.table.transaction.attempt import Attempt, Write
 from dagster_lake.table.transaction.partitions import ROWS
 from dagster_lake.table.transaction.row_deletes import read_back
@@ -68,8 +72,10 @@ class _Refill(Append):
             for frame in in_batches(side)
         )
         change = Spool(dtypes := {**polars_schema(schema), WEIGHT: pl.Int64()})
-        for piece in Spool(dtypes, frames).by_key(schema.names):
-            change.add(rows := consolidated(piece.lazy()))
+        count = ceil((old + new) * decoded_width(schema) / spool.PIECE_BYTES)
+        pieces = by_hash(dtypes, frames, schema.names, count, SpillFile())
+        while pieces:
+            change.add(rows := consolidated(pieces.pop().lazy()))
             if (most := most - int(rows[WEIGHT].abs().sum())) < 0:
                 return None
         return change

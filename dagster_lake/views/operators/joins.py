@@ -16,9 +16,14 @@ from dagster_lake.views.operators.wanted import Wanted
 from dagster_lake.views.plan.nodes import AsOfJoin, Filter, Join, Node, Scan, SortKey, in_order, sorted_by
 from dagster_lake.views.plan.trees import col, column_name, used_columns
 
+COPIES = "-rows0", "-rows1"
+"""How the names of a join's stored sides end."""
+
 _LEFT, _RIGHT = 0, 1
 _OTHER_WEIGHT = "_lake_other_weight"
 _FAR_FEWER = 10
+_JOINED_BYTES = 48 * 2**20
+"""Each join of a chain could store the same rows again, so only so many are."""
 
 _Node = TypeVar("_Node", Join, AsOfJoin)
 
@@ -52,29 +57,30 @@ class _TwoSided(Operator[_Node]):
     @cached_property
     def _copies(self) -> list[Stored]:
         sides = enumerate(self.node.inputs)
-        return [self.stored(self.node.keys[at], each.schema, f"-rows{at}") for at, each in sides]
+        return [self.stored(self.node.keys[at], each.schema, COPIES[at]) for at, each in sides]
 
     def _started(self, side: int, rows: pl.LazyFrame, *, is_needed_again: bool = False) -> pl.LazyFrame:
         node, other = self.node.inputs[side], self.node.inputs[1 - side]
         is_candidate = may_be_stored(node) and bool(_tables(other)) and self.resources.frames is None
         if not is_candidate and not is_needed_again:
             return rows
-        scanned = (
-            max((self.resources.inputs[each.source].row_count for each in _tables(node)), default=0)
-            if is_candidate
-            else 0
-        )
+        tables = [self.resources.inputs[each.source] for each in _tables(node)] if is_candidate else []
         few, batches = Spool(rows.collect_schema()), iter(rows.collect_batches())
+
+        def is_few() -> bool:
+            is_light = len(tables) == 1 or few.size <= _JOINED_BYTES
+            return is_light and any(few.height * _FAR_FEWER <= each.row_count for each in tables)
+
         for batch in batches:
             few.add(batch)
-            if few.height * _FAR_FEWER > scanned and not is_needed_again:
+            if not is_few() and not is_needed_again:
                 return _resumed(rows, chain(few, batches))
-        if is_candidate and few.height * _FAR_FEWER <= scanned:
+        if is_few():
             self._copies[side].start(few.whole())
         return few.lazy()
 
     def _followed(self, changes: Sequence[Spool]) -> list[Spool]:
-        changes = [each.net() for each in changes]
+        changes = [each.thinned() for each in changes]
         for copy, change in zip(self._copies, changes, strict=True):
             for rows in change if copy.exists else ():
                 copy.add(rows)
@@ -134,7 +140,9 @@ class JoinOperator(_TwoSided[Join]):
         }
 
     def asks(self, changed: Sequence[bool]) -> list[int]:
-        asks = [self.lookups + changed[1 - side] for side in (_LEFT, _RIGHT)]
+        asks = [
+            0 if self._copies[side].exists else self.lookups + changed[1 - side] for side in (_LEFT, _RIGHT)
+        ]
         return asks if self._has_pairs or _RIGHT not in self._counts else [asks[_LEFT], 0]
 
     def build(self, *inputs: pl.LazyFrame) -> pl.LazyFrame:
@@ -151,7 +159,9 @@ class JoinOperator(_TwoSided[Join]):
 
     def change(self, *changes: Spool) -> Spool:
         parts = self._changed_parts(self._followed(changes))
-        return self.spooled(frame for part in parts for frame in part.collect_batches()).net()
+        change = self.spooled(frame for part in parts for frame in part.collect_batches())
+        # A removed row beside a new partner is a pair that never was, on which a later step could fail.
+        return change.net() if all(changes) or self._kept_sides else change
 
     def _changed_parts(self, changes: Sequence[Spool]) -> Iterator[pl.LazyFrame]:
         for side in (_LEFT, _RIGHT):

@@ -133,9 +133,13 @@ def _no_files(action_type: str) -> pl.DataFrame:
 def _file_frame(action_type: str, actions: list[Action] | pa.ChunkedArray) -> pl.DataFrame:
     if isinstance(actions, list):
         try:
-            actions = pa.chunked_array([pa.array(actions, ACTION_TYPES[action_type])])
+            table = pa.Table.from_struct_array(pa.array(actions, ACTION_TYPES[action_type]))
         except (pa.ArrowException, OverflowError, TypeError) as error:
             raise damaged_log(f"with an action '{action_type}'", error) from error
+        names = list(map(logical_file, actions))
+        for at, name in enumerate(("file", "mask_id")):
+            table = table.append_column(name, pa.array([each[at] for each in names], pa.string()))
+        return pl.DataFrame(table)
     frame = pl.DataFrame(pa.Table.from_struct_array(actions))
     frame = frame.with_columns(file="path", mask_id=_MASK_ID)
     if not (is_escaped := frame["path"].str.contains("%", literal=True)).any():

@@ -64,7 +64,9 @@ def _adds_after(before: pl.DataFrame, commits: Sequence[Actions]) -> pl.DataFram
             live[path] = action
     if added and before.height:
         before = before.filter(~before["file"].is_in(list(added)))
-    return _joined("add", _without(before, removed), list(live.values()))
+    return _joined(
+        "add", _without(before, [each for each in removed if each[0] not in added]), list(live.values())
+    )
 
 
 def _removes_after(before: pl.DataFrame, commits: Sequence[Actions]) -> pl.DataFrame:

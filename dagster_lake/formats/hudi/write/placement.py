@@ -26,7 +26,7 @@ from dagster_lake.model.workers import Workers
 from dagster_lake.storage.bitmaps import as_bitmap
 from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.parquet_reader import parquet_blocks
-from dagster_lake.storage.plain_reader import POSITION, few_rows
+from dagster_lake.storage.plain_reader import POSITION, is_sparse, picked_rows
 from dagster_lake.storage.store import Store
 
 _KEY, _GROUP = pl.col(RECORD_KEY), "_lake_group"
@@ -245,8 +245,8 @@ class Placement:
 
     def _read(self, file_slice: HudiSlice, names: Sequence[str], positions: BitMap) -> pl.DataFrame:
         schema = project(self._writer.schema, names)
-        if (few := few_rows(file_slice, schema, positions)) is not None:
-            return few[0].drop(POSITION)
+        if is_sparse(file_slice, len(positions)) and (few := picked_rows(file_slice, schema, positions)):
+            return pl.concat(few[0]).drop(POSITION)
         parts = rows_at(file_slice.blocks(schema), positions) if positions else ()
         return pl.concat([self._empty.select(schema.names), *map(pl.DataFrame, parts)])
 

@@ -55,6 +55,7 @@ class _Factor:
     node: Node
     columns: frozenset[str]
     is_filtered: bool
+    tables: int = 1
 
 
 class Planner:
@@ -184,18 +185,16 @@ class Planner:
             return any(_sides(test, one.columns) for test in links(one, other))
 
         def preference(first: _Factor, each: _Factor) -> tuple[bool, ...]:
-            return (
-                has_key(first, each),
-                bool(links(first, each)),
-                each.is_filtered and bool(links(first, each)),
-            )
+            """A passed-on filter does not count, or two tables could meet by a key such as a country."""
+            is_linked = bool(links(first, each))
+            return has_key(first, each), is_linked, is_linked and each.is_filtered and each.tables == 1
 
         def branch() -> Sequence[_Factor] | None:
             """A filtered table that has a key to only one other, such as a region, passes its filter on."""
-            for leaf in (each for each in waiting if each.is_filtered):
+            for leaf in sorted((each for each in waiting if each.is_filtered), key=lambda each: each.tables):
                 neighbours = [each for each in waiting if each is not leaf and has_key(leaf, each)]
                 if len(neighbours) == 1 and not neighbours[0].is_filtered:
-                    return sorted([leaf, *neighbours], key=waiting.index)
+                    return (leaf, *neighbours) if leaf is waiting[0] else (*neighbours, leaf)
             return None
 
         has_branches = True
@@ -205,7 +204,9 @@ class Planner:
             node = self._inner_join(
                 left.node, right.node, left.columns, used := links(left, right), rows.step
             )
-            waiting[waiting.index(left)] = _Factor(node, left.columns | right.columns, True)
+            waiting[waiting.index(left)] = _Factor(
+                node, left.columns | right.columns, True, left.tables + right.tables
+            )
             waiting.remove(right)
             tests = [each for each in tests if each not in used]
         return waiting[0].node

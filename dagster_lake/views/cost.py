@@ -1,0 +1,292 @@
+"""Estimate what a refresh from changes would read, and what a full one would, from the files' statistics.
+
+Work on rows counts as the stored bytes that could be read in the same time. A change is put high and a full
+refresh low, so that a wrong choice is never much slower than a full refresh.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from dagster_lake.model.commit import Operation
+from dagster_lake.model.file_slice import FileSlice
+from dagster_lake.model.filters.pruning import matching_slices
+from dagster_lake.model.format import TableState
+from dagster_lake.model.schema import project
+from dagster_lake.model.statistics import statistic
+from dagster_lake.model.types import children
+from dagster_lake.storage.bitmaps import as_numbers
+from dagster_lake.storage.parquet_footer import column_share
+from dagster_lake.storage.parquet_reader import data_file_of
+from dagster_lake.storage.parquet_writer import ROW_GROUP_ROWS
+from dagster_lake.storage.plain_reader import is_sparse
+from dagster_lake.table.changes.commit_range import CommitRange
+from dagster_lake.table.changes.position_delta import MovedRows
+from dagster_lake.table.incremental.cursors import Source
+from dagster_lake.table.metadata.file_options import indexed_columns
+from dagster_lake.table.scan.shared_scan import is_worth_keeping
+from dagster_lake.table.state.run_file import RunFile
+from dagster_lake.views.operators.joins import COPIES
+from dagster_lake.views.plan.lineage import column_origins
+from dagster_lake.views.plan.nodes import (
+    Aggregate,
+    AsOfJoin,
+    Explode,
+    Filter,
+    Join,
+    Node,
+    Project,
+    Scan,
+    Union,
+)
+from dagster_lake.views.plan.plan import Plan
+
+_FEW_CHANGED, _FEW_AFFECTED = 100_000, 1_000_000
+"""Up to so many rows, a refresh from changes takes too little time to be worth an estimate."""
+_CHANGED_ROW_BYTES = 100
+"""For each step that a changed row passes."""
+_SCANNED_ROW_BYTES, _STORED_ROW_BYTES = 2, 100
+"""In a full refresh, for a row of an input, and for one of the state or of the view."""
+_CACHED_VALUE_BYTES = 64
+
+
+class Estimate(NamedTuple):
+    incremental: float
+    full: float
+
+    @property
+    def sentence(self) -> str:
+        figures = (
+            f"{self.incremental / 2**20:,.0f} MiB from the changes, and {self.full / 2**20:,.0f} MiB in full"
+        )
+        return f"The estimated cost was {figures}."
+
+
+class _Size(NamedTuple):
+    rows: float
+    changed: float
+
+    @property
+    def share(self) -> float:
+        return self.changed / max(self.rows, 1)
+
+
+@dataclass(frozen=True)
+class PendingInput:
+    source: Source
+    names: Sequence[str]
+    commits: CommitRange
+
+    @cached_property
+    def known_changes(self) -> int:
+        """At least about how many rows changed. Another engine's rewrite may be a copy of all but a few."""
+        known = 0
+        for files in self.commits.files:
+            if info := files.commit.info:
+                known += info.inserted + info.deleted + 2 * info.updated
+            elif files.commit.operation in (Operation.APPEND, Operation.OVERWRITE):
+                known += sum(each.rows or 0 for each in (*files.added, *files.removed))
+        return known
+
+    @cached_property
+    def slices(self) -> list[FileSlice]:
+        return matching_slices(self.commits.until, self.source.condition)
+
+    @cached_property
+    def rows(self) -> int:
+        if self.source.condition is None:
+            return self.commits.until.row_count()
+        return sum(each.row_count() - each.dead_rows for each in self.slices)
+
+    @cached_property
+    def moved(self) -> list[MovedRows]:
+        """Those in other partitions than it reads are left out, where their files are still there to tell."""
+        delta, state = self.commits.position_delta, self.commits.until
+        others = set(state.slice_index()["path"]) - {each.path for each in self.slices}
+        return [each for each in (*delta.added, *delta.removed) if each.slice.path not in others]
+
+    @cached_property
+    def _column_share(self) -> float:
+        largest = max(self.slices, key=lambda each: each.size, default=None)
+        file, schema = largest and data_file_of(largest), self.commits.until.metadata.schema
+        return column_share(file, project(schema, self.names)) if file else len(self.names) / len(schema)
+
+    @property
+    def scan_bytes(self) -> float:
+        return sum(each.size for each in self.slices) * self._column_share
+
+    @property
+    def change_bytes(self) -> float:
+        def touched(moved: MovedRows) -> float:
+            file_slice, count = moved.slice, len(moved.positions)
+            if self.source.handle.store.cache and is_sparse(file_slice, count):
+                return self._cached_bytes(count)
+            groups = np.count_nonzero(np.diff(as_numbers(moved.positions) // ROW_GROUP_ROWS)) + 1
+            return (
+                file_slice.size
+                * self._column_share
+                * min(1, groups * ROW_GROUP_ROWS / file_slice.row_count())
+            )
+
+        return sum(touched(each) + len(each.positions) * _CHANGED_ROW_BYTES for each in self.moved)
+
+    def lookup_bytes(self, share: float, key: str | None, bounds: pl.DataFrame | None) -> float:
+        """To find that share of its rows, by a key whose values lie within some `bounds`."""
+        if self.source.handle.store.cache:
+            return min(self.scan_bytes, self._cached_bytes(share * self.rows))
+        if key and [key] == list(indexed_columns(self.commits.until.metadata)):
+            return self.scan_bytes * min(1, share * ROW_GROUP_ROWS)
+        own = self._bounds(key) if key else None
+        if own is None or bounds is None or bounds.is_empty() or own.schema != bounds.schema:
+            return self.scan_bytes
+        lows, highs = bounds["low"].sort(), bounds["high"].sort()
+        overlaps = lows.search_sorted(own["high"], "right") > highs.search_sorted(own["low"], "left")
+        return min(self.scan_bytes, int(own["size"].filter(overlaps).sum()) * self._column_share)
+
+    def changed_bounds(self, key: str) -> pl.DataFrame | None:
+        """Of the files that have its changed rows. None if one is unknown."""
+        bounds, paths = self._bounds(key), {each.slice.path for each in self.moved}
+        own = None if bounds is None else bounds.filter(pl.col("path").is_in(paths))
+        return own if own is not None and own.height == len(paths) else None
+
+    @property
+    def is_read_once(self) -> bool:
+        schema = project(self.commits.until.metadata.schema, self.names)
+        return is_worth_keeping(self.rows, schema, is_local=self.source.handle.store.is_local)
+
+    def _bounds(self, key: str) -> pl.DataFrame | None:
+        state = self.commits.until
+        if children(state.metadata.schema.field(key).type):
+            return None
+        found = state.bounds([(key,)]).frame
+        ends = {"low": found[statistic("min", (key,))], "high": found[statistic("max", (key,))]}
+        return (
+            None
+            if any(each.has_nulls() for each in ends.values())
+            else state.slice_index().with_columns(**ends)
+        )
+
+    def _cached_bytes(self, rows: float) -> float:
+        return rows * len(self.names) * _CACHED_VALUE_BYTES
+
+
+class Costs:
+    def __init__(
+        self,
+        plan: Plan,
+        inputs: Mapping[str, PendingInput],
+        stored: Mapping[str, Mapping[int, RunFile]],
+        view: TableState | None,
+    ) -> None:
+        """`view` is the table, if a full refresh would compare all its rows."""
+        self._plan, self._inputs, self._stored, self._view = plan, inputs, stored, view
+
+    def estimate(self, changed: Mapping[str, int], *, is_read: bool) -> Estimate | None:
+        """Given each input's changed rows, and whether those are at hand. None if it is cheap anyway."""
+        if sum(changed.values()) <= _FEW_CHANGED and self._affected(changed) <= _FEW_AFFECTED:
+            return None
+        sizes, inputs = self._sizes(changed), self._inputs
+        steps = (
+            node for node in self._plan.nodes if not isinstance(node, Project | Filter | Explode | Union)
+        )
+        passed = (
+            sum(sizes[each].changed for node in steps for each in node.inputs)
+            + 2 * sizes[self._plan.root].changed
+        )
+        lookups = Counter[str]()
+        for name, size in self._lookups(sizes):
+            lookups[name] += int(size)
+        incremental = (
+            passed * _CHANGED_ROW_BYTES
+            + sum(0 if is_read else each.change_bytes for each in inputs.values())
+            + sum(
+                min(size, inputs[name].scan_bytes) if inputs[name].is_read_once else size
+                for name, size in lookups.items()
+            )
+        )
+        uses = Counter(
+            each.source for node in self._plan.nodes for each in node.inputs if isinstance(each, Scan)
+        )
+        scans = sum(
+            (1 if each.is_read_once else max(uses[name], 1))
+            * (each.scan_bytes + each.rows * _SCANNED_ROW_BYTES)
+            for name, each in inputs.items()
+        )
+        kept = (self._view.row_count() if self._view else 0) + sum(map(self._stored_rows, self._stored))
+        return Estimate(incremental, scans + kept * _STORED_ROW_BYTES)
+
+    def _affected(self, changed: Mapping[str, int]) -> float:
+        """One changed row of a small table can have many partners."""
+        rows = {name: each.rows for name, each in self._inputs.items()}
+        most = (
+            2
+            * max(rows.values())
+            * sum(min(1, count / max(rows[name], 1)) for name, count in changed.items())
+        )
+        return most if most <= _FEW_AFFECTED else max(each.changed for each in self._sizes(changed).values())
+
+    def _sizes(self, changed: Mapping[str, int]) -> dict[Node, _Size]:
+        """A filter is taken to keep all rows, and a join to have as many as its larger side."""
+        sizes: dict[Node, _Size] = {}
+        for node in self._plan.nodes:
+            inputs = [sizes[each] for each in node.inputs]
+            rows, moved = sum(each.rows for each in inputs), sum(each.changed for each in inputs)
+            if isinstance(node, Scan):
+                rows, moved = self._inputs[node.source].rows, changed[node.source]
+            elif isinstance(node, Join | AsOfJoin):
+                rows = max(each.rows for each in inputs)
+                moved = min(2 * rows, rows * sum(each.share for each in inputs))
+            elif node.digest in self._stored:
+                rows = self._stored_rows(node.digest)
+                moved = min(moved, 2 * rows)
+            sizes[node] = _Size(rows, moved)
+        return sizes
+
+    def _lookups(self, sizes: Mapping[Node, _Size]) -> Iterator[tuple[str, float]]:
+        """The input that each lookup reads, and how much of it."""
+        for node in self._plan.nodes:
+            if isinstance(node, Aggregate):
+                yield from self._lookup(node.inputs[0], node.keys, node.inputs[0], node.keys, sizes)
+            elif isinstance(node, Join | AsOfJoin):
+                for side in (side for side in (0, 1) if self._is_looked_up(node, side)):
+                    other = node.inputs[1 - side], node.keys[1 - side]
+                    yield from self._lookup(node.inputs[side], node.keys[side], *other, sizes)
+
+    def _lookup(
+        self, node: Node, keys: Sequence[str], asker: Node, own: Sequence[str], sizes: Mapping[Node, _Size]
+    ) -> Iterator[tuple[str, float]]:
+        if not (share := min(1, sizes[asker].share)):
+            return
+        known: dict[str, tuple[str, pl.DataFrame | None]] = {}
+        for key, given in zip(keys, own, strict=True):
+            for (name, column), (other, its) in zip(_origin(node, key), _origin(asker, given), strict=False):
+                known.setdefault(name, (column, self._inputs[other].changed_bounds(its)))
+        waiting = [node]
+        while waiting:
+            if isinstance(each := waiting.pop(), Scan):
+                yield (
+                    each.source,
+                    self._inputs[each.source].lookup_bytes(share, *known.get(each.source, (None, None))),
+                )
+            elif isinstance(each, Join | AsOfJoin):
+                waiting += (one for side, one in enumerate(each.inputs) if self._is_looked_up(each, side))
+            elif each.digest not in self._stored:
+                waiting += each.inputs
+
+    def _is_looked_up(self, join: Join | AsOfJoin, side: int) -> bool:
+        is_counted = side == 1 and isinstance(join, Join) and join.how in ("semi", "anti")
+        return not is_counted and join.digest + COPIES[side] not in self._stored
+
+    def _stored_rows(self, name: str) -> int:
+        return sum(run.rows for run in self._stored[name].values())
+
+
+def _origin(node: Node, name: str) -> list[tuple[str, str]]:
+    """The input and its column, if there is just one."""
+    origins = list(column_origins(Plan(node, [name], ()))[name])
+    return origins if len(origins) == 1 else []
