@@ -49,7 +49,9 @@ def refresh(clock, root, name, is_forced):
 
 
 def _build(root):
-    create_table(root / "orders", SCHEMA, primary_key="id").append(parts(ROWS))
+    orders = create_table(root / "orders", SCHEMA, primary_key="id")
+    for rows in parts(ROWS, 4_000_000):
+        orders.append(rows)
     customers = pl.DataFrame({"customer": np.arange(CUSTOMERS)}).with_columns(tier=pl.col("customer") % 10)
     create_table(root / "customers", customers.schema, primary_key="customer").append(customers)
     for name in _assets():
@@ -76,10 +78,8 @@ def large_change(folder):
             for name in (each for each in names if each in QUERIES or not is_forced):
                 with worker() as turn:
                     seconds, peak, kind = turn(refresh, root, name, is_forced)
-                print(
-                    f"20 million rows, {change.__name__[1:]:10} {name:7} {kind:12} {seconds:6.1f} s {peak / 2**20:6.0f} MiB",
-                    flush=True,
-                )
+                label = f"20 million rows, {change.__name__[1:]}, {name}"
+                print(f"{label:38} {kind:12} {seconds:6.1f} s {peak / 2**20:6.0f} MiB", flush=True)
 
 
 CASES = [large_change]

@@ -64,11 +64,7 @@ def is_sparse(file_slice: FileSlice, count: int) -> bool:
 
 def can_pick(file_slice: FileSlice) -> bool:
     """As far as can be told without opening it. Logged rows need no look at the file."""
-    return (
-        (file_slice.rows or 0) >= FEWEST_ROWS // 5
-        and not file_slice.has_logs
-        and not file_slice.io_concurrency
-    )
+    return (file_slice.rows or 0) >= FEWEST_ROWS and not file_slice.has_logs and not file_slice.io_concurrency
 
 
 def picked_rows(

@@ -62,7 +62,7 @@ class Estimate(NamedTuple):
     @property
     def sentence(self) -> str:
         figures = (
-            f"{self.incremental / 2**20:,.0f} MiB from the changes, and {self.full / 2**20:,.0f} MiB in full"
+            f"{self.incremental / 2**20:,.1f} MiB from the changes, and {self.full / 2**20:,.1f} MiB in full"
         )
         return f"The estimated cost was {figures}."
 

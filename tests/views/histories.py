@@ -18,12 +18,15 @@ import polars as pl
 from polars.testing import assert_frame_equal
 
 from dagster_lake import create_table
+from dagster_lake.storage import plain_reader
+from dagster_lake.storage.cache.folder import Cache
 from dagster_lake.table.api.table import Table
 from dagster_lake.table.incremental.cursors import Source
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.holds import DEFAULT_HOLD_AGE
 from dagster_lake.table.metadata.spec import TableSpec
 from dagster_lake.table.metadata.time_travel import resolve_state
+from dagster_lake.table.scan import cached_columns, spool
 from dagster_lake.table.state import run_file, runs
 from dagster_lake.table.transaction import commit
 from dagster_lake.table.transaction.commit import CommitOptions
@@ -42,6 +45,8 @@ _TINY = [
     (first_rows, "_LARGE", 0),
 ]
 """So that a few rows fill several blocks and levels, and use up a reserve."""
+_IN_PIECES = [(spool, "PIECE_BYTES", 300), (spool, "MEMORY_BYTES", 2000)]
+_CACHED = [(cached_columns, "TINY_ROWS", 0), (plain_reader, "_SPARSE", 1)]
 
 
 def refresh(target, tables, query, pins=(None, None)):
@@ -109,6 +114,10 @@ class History:
         target = TableHandle.at(self.folder / f"view{seed}", None, self.format)
         with ExitStack() as stack:
             for setting in _TINY if chance.random() < 0.7 else ():
+                stack.enter_context(patch.object(*setting))
+            cache = Cache(str(self.folder / "cache"), 2**30)
+            cached = [*_CACHED, *((each._handle.store, "cache", cache) for each in self.tables)]
+            for setting in {1: _IN_PIECES, 2: cached}.get(seed % 4, ()):
                 stack.enter_context(patch.object(*setting))
             for step, (pins, frames) in enumerate(zip(self.pins, self.frames, strict=True)):
                 if chance.random() < 0.05:  # A crash between the state and the commit.

@@ -27,7 +27,8 @@ class Cache:
     def __init__(self, folder: str, limit: int) -> None:
         self._folder, self._limit = Path(folder).expanduser().absolute() / _FOLDER, limit
         self._room, self._refused, self._lock = 0, limit + 1, Lock()
-        self._is_usable = True
+        self.problem: str | None = None
+        """Why it takes no more entries."""
 
     def get(self, url: str, name: str) -> list[CheckedArray] | None:
         path, seed = self._place(url, name)
@@ -46,10 +47,10 @@ class Cache:
     def has_room(self, size: int) -> bool:
         """It evicts what has gone unused for longest."""
         with self._lock:
-            if self._is_usable and self._room < size < self._refused:
+            if not self.problem and self._room < size < self._refused:
                 self._room = min(self._evict(size), max(size, int(self._limit * _RECOUNT_SHARE)))
                 self._refused = size if self._room < size else self._refused
-            return self._is_usable and size <= self._room
+            return not self.problem and size <= self._room
 
     def put(self, url: str, name: str, arrays: Sequence[Integers]) -> None:
         """If there is room."""
@@ -69,8 +70,9 @@ class Cache:
         except FileNotFoundError:
             pass  # Another process has just cleared the folder.
         except OSError as error:
-            self._is_usable = False
-            warn(f"The cache in {self._folder.parent} cannot be written ({error}). Correct `cache_dir`.")
+            place = self._folder.parent
+            self.problem = f"The cache in {place} cannot be written ({error.strerror}). Correct `cache_dir`."
+            warn(self.problem)
             with suppress(OSError):
                 os.remove(temporary)
 

@@ -41,6 +41,7 @@ from dagster_lake.storage.store import Store
 SIDECARS = f"{LOG}/_sidecars"
 
 _FILE_KINDS = ("add", "remove")
+_BATCH_ROWS = 4096
 
 
 def read_checkpoint(store: Store, names: Sequence[str]) -> Replay:
@@ -120,13 +121,13 @@ class _Part:
 
     def __init__(self, store: Store, path: str) -> None:
         self._path = path
-        self._table = pa.table({})
+        self._columns: dict[str, pa.ChunkedArray] = {}
         self.actions: Actions
         if path.endswith(".json"):
             self.actions = parse_actions(store.read_immutable(path), path)
         else:
             with open_parquet(store, path) as file:
-                self._table = file.read(use_threads=False)
+                self._columns = _without_nulls(file)
             self.actions = {
                 action_type: actions
                 for action_type in ACTION_TYPES
@@ -154,9 +155,17 @@ class _Part:
         return actions.to_pylist(maps_as_pydicts="lossy")
 
     def _present(self, action_type: str) -> pa.ChunkedArray:
-        if action_type not in self._table.column_names:
-            return pa.chunked_array([], pa.null())
-        return self._table[action_type].drop_null()
+        return self._columns.get(action_type, pa.chunked_array([], pa.null()))
+
+
+def _without_nulls(file: pq.ParquetFile) -> dict[str, pa.ChunkedArray]:
+    """A batch at a time, since each row takes room in the columns of every other action too."""
+    parts: dict[str, list[pa.Array]] = {name: [] for name in file.schema_arrow.names if name in ACTION_TYPES}
+    for batch in file.iter_batches(_BATCH_ROWS, use_threads=False):
+        for name, own in parts.items():
+            if batch[name].null_count < batch.num_rows:
+                own.append(batch[name].drop_null())
+    return {name: pa.chunked_array(own) for name, own in parts.items() if own}
 
 
 def _files(path: str, action_type: str, present: pa.ChunkedArray) -> pl.DataFrame:

@@ -3,7 +3,7 @@
 import json
 import re
 from datetime import UTC, datetime, timedelta
-from functools import lru_cache
+from functools import lru_cache, partial
 from threading import Lock
 
 from dagster_lake.formats.delta.metadata.actions import INFO_KEY, Action, Actions, damaged_log, parse_actions
@@ -28,7 +28,7 @@ class Log:
     def __init__(self, store: Store) -> None:
         self.store = store
         # Keyed by the whole entry and not the name, so that a table made anew is not taken for the old one.
-        self._read = lru_cache(maxsize=32)(self._read_uncached)
+        self._read = lru_cache(maxsize=32)(partial(_read_actions, store))
         self._checkpoint = lru_cache(maxsize=1)(
             lambda parts: read_checkpoint(store, [each.name for each in parts])
         )
@@ -138,9 +138,11 @@ class Log:
             )
             raise damaged_log(commit_path(state.version), cause)
 
-    def _read_uncached(self, entry: Entry) -> Actions:
-        path = f"{LOG}/{entry.name}"
-        return parse_actions(self.store.read_immutable(path), path)
+
+def _read_actions(store: Store, entry: Entry) -> Actions:
+    """No method, or its cache would keep the log and its states alive until a garbage collection."""
+    path = f"{LOG}/{entry.name}"
+    return parse_actions(store.read_immutable(path), path)
 
 
 def commit_info(actions: Actions) -> Action:

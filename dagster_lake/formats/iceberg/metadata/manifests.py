@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 
 from pyarrow import types
 
@@ -98,7 +98,7 @@ class Manifests:
 
     def __init__(self, files: Files) -> None:
         self.files = files
-        self._list = lru_cache(maxsize=256)(self._read_list)
+        self._list = lru_cache(maxsize=256)(partial(_read_list, files))
         self._entries: dict[tuple[str, int | None], list[Entry]] = {}
 
     def __reduce__(self) -> tuple[type, tuple[Files]]:
@@ -126,10 +126,6 @@ class Manifests:
         with uncollected():
             self._entries = known = known | dict(zip(missing, read, strict=True))
         return [known[key] for key in keys]
-
-    def _read_list(self, path: str) -> list[Json]:
-        path = self.files.local(path)
-        return read_records(self.files.store.read_immutable(path), path, LIST_NAMES)
 
     def _read_entries(self, manifest: Json, metadata: IcebergMetadata) -> list[Entry]:
         path = self.files.local(manifest["manifest_path"])
@@ -182,6 +178,11 @@ class Manifests:
                 )
             )
         return entries
+
+
+def _read_list(files: Files, path: str) -> list[Json]:
+    path = files.local(path)
+    return read_records(files.store.read_immutable(path), path, LIST_NAMES)
 
 
 def _bare_path(path: str) -> str:

@@ -17,7 +17,7 @@ from dagster_lake.model.statistics import Bounds, statistic
 from dagster_lake.storage.avro_files import uncollected
 
 
-@dataclass
+@dataclass(slots=True)
 class _Range:
     low: Raw = None
     high: Raw = None
