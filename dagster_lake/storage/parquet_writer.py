@@ -1,7 +1,7 @@
 """Write Parquet data files and measure their columns."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import lru_cache
 from itertools import accumulate
 from typing import Protocol
@@ -109,13 +109,15 @@ class SmallFiles:
         measured = numbered.group_by(_FILE, maintain_order=True).agg(pl.len(), **self._encoding.measures)
         self._statistics = measured.drop(_FILE)
 
-    def write(self, number: int, upload: Sink, partition: Mapping[str, pa.Scalar]) -> NewFile:
+    def encoded(self, number: int) -> bytes:
         start, end = self._starts[number : number + 2]
-        with closing(upload):
-            with self._encoding.writer(content := pa.BufferOutputStream()) as writer:
-                writer.write_table(self._rows.slice(start, end - start))
-            upload.write(content.getvalue().to_pybytes())
-        return NewFile(upload.path, upload.size, end - start, partition, self._statistics.slice(number, 1))
+        with self._encoding.writer(content := pa.BufferOutputStream()) as writer:
+            writer.write_table(self._rows.slice(start, end - start))
+        return content.getvalue().to_pybytes()
+
+    def described(self, number: int, path: str, size: int, partition: Mapping[str, pa.Scalar]) -> NewFile:
+        start, end = self._starts[number : number + 2]
+        return NewFile(path, size, end - start, partition, self._statistics.slice(number, 1))
 
 
 class ParquetFileWriter:

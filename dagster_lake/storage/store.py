@@ -171,6 +171,12 @@ class Store:
         with self._attempt("write", path):
             return Upload(self, path, self._client.create(self._own(path)))
 
+    def put_new(self, files: Mapping[str, bytes]) -> None:
+        """As `create`, for many small files."""
+        with self._attempt("write", f"{next(iter(files))}, or a file beside it"):
+            self._client.put_new((self._own(path), data) for path, data in files.items())
+        self.bytes_written += sum(map(len, files.values()))
+
     def put(self, path: str, data: bytes) -> None:
         """Write or replace a file. Readers see all of it or none."""
         with self._attempt("write", path):

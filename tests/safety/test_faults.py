@@ -33,7 +33,7 @@ from tests.checks import OTHER_READERS, bag
 from tests.safety.effort import IS_STRESS, report
 
 NOW = {"older_than": timedelta(0), "force": True}
-WRITES = ["create", "write", "finish", "put", "put_if_absent"]
+WRITES = ["create", "write", "finish", "put", "put_new", "put_if_absent"]
 CHANGES = [*WRITES, "delete", "delete_folder"]
 CALLS = [*CHANGES, "read", "entry", "listing", "names"]
 

@@ -45,7 +45,7 @@ _TINY = [
     (first_rows, "_LARGE", 0),
 ]
 """So that a few rows fill several blocks and levels, and use up a reserve."""
-_IN_PIECES = [(spool, "PIECE_BYTES", 300), (spool, "MEMORY_BYTES", 2000)]
+_IN_PIECES = [(spool, "PIECE_BYTES", 300), (spool, "MEMORY_BYTES", 2000), (first_rows, "_BATCH_ROWS", 2)]
 _CACHED = [(cached_columns, "TINY_ROWS", 0), (plain_reader, "_SPARSE", 1)]
 
 

@@ -76,7 +76,9 @@ def _store(
                 outcome = _commit(lake, step, target, result, validator)
             stored = _report(step, target, outcome, preview_rows) if outcome else _NO_TABLE
             # Inputs are read on other threads, whose warnings are not collected.
-            handles = (each.handle for each in (target, *state_of(step).sources.values()) if outcome)
+            handles = (
+                [target.handle, *(each.handle for each in state_of(step).sources.values())] if outcome else []
+            )
             warnings += filter(None, (each.store.cache and each.store.cache.problem for each in handles))
         finally:
             for text in (texts := list(dict.fromkeys(warnings))):

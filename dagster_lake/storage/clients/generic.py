@@ -1,10 +1,12 @@
 """Any fsspec file system whose puts are atomic, as an object store's are."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
+
+from dagster_lake.storage.parallel import ordered_map
 
 _UPLOAD_PART_BYTES = 8 * 2**20
 """Each open file buffers one part."""
@@ -57,6 +59,10 @@ class Client:
 
     def finish(self, file: Any, path: str) -> None:
         file.close()
+
+    def put_new(self, files: Iterable[tuple[str, bytes]]) -> None:
+        """Small files that nobody reads until all are durable."""
+        list(ordered_map(lambda file: self.put(*file), files, self.io_concurrency))
 
     def put(self, path: str, data: bytes) -> None:
         self.fs.pipe_file(path, data)

@@ -3,19 +3,20 @@
 import io
 import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
 from dagster_lake.storage.clients.generic import Client, Entry, is_between
+from dagster_lake.storage.parallel import ordered_map
 
 TEMPORARY_FILE = r"\..+\.[0-9a-f]{32}\.tmp"
 """The name of what a killed `put` leaves."""
 
 
-_SYNC_BYTES = 16 * 2**20
+_SYNC_BYTES, _SYNC_THREADS = 16 * 2**20, 8
 
 
 class _DurableFile(io.BufferedWriter):
@@ -90,6 +91,17 @@ class LocalClient(Client):
             file.sync()
         _sync_folder(path)
 
+    def put_new(self, files: Iterable[tuple[str, bytes]]) -> None:
+        """All are written before any is synced, so that the disk can take them together."""
+        paths = []
+        for path, data in files:
+            with self.create(path) as file:
+                file.write(data)
+            paths.append(path)
+        stripes = [paths[start::_SYNC_THREADS] for start in range(min(len(paths), _SYNC_THREADS))]
+        for sync in (_sync_file, _sync_folder):
+            list(ordered_map(list, (map(sync, each) for each in stripes), _SYNC_THREADS))
+
     def put(self, path: str, data: bytes) -> None:
         self._through_temporary_file(path, data, os.replace)
 
@@ -134,6 +146,14 @@ def _make_folder(path: str) -> None:
         _make_folder(os.path.dirname(path))
         os.makedirs(path, exist_ok=True)
         _sync_folder(path)
+
+
+def _sync_file(path: str) -> None:
+    file = os.open(path, os.O_WRONLY)
+    try:
+        os.fsync(file)
+    finally:
+        os.close(file)
 
 
 def _sync_folder(path: str) -> None:

@@ -24,6 +24,8 @@ from dagster_lake.storage.plain_reader import POSITION
 from dagster_lake.table.scan.meter import ReadMeter
 
 _READ_TASK_ROWS, _READ_TASK_BLOCKS, _READ_TASK_BYTES = 100_000, 150, 8 * 2**20
+_LIGHT_VALUES = 1000
+"""Reading fewer from a local file is mostly Python's work, which more threads would only slow down."""
 
 
 @dataclass(frozen=True)
@@ -75,8 +77,14 @@ def read_selections(
     selections = [each for each in selections if each.positions is None or each.positions]
     io_concurrency = selections[0].slice.io_concurrency if selections else 0
     planned = ordered_map(plan, selections, io_concurrency)
+    is_light = all((each.slice.rows or each.slice.size) * len(schema) < _LIGHT_VALUES for each in selections)
     frames = read_blocks(
-        planned, schema, with_positions=with_positions, meter=meter, io_concurrency=io_concurrency // 2
+        planned,
+        schema,
+        with_positions=with_positions,
+        meter=meter,
+        io_concurrency=io_concurrency // 2,
+        is_light=is_light,
     )
     yield from meter.timed(frames) if meter else frames
 
@@ -98,6 +106,7 @@ def read_blocks(
     with_positions: bool,
     meter: ReadMeter | None,
     io_concurrency: int = 0,
+    is_light: bool = False,
 ) -> Iterator[pl.DataFrame]:
     def tasks() -> Iterator[_BlockRead]:
         for selection, blocks in planned:
@@ -114,7 +123,7 @@ def read_blocks(
     most_rows = 0  # Until a frame has shown how wide the rows are: a file's size does not tell.
     read_tasks = batched_by_size(tasks(), weight, 1, max_items=_READ_TASK_BLOCKS)
     for frame in ordered_map(
-        partial(_read, schema, with_positions, meter), read_tasks, io_concurrency or None
+        partial(_read, schema, with_positions, meter), read_tasks, io_concurrency or (0 if is_light else None)
     ):
         most_rows = min(_READ_TASK_ROWS, _READ_TASK_BYTES * frame.height // (int(frame.estimated_size()) + 1))
         yield frame

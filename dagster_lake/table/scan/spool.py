@@ -1,10 +1,11 @@
 """Rows that are used several times, or in pieces. They wait in memory, and beyond a limit on disk."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from math import ceil
 from threading import RLock
 from typing import Self
 
+import numpy as np
 import polars as pl
 
 from dagster_lake.model.batching import batched_by_size
@@ -13,12 +14,13 @@ from dagster_lake.table.frames.multiset import WEIGHT, consolidated
 from dagster_lake.table.frames.spill import SpillFile
 from dagster_lake.table.scan.reader import lazy_frame
 
-MEMORY_BYTES = 384 * 2**20
+MEMORY_BYTES = 256 * 2**20
 """Of all the spools of a process together."""
-PIECE_BYTES = 64 * 2**20
+PIECE_BYTES = 48 * 2**20
 """Working on a piece takes several times as much."""
 
 _PAGE_BYTES = 16 * 2**20
+_MOST_HASHES = 24_000_000
 _PIECE = "_lake_piece"
 
 
@@ -83,9 +85,29 @@ class Spool:
         return (piece for [piece] in by_key([self], [keys]))
 
     def consolidated(self) -> "Spool":
-        """Of weighted rows."""
-        pieces = self.by_key([name for name in self.schema if not name.startswith(WEIGHT)])
-        return Spool(self.schema, (consolidated(each.lazy()) for each in pieces))
+        """Of weighted rows. If few have an equal, the others are not divided up, and stay in order."""
+        names = [name for name in self.schema if not name.startswith(WEIGHT)]
+        result, twins = Spool(self.schema), self
+        if names and self.size > PIECE_BYTES and (has_twin := self._twin_test(names)):
+            twins = Spool(self.schema)
+            for frame in self:
+                twins.add(frame.filter(found := has_twin(frame)))
+                result.add(frame.filter(~found))
+        for piece in twins.by_key(names):
+            result.add(consolidated(piece.lazy()))
+        return result
+
+    def _twin_test(self, names: Sequence[str]) -> Callable[[pl.DataFrame], pl.Series] | None:
+        """True at least for the rows that have an equal. None if those are many."""
+        if self.height > _MOST_HASHES:
+            return None
+        hashes = np.concatenate([_hashes(frame, names).to_numpy() for frame in self])
+        hashes.sort()
+        repeated = hashes[1:][hashes[1:] == hashes[:-1]]
+        if len(repeated) > self.height / 8:
+            return None
+        known = pl.Series(repeated).implode()
+        return lambda frame: _hashes(frame, names).is_in(known)
 
     def net(self) -> "Spool":
         """Without the rows that cancel. It is left in order if none can."""
@@ -101,6 +123,20 @@ class Spool:
 
     def _own(self, frame: pl.DataFrame) -> pl.DataFrame:
         return frame if frame.columns == list(self.schema) else frame.select(columns(self.schema))
+
+
+def summed(
+    frames: Iterable[pl.DataFrame],
+    schema: Mapping[str, pl.DataType],
+    add_up: Callable[[pl.LazyFrame], pl.DataFrame],
+) -> Spool:
+    """`add_up` gives consolidated rows. Over all the frames at once, Polars would keep most of theirs."""
+    sums, batches = Spool(schema), 0
+    for batch in batched_by_size(frames, size_of, 4 * PIECE_BYTES):
+        sums.add(add_up(pl.concat(batch).lazy()))
+        batches += 1
+        batch.clear()
+    return sums.consolidated() if batches > 1 else sums
 
 
 def by_key(spools: Sequence[Spool], keys: Sequence[Sequence[str]]) -> Iterator[Sequence[Spool]]:
@@ -128,10 +164,13 @@ def by_hash(
 ) -> list[Spool]:
     pieces = [Spool(schema, (), file) for _ in range(count)]
     for frame in frames:
-        values = frame.select(each.alias(str(at)) for at, each in enumerate(columns(keys)))
-        for number, part in split(frame, values.hash_rows() % count) if count > 1 else [(0, frame)]:
+        for number, part in split(frame, _hashes(frame, keys) % count) if count > 1 else [(0, frame)]:
             pieces[number].add(part)
     return pieces
+
+
+def _hashes(rows: pl.DataFrame, keys: Sequence[str]) -> pl.Series:
+    return rows.select(each.alias(str(at)) for at, each in enumerate(columns(keys))).hash_rows()
 
 
 def split(rows: pl.DataFrame, numbers: pl.Series) -> Iterator[tuple[int, pl.DataFrame]]:

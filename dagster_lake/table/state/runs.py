@@ -30,10 +30,10 @@ class Runs:
         self._first: dict[int, bytes | None] = {}
 
     @classmethod
-    def of(cls, keys: Sequence[str], rows: pl.DataFrame) -> Self:
+    def of(cls, keys: Sequence[str], rows: Spool) -> Self:
         """New rows, which are only to be saved."""
         runs = cls(keys, {})
-        runs._first = {next(at for at in count() if rows.height <= _capacity(at)): encoded_run([rows], keys)}
+        runs._first = {next(at for at in count() if rows.height <= _capacity(at)): _encoded(rows, keys)}
         return runs
 
     def add(self, change: pl.DataFrame) -> None:

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from uuid import UUID, uuid4
 
 import polars as pl
 import pyarrow as pa
 
+from dagster_lake.model.batching import batched_by_size
 from dagster_lake.model.commit import NewFile
 from dagster_lake.model.format import WriteContext
 from dagster_lake.model.schema import CHANGE_TYPE
@@ -15,13 +17,13 @@ from dagster_lake.model.workers import Item, Workers
 from dagster_lake.storage.best_effort import LEFT_BEHIND, best_effort
 from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.parquet_writer import ROW_GROUP_ROWS, ParquetFileWriter, SmallFiles, check_writable
-from dagster_lake.storage.store import Store, Upload
+from dagster_lake.storage.store import Store
 
 _ROW_GROUP_BYTES = 64 * 2**20
 _BUFFER_BYTES = 256 * 2**20
 _OPEN_FILES = 64
 _FEWEST_GROUP_ROWS = 100
-_SMALL_FILE_BYTES, _DISK_CONCURRENCY = 2**18, 6
+_SMALL_FILE_BYTES, _FILES_A_TASK = 2**18, 32
 
 
 @dataclass
@@ -116,14 +118,14 @@ class _Staging:
     def _write_small(self, partitions: Sequence[_Partition]) -> None:
         rows = pl.concat([part for each in partitions for part in each.waiting], how="diagonal", rechunk=True)
         files = SmallFiles(self._schema(rows), self._context.tuning, rows, [each.rows for each in partitions])
-
-        def write(number: int) -> None:
-            partition = partitions[number]
-            partition.files.append(files.write(number, self._create(partition), partition.values))
+        numbers = batched_by_size(range(len(partitions)), lambda _: 1, _FILES_A_TASK)
+        contents = chain.from_iterable(ordered_map(lambda some: list(map(files.encoded, some)), numbers))
+        written = {}
+        for number, (partition, content) in enumerate(zip(partitions, contents, strict=True)):
+            written[path := self._new_path(partition)] = content
+            partition.files.append(files.described(number, path, len(content), partition.values))
             partition.waiting = []
-
-        # Even on a disk they mostly wait, to be made durable.
-        list(ordered_map(write, range(len(partitions)), max(_DISK_CONCURRENCY, self._store.io_concurrency)))
+        self._store.put_new(written)
 
     def abandon(self) -> None:
         for partition in self._partitions.values():
@@ -185,15 +187,17 @@ class _Staging:
                 self._close(partition)
 
     def _open(self, partition: _Partition, rows: pl.DataFrame) -> ParquetFileWriter:
-        return ParquetFileWriter(self._create(partition), self._schema(rows), self._context.tuning, rows)
+        return ParquetFileWriter(
+            self._store.create(self._new_path(partition)), self._schema(rows), self._context.tuning, rows
+        )
 
-    def _create(self, partition: _Partition) -> Upload:
+    def _new_path(self, partition: _Partition) -> str:
         self._paths.append(
             path := self._context.new_path(
                 partition.values, self._new_name(), is_change_file=self._is_change_file
             )
         )
-        return self._store.create(path)
+        return path
 
     def _schema(self, rows: pl.DataFrame) -> pa.Schema:
         extra = [pa.field(CHANGE_TYPE, pa.string())] if self._is_change_file else self._context.row_lineage

@@ -5,13 +5,14 @@ weight counts all the others. Those come after the last stored row. They are rea
 """
 
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import takewhile
 
 import polars as pl
 
+from dagster_lake.model.batching import batched_by_size
 from dagster_lake.table.frames.multiset import WEIGHT, consolidated, negated, repeated
-from dagster_lake.table.scan.spool import Spool
+from dagster_lake.table.scan.spool import Spool, by_key
 from dagster_lake.views.operators.operator import Operator, Stored, check_present
 from dagster_lake.views.operators.wanted import Wanted
 from dagster_lake.views.plan.nodes import Limit, SortKey, sorted_by
@@ -64,12 +65,18 @@ class LimitOperator(Operator[Limit]):
 
     def _best(self, batches: Iterable[pl.DataFrame]) -> pl.DataFrame:
         """The state of some groups, from all their rows."""
-        held, waiting = self._marked(self.empty()), list[pl.DataFrame]()
-        for batch in batches:
-            waiting.append(batch)
-            if sum(map(len, waiting)) >= max(_BATCH_ROWS, 2 * held.height):
-                held, waiting = self._absorbed(held, self._thinned(pl.concat(waiting))), []
-        return self._absorbed(held, self._thinned(pl.concat([self.empty(), *map(self._own, waiting)])))
+        held, remaining = self._marked(self.empty()), iter(batches)
+        for batch in batched_by_size(remaining, len, _BATCH_ROWS):
+            held = self._absorbed(held, self._thinned(pl.concat(map(self._own, batch))))
+            if self.node.keys and held.height > _BATCH_ROWS / 2:
+                break
+        # With many groups, the rest is taken some groups at a time.
+        if not (rest := self.spooled(remaining)):
+            return held
+        parts = []
+        for own, rows in by_key([Spool(held.schema, [held]), rest], [self.node.keys] * 2):
+            parts.append(reduce(self._absorbed, map(self._thinned, rows.pieces()), own.whole()))
+        return pl.concat(parts)
 
     def _absorbed(self, held: pl.DataFrame, change: pl.DataFrame) -> pl.DataFrame:
         """The state of some groups after a change, whose markers count rows that cannot be kept."""

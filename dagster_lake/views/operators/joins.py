@@ -10,7 +10,7 @@ import polars as pl
 from dagster_lake.model.filters.expressions import literal_at
 from dagster_lake.table.frames.multiset import WEIGHT, consolidated, negated
 from dagster_lake.table.scan.reader import lazy_frame
-from dagster_lake.table.scan.spool import Spool, by_key
+from dagster_lake.table.scan.spool import Spool, by_key, summed
 from dagster_lake.views.operators.operator import Operator, Stored, check_present
 from dagster_lake.views.operators.wanted import Wanted
 from dagster_lake.views.plan.nodes import AsOfJoin, Filter, Join, Node, Scan, SortKey, in_order, sorted_by
@@ -76,7 +76,7 @@ class _TwoSided(Operator[_Node]):
             if not is_few() and not is_needed_again:
                 return _resumed(rows, chain(few, batches))
         if is_few():
-            self._copies[side].start(few.whole())
+            self._copies[side].start(few)
         return few.lazy()
 
     def _followed(self, changes: Sequence[Spool]) -> list[Spool]:
@@ -181,9 +181,7 @@ class JoinOperator(_TwoSided[Join]):
         """First its own rows change, beside the old partners. Then those do. `found` saves a lookup."""
         other, how = 1 - side, "semi" if self.node.how == "semi" else "anti"
         keys = self.node.keys[other]
-        counted = Spool.of(
-            changes[other].lazy().select(*map(col, dict.fromkeys(keys)), WEIGHT)
-        ).consolidated()
+        counted = self._counted(other, changes[other].lazy())
         for rows in counted if other in self._counts else ():
             self._counts[other].add(rows)
         for piece in changes[side].pieces():
@@ -246,13 +244,14 @@ class JoinOperator(_TwoSided[Join]):
     def _wanted(self, side: int, *others: pl.DataFrame) -> Wanted:
         return self._matching(side, *others, nulls_equal=self.node.nulls_equal)
 
-    def _counted(self, side: int, rows: pl.LazyFrame) -> pl.DataFrame:
-        return consolidated(rows.select(*map(col, dict.fromkeys(self.node.keys[side])), WEIGHT))
+    def _counted(self, side: int, rows: pl.LazyFrame) -> Spool:
+        keys = rows.select(*map(col, dict.fromkeys(self.node.keys[side])), WEIGHT)
+        return summed(keys.collect_batches(), keys.collect_schema(), consolidated)
 
     def _key_counts(self, side: int, wanted: Wanted) -> pl.DataFrame:
         if side in self._counts and not wanted.is_nothing:
             return self._counts[side].find(wanted)
-        return self._counted(side, self._found(side, wanted))
+        return self._counted(side, self._found(side, wanted)).whole()
 
     def _presence(self, side: int, wanted: Wanted, change: Spool) -> tuple[pl.DataFrame, pl.DataFrame]:
         """Of some keys, those that the side had before this change of its counts, and those it has now."""

@@ -63,8 +63,9 @@ class Stored:
             resources.state[self._name] = Runs(self._keys, resources.stored[self._name])
         return resources.state[self._name]
 
-    def start(self, rows: pl.DataFrame) -> None:
-        self._resources.state[self._name] = Runs.of(self._keys, rows.select(map(col, self._empty.columns)))
+    def start(self, rows: Spool | pl.DataFrame) -> None:
+        own = rows if isinstance(rows, Spool) else Spool(self._empty.schema, [rows])
+        self._resources.state[self._name] = Runs.of(self._keys, own)
 
     def add(self, change: pl.DataFrame) -> None:
         self.runs.add(change.select(map(col, self._empty.columns)))

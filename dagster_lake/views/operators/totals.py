@@ -1,7 +1,7 @@
 """Running totals: the changed rows are added to their groups, or taken from them."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import polars as pl
 import pyarrow as pa
@@ -9,7 +9,7 @@ from polars.exceptions import InvalidOperationError
 
 from dagster_lake.model.errors import GapError, InputError
 from dagster_lake.table.frames.multiset import WEIGHT, consolidated, join_on, negated
-from dagster_lake.table.scan.spool import Spool
+from dagster_lake.table.scan.spool import Spool, summed
 from dagster_lake.views.operators.exact_sums import (
     BUCKET,
     GROUP,
@@ -43,15 +43,18 @@ class TotalsOperator(Operator[Totals]):
         return [0]
 
     def build(self, *inputs: pl.LazyFrame) -> pl.LazyFrame:
-        self._state.start(state := accumulated(inputs[0], self.node.keys, self._terms, is_weighted=False))
-        return self._results(state).lazy()
+        add_up = partial(accumulated, keys=self.node.keys, terms=self._terms, is_weighted=False)
+        if not self.node.keys:
+            self._state.start(total := add_up(inputs[0]))
+            return self._results(total).lazy()
+        self._state.start(state := summed(inputs[0].collect_batches(), self._schema, add_up))
+        # With buckets, the rows of a group must meet.
+        pieces = map(Spool.whole, state.by_key(self.node.keys)) if BUCKET in self._schema else state.pieces()
+        return self.spooled(map(self._results, pieces)).lazy()
 
     def change(self, *changes: Spool) -> Spool:
-        keys = self.node.keys
-        parts = (
-            accumulated(each.lazy(), keys, self._terms, is_weighted=True) for each in changes[0].pieces()
-        )
-        pieces = Spool(self._schema, parts).by_key(keys)
+        add_up = partial(accumulated, keys=self.node.keys, terms=self._terms, is_weighted=True)
+        pieces = summed(changes[0], self._schema, add_up).by_key(self.node.keys)
         return self.spooled(self._change(each.whole()) for each in pieces)
 
     def _change(self, change: pl.DataFrame) -> pl.DataFrame:

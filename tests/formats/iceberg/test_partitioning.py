@@ -62,7 +62,9 @@ def test_manifests_that_cannot_match_are_not_read(make_table):
     table = make_table(ROWS[1], partition_by="day(at)")
     table.append(ROWS[2])
     read, real = [], Store.read
-    with patch.object(Store, "read", lambda store, path: read.append(path) or real(store, path)):
+    with patch.object(
+        Store, "read", lambda store, path, *ends: read.append(path) or real(store, path, *ends)
+    ):
         assert_rows(open_table(table.uri).scan().filter(pl.col("at") >= TIMES[2]), ROWS[2])
     assert sum("-m0.avro" in path for path in read) == 1
 
