@@ -126,7 +126,7 @@ def _compare(name, ours, others, notes=lambda number: ""):
 
 def _built(folder, scale, stack):
     lake = _Lake(folder, scale, [stack.enter_context(worker()) for _ in range(3)])
-    lake.refresh(11, **{})  # Loads the code.
+    lake.refresh(11)  # Loads the code.
     shutil.rmtree(lake.root / "q11")
     return lake, {number: lake.refresh(number) for number in queries()}
 
@@ -142,13 +142,19 @@ def tpch(folder):
                 f"peak {builds[number][1] / 2**20:5.0f} MiB, state {lake.state_mib(number):6.1f} MiB"
             ),
         )
-        _compare("Newest", large := lake.ticks(newest, _NEW_ORDERS), lake.peers)
         cache_dir = folder / "tpch-cache"
         stack.callback(shutil.rmtree, cache_dir)
+        ways = {"Newest": {}, "Newest, cached": {"cache_dir": cache_dir}}
+        large = {}
+        for name, settings in ways.items():
+            large[name] = lake.ticks(newest, _NEW_ORDERS, **settings)
+            _compare(name, large[name], lake.peers)
         _compare("Scattered, cached", lake.ticks(scattered, 0.001, cache_dir=cache_dir), lake.peers)
         _compare("Dimensions, cached", lake.ticks(dimensions, 100, cache_dir=cache_dir), lake.peers)
-        small = _built(folder, SCALE / 10, stack)[0].ticks(newest, _NEW_ORDERS)
-        _compare("Newest, by scale", large, lambda number: {"a tenth of the rows": small[number]})
+        lake, _ = _built(folder, SCALE / 10, stack)
+        for name, settings in ways.items():
+            small = lake.ticks(newest, _NEW_ORDERS, **settings)
+            _compare(name, large[name], lambda number, small=small: {"a tenth of the rows": small[number]})
 
 
 def tpch_shares(folder):

@@ -1,6 +1,7 @@
 """Sizes in bytes, as table properties and settings spell them."""
 
 import re
+from math import ceil
 
 from dagster_lake.model.errors import InputError
 
@@ -10,6 +11,7 @@ def byte_size(text: str | None) -> int | None:
 
 
 def parsed_size(text: str, subject: str) -> int:
-    if not (found := re.fullmatch(r"([1-9]\d*) ?([kmgt]?)(?:i?b)?", text.strip().lower())):
-        raise InputError(f"{subject} {text!r}. Set it to a whole number of bytes, KiB, MiB, GiB or TiB.")
-    return int(found[1]) * 1024 ** ["", "k", "m", "g", "t"].index(found[2])
+    pattern = r"([1-9]\d*|\d+\.\d+(?= ?[kmgt])) ?(?:([kmgt])i?)?b?"
+    if not (found := re.fullmatch(pattern, text.strip().lower())) or not float(found[1]):
+        raise InputError(f"{subject} {text!r}. Set it to a number of bytes, KiB, MiB, GiB or TiB.")
+    return ceil(float(found[1]) * 1024 ** " kmgt".index(found[2] or " "))

@@ -17,9 +17,8 @@ from dagster_lake.model.commit import Operation
 from dagster_lake.model.file_slice import FileSlice
 from dagster_lake.model.filters.pruning import matching_slices
 from dagster_lake.model.format import TableState
-from dagster_lake.model.schema import project
+from dagster_lake.model.schema import project, struct_leaves
 from dagster_lake.model.statistics import statistic
-from dagster_lake.model.types import children
 from dagster_lake.storage.bitmaps import as_numbers
 from dagster_lake.storage.parquet_footer import column_share
 from dagster_lake.storage.parquet_reader import data_file_of
@@ -161,7 +160,7 @@ class PendingInput:
 
     def _bounds(self, key: str) -> pl.DataFrame | None:
         state = self.commits.until
-        if children(state.metadata.schema.field(key).type):
+        if (key,) not in dict(struct_leaves(state.metadata.schema)):
             return None
         found = state.bounds([(key,)]).frame
         ends = {"low": found[statistic("min", (key,))], "high": found[statistic("max", (key,))]}

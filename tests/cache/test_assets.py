@@ -89,6 +89,7 @@ MISHAPS = {
 }
 
 
+@pytest.mark.part("pipelines")
 @pytest.mark.parametrize("mishap", MISHAPS)
 def test_damage_changes_no_result_and_is_mended(pipeline, cache, mishap):
     tick(pipeline, 1)
@@ -102,6 +103,7 @@ def test_damage_changes_no_result_and_is_mended(pipeline, cache, mishap):
     assert tick(pipeline, 3)["view"]["inputs"]["source"]["rows_from_cache"] == 14 + 12
 
 
+@pytest.mark.part("pipelines")
 @pytest.mark.parametrize("format", ["delta", "iceberg"])
 def test_a_column_that_takes_the_name_of_another_is_not_taken_for_it(pipeline, cache):
     source = pipeline.lake.table("source")
@@ -127,9 +129,9 @@ def test_erasure_reaches_the_cache(pipeline, cache):
 
 
 def test_a_cache_that_is_too_small_or_cannot_be_written_only_costs_time(pipeline, cache):
-    with_lake(pipeline, cache_dir=cache, cache_size="150 KiB")
+    with_lake(pipeline, cache_dir=cache, cache_size="0.125 Mi")
     tick(pipeline, 1)
-    assert 0 < sum(path.stat().st_size for path in entries(cache)) <= 150 * 1024
+    assert 0 < sum(path.stat().st_size for path in entries(cache)) <= 128 * 1024
     shutil.rmtree(cache)
     cache.write_text("a file")
     assert "Correct `cache_dir`" in tick(pipeline, 2)["view"]["warnings"]
@@ -140,6 +142,8 @@ def test_a_cache_that_is_too_small_or_cannot_be_written_only_costs_time(pipeline
     [
         ({"cache_dir": "s3://bucket/cache"}, "local folder"),
         ({"cache_dir": "cache", "cache_size": "much"}, "cache_size"),
+        ({"cache_dir": "cache", "cache_size": "10"}, "a unit"),
+        ({"cache_dir": "$HOME/cache"}, "EnvVar"),
     ],
 )
 def test_bad_settings_are_refused(settings, words):

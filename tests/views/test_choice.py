@@ -7,6 +7,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from dagster_lake import explain_view, lake_view
+from dagster_lake.table.scan import search
 from dagster_lake.views import cost
 
 pytestmark = pytest.mark.below_dagster
@@ -90,3 +91,19 @@ def test_a_lookup_reads_only_the_row_groups_that_can_match(pipeline):
     for key in ("rows_read", "bytes_read", "files_read", "files_skipped"):
         assert told[key] == part[key] + told["inputs"]["returns"][key]
     assert all(told[f"{phase}_seconds"] > 0 for phase in ("planning", "reading", "committing"))
+
+
+@pytest.mark.parametrize("format", ["delta", "iceberg"])
+@pytest.mark.parametrize("key", ["^k$", "*"])
+def test_a_key_named_like_a_pattern_is_estimated_and_searched(pipeline, key, monkeypatch):
+    monkeypatch.setattr(cost, "_FEW_CHANGED", 0)
+    monkeypatch.setattr(search, "ROW_GROUP_ROWS", 0)
+    pipeline.source("left", pl.DataFrame({key: range(5000), "a": 1}))
+    right = pipeline.source("right", pl.DataFrame({key: [1]}))
+    both = lake_view(name="both")(
+        lambda left, right: left.join(right, on=pl.selectors.by_name(key).as_expr())
+    )
+    pipeline.run(both)
+    right.append(pl.DataFrame({key: [2]}))
+    assert "estimated cost" in pipeline.run(both)["both"]["refresh_reason"]
+    assert pipeline.rows("both") == [(1, 1), (2, 1)]

@@ -26,6 +26,7 @@ from dagster_lake.table.metadata.state_store import digest
 
 QUARANTINE_SUFFIX = "_quarantine"
 
+_SMALLEST_CACHE = 2**14
 _LOCATING_KEYS = ("uri", "catalog_table")
 _LOCATING_KEYS_OF_LAYOUTS = (*_LOCATING_KEYS, "schema", "root_name")
 
@@ -224,7 +225,13 @@ def _storage_options(lake: Lake) -> dict[str, Any]:
 def cache_at(folder: str, size: str) -> Cache:
     if not folder or "://" in folder:
         raise InputError(f"`cache_dir` must be a local folder, not {folder!r}. Correct it, or leave it out.")
-    return Cache(folder, parsed_size(size, "`cache_size` is"))
+    if "$" in folder:
+        raise InputError(f"`cache_dir` is {folder!r}, in which no variable is expanded. Use dg.EnvVar, or ~.")
+    if (limit := parsed_size(size, "`cache_size` is")) < _SMALLEST_CACHE:
+        raise InputError(
+            f"`cache_size` is {limit} bytes, too few to be of use. Give it a unit, as in 10 GiB."
+        )
+    return Cache(folder, limit)
 
 
 def _pointer_place(lake: Lake, key: dg.AssetKey) -> tuple[Store, str] | None:

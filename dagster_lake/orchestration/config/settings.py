@@ -38,7 +38,11 @@ class Lake(BaseModel):
         description="A local folder for copies of the tables' columns and metadata, which speed up lookups. "
         "By default nothing is copied.",
     )
-    cache_size: str = Field(default="10 GiB", description="The most that `cache_dir` holds, such as 500 MiB.")
+    cache_size: str = Field(
+        default="10 GiB",
+        coerce_numbers_to_str=True,
+        description="The most that `cache_dir` holds, such as 500 MiB.",
+    )
 
 
 class PreviewSettings(BaseModel):

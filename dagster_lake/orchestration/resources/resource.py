@@ -134,7 +134,8 @@ def _check_settings(fields: Mapping[str, Any]) -> None:
         raise InputError("A LakeResource needs a `root`, a `catalog`, or both.")
     if type(fields.get("format")) is str:  # Not an EnvVar.
         check_format(fields["format"])
-    if type(folder := fields.get("cache_dir")) is str and type(size := fields.get("cache_size", "1")) is str:
+    size = fields.get("cache_size", Lake().cache_size)
+    if type(folder := fields.get("cache_dir")) is str and type(size) is str:
         cache_at(folder, size)
     if (layout := fields.get("layout")) not in (None, *LAYOUTS):
         raise InputError(

@@ -45,9 +45,12 @@ def candidates(
     if not usable:
         return selections
     # The column with the most values rules out the most rows.
-    best = max((each.unique() for each in usable), key=len).sort()
+    # A series takes its own name for a pattern, if it looks like one.
+    name, best = max(
+        ((each.name, each.rename("").unique().sort()) for each in usable), key=lambda pair: len(pair[1])
+    )
     wanted = np.unique(sort_keys(best)) if store.cache else None
-    narrow = partial(_narrowed, project(table.schema, [best.name]).field(0), best, wanted)
+    narrow = partial(_narrowed, project(table.schema, [name]).field(0), best, wanted)
     found = dict(
         zip(
             large,

@@ -146,7 +146,7 @@ def _advice(node: Node, wanted: Wanted, table: InputRows) -> str:
         return f"To read less, give `{name}` key_index=True."
     return (
         f"If few of them change at a time, cluster or partition `{name}` by ({listed_keys(columns)}). "
-        "Otherwise add a key that follows time, or first reduce it with sums, counts, `min` and `max`."
+        "Otherwise give the lake a `cache_dir`, or first reduce the input with sums, counts, `min` and `max`."
     )
 
 

@@ -184,7 +184,7 @@ class FolderPointer(Pointer):
         return path
 
     def _read(self, path: str) -> IcebergMetadata:
-        content, last = self.store.read_immutable(path), self._last
+        content, last = self.store.read(path), self._last
         if last is None or last[0] != content or last[1].path != path:
             self._last = last = content, IcebergMetadata.parse(content, path)
         return last[1]
