@@ -6,7 +6,7 @@ refresh low, so that a wrong choice is never much slower than a full refresh.
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -42,6 +42,7 @@ from dagster_lake.views.plan.nodes import (
     Project,
     Scan,
     Union,
+    in_order,
 )
 from dagster_lake.views.plan.plan import Plan
 
@@ -52,6 +53,7 @@ _CHANGED_ROW_BYTES = 100
 _SCANNED_ROW_BYTES, _STORED_ROW_BYTES = 2, 100
 """In a full refresh, for a row of an input, and for one of the state or of the view."""
 _CACHED_VALUE_BYTES = 64
+_FEW_GROUPS = 1000
 
 
 class Estimate(NamedTuple):
@@ -80,6 +82,7 @@ class PendingInput:
     source: Source
     names: Sequence[str]
     commits: CommitRange
+    _known_bounds: dict[str, pl.DataFrame | None] = field(default_factory=dict)
 
     @cached_property
     def known_changes(self) -> int:
@@ -115,7 +118,7 @@ class PendingInput:
         file, schema = largest and data_file_of(largest), self.commits.until.metadata.schema
         return column_share(file, project(schema, self.names)) if file else len(self.names) / len(schema)
 
-    @property
+    @cached_property
     def scan_bytes(self) -> float:
         return sum(each.size for each in self.slices) * self._column_share
 
@@ -140,7 +143,7 @@ class PendingInput:
             return min(self.scan_bytes, self._cached_bytes(share * self.rows))
         if key and [key] == list(indexed_columns(self.commits.until.metadata)):
             return self.scan_bytes * min(1, share * ROW_GROUP_ROWS)
-        own = self._bounds(key) if key else None
+        own = self._bounds(key) if key and bounds is not None else None
         if own is None or bounds is None or bounds.is_empty() or own.schema != bounds.schema:
             return self.scan_bytes
         lows, highs = bounds["low"].sort(), bounds["high"].sort()
@@ -153,12 +156,17 @@ class PendingInput:
         own = None if bounds is None else bounds.filter(pl.col("path").is_in(paths))
         return own if own is not None and own.height == len(paths) else None
 
-    @property
+    @cached_property
     def is_read_once(self) -> bool:
         schema = project(self.commits.until.metadata.schema, self.names)
         return is_worth_keeping(self.rows, schema, is_local=self.source.handle.store.is_local)
 
     def _bounds(self, key: str) -> pl.DataFrame | None:
+        if key not in self._known_bounds:
+            self._known_bounds[key] = self._read_bounds(key)
+        return self._known_bounds[key]
+
+    def _read_bounds(self, key: str) -> pl.DataFrame | None:
         state = self.commits.until
         if (key,) not in dict(struct_leaves(state.metadata.schema)):
             return None
@@ -241,8 +249,11 @@ class Costs:
                 rows = max(each.rows for each in inputs)
                 moved = min(2 * rows, rows * sum(each.share for each in inputs))
             elif node.digest in self._stored:
-                rows = self._stored_rows(node.digest)
-                moved = min(moved, 2 * rows)
+                groups = self._stored_rows(node.digest)
+                if any(isinstance(each, Filter) for each in in_order(node)):
+                    # Its groups may be few since the filters leave few rows, of the changed ones too.
+                    moved = max(moved * groups / max(rows, 1), min(moved, _FEW_GROUPS))
+                rows, moved = groups, min(moved, 2 * groups)
             sizes[node] = _Size(rows, moved)
         return sizes
 
@@ -264,7 +275,10 @@ class Costs:
         known: dict[str, tuple[str, pl.DataFrame | None]] = {}
         for key, given in zip(keys, own, strict=True):
             for (name, column), (other, its) in zip(_origin(node, key), _origin(asker, given), strict=False):
-                known.setdefault(name, (column, self._inputs[other].changed_bounds(its)))
+                has_choice = len(self._inputs[name].slices) > 1 and self._inputs[other].moved
+                known.setdefault(
+                    name, (column, self._inputs[other].changed_bounds(its) if has_choice else None)
+                )
         waiting = [node]
         while waiting:
             if isinstance(each := waiting.pop(), Scan):

@@ -16,7 +16,7 @@ from dagster_lake.table.scan.meter import ReadMeter
 from dagster_lake.table.scan.reader import Selection
 from dagster_lake.table.scan.spool import Spool
 
-_MOST_BYTES = 256 * 2**20
+_MOST_BYTES = 128 * 2**20
 
 
 def is_worth_keeping(rows: int, schema: pa.Schema, *, is_local: bool) -> bool:
