@@ -87,6 +87,8 @@ class _Lake:
                 took, _, kind = self.refresh(number, settings)
                 if tick >= _EARLIER_TICKS and kind != "unchanged":
                     seconds.setdefault(number, []).append(took)
+                if tick >= _EARLIER_TICKS and kind == "full":
+                    print(f"Q{number} chose a full refresh of {self.root.name}", flush=True)
         return {number: statistics.median(each) for number, each in seconds.items()}
 
     def peers(self, number):

@@ -122,8 +122,9 @@ class PendingInput:
     def scan_bytes(self) -> float:
         return sum(each.size for each in self.slices) * self._column_share
 
-    @property
-    def change_bytes(self) -> float:
+    def change_bytes(self, changed: int) -> float:
+        """To read the changed rows, and to cancel those that a rewrite only copied."""
+
         def touched(moved: MovedRows) -> float:
             file_slice, count = moved.slice, len(moved.positions)
             if self.source.handle.store.cache and is_sparse(file_slice, count):
@@ -135,7 +136,8 @@ class PendingInput:
                 * min(1, groups * ROW_GROUP_ROWS / file_slice.row_count())
             )
 
-        return sum(touched(each) + len(each.positions) * _CHANGED_ROW_BYTES for each in self.moved)
+        copied = max(0, sum(len(each.positions) for each in self.moved) - changed)
+        return sum(map(touched, self.moved)) + copied * _CHANGED_ROW_BYTES
 
     def lookup_bytes(self, share: float, key: str | None, bounds: pl.DataFrame | None) -> float:
         """To find that share of its rows, by a key whose values lie within some `bounds`."""
@@ -205,27 +207,30 @@ class Costs:
             sum(sizes[each].changed for node in steps for each in node.inputs)
             + 2 * sizes[self._plan.root].changed
         )
+        full, work = self._full(), (passed + (0 if is_read else sum(changed.values()))) * _CHANGED_ROW_BYTES
+        if work > full:  # Finding out where so many rows are would take long, and change nothing.
+            return Estimate(work + sum(each.scan_bytes for each in inputs.values()), full)
         lookups = Counter[str]()
         for name, size in self._lookups(sizes):
             lookups[name] += int(size)
-        incremental = (
-            passed * _CHANGED_ROW_BYTES
-            + sum(0 if is_read else each.change_bytes for each in inputs.values())
-            + sum(
-                min(size, inputs[name].scan_bytes) if inputs[name].is_read_once else size
-                for name, size in lookups.items()
-            )
+        found = (
+            min(size, inputs[name].scan_bytes) if inputs[name].is_read_once else size
+            for name, size in lookups.items()
         )
+        read = (0 if is_read else each.change_bytes(changed[name]) for name, each in inputs.items())
+        return Estimate(work + sum(found) + sum(read), full)
+
+    def _full(self) -> float:
         uses = Counter(
             each.source for node in self._plan.nodes for each in node.inputs if isinstance(each, Scan)
         )
         scans = sum(
             (1 if each.is_read_once else max(uses[name], 1))
             * (each.scan_bytes + each.rows * _SCANNED_ROW_BYTES)
-            for name, each in inputs.items()
+            for name, each in self._inputs.items()
         )
         kept = (self._view.row_count() if self._view else 0) + sum(map(self._stored_rows, self._stored))
-        return Estimate(incremental, scans + kept * _STORED_ROW_BYTES)
+        return scans + kept * _STORED_ROW_BYTES
 
     def _affected(self, changed: Mapping[str, int]) -> float:
         """One changed row of a small table can have many partners."""
@@ -238,7 +243,7 @@ class Costs:
         return most if most <= _FEW_AFFECTED else max(each.changed for each in self._sizes(changed).values())
 
     def _sizes(self, changed: Mapping[str, int]) -> dict[Node, _Size]:
-        """A filter is taken to keep all rows, and a join to have as many as its larger side."""
+        """A join is taken to be as large as its larger side. Only the state tells what filters leave."""
         sizes: dict[Node, _Size] = {}
         for node in self._plan.nodes:
             inputs = [sizes[each] for each in node.inputs]
@@ -247,6 +252,9 @@ class Costs:
                 rows, moved = self._inputs[node.source].rows, changed[node.source]
             elif isinstance(node, Join | AsOfJoin):
                 rows = max(each.rows for each in inputs)
+                for side, copy in enumerate(node.digest + each for each in COPIES):
+                    if copy in self._stored and isinstance(node, Join) and node.how == "inner":
+                        rows *= min(1, self._stored_rows(copy) / max(inputs[side].rows, 1))
                 moved = min(2 * rows, rows * sum(each.share for each in inputs))
             elif node.digest in self._stored:
                 groups = self._stored_rows(node.digest)

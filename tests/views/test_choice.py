@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
-from dagster_lake import explain_view, lake_view
+from dagster_lake import build_sql_view, explain_view, lake_view
 from dagster_lake.table.scan import search
 from dagster_lake.views import cost
 
@@ -107,3 +107,19 @@ def test_a_key_named_like_a_pattern_is_estimated_and_searched(pipeline, key, mon
     right.append(pl.DataFrame({key: [2]}))
     assert "estimated cost" in pipeline.run(both)["both"]["refresh_reason"]
     assert pipeline.rows("both") == [(1, 1), (2, 1)]
+
+
+def test_few_groups_below_a_filter_are_not_taken_to_have_all_changed(pipeline, monkeypatch):
+    monkeypatch.setattr(cost, "_FEW_CHANGED", 100)
+    sales = pipeline.source("sales", orders(0, ROWS).with_columns(item=id % 20_000))
+    pipeline.source("items", pl.select(item=pl.int_range(20_000)).with_columns(kind=pl.col("item") % 100))
+    above = build_sql_view(
+        "above",
+        "SELECT count(*) AS n FROM sales, items WHERE sales.item = items.item AND kind = 7 "
+        "AND amount > (SELECT avg(amount) FROM sales AS other WHERE other.item = items.item)",
+    )
+    pipeline.run(above)
+    sales.append(orders(ROWS, ROWS + 500).with_columns(item=id % 20_000))
+    assert pipeline.run(above)["above"]["refresh"] == "incremental"
+    own = sales.scan().filter(pl.col("item") % 100 == 7)
+    assert pipeline.rows("above") == own.select((amount > amount.mean().over("item")).sum()).collect().rows()

@@ -79,7 +79,7 @@ def _store(
             handles = (
                 [target.handle, *(each.handle for each in state_of(step).sources.values())] if outcome else []
             )
-            warnings += filter(None, (each.store.cache and each.store.cache.problem for each in handles))
+            warnings += filter(None, (each.store.cache.problem for each in handles if each.store.cache))
         finally:
             for text in (texts := list(dict.fromkeys(warnings))):
                 step.context.log.warning(f"{name}: {text}")
