@@ -40,12 +40,13 @@ from dagster_lake.table.write.apply_delta import Patch, sides_of
 from dagster_lake.table.write.expectations import ExpectationValidator
 from dagster_lake.table.write.refill import refill
 from dagster_lake.views.analysis import analysed
-from dagster_lake.views.cost import Costs, PendingInput
+from dagster_lake.views.cost import Costs
 from dagster_lake.views.explanation import steps, summary
 from dagster_lake.views.lowering.recording import Query, recorded
 from dagster_lake.views.operators.evaluation import all_rows, changed_rows
 from dagster_lake.views.operators.inputs import InputRows
 from dagster_lake.views.operators.operator import Resources, is_most
+from dagster_lake.views.pending_input import PendingInput
 from dagster_lake.views.plan.lineage import Origins, column_origins
 from dagster_lake.views.plan.nodes import digest_of
 from dagster_lake.views.plan.trees import NotIncrementalError
