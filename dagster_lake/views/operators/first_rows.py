@@ -60,7 +60,7 @@ class LimitOperator(Operator[Limit]):
 
     def find(self, wanted: Wanted) -> pl.LazyFrame:
         groups = wanted.through(lambda key: key if used_columns(key) <= set(self.node.keys) else None)
-        rows = self._shown(self._state.find(groups)).lazy()
+        rows = self.spooled(map(self._shown, self._state.pieces(groups))).lazy()
         return rows if len(groups.keys) == len(wanted.keys) else wanted.among(rows)
 
     def _best(self, batches: Iterable[pl.DataFrame]) -> pl.DataFrame:

@@ -1,8 +1,9 @@
 """What every node does in a refresh. All frames have the node's columns and a weight."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from typing import Any, Generic, TypeVar
 
 import polars as pl
@@ -72,6 +73,10 @@ class Stored:
 
     def find(self, wanted: Wanted, since: tuple[str, Any] | None = None) -> pl.DataFrame:
         """With what this refresh has added."""
+        return pl.concat([self._empty, *self.pieces(wanted, since)])
+
+    def pieces(self, wanted: Wanted, since: tuple[str, Any] | None = None) -> Iterator[pl.DataFrame]:
+        """As `find`, for some keys at a time."""
 
         def own(parts: Iterable[pl.DataFrame]) -> pl.DataFrame:
             rows = pl.concat([self._empty, *parts]).lazy()
@@ -80,8 +85,11 @@ class Stored:
             )
 
         batches = batched_by_size(self.runs.parts(wanted.by_column(), since), size_of, 2 * spool.PIECE_BYTES)
-        found = list(map(own, batches))
-        return found[0] if len(found) == 1 else consolidated(self._empty, *found)
+        found = map(own, batches)
+        if len(first := list(islice(found, 2))) < 2:
+            return iter(first)
+        pieces = Spool(self._empty.schema, chain(first, found)).by_key(self._keys)
+        return (consolidated(each.lazy()) for each in pieces)
 
 
 class Operator(ABC, Generic[_Node]):
