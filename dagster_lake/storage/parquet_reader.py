@@ -39,6 +39,10 @@ class StoredSlice(FileSlice):
     def data_file(self) -> DataFile | None:
         """The Parquet file that has its first rows, if there is one."""
 
+    def plain_file(self, schema: pa.Schema) -> PlainFile | None:
+        file = self.data_file()
+        return _plain_parquet(file.store, file.path, schema, file.constants) if file else None
+
 
 def data_file_of(file_slice: FileSlice) -> DataFile | None:
     return file_slice.data_file() if isinstance(file_slice, StoredSlice) else None
@@ -91,7 +95,7 @@ def stored_bytes(footer: pq.FileMetaData, groups: Sequence[int], leaves: Sequenc
     )
 
 
-def plain_parquet(
+def _plain_parquet(
     store: Store, path: str, schema: pa.Schema, constants: Mapping[str, pa.Scalar]
 ) -> PlainFile | None:
     if (place := store.local_path(path)) is None or any(children(field.type) for field in schema):

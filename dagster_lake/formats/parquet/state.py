@@ -11,7 +11,7 @@ from pyroaring import BitMap
 
 from dagster_lake.formats.parquet.listing import partition_values
 from dagster_lake.model.errors import SchemaError
-from dagster_lake.model.file_slice import Block, FileSlice, PlainFile
+from dagster_lake.model.file_slice import Block, FileSlice
 from dagster_lake.model.format import NO_VERSION, TableState
 from dagster_lake.model.schema import FieldPath, fields_along
 from dagster_lake.model.statistics import Bounds, constant_bounds, statistic
@@ -19,7 +19,7 @@ from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.model.types import children, shape, storable, type_name, widens, with_children
 from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.parquet_footer import Footer, extent_columns, read_footer
-from dagster_lake.storage.parquet_reader import DataFile, StoredSlice, plain_parquet
+from dagster_lake.storage.parquet_reader import DataFile, StoredSlice
 from dagster_lake.storage.store import Store
 
 
@@ -41,9 +41,6 @@ class FolderSlice(StoredSlice):
 
     def blocks(self, schema: pa.Schema) -> list[Block]:
         return self.data_file().blocks(schema)
-
-    def plain_file(self, schema: pa.Schema) -> PlainFile | None:
-        return plain_parquet(self.store, self.path, schema, self.constants)
 
     def file_constants(self) -> Mapping[str, pa.Scalar]:
         return self.constants

@@ -148,8 +148,8 @@ def _make_folder(path: str) -> None:
         _sync_folder(path)
 
 
-def _sync_file(path: str) -> None:
-    file = os.open(path, os.O_WRONLY)
+def _sync_file(path: str, flags: int = os.O_WRONLY) -> None:
+    file = os.open(path, flags)
     try:
         os.fsync(file)
     finally:
@@ -158,11 +158,7 @@ def _sync_file(path: str) -> None:
 
 def _sync_folder(path: str) -> None:
     if os.name == "posix":
-        folder = os.open(os.path.dirname(path), os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        _sync_file(os.path.dirname(path), os.O_RDONLY)
 
 
 def _entry(name: str, status: os.stat_result) -> Entry:

@@ -10,7 +10,7 @@ import pyarrow as pa
 from pyroaring import BitMap
 
 from dagster_lake.model.batching import batched_by_size
-from dagster_lake.model.file_slice import FileSlice, PlainFile
+from dagster_lake.model.file_slice import PlainFile
 from dagster_lake.storage import plain_reader
 from dagster_lake.storage.bitmaps import all_but, as_numbers
 from dagster_lake.storage.plain_reader import POSITION, batches, bytes_between, scan_plain
@@ -35,13 +35,6 @@ class _Span(NamedTuple):
     rows: int
 
 
-def live_rows(
-    slices: Sequence[FileSlice], schema: pa.Schema, hint: pl.Expr | None, *, meter: ReadMeter | None = None
-) -> Iterator[pl.DataFrame]:
-    """In order. Rows that fail `hint`, a plain test, may be left out."""
-    return live_rows_among([Selection(each) for each in slices], schema, hint, meter=meter)
-
-
 def live_rows_among(
     selections: Sequence[Selection],
     schema: pa.Schema,
@@ -50,7 +43,10 @@ def live_rows_among(
     with_positions: bool = False,
     meter: ReadMeter | None = None,
 ) -> Iterator[pl.DataFrame]:
-    """As `live_rows`. `with_positions` adds the columns SLICE and POSITION."""
+    """In order. Rows that fail `hint`, a plain test, may be left out.
+
+    `with_positions` adds the columns SLICE and POSITION.
+    """
     is_large = sum(each.slice.rows or each.slice.size for each in selections) >= plain_reader.FEWEST_ROWS
 
     def parts() -> Iterator[_Span | Selection]:

@@ -23,6 +23,7 @@ from dagster_lake.model.workers import Item, Result, Workers
 from dagster_lake.storage.redaction import redacted
 from dagster_lake.storage.store import Store
 from dagster_lake.table.frames.spill import packed_frame, unpacked_frame
+from dagster_lake.table.scan.spool import split
 from dagster_lake.table.transaction.file_writer import discard
 
 SparkFrame = Any
@@ -165,9 +166,7 @@ def as_result(value: object) -> pa.RecordBatch:
 
 
 def by_bucket(rows: pl.DataFrame, keys: pl.DataFrame, buckets: int) -> Iterator[tuple[int, pl.DataFrame]]:
-    labelled = rows.with_columns(_lake_bucket=keys.hash_rows() % buckets)
-    for (bucket,), part in labelled.partition_by("_lake_bucket", as_dict=True, include_key=False).items():
-        yield int(bucket), part
+    return split(rows, keys.hash_rows() % buckets)
 
 
 def _sorted_out(batches: Batches, senders: int) -> Iterator[tuple[int, list[tuple[int, pl.DataFrame]]]]:

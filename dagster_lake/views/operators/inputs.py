@@ -27,7 +27,7 @@ class InputRows:
         self.state = commits.until if commits else source.state
         schema = self.state.metadata.schema
         self._read = project(
-            schema, dict.fromkeys([*names, *(() if self._where is None else self._where.meta.root_names())])
+            schema, [*names, *(() if self._where is None else self._where.meta.root_names())]
         )
         self._shared = SharedScan()
         self._slices: dict[str, FileSlice] = {}

@@ -12,10 +12,10 @@ from dagster_lake.formats.delta.metadata.actions import Action
 from dagster_lake.formats.delta.metadata.deletion_vectors import read_vector, vector_path
 from dagster_lake.formats.delta.metadata.partitions import parse_partitions
 from dagster_lake.formats.delta.metadata.statistics_reader import ROW_COUNT
-from dagster_lake.model.file_slice import Block, FileSlice, PlainFile
+from dagster_lake.model.file_slice import Block, FileSlice
 from dagster_lake.model.schema import identity
 from dagster_lake.model.table_metadata import TableMetadata
-from dagster_lake.storage.parquet_reader import DataFile, StoredSlice, plain_parquet
+from dagster_lake.storage.parquet_reader import DataFile, StoredSlice
 from dagster_lake.storage.row_lineage import with_lineage_defaults
 from dagster_lake.storage.store import Store
 
@@ -42,9 +42,6 @@ class DeltaSlice(StoredSlice):
         return with_lineage_defaults(
             blocks, schema, self.action["baseRowId"], self.action["defaultRowCommitVersion"]
         )
-
-    def plain_file(self, schema: pa.Schema) -> PlainFile | None:
-        return plain_parquet(self.store, self.path, schema, self.constants)
 
     def file_constants(self) -> Mapping[str, pa.Scalar]:
         return self.constants

@@ -33,7 +33,6 @@ from dagster_lake.storage.parquet_reader import (
     StoredSlice,
     open_parquet,
     parquet_blocks,
-    plain_parquet,
 )
 from dagster_lake.storage.store import Store
 
@@ -86,13 +85,9 @@ class HudiSlice(StoredSlice):
         return DataFile(self.store, self.path, self.group.base.size, self._constants)
 
     def plain_file(self, schema: pa.Schema) -> PlainFile | None:
-        if (
-            not self.group.base
-            or not self.path.endswith(".parquet")
-            or (self.has_logs and not self.group.is_ours)
-        ):
+        if self.has_logs and not self.group.is_ours:
             return None
-        file = plain_parquet(self.store, self.path, schema, self._constants)
+        file = super().plain_file(schema)
         if file is None or not self.has_logs:
             return file
         return replace(file, rest=[block for block in self.blocks(schema) if block.offset >= file.rows])

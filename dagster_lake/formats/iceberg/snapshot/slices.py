@@ -20,9 +20,9 @@ from dagster_lake.formats.iceberg.snapshot.deletes import (
 )
 from dagster_lake.model.capabilities import SupportsDeleteFiles
 from dagster_lake.model.errors import UnsupportedError
-from dagster_lake.model.file_slice import Block, FileSlice, PlainFile
+from dagster_lake.model.file_slice import Block, FileSlice
 from dagster_lake.model.schema import STORED_NAME, FieldPath, SchemaKey, annotated, identity, leaf
-from dagster_lake.storage.parquet_reader import DataFile, StoredSlice, plain_parquet
+from dagster_lake.storage.parquet_reader import DataFile, StoredSlice
 from dagster_lake.storage.row_lineage import with_lineage_defaults
 
 
@@ -59,10 +59,6 @@ class IcebergSlice(SupportsDeleteFiles, StoredSlice):
     def data_file(self) -> DataFile | None:
         is_parquet = self.entry.file["file_format"].lower() == "parquet"
         return DataFile(self.files.store, self.path, self.size, self._constants()) if is_parquet else None
-
-    def plain_file(self, schema: pa.Schema) -> PlainFile | None:
-        file = self.data_file()
-        return plain_parquet(file.store, file.path, schema, file.constants) if file else None
 
     def file_constants(self) -> Mapping[str, pa.Scalar]:
         if (file_format := self.entry.file["file_format"].lower()) != "parquet":
