@@ -11,6 +11,7 @@ from dagster_lake.formats.located import LocatedFormat
 from dagster_lake.formats.parquet.format import FolderFormat
 from dagster_lake.model.errors import InputError, error_context
 from dagster_lake.model.schema import listed
+from dagster_lake.storage.parallel import started
 from dagster_lake.storage.store import Location, Store
 
 DEFAULT_FORMAT = DeltaFormat.name
@@ -20,6 +21,7 @@ CATALOG_FORMAT = IcebergFormat.name
 _FORMATS: dict[str, type[DeltaFormat | IcebergFormat | HudiFormat]] = {
     format_class.name: format_class for format_class in (DeltaFormat, IcebergFormat, HudiFormat)
 }
+_HINT = "format"
 METADATA_FOLDERS = {format_class.folder: name for name, format_class in _FORMATS.items()}
 """The format that each is the sign of."""
 
@@ -40,12 +42,18 @@ def format_at(uri: Location, storage_options: Mapping[str, Any] | None, new_form
     if pinned := IcebergFormat.at_file(os.fspath(uri), storage_options):
         return pinned
     store = Store(uri, storage_options)
-    candidates = (format_class(store) for format_class in _FORMATS.values())
     with error_context(store.uri):
-        if found := next((each for each in candidates if each.exists()), None):
+        if (last := store.hint(_HINT)) and (found := _FORMATS[last](store)).exists():
             return found
+        # A folder can have the metadata of several, and the first then counts.
+        candidates, likely = [each(store) for each in _FORMATS.values()], list(_FORMATS).index(new_format) + 1
+        for group in (candidates[:likely], candidates[likely:]):
+            for found, exists in [(each, started(each.exists, store.io_concurrency)) for each in group]:
+                if exists():
+                    store.set_hint(_HINT, found.name)
+                    return found
     store.check_bucket()
-    return _FORMATS[new_format](store)
+    return candidates[likely - 1]
 
 
 def plain_folder(store: Store) -> LocatedFormat:

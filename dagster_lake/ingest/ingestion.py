@@ -32,7 +32,7 @@ class Ingestion:
         self, table: TableHandle, folder: Store, settings: ReadSettings, schema_mode: SchemaMode
     ) -> None:
         self._table, self._folder, self._schema_mode = table, folder, schema_mode
-        self._head = head = table.format.latest()
+        self._head = head = table.recent()
         self._before, self._is_logged = read_file_log(table, head, settings.file_column)
         landed = landed_files(folder, settings.pattern)
         # A bucket has no folders, so there an emptied prefix cannot be told from a misspelt one.

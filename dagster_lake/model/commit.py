@@ -1,6 +1,6 @@
 """Commits as history tells them, and the file changes that become commits."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
@@ -69,6 +69,16 @@ class Commit:
     """The version to which another engine's restore went back, if it says so."""
     is_operation_guessed: bool = False
     """From its files. A delete that touched them all then passes for an overwrite."""
+
+
+@dataclass(frozen=True)
+class Landmark:
+    """A commit's place in history."""
+
+    version: int
+    order: int
+    timestamp: Callable[[], datetime]
+    """It may take a request."""
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from functools import partial
 from typing import ClassVar, NamedTuple
 from uuid import UUID
 
 import polars as pl
 import pyarrow as pa
 
-from dagster_lake.model.commit import Commit, CommitFiles, CommitInfo, FileChanges, Records
+from dagster_lake.model.commit import Commit, CommitFiles, CommitInfo, FileChanges, Landmark, Records
 from dagster_lake.model.file_slice import FileSlice
 from dagster_lake.model.schema import FieldPath
 from dagster_lake.model.statistics import Bounds
@@ -145,14 +146,19 @@ class TableFormat(ABC):
 
     @abstractmethod
     def exists(self) -> bool:
-        """Whether the folder holds a table of this format."""
+        """Whether the folder holds a table of this format. It looks the head up, as `latest` does."""
 
     @abstractmethod
     def latest(self) -> TableState | None:
         """The newest state, asked of storage each time. None if there is no table."""
 
     @abstractmethod
-    def state(self, version: int) -> TableState: ...
+    def current(self) -> TableState | None:
+        """The state that it last found to be the newest, or has since committed."""
+
+    @abstractmethod
+    def state(self, version: int) -> TableState:
+        """This, and all that follow, look the head up only for a version that they do not know."""
 
     @abstractmethod
     def version_at(self, timestamp: datetime) -> int:
@@ -161,6 +167,13 @@ class TableFormat(ABC):
     @abstractmethod
     def commits(self, until: TableState) -> Iterator[Commit]:
         """The retained commits that led to `until`, newest first, read as they are asked for."""
+
+    def outline(self, until: TableState, oldest: int | None) -> Iterator[Landmark]:
+        """As `commits`, back to the order `oldest`, but from listings alone."""
+        for each in self.commits(until):
+            if oldest is not None and each.order < oldest:
+                return
+            yield Landmark(each.version, each.order, partial(getattr, each, "timestamp"))
 
     @abstractmethod
     def commit_files(self, since: int | None, until: TableState) -> list[CommitFiles]:

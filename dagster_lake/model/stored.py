@@ -1,6 +1,6 @@
 """The base of the JSON records that this package leaves in tables."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -16,10 +16,15 @@ class _Versioned(BaseModel):
 
 
 class StoredRecord(_Versioned):
+    newest_version: ClassVar[int] = FORMAT_VERSION
+    """That it can read."""
+
     @classmethod
     def parse(cls, text: str | bytes, place: str) -> Self:
         try:
-            check_format_version(_Versioned.model_validate_json(text).format_version, place)
+            check_format_version(
+                _Versioned.model_validate_json(text).format_version, place, cls.newest_version
+            )
             return cls.model_validate_json(text)
         except ValidationError as error:
             raise DamagedTableError(
@@ -32,8 +37,8 @@ def stored_as(key: str) -> Any:
     return Field(validation_alias=key, serialization_alias=key)
 
 
-def check_format_version(version: int, place: str) -> None:
-    if version > FORMAT_VERSION:
+def check_format_version(version: int, place: str, newest: int = FORMAT_VERSION) -> None:
+    if version > newest:
         raise UnsupportedError(
             f"{place} has format version {version}, from a later release. Upgrade dagster-lake."
         )

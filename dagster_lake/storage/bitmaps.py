@@ -17,6 +17,7 @@ FRAME_BYTES = 8
 """A length before the bitmap and a checksum after it."""
 
 _MAGIC = 1681511377
+_WINDOW_BYTES = 2**20
 
 
 def as_bitmap(positions: pl.Series) -> BitMap:
@@ -42,7 +43,10 @@ def framed_bitmap(positions: BitMap) -> bytes:
 
 
 def read_framed_bitmap(store: Store, path: str, offset: int, size: int, count: int) -> BitMap:
-    framed = store.read_immutable(path, offset, offset + size)
+    # A file has the vectors of many data files, which one request then serves.
+    window = 1 if store.is_local else _WINDOW_BYTES
+    start, end = offset - offset % window, offset + size + -(offset + size) % window
+    framed = store.read_immutable(path, start, end)[offset - start :][:size]
     if len(framed) != size or framed != _frame(framed[4:-4]):
         raise damaged_bitmap(path, "its size or checksum is wrong")
     return parse_bitmap(framed[4:-4], count, path)

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache, partial
 from itertools import chain, islice
 from threading import Event, Thread, get_ident
 
@@ -53,6 +54,32 @@ def ordered_map(
     finally:
         # The garbage collector can close an abandoned generator on one of the pool's own threads.
         pool.shutdown(wait=get_ident() not in own_threads)
+
+
+def started(work: Callable[[], Result], io_concurrency: int) -> Callable[[], Result]:
+    """Begin a read now, and give a call that waits for it. A disk is not read until then, if at all."""
+    if not io_concurrency:
+        return cache(work)
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(work)
+    pool.shutdown(wait=False)
+    return future.result
+
+
+def read_ahead(
+    work: Callable[[Item], Result], items: Iterable[Item], io_concurrency: int
+) -> Iterator[Result]:
+    """Like `map`, for a caller that may stop at any item: it reads ahead only as far as it has come."""
+    remaining, running, done = iter(items), deque[Callable[[], Result]](), 0
+    while True:
+        wanted = max(1, min(done, io_concurrency)) - len(running)
+        running += (
+            started(partial(work, item), done and io_concurrency) for item in islice(remaining, wanted)
+        )
+        if not running:
+            return
+        yield running.popleft()()
+        done += 1
 
 
 @contextmanager

@@ -3,12 +3,13 @@
 import errno
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import partial
-from itertools import compress
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -23,9 +24,13 @@ from dagster_lake.model.errors import (
     StorageError,
     UnsupportedError,
 )
+from dagster_lake.model.format import STAGING_FOLDER
 from dagster_lake.storage.cache.folder import Cache
+from dagster_lake.storage.cache.memory import MEMORY, Piece
 from dagster_lake.storage.clients.connecting import connect
 from dagster_lake.storage.clients.generic import Entry as Entry
+from dagster_lake.storage.clients.generic import Names as Names
+from dagster_lake.storage.clients.local import LocalClient
 from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.ranges import Range, RangeFile
 from dagster_lake.storage.redaction import redacted
@@ -35,11 +40,19 @@ Location = str | os.PathLike[str]
 CACHE_OPTION = "_lake_cache"
 """Under this name a cache travels with the storage options, to each store that is made with them."""
 
-_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}[^/]*$")
+NAMED_ONCE = "named once"
+"""The content id of a file whose name no other is ever given."""
+
+_UNIQUE_NAME = re.compile(r"([0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}[^/]*|^_lake/(state|keys)/[^/]+)$")
 _PROBE = "_lake/probe"
 _WHOLE_BYTES = 2**20
 """A remote file of up to this size is fetched in one request."""
 _WHOLE_LOCAL_BYTES = 2**16
+_UNSENT_BYTES = 8 * 2**20
+_LISTED_A_FILE = 20
+"""Listing so many files costs about as much as asking for one."""
+
+_Result = TypeVar("_Result")
 
 _exclusive_buckets: set[tuple[Any, str]] = set()
 
@@ -74,7 +87,10 @@ class Store:
         storage_options = dict(storage_options or {})
         self.cache: Cache | None = storage_options.pop(CACHE_OPTION, None)
         self._tags: dict[str, str | None] = {}
-        """Of the remote files that it has listed, if there is a cache."""
+        """Of the remote files that it has listed or written."""
+        self._unsent: dict[str, bytes] = {}
+        """Small staged files, which only their writer reads."""
+        self._unsent_room = _UNSENT_BYTES
         self._settings = {**getattr(filesystem, "storage_options", {}), **storage_options}
         with self._attempt("connect to", "its storage"):
             self._client = connect(uri, storage_options, filesystem)
@@ -82,6 +98,10 @@ class Store:
         self.uri = self.uri if is_url else self._root
         self.bytes_written = 0
         """Roughly: only for telling progress."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What a worker stages, another process reads."""
+        return vars(self) | {"_tags": {}, "_unsent": dict(self._unsent), "_unsent_room": 0}
 
     @property
     def url(self) -> str:
@@ -100,18 +120,49 @@ class Store:
     def io_concurrency(self) -> int:
         return self._client.io_concurrency
 
+    def together(self, *requests: Callable[[], _Result]) -> Sequence[_Result]:
+        """Make requests that do not depend on each other. All have ended by the time that one raises."""
+        return list(ordered_map(lambda request: request(), requests, self.io_concurrency))
+
+    def hint(self, name: str) -> Any:
+        """What this process last noted about the folder, if it is remote. It may be out of date."""
+        return MEMORY.hint((self._client.fs, self._root, name))
+
+    def set_hint(self, name: str, value: Any) -> None:
+        if not self.is_local:
+            MEMORY.set_hint((self._client.fs, self._root, name), value)
+
     def read(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
         with self._attempt("read", path):
             return self._client.read(self._resolve(path), start, end)
 
-    def read_immutable(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
-        """For a file that never changes, which the cache may have."""
-        if not self.cache or self.is_local or (content_id := self._known_id(path)) is None:
+    def read_immutable(
+        self, path: str, start: int | None = None, end: int | None = None, *, content_id: str | None = None
+    ) -> bytes:
+        """For a file that never changes, or that was just listed. Memory or the cache may have it."""
+        if (unsent := self._unsent.get(path)) is not None:
+            return unsent[start:end]
+        if self.is_local or (content_id := content_id or self._known_id(path)) is None:
             return self.read(path, start, end)
-        url, name = self.url_of(path), f"bytes {content_id} {start} {end}"
+        piece = Piece(content_id, start, end)
+        return MEMORY.read(self._file(path), piece, partial(self._read_through_cache, path, piece))
+
+    def _read_through_cache(self, path: str, piece: Piece) -> bytes:
+        if not self.cache:
+            return self.read(path, piece.start, piece.end)
+        url, name = self.url_of(path), f"bytes {piece.content_id} {piece.start} {piece.end}"
         if (content := self.cache.get_bytes(url, name)) is None:
-            self.cache.put(url, name, [np.frombuffer(content := self.read(path, start, end), np.int8)])
+            content = self.read(path, piece.start, piece.end)
+            self.cache.put(url, name, [np.frombuffer(content, np.int8)])
         return content
+
+    def _read_columns(self, path: str, start: int, end: int) -> bytes:
+        """The cache keeps columns decoded, and large ones would push all else out of memory."""
+        if end - start > _WHOLE_BYTES or (content_id := self._known_id(path)) is None:
+            return self.read(path, start, end)
+        return MEMORY.read(
+            self._file(path), Piece(content_id, start, end), partial(self.read, path, start, end)
+        )
 
     def content_id(self, path: str) -> str:
         """It differs between the files that have had this path."""
@@ -121,8 +172,12 @@ class Store:
         return known
 
     def _known_id(self, path: str) -> str | None:
-        """Without a request. A name with a UUID is given to one file only."""
-        return self._tags.get(path, "named once" if _UUID.search(path) else None)
+        """Without a request."""
+        return self._tags.get(path, NAMED_ONCE if _UNIQUE_NAME.search(path) else None)
+
+    def _file(self, path: str) -> tuple[Any, str]:
+        """With the file system, so that what one key has read is not shown to another."""
+        return self._client.fs, self._resolve(path)
 
     def read_if_any(self, path: str) -> bytes | None:
         with suppress(MissingFileError):
@@ -137,12 +192,43 @@ class Store:
         return self._resolve(path) if self._client.is_local else None
 
     def exists(self, path: str) -> bool:
-        return self.entry(path) is not None
+        return path in self._unsent or self.entry(path) is not None
+
+    def existing(self, paths: Iterable[str]) -> Sequence[str]:
+        """Those that exist now. A remote folder that has several of them is listed."""
+        paths, folders = list(paths), defaultdict[str, list[str]](list)
+        for path in () if self.is_local else paths:
+            if path not in self._unsent and not _is_absolute(path):
+                folders[path.rpartition("/")[0]].append(path)
+
+        def listed(folder: str) -> dict[str, bool]:
+            names = {path.rpartition("/")[2]: path for path in folders[folder]}
+            enough = _LISTED_A_FILE * len(names)
+            found = self.list(folder, Names(after=min(names)[:-1], before=f"{max(names)} ", enough=enough))
+            there, last = (
+                {each.name for each in found},
+                found[-1].name if len(found) == enough else max(names),
+            )
+            return {path: name in there for name, path in names.items() if name <= last}
+
+        crowded = [folder for folder, own in folders.items() if len(own) > 2]
+        known = dict(
+            pair for each in ordered_map(listed, crowded, self.io_concurrency) for pair in each.items()
+        )
+        rest = [path for path in paths if path not in known]
+        known |= zip(rest, ordered_map(self.exists, rest, self.io_concurrency), strict=True)
+        return [path for path in paths if known[path]]
 
     def entry(self, path: str) -> Entry | None:
         with suppress(MissingFileError), self._attempt("look for", path):
             return self._client.entry(self._resolve(path))
         return None
+
+    def entry_of_written(self, path: str, size: int) -> Entry | None:
+        """Of a file that it has just put. If the reply told enough, it makes no request."""
+        if tag := self._tags.get(path):
+            return Entry(path.rpartition("/")[2], size, datetime.now(UTC), tag)
+        return self.entry(path)
 
     def has_folder(self) -> bool:
         """Whether its own folder exists. In a bucket it does while it holds anything."""
@@ -156,31 +242,57 @@ class Store:
             yield from found
             level = [each.child(name) for each in found for name in each.folders if enters(each, name)]
 
-    def list(self, folder: str, after: str = "") -> list[Entry]:
+    def list(self, folder: str, wanted: Names | None = None) -> list[Entry]:
         """The files directly in a folder, now, by name. A folder that does not exist has none."""
-        return sorted(self._folder(folder, after).files, key=lambda entry: entry.name)
+        return sorted(self._folder(folder, wanted).files, key=lambda entry: entry.name)
 
-    def names(self, folder: str, before: str | None = None) -> Sequence[str]:
-        """Of files and folders. Cheaper than `list`."""
-        with suppress(MissingFileError), self._attempt("list", folder):
-            return self._client.names(self._resolve(folder), before)
-        return []
+    def names(self, folder: str, wanted: Names | None = None) -> Sequence[str]:
+        """Of files, and unless only some are wanted, of folders. On a disk it is cheaper than `list`."""
+        names: Sequence[str] = []
+        if isinstance(self._client, LocalClient) and self.is_local:
+            with suppress(MissingFileError), self._attempt("list", folder):
+                names = self._client.names(self._resolve(folder), wanted.prefix if wanted else "")
+        else:
+            found = self._folder(folder, wanted)
+            names = [*(each.name for each in found.files), *(() if wanted else found.folders)]
+        return [name for name in names if wanted.has(name)] if wanted else names
 
     def create(self, path: str) -> "Upload":
         """Start a file under a name that nobody else uses."""
-        with self._attempt("write", path):
-            return Upload(self, path, self._client.create(self._own(path)))
+        return Upload(self, path)
 
     def put_new(self, files: Mapping[str, bytes]) -> None:
         """As `create`, for many small files."""
-        with self._attempt("write", f"{next(iter(files))}, or a file beside it"):
-            self._client.put_new((self._own(path), data) for path, data in files.items())
+        self._put_new(files)
         self.bytes_written += sum(map(len, files.values()))
 
-    def put(self, path: str, data: bytes) -> None:
+    def _put_new(self, files: Mapping[str, bytes]) -> None:
+        is_staged = not self.is_local and all(path.startswith(STAGING_FOLDER) for path in files)
+        if is_staged and sum(map(len, [*files.values(), *self._unsent.values()])) <= self._unsent_room:
+            self._unsent.update(files)
+            return
+        with self._attempt("write", f"{next(iter(files))}{', or a file beside it' * (len(files) > 1)}"):
+            self._client.put_new((self._own(path), data) for path, data in files.items())
+        for path, data in files.items():
+            self._wrote(path, data, None)
+
+    def put(self, path: str, data: bytes, *, content_id: str | None = None) -> None:
         """Write or replace a file. Readers see all of it or none."""
         with self._attempt("write", path):
-            self._client.put(self._own(path), data)
+            tag = self._client.put(self._own(path), data)
+        self._wrote(path, data, content_id or tag)
+
+    def _wrote(self, path: str, data: bytes, tag: str | None) -> None:
+        if not self.is_local:
+            self._forget(path)
+            if tag and not _UNIQUE_NAME.search(path):
+                self._tags[path] = tag
+            if content_id := self._known_id(path):
+                MEMORY.keep(self._file(path), Piece(content_id), data)
+
+    def _forget(self, path: str) -> None:
+        self._tags.pop(path, None)
+        MEMORY.forget(self._file(path))
 
     def put_if_absent(self, path: str, data: bytes) -> bool:
         """Write a file unless it exists. Of several who try at once, at most one gets True.
@@ -219,22 +331,29 @@ class Store:
             ) from None
 
     def delete(self, paths: Iterable[str]) -> None:
-        """One after another."""
-        for path in paths:
+        """A bucket deletes them in any order, many in one request."""
+        stored = [path for path in paths if self._unsent.pop(path, None) is None]
+        for path in stored:
+            self._own(path)
+            self._forget(path)
             if self.cache:
                 self.cache.forget(self.url_of(path))
-            with suppress(MissingFileError), self._attempt("delete", path):
-                self._client.delete(self._own(path))
+        if stored:
+            with (
+                suppress(MissingFileError),
+                self._attempt("delete", f"{stored[0]}{', or a file with it' * (len(stored) > 1)}"),
+            ):
+                self._client.delete(list(map(self._resolve, stored)))
 
     def delete_folder(self, path: str) -> None:
         with suppress(MissingFileError), self._attempt("delete", path):
             self._client.delete_folder(self._own(path))
 
     def purge(self, paths: Sequence[str], *, dry_run: bool = False) -> Sequence[str]:
-        """Delete those of the files that exist, side by side, and name them."""
-        present = list(compress(paths, ordered_map(self.exists, paths, self.io_concurrency)))
+        """Delete those of the files that exist, and name them."""
+        present = self.existing(paths)
         if not dry_run:
-            list(ordered_map(lambda path: self.delete([path]), present, self.io_concurrency))
+            self.delete(present)
         return present
 
     def drop_emptied_folders(self, deleted: Iterable[str]) -> None:
@@ -261,17 +380,17 @@ class Store:
 
     def _put_if_absent(self, path: str, data: bytes) -> bool:
         with self._attempt("write", path), suppress(FileExistsError):
-            self._client.put_if_absent(self._own(path), data)
+            self._wrote(path, data, self._client.put_if_absent(self._own(path), data))
             return True
         return False
 
-    def _folder(self, path: str, after: str = "") -> Folder:
+    def _folder(self, path: str, wanted: Names | None = None) -> Folder:
         place, files, folders = self._resolve(path).rstrip("/"), list[Entry](), list[str]()
         with suppress(MissingFileError), self._attempt("list", path or "its folder"):
-            files, folders = self._client.listing(place, after, None)
+            files, folders = self._client.listing(place, wanted or Names())
         found = Folder(path, files, folders, bool(path) and self._client.is_link(place))
-        if self.cache and not self.is_local:
-            self._tags |= {found.child(each.name): each.tag and repr(each) for each in files}
+        if not self.is_local:
+            self._tags.update({found.child(each.name): each.tag for each in files})
         return found
 
     def _own(self, path: str) -> str:
@@ -326,35 +445,51 @@ class Reader:
                 return pa.OSFile(store._resolve(path))
             self._size = self._size or store._client.entry(store._resolve(path)).size
         if self._size > _WHOLE_BYTES:
-            fetch, fetch_wanted = partial(store.read_immutable, path), partial(store.read, path)
+            fetch, fetch_wanted = partial(store.read_immutable, path), partial(store._read_columns, path)
             return RangeFile(fetch, self._size, wanted, fetch_wanted, store.io_concurrency)
         self._content = self._content or store.read_immutable(path)
         return pa.BufferReader(self._content)
 
 
 class Upload:
-    """A file being written. It is durable once closed."""
+    """A file being written. It is durable once closed. A small one goes to a bucket in one piece."""
 
-    def __init__(self, store: Store, path: str, file: Any) -> None:
+    def __init__(self, store: Store, path: str) -> None:
         self._store = store
-        self._file = file
         self.path = path
         self.size = 0
         self.closed = False
+        self._start = bytearray()
+        self._file = self._open() if store.is_local else None
 
     def write(self, data: bytes) -> int:
-        if not self.closed:
-            with self._store._attempt("write", self.path):
-                self._file.write(data)
-        self.size += len(data)
-        self._store.bytes_written += len(data)
-        return len(data)
+        self.size += (count := len(data))
+        self._store.bytes_written += count
+        if self.closed:
+            return count
+        if self._file is None and len(self._start) + count <= _WHOLE_BYTES:
+            self._start += data
+            return count
+        if self._file is None:
+            data, self._start = bytes(self._start) + data, bytearray()
+            self._file = self._open()
+        with self._store._attempt("write", self.path):
+            self._file.write(data)
+        return count
 
     def close(self) -> None:
-        if not self.closed:
-            self.closed = True
-            with self._store._attempt("write", self.path):
-                self._store._client.finish(self._file, self._store._resolve(self.path))
+        if self.closed:
+            return
+        self.closed = True
+        if self._file is None:
+            self._store._put_new({self.path: bytes(self._start)})
+            return
+        with self._store._attempt("write", self.path):
+            self._store._client.finish(self._file, self._store._resolve(self.path))
+
+    def _open(self) -> Any:
+        with self._store._attempt("write", self.path):
+            return self._store._client.create(self._store._own(self.path))
 
 
 def _is_absolute(path: str) -> bool:

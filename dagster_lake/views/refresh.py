@@ -106,7 +106,7 @@ class ViewRefresh:
                 "Change the query, or leave the option out."
             )
         self._obstacle = _in_full_because(analysis.obstacle) if analysis.obstacle else ""
-        self._cursors = Cursors(target, target.format.latest(), sources, policy.max_hold_age, options.scope)
+        self._cursors = Cursors(target, target.recent(), sources, policy.max_hold_age, options.scope)
         declared = options.spec or TableSpec()
         # A query's key holds only within the partition that it was run for.
         key = declared.primary_key or (self._plan.key if self._plan and not options.scope else ())

@@ -168,7 +168,7 @@ def test_in_a_bucket_nothing_large_is_fetched_again(pipeline, place, buckets, tm
             old = source.changes(version).frame.filter(_change_type="update_preimage").sort("id").collect()
             assert old["noise"].to_list() == noise[number::20_000].tolist()
             fetched.append(
-                sum(size for method, path, size in requests if method == "GET" and "?" not in path)
+                sum(each.received for each in requests if each.method == "GET" and "?" not in each.path)
             )
         assert fetched[2] < fetched[0] / 10
         # A table that is made anew has log files of the same names.

@@ -1,14 +1,31 @@
-"""A server in front of a test's own S3, which counts requests and can tamper with them."""
+"""A server in front of a test's own S3, which counts requests and can delay or tamper with them."""
 
 import http.client
+import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
-from urllib.parse import urlsplit
+from typing import NamedTuple
+from urllib.parse import unquote, urlsplit
+
+
+class Request(NamedTuple):
+    method: str
+    path: str
+    range: str | None
+    status: int
+    sent: int
+    received: int
+    start: float
+    end: float
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 128
 
 
 @contextmanager
-def proxy(options, tamper=lambda method, path, forward: forward()):
+def proxy(options, tamper=lambda method, path, forward: forward(), delay=0):
     """Yields storage options and the requests. `tamper` gives a status, headers and a body."""
     requests = []
 
@@ -16,7 +33,7 @@ def proxy(options, tamper=lambda method, path, forward: forward()):
         protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
 
         def relay(self):
-            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            start, body = time.monotonic(), self.rfile.read(int(self.headers.get("Content-Length", 0)))
 
             def forward():
                 server = http.client.HTTPConnection(urlsplit(options["endpoint_url"]).netloc)
@@ -25,7 +42,9 @@ def proxy(options, tamper=lambda method, path, forward: forward()):
                     return reply.status, dict(reply.headers), reply.read()
 
             status, headers, content = tamper(self.command, self.path, forward)
-            requests.append((self.command, self.path, len(content)))
+            time.sleep(max(0, start + delay - time.monotonic()))
+            asked = self.command, unquote(self.path), self.headers.get("Range")
+            requests.append(Request(*asked, status, len(body), len(content), start, time.monotonic()))
             self.send_response_only(status)
             headers.pop("Transfer-Encoding", None)
             for header in {"Content-Length": str(len(content)), **headers}.items():
@@ -33,14 +52,26 @@ def proxy(options, tamper=lambda method, path, forward: forward()):
             self.end_headers()
             self.wfile.write(content)
 
+        def log_message(self, *_):
+            return
+
         do_GET = do_PUT = do_HEAD = do_POST = do_DELETE = relay
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        Thread(target=server.serve_forever, daemon=True).start()
+    with _Server(("127.0.0.1", 0), Handler) as server:
+        Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         try:
             yield {**options, "endpoint_url": f"http://127.0.0.1:{server.server_port}"}, requests
         finally:
             server.shutdown()
+
+
+def in_series(requests):
+    """The most requests of which each began after the one before had ended."""
+    count, reached = 0, 0
+    for each in sorted(requests, key=lambda each: each.end):
+        if each.start >= reached:
+            count, reached = count + 1, each.end
+    return count
 
 
 def refusal(status, code, message="No."):

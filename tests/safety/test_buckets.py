@@ -183,7 +183,7 @@ def test_a_scan_fetches_only_the_ranges_that_it_needs(buckets, format):
     table.append(rows)
     with proxy(buckets("s3")) as (options, requests):
         assert open_table(uri, options).scan().select("c", "d").collect().equals(rows.select("c", "d"))
-    fetched = [size for _, path, size in requests if path.endswith(".parquet")]
+    fetched = [each.received for each in requests if each.path.endswith(".parquet")]
     assert len(fetched) <= 6
     assert sum(fetched) < 0.4 * table.snapshot().files()["size"].sum()
 

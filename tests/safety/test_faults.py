@@ -22,6 +22,7 @@ from dagster_lake import (
 )
 from dagster_lake.formats.hudi.write import lock
 from dagster_lake.storage import store
+from dagster_lake.storage.cache.memory import MEMORY
 from dagster_lake.storage.clients.local import LocalClient
 from dagster_lake.table.frames.source import Rows
 from dagster_lake.table.transaction.commit import CommitOptions, commit
@@ -35,7 +36,7 @@ from tests.safety.effort import IS_STRESS, report
 NOW = {"older_than": timedelta(0), "force": True}
 WRITES = ["create", "write", "finish", "put", "put_new", "put_if_absent"]
 CHANGES = [*WRITES, "delete", "delete_folder"]
-CALLS = [*CHANGES, "read", "entry", "listing", "names"]
+CALLS = [*CHANGES, "read", "entry", "listing"]
 
 
 class Faults:
@@ -164,6 +165,7 @@ def test_after_any_fault_the_table_is_old_or_new_and_a_retry_lands_once(tmp_path
     def attempt(faults):
         shutil.rmtree(uri)
         shutil.copytree(template, uri)
+        MEMORY.clear()
         with monkeypatch.context() as patch:
             patch.setattr(store, "connect", lambda *arguments: faults.client(real(*arguments)))
             try:

@@ -2,11 +2,13 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from datetime import datetime, timedelta
+from functools import partial
 
 from dagster_lake.formats.delta.maintenance import expire
 from dagster_lake.formats.delta.maintenance.orphans import unnamed_files
-from dagster_lake.formats.delta.metadata.listing import LOG
+from dagster_lake.formats.delta.metadata.listing import LOG, Listing
 from dagster_lake.formats.delta.metadata.table import FILE_RETENTION, LOG_RETENTION
 from dagster_lake.formats.delta.snapshot.changed_files import changed_files
 from dagster_lake.formats.delta.snapshot.checkpoints import write_checkpoint
@@ -21,11 +23,12 @@ from dagster_lake.formats.delta.write.context import (
 from dagster_lake.formats.delta.write.publish import publish
 from dagster_lake.formats.located import LocatedFormat
 from dagster_lake.model.capabilities import SupportsAddFiles
-from dagster_lake.model.commit import Commit, CommitFiles, CommitInfo, FileChanges
+from dagster_lake.model.commit import Commit, CommitFiles, CommitInfo, FileChanges, Landmark
 from dagster_lake.model.errors import MissingFileError, VersionNotFoundError
 from dagster_lake.model.format import Retention, TableState, WriteContext
 from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.model.workers import Workers
+from dagster_lake.storage.parallel import read_ahead
 from dagster_lake.storage.store import Store
 
 
@@ -42,13 +45,16 @@ class DeltaFormat(LocatedFormat, SupportsAddFiles):
         return self._log.store
 
     def exists(self) -> bool:
-        return self._log.recent().head is not None
+        return self._log.refresh().head is not None
 
     def latest(self) -> TableState | None:
         return self._log.latest()
 
+    def current(self) -> TableState | None:
+        return self._log.current()
+
     def state(self, version: int) -> TableState:
-        return self._log.state(self._log.recent(version), version)
+        return self._log.at(version)
 
     def version_at(self, timestamp: datetime) -> int:
         listing = self._log.listing()
@@ -66,15 +72,35 @@ class DeltaFormat(LocatedFormat, SupportsAddFiles):
         return versions[index - 1]
 
     def commits(self, until: TableState) -> Iterator[Commit]:
-        listing, version = self._log.recent(until.version), until.version
-        while (
-            version in (listing := self._log.listing() if 0 <= version < listing.start else listing).commits
-        ):
-            try:
-                yield self._log.commit(listing, version)
-            except MissingFileError:
-                return  # It has expired since the listing, like all before it.
-            version -= 1
+        # If one is missing, it has expired since the listing, like all before it.
+        with suppress(MissingFileError):
+            yield from read_ahead(
+                lambda place: self._log.commit(*place), self._versions(until, 0), self.store.io_concurrency
+            )
+
+    def outline(self, until: TableState, oldest: int | None) -> Iterator[Landmark]:
+        native = delta_state(until).native
+        stamped = native.timestamps_since if native.is_on("inCommitTimestamp") else until.version + 1
+
+        def timestamp(listing: Listing, version: int) -> datetime:
+            return (
+                listing.modified[version]
+                if version < stamped
+                else self._log.commit(listing, version).timestamp
+            )
+
+        for listing, version in self._versions(until, oldest or 0):
+            yield Landmark(version, version, partial(timestamp, listing, version))
+
+    def _versions(self, until: TableState, oldest: int) -> Iterator[tuple[Listing, int]]:
+        """Newest first, each with a listing that has it."""
+        listing = self._log.seen(until.version)
+        for version in range(until.version, oldest - 1, -1):
+            if version < listing.start:
+                listing = self._log.listing(oldest)
+            if version not in listing.commits:
+                return
+            yield listing, version
 
     def commit_files(self, since: int | None, until: TableState) -> list[CommitFiles]:
         return changed_files(self._log, -1 if since is None else since, delta_state(until))
@@ -102,8 +128,9 @@ class DeltaFormat(LocatedFormat, SupportsAddFiles):
 
     def post_commit(self, version: int, context: WriteContext) -> None:
         assert isinstance(context, DeltaWriteContext)
-        if version and version % context.native.number(CHECKPOINT_INTERVAL, 10, least=1) == 0:
-            write_checkpoint(self._log.state(self._log.recent(version), version), is_newest=True)
+        is_due = version and version % context.native.number(CHECKPOINT_INTERVAL, 10, least=1) == 0
+        if is_due and (written := write_checkpoint(self._log.at(version), is_newest=True)):
+            self._log.wrote(*written)
 
     def retention(self, state: TableState) -> Retention:
         return Retention(delta_state(state).native.duration(FILE_RETENTION) or timedelta(0))

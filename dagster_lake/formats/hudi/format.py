@@ -2,13 +2,17 @@
 
 import uuid
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from datetime import datetime, timedelta
+from functools import partial
 from itertools import dropwhile, takewhile
 
 from dagster_lake.formats.hudi.maintenance import expire
 from dagster_lake.formats.hudi.maintenance.orphans import orphaned_files
-from dagster_lake.formats.hudi.metadata.config import CONFIG, META, read_config, replace_file
+from dagster_lake.formats.hudi.metadata.config import CONFIG, META, replace_file
+from dagster_lake.formats.hudi.metadata.instants import Instant
 from dagster_lake.formats.hudi.metadata.operations import commit_of, unfinished_of
+from dagster_lake.formats.hudi.metadata.timeline import Timeline
 from dagster_lake.formats.hudi.snapshot import checkpoints
 from dagster_lake.formats.hudi.snapshot.bounds import Footers
 from dagster_lake.formats.hudi.snapshot.history import History, available
@@ -21,11 +25,12 @@ from dagster_lake.formats.hudi.write.lock import TableLock
 from dagster_lake.formats.hudi.write.publish import Publication
 from dagster_lake.formats.located import LocatedFormat
 from dagster_lake.model.capabilities import SupportsPendingCommits
-from dagster_lake.model.commit import Commit, CommitFiles, CommitInfo, FileChanges, Unfinished
+from dagster_lake.model.commit import Commit, CommitFiles, CommitInfo, FileChanges, Landmark, Unfinished
 from dagster_lake.model.errors import GapError, MissingFileError, VersionNotFoundError
 from dagster_lake.model.format import NO_VERSION, Retention, TableState, WriteContext
 from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.model.workers import Workers
+from dagster_lake.storage.parallel import read_ahead
 from dagster_lake.storage.store import Store
 
 
@@ -45,10 +50,15 @@ class HudiFormat(LocatedFormat, SupportsPendingCommits):
         return self._history.store
 
     def exists(self) -> bool:
-        return read_config(self.store) is not None
+        return self._history.timeline_if_any() is not None
 
     def latest(self) -> TableState | None:
-        timeline = self._history.timeline_if_any()
+        return self._head_of(self._history.timeline_if_any())
+
+    def current(self) -> TableState | None:
+        return self._head_of(self._history.seen_if_any())
+
+    def _head_of(self, timeline: Timeline | None) -> TableState | None:
         if timeline is None:
             return None
         head = timeline.head
@@ -57,41 +67,62 @@ class HudiFormat(LocatedFormat, SupportsPendingCommits):
         )
 
     def state(self, version: int) -> TableState:
-        timeline = self._history.timeline()
-        return HudiState(timeline, self._history.retained(timeline, version), self._footers)
+        def state_in(timeline: Timeline) -> TableState:
+            return HudiState(
+                timeline.reaching(version), self._history.retained(timeline, version), self._footers
+            )
+
+        try:
+            return state_in(self._history.seen(version))
+        except (MissingFileError, VersionNotFoundError):  # Instants may have completed, or been archived.
+            return state_in(self._history.timeline())
 
     def version_at(self, timestamp: datetime) -> int:
-        timeline = self._history.timeline()
+        timeline = self._history.seen()
         for commit in timeline.newest_first():
             if timeline.moment(commit.completion) <= timestamp:
                 return commit.version
         raise VersionNotFoundError(f"no version is as old as {timestamp.isoformat()}. {available(timeline)}")
 
     def commits(self, until: TableState) -> Iterator[Commit]:
-        timeline = self._history.timeline()
-        for instant in dropwhile(lambda each: each.version != until.version, timeline.newest_first()):
-            try:
-                yield commit_of(timeline, instant)
-            except MissingFileError:
-                return  # It has expired since the listing, like all before it.
+        timeline = self._history.seen(until.version)
+        # If one is missing, it has expired since the listing, like all before it.
+        with suppress(MissingFileError):
+            yield from read_ahead(
+                partial(commit_of, timeline), _leading_to(timeline, until), self.store.io_concurrency
+            )
+
+    def outline(self, until: TableState, oldest: int | None) -> Iterator[Landmark]:
+        for each in _leading_to(timeline := self._history.seen(until.version), until):
+            if oldest is None or each.order >= oldest:
+                yield Landmark(each.version, each.order, partial(timeline.moment, each.completion))
+            if oldest is not None and each.order <= oldest:
+                return
 
     def unfinished(self) -> list[Unfinished]:
-        timeline = self._history.timeline()
+        timeline = self._history.whole_timeline()
         return [unfinished_of(timeline, each) for each in reversed(timeline.unfinished_writes)]
 
     def commit_files(self, since: int | None, until: TableState) -> list[CommitFiles]:
-        since, timeline = NO_VERSION if since is None else since, self._history.timeline()
+        since = NO_VERSION if since is None else since
         if since == until.version:
             return []
+        timeline = self._history.seen(max(since, until.version))
+        try:
+            return self._commit_files(timeline, since, until)
+        except MissingFileError:  # Instants may have been archived since the listing.
+            return self._commit_files(self._history.timeline(), since, until)
+
+    def _commit_files(self, timeline: Timeline, since: int, until: TableState) -> list[CommitFiles]:
         try:
             replay = self._history.retained(timeline, since).copy()
         except VersionNotFoundError as error:
             raise GapError(f"its changes since then cannot be known: {error.message}") from error
         if replay.order > until.order or timeline.find(until.version) is None:
             raise GapError(f"version {since} does not lead to version {until.version}. {available(timeline)}")
-        earlier = dropwhile(lambda each: each.version != until.version, timeline.newest_first())
+        later = list(takewhile(lambda each: each.version != since, _leading_to(timeline, until)))
         state, files = hudi_state(until), []
-        for instant in list(takewhile(lambda each: each.version != since, earlier))[::-1]:
+        for instant in self._history.read(later[::-1]):
             before = replay.apply(instant)
             added = state.slices_of(replay.groups.get(key) for key in before)
             files.append(CommitFiles(commit_of(timeline, instant), added, state.slices_of(before.values())))
@@ -121,11 +152,11 @@ class HudiFormat(LocatedFormat, SupportsPendingCommits):
         return version
 
     def post_commit(self, version: int, context: WriteContext) -> None:
-        timeline = self._history.timeline()
+        timeline = self._history.seen(version)
         if commit := timeline.find(version):
             replay = self._history.replayed(timeline, commit)
             if replay.since_checkpoint is None or replay.since_checkpoint >= checkpoints.INTERVAL:
-                checkpoints.write_checkpoint(self.store, replay)
+                self._history.save(timeline, replay)
                 replay.since_checkpoint = 0
         if fitted_config(timeline.config, context.metadata) != timeline.config:
             self._follow_with_config()
@@ -154,8 +185,15 @@ class HudiFormat(LocatedFormat, SupportsPendingCommits):
         return [file.path for file in files]
 
     def outlasting(self, min_retained: TableState, *, force: bool) -> list[str]:
-        older = (time for time in self._history.timeline().savepoints if int(time) < min_retained.version)
+        older = (
+            time for time in self._history.whole_timeline().savepoints if int(time) < min_retained.version
+        )
         return [f"Version {time}, which a savepoint keeps." for time in sorted(older)]
 
     def orphans(self, paths: Sequence[str], before: datetime, *, dry_run: bool) -> Sequence[str]:
         return orphaned_files(self._history, paths, before, dry_run=dry_run)
+
+
+def _leading_to(timeline: Timeline, until: TableState) -> Iterator[Instant]:
+    """Newest first."""
+    return dropwhile(lambda each: each.version != until.version, timeline.newest_first())

@@ -1,10 +1,9 @@
 """Apache Iceberg behind the format interface."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
-from itertools import compress, count, pairwise
+from itertools import compress, count
 from typing import Any, Self
 
 from dagster_lake.formats.iceberg.maintenance.expire import unreachable_files, without_expired
@@ -13,7 +12,7 @@ from dagster_lake.formats.iceberg.metadata.manifests import Files, Manifests
 from dagster_lake.formats.iceberg.metadata.pointers import METADATA_FILE, FolderPointer, Pointer
 from dagster_lake.formats.iceberg.metadata.schemas import Json
 from dagster_lake.formats.iceberg.metadata.snapshots import commit_of, is_first, moment, order_of
-from dagster_lake.formats.iceberg.metadata.table import IcebergMetadata
+from dagster_lake.formats.iceberg.metadata.table import DELETE_AFTER_COMMIT, IcebergMetadata
 from dagster_lake.formats.iceberg.snapshot.changed_files import changed_files
 from dagster_lake.formats.iceberg.snapshot.state import IcebergState, iceberg_state
 from dagster_lake.formats.iceberg.write.add_files import for_added_files
@@ -36,7 +35,9 @@ from dagster_lake.model.errors import (
 from dagster_lake.model.format import NO_VERSION, Retention, TableState, WriteContext
 from dagster_lake.model.table_metadata import MIRROR_OF, TableMetadata
 from dagster_lake.model.workers import Workers
+from dagster_lake.storage.best_effort import LEFT_BEHIND, best_effort
 from dagster_lake.storage.commit_lease import COMMIT_TIMEOUT, CommitLease
+from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.store import Store
 
 
@@ -83,15 +84,21 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsRecovery, SupportsR
         return isinstance(self._pointer, FolderPointer) and self._pointer.exists()
 
     def latest(self) -> TableState | None:
-        if (metadata := self._pointer.load()) is None:
+        return self._head_of(self._pointer.load())
+
+    def current(self) -> TableState | None:
+        return self._head_of(self._pointer.seen())
+
+    def _head_of(self, metadata: IcebergMetadata | None) -> TableState | None:
+        if metadata is None:
             return None
         if (head := self._head) is None or head.native is not metadata:
             self._head = head = IcebergState(self._reader(metadata), metadata, metadata.current, is_head=True)
         return head
 
     def state(self, version: int) -> TableState:
-        metadata = self._metadata()
-        line = list(metadata.ancestry(metadata.current))
+        metadata = self._metadata_with(version)
+        line = [] if version in metadata.snapshots else list(metadata.ancestry(metadata.current))
         if version not in metadata.snapshots and (version != NO_VERSION or (line and not is_first(line[-1]))):
             raise VersionNotFoundError(
                 f"version {version} has expired or never existed. {_available(metadata)}"
@@ -100,12 +107,12 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsRecovery, SupportsR
 
     def order_now(self, version: int, stored: int) -> int:
         """In format version 1 it depends on the ancestors' times, and those expire."""
-        if stored >= 0 or version not in (metadata := self._metadata()).snapshots:
+        if stored >= 0 or version not in (metadata := self._metadata_with(version)).snapshots:
             return stored
         return order_of(metadata, metadata.snapshots[version])
 
     def version_at(self, timestamp: datetime) -> int:
-        metadata = self._metadata()
+        metadata = self._pointer.seen() or self._metadata()
         log = metadata.json.get("snapshot-log") or list(metadata.ancestry(metadata.current))[::-1]
         times = (max(each["timestamp-ms"], metadata.times.get(each["snapshot-id"], 0)) for each in log)
         if not (earlier := list(compress(log, (moment(time) <= timestamp for time in times)))):
@@ -135,7 +142,7 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsRecovery, SupportsR
 
     def commits(self, until: TableState) -> Iterator[Commit]:
         state = iceberg_state(until)
-        return (commit_of(state.native, each) for each in state.native.ancestry(state.snapshot))
+        return (commit_of(state.reader, state.native, each) for each in state.native.ancestry(state.snapshot))
 
     def commit_files(self, since: int | None, until: TableState) -> list[CommitFiles]:
         state = iceberg_state(until)
@@ -152,7 +159,7 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsRecovery, SupportsR
             )
         states = [IcebergState(state.reader, metadata, each, is_head=False) for each in [None, *line][start:]]
         try:
-            return [changed_files(before, after) for before, after in pairwise(states)]
+            return changed_files(states)
         except MissingFileError as error:
             raise GapError(f"its changes cannot be read: {error.message}") from error
 
@@ -192,6 +199,7 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsRecovery, SupportsR
                 raise
             return None  # The base was superseded and expired while we worked.
         if self._pointer.swap(old, new):
+            self._drop_previous_files(old)
             return new["current-snapshot-id"]
         # A catalog's client that retries can lose to its own first attempt.
         if (now := self._pointer.load()) is None or new["current-snapshot-id"] not in now.snapshots:
@@ -240,40 +248,58 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsRecovery, SupportsR
             self.recover()  # The hint must not name a file that goes.
         deleted = self.store.purge(to_delete[0], dry_run=dry_run)
         if not dry_run:
-            self.store.purge(to_delete[1])
+            self.store.delete(to_delete[1])
             self._drop_metadata_files(moment(snapshot["timestamp-ms"]))
         return deleted
 
     def orphans(self, paths: Sequence[str], before: datetime, *, dry_run: bool) -> Sequence[str]:
         current = self._metadata()
         for name in self.store.names("metadata") if self.catalog_name else ():
-            if METADATA_FILE.fullmatch(name):
-                other = IcebergMetadata.parse(self.store.read(f"metadata/{name}"), name)
-                if other.json.get("table-uuid") != current.json.get("table-uuid"):
+            if METADATA_FILE.fullmatch(name) and (content := self.store.read_if_any(f"metadata/{name}")):
+                other = IcebergMetadata.parse(content, name)
+                if not _is_same_table(other, current):
                     raise UnsupportedError(
                         f"its folder also holds {name}, of another table, whose files would look like "
                         "orphans. Give each table a folder of its own."
                     )
         return unreached_files(self._reader(current), current, paths)
 
+    def _drop_previous_files(self, old: IcebergMetadata | None) -> None:
+        """Those that have left the metadata log, if the table asks for that."""
+        if old is None or old.properties.get(DELETE_AFTER_COMMIT, "").lower() != "true":
+            return
+        with best_effort(LEFT_BEHIND):
+            new = self._pointer.seen()
+            if (
+                new
+                and _is_same_table(old, new)
+                and new.properties.get(DELETE_AFTER_COMMIT, "").lower() == "true"
+            ):
+                files = self._reader(new).files
+                dropped = {files.local(each) for each in old.previous_files}
+                dropped -= {files.local(each) for each in (*new.previous_files, new.path)}
+                self._delete_metadata_files(filter(None, map(self.store.inside, dropped)))
+
     def _drop_metadata_files(self, before: datetime) -> None:
         current = self._metadata()
-        # Oldest first, or a reader could take the file before a hole for the newest.
-        for entry in sorted(self.store.list("metadata"), key=lambda each: (len(each.name), each.name)):
-            path = f"metadata/{entry.name}"
-            if (
-                METADATA_FILE.fullmatch(entry.name)
-                and entry.modified < before
-                and not current.path.endswith(path)
-            ):
-                with suppress(MissingFileError):
-                    # A catalog may have put another table in the same folder.
-                    if (
-                        self.catalog_name is None
-                        or IcebergMetadata.parse(self.store.read(path), path).json.get("table-uuid")
-                        == current.json["table-uuid"]
-                    ):
-                        self.store.delete([path, f"metadata/.{entry.name}.crc"])
+        paths = [f"metadata/{entry.name}" for entry in self.store.list("metadata") if entry.modified < before]
+
+        def is_spent(path: str) -> bool:
+            if not METADATA_FILE.fullmatch(path) or current.path.endswith(path):
+                return False
+            if self.catalog_name is None:
+                return True
+            # A catalog may have put another table in the same folder.
+            content = self.store.read_if_any(path)
+            return content is not None and _is_same_table(IcebergMetadata.parse(content, path), current)
+
+        spent = ordered_map(is_spent, paths, self.store.io_concurrency if self.catalog_name else 0)
+        self._delete_metadata_files(compress(paths, spent))
+
+    def _delete_metadata_files(self, paths: Iterable[str]) -> None:
+        own = [path.rpartition("/") for path in paths if METADATA_FILE.fullmatch(path)]
+        checksums = [f"{folder}/.{name}.crc" for folder, _, name in own if folder and self.store.is_local]
+        self.store.delete([*map("".join, own), *checksums])
 
     def _swap(self, change: Callable[[IcebergMetadata], Json]) -> None:
         """For a change that makes no version, and is harmless to make twice."""
@@ -296,12 +322,15 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsRecovery, SupportsR
         self._check_writable(metadata)
         iceberg_write_context(metadata, is_changed=False)
         try:
-            return (new := change(metadata)) == metadata.json or self._pointer.swap(metadata, new)
+            if (new := change(metadata)) != metadata.json and not self._pointer.swap(metadata, new):
+                return False
         except StorageError:
             # A catalog fails, and reports no conflict, if a snapshot to remove has just been removed.
             if self._metadata().path == metadata.path:
                 raise
             return False
+        self._drop_previous_files(metadata)
+        return True
 
     def _check_writable(self, metadata: IcebergMetadata) -> None:
         self._pointer.check_writable(metadata)
@@ -316,11 +345,19 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsRecovery, SupportsR
             raise TableNotFoundError("there is no table here. Check the location, or create the table.")
         return metadata
 
+    def _metadata_with(self, version: int) -> IcebergMetadata:
+        seen = self._pointer.seen()
+        return seen if seen and version in seen.snapshots else self._metadata()
+
     def _reader(self, metadata: IcebergMetadata) -> Manifests:
         files = Files(self.store, metadata.json["location"])
         if (reader := self._manifests) is None or reader.files != files:
             self._manifests = reader = Manifests(files)
         return reader
+
+
+def _is_same_table(one: IcebergMetadata, other: IcebergMetadata) -> bool:
+    return one.json.get("table-uuid") == other.json.get("table-uuid")
 
 
 def _available(metadata: IcebergMetadata) -> str:

@@ -37,6 +37,9 @@ class FolderFormat(LocatedFormat):
         sizes = data_files(self.store, self._table_signs)
         return FolderState(self.store, sizes) if sizes else None
 
+    def current(self) -> TableState | None:
+        return self.latest()
+
     def state(self, version: int) -> TableState:
         raise VersionNotFoundError(_NO_HISTORY)
 

@@ -55,7 +55,7 @@ def lake_source(
     def observe(context: dg.AssetExecutionContext) -> dg.ObserveResult:
         table = find_table(getattr(context.resources, resource_key), asset_key, metadata)
         with error_context(table.handle.name):
-            shown, data_version = observed(table, table.handle.head(), context.instance)
+            shown, data_version = observed(table, table.handle.recent_head(), context.instance)
         return dg.ObserveResult(
             asset_key=asset_key, metadata=shown, data_version=dg.DataVersion(data_version)
         )

@@ -222,7 +222,7 @@ class _Tick:
 
     def _look_at(self, table: AssetTable, children: Sequence[dg.AssetKey]) -> None:
         name = table.key.to_user_string()
-        if (state := table.handle.format.latest()) is None:
+        if (state := table.handle.recent()) is None:
             if table.key in self._sources:
                 self._context.log.warning(f"There is no table for {name} at {table.handle.name} yet.")
             return

@@ -1,10 +1,10 @@
 """Where an asset's table is."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 import dagster as dg
@@ -20,11 +20,14 @@ from dagster_lake.orchestration.config.settings import Lake
 from dagster_lake.orchestration.config.table_options import ParsedTableOptions, parse_table_options
 from dagster_lake.orchestration.config.validation import plain_values
 from dagster_lake.storage.cache.folder import Cache
+from dagster_lake.storage.parallel import started
 from dagster_lake.storage.store import CACHE_OPTION, Location, Store
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.state_store import digest
 
 QUARANTINE_SUFFIX = "_quarantine"
+
+_Answer = TypeVar("_Answer")
 
 _SMALLEST_CACHE = 2**14
 _LOCATING_KEYS = ("uri", "catalog_table")
@@ -55,18 +58,38 @@ class _LocationPointer(StoredRecord):
     is_catalog_name: bool = False
 
 
-def find_table(lake: Lake, key: dg.AssetKey, metadata: Mapping[str, Any]) -> AssetTable:
+class Lookups:
+    """The tables and pointers that one step has looked up, so that it asks storage about each only once."""
+
+    def __init__(self) -> None:
+        self._answers: dict[int, Callable[[], Any]] = {}
+
+    def begin(
+        self, question: object, ask: Callable[[], _Answer], io_concurrency: int = 0
+    ) -> Callable[[], _Answer]:
+        """Gives a call that waits for the answer."""
+        if (name := digest(repr(question))) not in self._answers:
+            self._answers[name] = started(ask, io_concurrency)
+        return self._answers[name]
+
+
+def find_table(
+    lake: Lake, key: dg.AssetKey, metadata: Mapping[str, Any], lookups: Lookups | None = None
+) -> AssetTable:
     """An asset's table, for all but its writer: where `metadata` says, or else where it was last written.
 
     A definition that names no place says nothing, since it may be a stand-in for another code location's.
     """
     with error_context(key.to_user_string()):
-        pointer = None if place_options(lake, metadata) else _pointer(lake, key)
-        if pointer is None:
-            return asset_table(lake, key, metadata)
+        lookups = lookups or Lookups()
+        if place_options(lake, metadata) or (place := _pointer_place(lake, key)) is None:
+            return asset_table(lake, key, metadata, lookups)
+        usual = started(partial(asset_table, lake, key, metadata, lookups), place[0].io_concurrency)
+        if (pointer := begin_reading_pointer(lake, key, lookups)()) is None:
+            return usual()
         option = "catalog_table" if pointer.is_catalog_name else "uri"
-        table = asset_table(lake, key, {**metadata, option: pointer.uri})
-        return asset_table(lake, key, metadata) if _is_succeeded(lake, table) else table
+        table = asset_table(lake, key, {**metadata, option: pointer.uri}, lookups)
+        return usual() if _is_succeeded(lake, table, lookups) else table
 
 
 def place_options(lake: Lake, metadata: Mapping[str, Any]) -> dict[str, Any]:
@@ -75,13 +98,17 @@ def place_options(lake: Lake, metadata: Mapping[str, Any]) -> dict[str, Any]:
     return plain_values({name: metadata[name] for name in names if name in metadata})
 
 
-def asset_table(lake: Lake, key: dg.AssetKey, metadata: Mapping[str, Any] | None) -> AssetTable:
+def asset_table(
+    lake: Lake, key: dg.AssetKey, metadata: Mapping[str, Any] | None, lookups: Lookups | None = None
+) -> AssetTable:
     """Where the asset's own definition puts its table."""
     with error_context(key.to_user_string()):
         values = migration.translated(lake.layout, plain_values(metadata))
         options = parse_table_options(values)
         path, usual = (migration.table_path(lake.layout, lake.namespace, key, each) for each in (values, {}))
-        handle = _handle(lake, path, options)
+        place = [options["format"] or default_format(lake), options["uri"], options["catalog_table"], path]
+        question = place, lake.root, lake.catalog, _all_resolved(lake.storage_options), lake.cache_dir
+        handle = (lookups or Lookups()).begin(question, partial(_handle, lake, path, options))()
         if options["format"] not in (None, handle.format.name):
             raise InputError(
                 f"its format is {handle.format.name}, not {options['format']}. Change `format`.", handle.name
@@ -106,18 +133,18 @@ def quarantine_beside(lake: Lake, table: AssetTable, format: str | None) -> Asse
 def quarantine_table(lake: Lake, table: AssetTable) -> AssetTable:
     """Beside the table, and found by its key with `_quarantine` added."""
     found = quarantine_beside(lake, table, table.handle.format.name)
-    update_location_pointer(lake, found)
+    update_location_pointer(lake, found, Lookups())
     return found
 
 
-def update_location_pointer(lake: Lake, table: AssetTable) -> None:
+def update_location_pointer(lake: Lake, table: AssetTable, lookups: Lookups) -> None:
     if (place := _pointer_place(lake, table.key)) is None:
         return
     wanted = None
     if table.is_elsewhere:
         is_catalog_name = table.handle.format.catalog_name is not None
         wanted = _LocationPointer(uri=table.handle.name, is_catalog_name=is_catalog_name)
-    if _pointer(lake, table.key) != wanted:
+    if begin_reading_pointer(lake, table.key, lookups)() != wanted:
         store, path = place
         if wanted:
             store.put(path, wanted.model_dump_json().encode())
@@ -125,15 +152,21 @@ def update_location_pointer(lake: Lake, table: AssetTable) -> None:
             store.delete([path])
 
 
-def _pointer(lake: Lake, key: dg.AssetKey) -> _LocationPointer | None:
-    if place := _pointer_place(lake, key):
-        store, path = place
-        if (text := store.read_if_any(path)) is not None:
-            return _LocationPointer.parse(text, path)
-    return None
+def begin_reading_pointer(
+    lake: Lake, key: dg.AssetKey, lookups: Lookups
+) -> Callable[[], _LocationPointer | None]:
+    """Gives a call that waits for it."""
+    if (place := _pointer_place(lake, key)) is None:
+        return lambda: None
+    store, path = place
+
+    def read() -> _LocationPointer | None:
+        return None if (text := store.read_if_any(path)) is None else _LocationPointer.parse(text, path)
+
+    return lookups.begin(store.url_of(path), read, store.io_concurrency)
 
 
-def _is_succeeded(lake: Lake, table: AssetTable) -> bool:
+def _is_succeeded(lake: Lake, table: AssetTable, lookups: Lookups) -> bool:
     """Whether its key has passed to a source at the usual place, whose writer knows of no pointer.
 
     That table began after `table` was last written, unlike one that was left behind. And no asset wrote it,
@@ -141,7 +174,7 @@ def _is_succeeded(lake: Lake, table: AssetTable) -> bool:
     """
     written, has_rows = cache(lambda: next(_commits(table.handle), None)), False
     try:
-        for commit in _commits(asset_table(lake, table.key, {}).handle):
+        for commit in _commits(asset_table(lake, table.key, {}, lookups).handle):
             if commit.info and commit.info.write_id:
                 return False
             if (last := written()) and commit.timestamp <= last.timestamp:
@@ -156,7 +189,7 @@ def _is_succeeded(lake: Lake, table: AssetTable) -> bool:
 def _commits(handle: TableHandle) -> Iterator[Commit]:
     """Newest first."""
     with error_context(handle.name):
-        if state := handle.format.latest():
+        if state := handle.recent():
             yield from handle.format.commits(state)
 
 
@@ -203,9 +236,9 @@ def _handle(lake: Lake, path: list[str], options: TableOptions) -> TableHandle:
         location = Store(uri, storage_options).url if uri else None
         listed = TableHandle.in_catalog(_all_resolved(lake.catalog), path, storage_options, location)
         # `lake.table(key)` does not know the asset's format, so a table that exists decides.
-        if listed.format.latest() is not None or (
+        if listed.recent() is not None or (
             new_format == CATALOG_FORMAT
-            and (uri is None or TableHandle.at(uri, storage_options).format.latest() is None)
+            and (uri is None or TableHandle.at(uri, storage_options).recent() is None)
         ):
             return listed
     if uri is None:

@@ -89,7 +89,7 @@ def load_input(
         state_of(step).sources[name], state_of(step).asset_keys[name] = source, table.key
         if options["version"] is not None or options["timestamp"] is not None:
             holder = f"{step.key} in {lake_name(lake)} (pin of input {name})"
-            hold_if_writable(table.handle, holder, state, None, releases_older=True)
+            hold_if_writable(table.handle, [holder], state, None, releases_older=True)
         if form is Changes:
             return _changes(lake, step, name, _followers(step, table, lake if stores_itself else None))
         with reporting_progress(step, f"Loading {name}"):

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 
 import dagster as dg
 
@@ -16,7 +15,7 @@ from dagster_lake.orchestration.execution.change_inputs import step_refreshes
 from dagster_lake.orchestration.execution.commit import commit_result
 from dagster_lake.orchestration.execution.progress import reporting_progress
 from dagster_lake.orchestration.execution.step_state import Stored, state_of
-from dagster_lake.orchestration.execution.target import Target, target_of
+from dagster_lake.orchestration.execution.target import Target, lookups_of, target_of
 from dagster_lake.storage.best_effort import after_commit, collecting_warnings
 from dagster_lake.table.frames.source import Frame
 from dagster_lake.table.incremental.refresh import Outcome
@@ -64,8 +63,6 @@ def _store(
     validator: ExpectationValidator,
 ) -> Stored:
     target, name = target_of(lake, step, spec), spec.key.to_user_string()
-    if (follower := state_of(step).followers.get(spec.key)) and follower.handle.name == target.handle.name:
-        target = replace(target, handle=follower.handle)  # It has read the table's metadata already.
     with collecting_warnings() as warnings:
         try:
             with (
@@ -94,7 +91,7 @@ def _commit(
     lake: Lake, step: Step, target: Target, result: Frame, validator: ExpectationValidator
 ) -> Outcome | None:
     # First, so that after a crash readers miss the table instead of reading the one left behind.
-    update_location_pointer(lake, target)
+    update_location_pointer(lake, target, lookups_of(step))
     quarantines = any(each.on_violation == "quarantine" for each in validator.expectations)
     quarantine = Quarantine(target.handle, quarantine_table(lake, target).handle) if quarantines else None
     if quarantine:

@@ -22,7 +22,7 @@ def reporting_progress(
             f"{time.monotonic() - started:.0f} s",
             *([f"{rows:,} rows read"] if state_of(step).sources else []),
         ]
-        if written_to and (written_to.format.catalog_name is None or written_to.format.latest()):
+        if written_to and (written_to.format.catalog_name is None or written_to.format.current()):
             parts.append(f"{written_to.store.bytes_written / 2**20:,.0f} MiB written")
         step.context.log.info(f"{work}: {', '.join(parts)}.")
 

@@ -7,7 +7,12 @@ import dagster as dg
 
 from dagster_lake.model.errors import InputError, error_context
 from dagster_lake.orchestration.compat.step import Step
-from dagster_lake.orchestration.config.locations import AssetTable, asset_table
+from dagster_lake.orchestration.config.locations import (
+    AssetTable,
+    Lookups,
+    asset_table,
+    begin_reading_pointer,
+)
 from dagster_lake.orchestration.config.partitions import Partitioning
 from dagster_lake.orchestration.config.settings import Lake
 from dagster_lake.orchestration.config.tags import RunTags
@@ -59,6 +64,10 @@ class Target(AssetTable):
         return ViewRefresh(self.handle, sources, result, policy, commit_options, validator)
 
 
+def lookups_of(step: Step | None) -> Lookups:
+    return step.remembered("lookups", Lookups) if step else Lookups()
+
+
 def own_target(step: Step) -> tuple[Lake, Target]:
     """Of an asset that we build."""
     [spec] = step.outputs()
@@ -68,7 +77,9 @@ def own_target(step: Step) -> tuple[Lake, Target]:
 
 
 def target_of(lake: Lake, step: Step, spec: dg.AssetSpec) -> Target:
-    table = asset_table(lake, spec.key, spec.metadata)
+    with error_context(spec.key.to_user_string()):
+        begin_reading_pointer(lake, spec.key, lookups_of(step))
+    table = asset_table(lake, spec.key, spec.metadata, lookups_of(step))
     with error_context(table.handle.name):
         check_table_is_its_own(lake, step, spec)
     if spec.partitions_def is None:

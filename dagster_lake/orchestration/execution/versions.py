@@ -25,20 +25,21 @@ def pinned_state(
     handle: TableHandle, key: dg.AssetKey, options: InputOptions, step: Step | None
 ) -> tuple[TableState, PinnedBy]:
     """The state to read, and who chose it."""
+    head = handle.recent_head()
     if options["version"] is not None or options["timestamp"] is not None:
-        return resolve_state(handle, options["version"], options["timestamp"]), "user"
+        return resolve_state(handle, options["version"], options["timestamp"], head), "user"
     if step is None:
-        return handle.head(), None
+        return head, None
     tags = run_tags(step)
     if (version := tags.versions.get(key.to_user_string())) is not None:
-        return resolve_state(handle, version, None), "user"
+        return resolve_state(handle, version, None, head), "user"
     if event := _upstream_event(step, key):
         if (recorded := _version_of(event)) is not None:
-            return resolve_state(handle, recorded, None), "upstream"
+            return resolve_state(handle, recorded, None, head), "upstream"
         # It wrote the table by hand.
         return _newest(handle, lambda commit: commit.timestamp.timestamp() <= event.timestamp), "upstream"
     if tags.as_of:
-        return resolve_state(handle, None, tags.as_of), "user"
+        return resolve_state(handle, None, tags.as_of, head), "user"
     return _at_start(handle, key, step), None
 
 
@@ -60,13 +61,13 @@ def _at_start(handle: TableHandle, key: dg.AssetKey, step: Step) -> TableState:
 
 def _newest(handle: TableHandle, was_there: Callable[[Commit], bool]) -> TableState:
     """Along the head's own history, so that a version which was rolled back is never chosen."""
-    head = handle.head()
+    head = handle.recent_head()
     commit = next(filter(was_there, handle.format.commits(head)), None)
     with suppress(VersionNotFoundError):
         return (
             head
             if commit is None or commit.version == head.version
-            else resolve_state(handle, commit.version, None)
+            else resolve_state(handle, commit.version, None, head)
         )
     return head  # It has expired since.
 

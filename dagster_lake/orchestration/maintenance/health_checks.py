@@ -62,7 +62,7 @@ _Finding = tuple[bool, str, dict[str, Any]]
 
 
 def _findings(handle: TableHandle, policy: Policy) -> dict[str, _Finding]:
-    head = handle.head()
+    head = handle.recent_head()
     small = health.small_files(
         head, policy["target_size"] or current_write_context(handle, head).tuning.target_size
     )

@@ -58,7 +58,9 @@ def _requests(maintained: MaintainedTable, context: dg.SensorEvaluationContext) 
     reasons, states, compacts = [], [maintained.name], False
     for where, (handle, policy) in tables.items():
         with error_context(handle.name):
-            expiry = ExpiryPlan(handle, policy["older_than"], policy["keep_last"], policy["force"])
+            expiry = ExpiryPlan(
+                handle, handle.recent_head(), policy["older_than"], policy["keep_last"], policy["force"]
+            )
             needs = _why_compact(handle, expiry, policy), _why_expire(expiry, policy)
         reasons += [reason + where for reason in needs if reason]
         states.append(f"{expiry.head.table_id} {expiry.head.version} {len(expiry.expired)}")
@@ -90,5 +92,5 @@ def _why_compact(handle: TableHandle, expiry: ExpiryPlan, policy: Policy) -> str
 def _why_expire(expiry: ExpiryPlan, policy: Policy) -> str | None:
     if not (old := len(expiry.expired)):
         return None
-    is_overdue = expiry.commits[-2].timestamp < expiry.cutoff - _OVERDUE
+    is_overdue = expiry.commits[-2].timestamp() < expiry.cutoff - _OVERDUE
     return f"{old} old versions" if old > policy["max_old_versions"] or is_overdue else None

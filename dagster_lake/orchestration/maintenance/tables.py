@@ -24,6 +24,8 @@ from dagster_lake.orchestration.resources.resource import LakeResource
 from dagster_lake.storage.parallel import THREADS
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.spark.executor import Cluster, spark_session
+from dagster_lake.table.state.kinds import OUTBOX
+from dagster_lake.table.state.state import State
 
 COMPACTION, EXPIRY = "compaction", "expiry"
 
@@ -55,7 +57,7 @@ class MaintainedTable:
     def find_if_any(self, resources: object, known: KnownAssets) -> AssetTable | None:
         table = self.find(resources, known)
         with error_context(table.handle.name):
-            return table if table.handle.format.latest() else None
+            return table if table.handle.recent() else None
 
     def quarantine(
         self, table: AssetTable, resources: object, known: KnownAssets, log: logging.Logger
@@ -64,11 +66,14 @@ class MaintainedTable:
         key = quarantine_key(table.key)
         if known.is_materializable(key) or known.has(_step_key(key, EXPIRY)):
             return None
+        with error_context(table.handle.name):
+            if not State.of(table.handle.store, head := table.handle.recent_head()).records(OUTBOX):
+                return None  # It has never quarantined a row.
         try:
             handle = quarantine_beside(self._lake(resources), table, None).handle
             with error_context(handle.name):
-                state = handle.format.latest()
-                receipts = f"delivered/{table.handle.head().table_id}/"
+                state = handle.recent()
+                receipts = f"delivered/{head.table_id}/"
                 if state is None or not any(name.startswith(receipts) for name in state.records):
                     return None
         except LakeError as error:  # What is there may be someone else's, and closed to us.

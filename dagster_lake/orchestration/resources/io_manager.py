@@ -13,6 +13,7 @@ from dagster_lake.orchestration.config.validation import check_names
 from dagster_lake.orchestration.execution.inputs import Upstream, load_input
 from dagster_lake.orchestration.execution.outputs import store_output
 from dagster_lake.orchestration.execution.step_state import Stored
+from dagster_lake.orchestration.execution.target import lookups_of
 from dagster_lake.orchestration.execution.type_handlers import wanted_form
 from dagster_lake.orchestration.resources.resource import LakeResource
 from dagster_lake.table.write.expectations import ExpectationValidator
@@ -44,7 +45,7 @@ class LakeIOManager(dg.ConfigurableIOManager, PreviewSettings):
     def load_input(self, context: dg.InputContext) -> Any:
         key = _asset_key(context)
         metadata = context.upstream_output.definition_metadata if context.upstream_output else {}
-        upstream = Upstream(find_table(self.lake, key, metadata))
+        upstream = Upstream(find_table(self.lake, key, metadata, lookups_of(current_step())))
         if context.has_asset_partitions:
             upstream = Upstream(upstream.table, context.asset_partitions_def, context.asset_partition_keys)
         name = context.name if context.has_input_name else key.to_user_string()

@@ -13,13 +13,14 @@ from dagster_lake.model.keyword_options import options_of, showing_options
 from dagster_lake.model.schema import listed
 from dagster_lake.orchestration.compat.step import Step, current_step
 from dagster_lake.orchestration.config.dagster_arguments import AssetName, key_of
-from dagster_lake.orchestration.config.locations import AssetTable, cache_at, find_table
+from dagster_lake.orchestration.config.locations import AssetTable, Lookups, cache_at, find_table
 from dagster_lake.orchestration.config.migration import LAYOUTS
 from dagster_lake.orchestration.config.options import InputOptions
 from dagster_lake.orchestration.config.settings import Lake
 from dagster_lake.orchestration.config.validation import check_names, suggestion
 from dagster_lake.orchestration.execution.inputs import Upstream, load_input
 from dagster_lake.orchestration.execution.outputs import store_output
+from dagster_lake.orchestration.execution.target import lookups_of
 from dagster_lake.table.api.table import Table
 from dagster_lake.table.frames.source import Frame
 from dagster_lake.table.write.expectations import ExpectationValidator
@@ -58,9 +59,9 @@ class LakeResource(dg.ConfigurableResource, Lake):  # type: ignore[type-arg]
 
             lake.table("orders").history()
         """
-        table = self._asset_table(asset_key, current_step())
+        table = self._asset_table(asset_key, current_step(), Lookups())
         with error_context(table.handle.name):
-            if table.handle.format.latest() is None:
+            if table.handle.recent() is None:
                 raise table.not_materialized()
         return Table(table.handle)
 
@@ -85,7 +86,7 @@ class LakeResource(dg.ConfigurableResource, Lake):  # type: ignore[type-arg]
                 return lake.store(lake.load("orders", Changes, changes="appends").upserts)
         """
         step = current_step()
-        table = self._asset_table(asset_key, step)
+        table = self._asset_table(asset_key, step, lookups_of(step))
         check_names(options, options_of(InputOptions), "input option")
         upstream = Upstream(table, *(step.partitions_read(table.key) if step else (None, None)))
         return load_input(self, step, upstream, table.key.to_user_string(), options, form, stores_itself=True)
@@ -122,11 +123,11 @@ class LakeResource(dg.ConfigurableResource, Lake):  # type: ignore[type-arg]
             asset_key=spec.key, metadata=metadata, data_version=dg.DataVersion(data_version)
         )
 
-    def _asset_table(self, asset: AssetName, step: Step | None) -> AssetTable:
+    def _asset_table(self, asset: AssetName, step: Step | None, lookups: Lookups) -> AssetTable:
         key = key_of(asset)
         spec = asset.get_asset_spec() if isinstance(asset, dg.AssetsDefinition) else asset
         given = spec.metadata if isinstance(spec, dg.AssetSpec | dg.SourceAsset) else {}
-        return find_table(self, key, given or (step.known_assets.metadata(key) if step else {}))
+        return find_table(self, key, given or (step.known_assets.metadata(key) if step else {}), lookups)
 
 
 def _check_settings(fields: Mapping[str, Any]) -> None:

@@ -36,11 +36,15 @@ def connect(uri: str, options: Mapping[str, Any], filesystem: Any) -> Client:
         **filesystem_class._get_kwargs_from_urls(uri),
         **{name: _typed(name, each) for name, each in options.items()},
     }
+    is_s3 = _EXTRAS.get(protocol) == "s3"
+    if is_s3:  # By default it has only ten connections.
+        configured = fsspec.config.apply_config(filesystem_class, given).get("config_kwargs") or {}
+        given["config_kwargs"] = {"max_pool_connections": 2 * Client.io_concurrency, **configured}
     # Another writer's commit must never hide behind a cached listing.
     fs = filesystem or filesystem_class(**given | {"use_listings_cache": False})
     fs.dircache.use_listings_cache = False  # A catalog's file system is made without that option.
     fs.dircache.clear()
-    return S3Client(fs) if _EXTRAS.get(protocol) == "s3" else Client(fs)
+    return S3Client(fs) if is_s3 else Client(fs)
 
 
 def _typed(name: str, value: Any) -> Any:

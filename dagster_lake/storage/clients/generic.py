@@ -1,10 +1,10 @@
 """Any fsspec file system whose puts are atomic, as an object store's are."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from dagster_lake.storage.parallel import ordered_map
 
@@ -20,9 +20,26 @@ class Entry:
     tag: str | None = None
     """Tells apart a bucket's files of one name and size, whose times are in whole seconds."""
 
+    def is_same(self, other: "Entry | None") -> bool:
+        """A bucket can tell one file's time in two ways."""
+        return other is not None and (self.tag == other.tag if self.tag else self == other)
+
+
+class Names(NamedTuple):
+    """Which of a folder's files to list."""
+
+    prefix: str = ""
+    after: str = ""
+    before: str | None = None
+    enough: int | None = None
+    """A listing with just so many may have ended early. They are then the first by name."""
+
+    def has(self, name: str) -> bool:
+        return name.startswith(self.prefix) and self.after < name and (not self.before or name < self.before)
+
 
 class Client:
-    io_concurrency = 16
+    io_concurrency = 32
     """How many requests to have under way at once."""
     is_local = False
 
@@ -39,20 +56,16 @@ class Client:
             raise FileNotFoundError(path)
         return _entry(info)
 
-    def listing(self, folder: str, after: str, before: str | None) -> tuple[list[Entry], list[str]]:
-        """The files whose names lie between the two, and the folders."""
+    def listing(self, folder: str, wanted: Names) -> tuple[list[Entry], list[str]]:
+        """The files, and the folders."""
         self.fs.invalidate_cache(folder)
         # Object stores may list a marker for the folder itself.
         found = [info for info in self.fs.ls(folder, detail=True) if info["name"].rstrip("/") != folder]
         files = (_entry(info) for info in found if info["type"] == "file")
         return (
-            [each for each in files if is_between(each.name, after, before)],
+            [each for each in files if wanted.has(each.name)],
             [info["name"].rstrip("/").rpartition("/")[2] for info in found if info["type"] == "directory"],
         )
-
-    def names(self, folder: str, before: str | None) -> list[str]:
-        files, folders = self.listing(folder, "", before)
-        return [*(each.name for each in files), *folders]
 
     def create(self, path: str) -> Any:
         return self.fs.open(path, "wb", block_size=_UPLOAD_PART_BYTES)
@@ -64,21 +77,27 @@ class Client:
         """Small files that nobody reads until all are durable."""
         list(ordered_map(lambda file: self.put(*file), files, self.io_concurrency))
 
-    def put(self, path: str, data: bytes) -> None:
+    def put(self, path: str, data: bytes) -> str | None:
+        """Gives the file's tag, if the reply has it."""
         self.fs.pipe_file(path, data)
+        return None
 
-    def put_if_absent(self, path: str, data: bytes) -> None:
+    def put_if_absent(self, path: str, data: bytes) -> str | None:
         """Raises FileExistsError."""
         self.fs.pipe_file(path, data, mode="create")
+        return None
 
-    def delete(self, path: str) -> None:
-        self.fs.rm_file(path)
+    def delete(self, paths: Sequence[str]) -> None:
+        """In any order. Some may not exist."""
+        list(ordered_map(self._delete_one, paths, self.io_concurrency))
+
+    def _delete_one(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            self.fs.rm_file(path)
 
     def delete_folder(self, path: str) -> None:
         self.fs.invalidate_cache(path)
-        for file in self.fs.find(path):
-            with suppress(FileNotFoundError):
-                self.delete(file)
+        self.delete(self.fs.find(path))
 
     def drop_empty_folder(self, path: str) -> bool:
         return False
@@ -91,10 +110,6 @@ class Client:
         if bucket := path.partition("/")[0]:
             with suppress(PermissionError):  # A key may be limited to one prefix.
                 self.fs.info(bucket)
-
-
-def is_between(name: str, after: str, before: str | None) -> bool:
-    return after < name and (before is None or name < before)
 
 
 def _entry(info: Mapping[str, Any]) -> Entry:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from dagster_lake.storage.clients.generic import Client, Entry, is_between
+from dagster_lake.storage.clients.generic import Client, Entry, Names
 from dagster_lake.storage.parallel import ordered_map
 
 TEMPORARY_FILE = r"\..+\.[0-9a-f]{32}\.tmp"
@@ -64,19 +64,20 @@ class LocalClient(Client):
         except NotADirectoryError as error:
             raise FileNotFoundError(path) from error
 
-    def listing(self, folder: str, after: str, before: str | None) -> tuple[list[Entry], list[str]]:
+    def listing(self, folder: str, wanted: Names) -> tuple[list[Entry], list[str]]:
         files, folders = [], []
         with os.scandir(folder) as found:
             for each in found:
                 if each.is_dir():
                     folders.append(each.name)
-                elif is_between(each.name, after, before):
+                elif wanted.has(each.name):
                     with suppress(FileNotFoundError):  # It was deleted meanwhile.
                         files.append(_entry(each.name, each.stat()))
         return files, folders
 
-    def names(self, folder: str, before: str | None) -> list[str]:
-        return [name for name in os.listdir(folder) if before is None or name < before]
+    def names(self, folder: str, prefix: str) -> list[str]:
+        """Far cheaper than a listing."""
+        return [name for name in os.listdir(folder) if name.startswith(prefix)]
 
     def create(self, path: str) -> Any:
         for _ in range(3):  # An expiry may drop the folder while it is empty.
@@ -108,8 +109,9 @@ class LocalClient(Client):
     def put_if_absent(self, path: str, data: bytes) -> None:
         self._through_temporary_file(path, data, os.link)
 
-    def delete(self, path: str) -> None:
-        os.remove(path)
+    def _delete_one(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            os.remove(path)
 
     def delete_folder(self, path: str) -> None:
         self.fs.rm(path, recursive=True)

@@ -6,13 +6,19 @@ Its own `ls` and `info` ask again after a miss, hide some failures, and cannot s
 import inspect
 import random
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import count
+from typing import Any
 
-from dagster_lake.storage.clients.generic import Client, Entry, is_between
+from dagster_lake.storage.clients.generic import Client, Entry, Names
+from dagster_lake.storage.parallel import ordered_map
 
 _CONTESTED_TRIES = 6
+_MOST_KEYS = 1000
+"""That one request lists or deletes."""
+_FIRST_KEYS = 8
+"""A listing cannot be told where to end, so one that has an end starts with a short page."""
 
 
 class S3Client(Client):
@@ -30,33 +36,36 @@ class S3Client(Client):
         found = self.fs.call_s3(
             "head_object", self.fs.s3_additional_kwargs, Bucket=bucket, Key=key, **self.fs.req_kw
         )
-        return Entry(key.rpartition("/")[2], found["ContentLength"], found["LastModified"], found.get("ETag"))
+        return Entry(key.rpartition("/")[2], found["ContentLength"], found["LastModified"], _tag(found))
 
-    def listing(self, folder: str, after: str, before: str | None) -> tuple[list[Entry], list[str]]:
+    def listing(self, folder: str, wanted: Names) -> tuple[list[Entry], list[str]]:
         bucket, _, prefix = f"{folder}/".partition("/")
         files, folders = list[Entry](), list[str]()
-        start = {"StartAfter": prefix + after} if after else {}
+        asked = {"Bucket": bucket, "Prefix": prefix + wanted.prefix, "Delimiter": "/", **self.fs.req_kw}
+        start: dict[str, Any] = {"StartAfter": prefix + wanted.after} if wanted.after else {}
+        if size := wanted.enough or (wanted.before and _FIRST_KEYS):
+            start["MaxKeys"] = min(int(size), _MOST_KEYS)
         while True:
-            page = self.fs.call_s3(
-                "list_objects_v2", Bucket=bucket, Prefix=prefix, Delimiter="/", **start, **self.fs.req_kw
-            )
+            page = self.fs.call_s3("list_objects_v2", **asked, **start)
             folders += [each["Prefix"][len(prefix) : -1] for each in page.get("CommonPrefixes", ())]
             files += [
-                Entry(each["Key"][len(prefix) :], each["Size"], each["LastModified"], each.get("ETag"))
+                Entry(each["Key"][len(prefix) :], each["Size"], each["LastModified"], _tag(each))
                 for each in page.get("Contents", ())
             ]
-            if not page.get("IsTruncated") or (before is not None and files and files[-1].name >= before):
-                return [each for each in files if is_between(each.name, after, before)], folders
+            is_past = wanted.before and files and files[-1].name >= wanted.before
+            if not page.get("IsTruncated") or is_past or (wanted.enough and len(files) >= wanted.enough):
+                return [each for each in files if wanted.has(each.name)][: wanted.enough], folders
             start = {"ContinuationToken": page["NextContinuationToken"]}
 
-    def put(self, path: str, data: bytes) -> None:
-        self.fs.pipe_file(path, data, **self.fs.s3_additional_kwargs)
+    def put(self, path: str, data: bytes) -> str | None:
+        return _tag(self.fs.pipe_file(path, data, **self.fs.s3_additional_kwargs))
 
-    def put_if_absent(self, path: str, data: bytes) -> None:
-        for tries in count(1):
+    def put_if_absent(self, path: str, data: bytes) -> str | None:
+        tries = 0
+        while True:
+            tries += 1
             try:
-                self.fs.pipe_file(path, data, mode="create", **self.fs.s3_additional_kwargs)
-                return
+                return _tag(self.fs.pipe_file(path, data, mode="create", **self.fs.s3_additional_kwargs))
             except OSError as error:
                 status = (
                     getattr(error.__cause__, "response", {}).get("ResponseMetadata", {}).get("HTTPStatusCode")
@@ -68,13 +77,35 @@ class S3Client(Client):
                     raise
             time.sleep(random.uniform(0, 0.05 * 2**tries))
 
+    def delete(self, paths: Sequence[str]) -> None:
+        plain = [path for path in paths if path.isprintable()]  # XML cannot spell the others.
+        batches = [plain[at : at + _MOST_KEYS] for at in range(0, len(plain), _MOST_KEYS)]
+        batches += ([path] for path in paths if not path.isprintable())
+        list(ordered_map(self._delete_batch, batches, self.io_concurrency))
+
+    def _delete_batch(self, paths: Sequence[str]) -> None:
+        if len(paths) == 1:
+            self._delete_one(paths[0])
+            return
+        objects = {"Objects": [{"Key": path.partition("/")[2]} for path in paths], "Quiet": True}
+        bucket = paths[0].partition("/")[0]
+        reply = self.fs.call_s3("delete_objects", Bucket=bucket, Delete=objects, **self.fs.req_kw)
+        # The request succeeds even if no file was deleted.
+        for failure in reply.get("Errors", ()):
+            if (code := failure.get("Code")) != "NoSuchKey":
+                error_class = PermissionError if code == "AccessDenied" else OSError
+                raise error_class(f"{failure.get('Key')}: {code}, {failure.get('Message')}")
+
     def delete_folder(self, path: str) -> None:
-        files, folders = self.listing(path, "", None)
-        for each in files:
-            self.delete(f"{path}/{each.name}")
+        files, folders = self.listing(path, Names())
+        self.delete([f"{path}/{each.name}" for each in files])
         for name in folders:
             self.delete_folder(f"{path}/{name}")
 
     def check_bucket(self, path: str) -> None:
         with suppress(PermissionError):  # A key may be limited to one prefix.
             self.fs.call_s3("head_bucket", Bucket=path.partition("/")[0])
+
+
+def _tag(reply: Any) -> str | None:
+    return (reply or {}).get("ETag", "").strip('"') or None

@@ -44,7 +44,7 @@ def open_table(
         raise InputError("it is one Parquet file. Give its folder.", os.fspath(uri))
     handle = _handle(uri, storage_options, catalog, None)
     with error_context(handle.name):
-        if handle.format.latest() is None:
+        if handle.format.current() is None:
             if catalog is not None or not (folder := plain_folder(handle.store)).exists():
                 raise handle.missing()
             handle = TableHandle(folder)

@@ -39,7 +39,7 @@ from dagster_lake.table.merge.scd2 import HistoryMerge, HistoryRule
 from dagster_lake.table.merge.upsert import Merge, MergeRule
 from dagster_lake.table.metadata.file_options import FileKeywords, FileOptions
 from dagster_lake.table.metadata.handle import TableHandle
-from dagster_lake.table.metadata.holds import Hold, active_holds, holding, release_hold
+from dagster_lake.table.metadata.holds import Hold, active_holds, holding, release_holds
 from dagster_lake.table.metadata.schema_compat import check_columns_carry_over
 from dagster_lake.table.metadata.schema_merge import SchemaMode
 from dagster_lake.table.metadata.spec import TableSpec
@@ -690,7 +690,7 @@ class Table:
         """
         if holder not in (holders := [hold.holder for hold in self.holds()]):
             raise InputError(f"{holder!r} has no hold. The holders are: {listed(holders) or 'none'}.")
-        release_hold(self._handle, holder)
+        release_holds(self._handle, [holder])
 
     def _refs(self) -> SupportsRefs:
         if not isinstance(format := self._handle.format, SupportsRefs):

@@ -12,7 +12,6 @@ from dagster_lake.model.file_slice import FileSlice
 from dagster_lake.model.filters.predicate import Where, condition
 from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import polars_schema, project
-from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.table.changes.commit_feed import CommitFeed, indexed_commits
 from dagster_lake.table.changes.feed import ChangeFeed
 from dagster_lake.table.changes.net_feed import NetFeed
@@ -29,12 +28,16 @@ ChangeMode = Literal["net", "all", "appends"]
 class CommitRange:
     """The commits in (since, until]. Raises GapError unless their changes can be read."""
 
-    def __init__(self, handle: TableHandle, since: int | None, until: TableState) -> None:
+    def __init__(
+        self, handle: TableHandle, since: int | None, until: TableState, *, is_retained: bool = False
+    ) -> None:
+        """`is_retained` says that `since` was just found not to have expired."""
         self._handle = handle
         self.until = until
         self.files = handle.format.commit_files(since, until)
         if (
             self.files
+            and not is_retained
             and (min_retained := min_retained_version(handle, until.table_id))
             and self.files[0].commit.order <= min_retained.order
         ):
@@ -113,12 +116,9 @@ class CommitRange:
         """Now, and not halfway through a read, so that the caller can still choose to rebuild."""
         paths = pl.Series([each.path for each in slices], dtype=pl.String).unique(maintain_order=True)
         former = paths.filter(~paths.is_in(self.until.slice_index()["path"].implode())).to_list()
-        for path, exists in zip(
-            former,
-            ordered_map(self._handle.store.exists, former, self._handle.store.io_concurrency),
-            strict=True,
-        ):
-            if not exists:
+        there = set(self._handle.store.existing(former))
+        for path in former:
+            if path not in there:
                 raise GapError(f"its changes need {path}, which was vacuumed. Start from a newer version.")
 
 

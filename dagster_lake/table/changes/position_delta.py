@@ -10,7 +10,7 @@ from dagster_lake.model.commit import CommitFiles
 from dagster_lake.model.file_slice import FileSlice
 from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.table.scan.lookup import RowPositions
-from dagster_lake.table.scan.reader import Selection
+from dagster_lake.table.scan.reader import Selection, fetch_masks
 
 
 @dataclass
@@ -56,7 +56,7 @@ class PositionDelta:
 
 def moved_rows(added: Sequence[FileSlice], removed: Sequence[FileSlice]) -> tuple[RowPositions, RowPositions]:
     """The rows that one commit added, and those that it removed."""
-    slices = [*added, *removed]
+    fetch_masks(slices := [*added, *removed])
     live = dict(zip(slices, ordered_map(lambda each: each.live_positions(), slices), strict=True))
 
     def beyond(own: Sequence[FileSlice], others: Sequence[FileSlice]) -> RowPositions:
@@ -68,6 +68,9 @@ def moved_rows(added: Sequence[FileSlice], removed: Sequence[FileSlice]) -> tupl
 
 
 def fold(commits: Sequence[CommitFiles], first_index: int = 0) -> PositionDelta:
+    fetch_masks(
+        each for files in commits if files.commit.changes_rows for each in (*files.added, *files.removed)
+    )
     position_delta = PositionDelta()
     added_in: dict[str, list[MovedRows]] = defaultdict(list)
     removed_in: dict[str, list[MovedRows]] = defaultdict(list)

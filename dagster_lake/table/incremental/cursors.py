@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from itertools import takewhile
 from operator import and_
 from typing import Literal
@@ -26,17 +26,18 @@ from dagster_lake.model.filters.predicate import condition
 from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import polars_schema
 from dagster_lake.storage.best_effort import after_commit
+from dagster_lake.storage.parallel import started
 from dagster_lake.table.changes.commit_range import ChangeMode, CommitRange
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.history import commit_identity, external_changes_of
-from dagster_lake.table.metadata.holds import check_not_expired, hold_if_writable, release_hold
+from dagster_lake.table.metadata.holds import check_not_expired, hold_if_writable, release_holds
 from dagster_lake.table.metadata.partition_scope import Scope, by_partition, for_each, keys_of, split_name
 from dagster_lake.table.metadata.schema_compat import check_columns_carry_over
 from dagster_lake.table.metadata.state_store import STATE, digest
 from dagster_lake.table.scan.meter import ReadMeter
 from dagster_lake.table.scan.scan import has_rows, narrowed, scan_state
 from dagster_lake.table.scan.shared_scan import SharedScan
-from dagster_lake.table.transaction.attempt import Attempt
+from dagster_lake.table.transaction.attempt import Attempt, WriteResult
 from dagster_lake.table.transaction.progress import ProgressMovedError
 
 PinnedBy = Literal["user", "upstream"] | None
@@ -198,7 +199,7 @@ class Cursors:
         with error_context(source.handle.name):
             since = self._position(source)
             until = self._reached[source.name] = since if is_behind(source, since) else source.state
-            commits = CommitRange(source.handle, since.version, until)
+            commits = CommitRange(source.handle, since.version, until, is_retained=not since.outlives_expiry)
             fields = [each for each in until.metadata.schema if consumed is None or each.name in consumed]
             consumed_schema = schema_with_id(source.state, self.stored.get(source.schema_name))
             check_columns_carry_over(consumed_schema or since.metadata.schema, fields, by_name_too=True)
@@ -269,15 +270,31 @@ class Cursors:
                 own[source.start_name] = source.start_version
         return {**dict.fromkeys(self._outdated(base)), **for_each(own, self.scope)}
 
-    def settle(self, version: int) -> None:
-        """After the commit of that version, let expiry have what is now consumed."""
-        for source in self._sources:
-            reached = self._reached[source.name]
+    def settle(self, result: WriteResult) -> None:
+        """After the write, let expiry have what is now consumed."""
+
+        def settle(source: Source) -> None:
+            reached, committed = self._reached[source.name], self._target.format.state(result.version).records
+            if any(
+                committed.get(name) != reached.version
+                for name in for_each({source.cursor_name: None}, self.scope)
+            ):
+                return
+            if result.committed:
+                self._hold(source, reached, releases_older=True)
+            with suppress(AccessDeniedError):
+                if not result.committed:  # Its hold was renewed moments ago.
+                    release_holds(
+                        source.handle, self._holders(source, target.full_name), before=reached.order
+                    )
+                if target.full_name != target.name:  # Earlier releases left out the catalog.
+                    release_holds(source.handle, self._holders(source, target.name), before=reached.order + 1)
+
+        target = self._target
+        settled = [started(partial(settle, each), each.handle.store.io_concurrency) for each in self._sources]
+        for source, wait in zip(self._sources, settled, strict=True):
             with after_commit(f"its hold on the input {source.name!r} did not move"):
-                committed = self._target.format.state(version).records
-                names = for_each({source.cursor_name: None}, self.scope)
-                if all(committed.get(name) == reached.version for name in names):
-                    self._hold(source, reached, releases_older=True)
+                wait()
 
     def _position(self, source: Source) -> TableState:
         version = self.stored.get(source.cursor_name)
@@ -321,14 +338,12 @@ class Cursors:
         if self._max_hold_age is None:
             check_not_expired(source.handle, state)
             return
-        target = self._target
-        for key in keys_of(self.scope):
-            what = f"(input {source.name}{'' if key is None else f', partition {key}'})"
-            holder = f"{target.full_name} {what}"
-            hold_if_writable(source.handle, holder, state, self._max_hold_age, releases_older=releases_older)
-            if releases_older and target.full_name != target.name:  # Earlier releases left out the catalog.
-                with suppress(AccessDeniedError):
-                    release_hold(source.handle, f"{target.name} {what}", before=state.order + 1)
+        holders = self._holders(source, self._target.full_name)
+        hold_if_writable(source.handle, holders, state, self._max_hold_age, releases_older=releases_older)
+
+    def _holders(self, source: Source, target: str) -> list[str]:
+        partitions = ("" if key is None else f", partition {key}" for key in keys_of(self.scope))
+        return [f"{target} (input {source.name}{partition})" for partition in partitions]
 
     def _partitions_digest(self, source: Source) -> int | None:
         """Of what decides which of the source's rows a cursor has passed."""

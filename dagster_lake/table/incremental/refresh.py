@@ -73,7 +73,7 @@ class ChangeRefresh:
     ) -> None:
         self._target = target
         self._scope = scope
-        self.base = base = target.format.latest()
+        self.base = base = target.recent()
         groups = [scope] if policy.force_full else in_step(base, scope)
         if len(groups) > 1 and (shared := [each.name for each in sources if not each.matches_target]):
             raise InputError(
@@ -266,14 +266,14 @@ def commit_refresh(
         return Outcome.unchanged(target.head(), "Another run applied these changes.")
     with phase("committing"):
         for each in cursors:
-            each.settle(result.version)
+            each.settle(result)
     return Outcome(result, kind, reason)
 
 
 def earlier_outcome(target: TableHandle, identity: WriteIdentity, *, is_repeatable: bool) -> Outcome | None:
     """What an earlier attempt at this write committed, if one did."""
     reason = "An earlier attempt had committed this write, so nothing was written again."
-    if (head := target.format.latest()) is None:
+    if (head := target.recent()) is None:
         return None
     earlier = find_earlier_attempt(target, head, identity, _CLOCK_SKEW)
     if (found := earlier.commit) and found.info:

@@ -20,11 +20,16 @@ from dagster_lake.storage.best_effort import after_commit
 from dagster_lake.table.incremental.cursors import Source, is_behind
 from dagster_lake.table.incremental.refresh import NOTHING_NEW, Outcome, RefreshKind
 from dagster_lake.table.interop.add_files import AddFiles, by_url
-from dagster_lake.table.maintenance.expire import MINIMUM_AGE, expire, retained_commits
+from dagster_lake.table.maintenance.expire import MINIMUM_AGE, ExpiryPlan, expire, retained_commits
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.history import external_changes_of, rows_as_of
-from dagster_lake.table.metadata.holds import hold_if_writable, holding, release_hold
-from dagster_lake.table.metadata.time_travel import resolve_state
+from dagster_lake.table.metadata.holds import (
+    check_not_expired,
+    held_orders,
+    hold_if_writable,
+    holding,
+    release_holds,
+)
 from dagster_lake.table.transaction.attempt import Attempt
 from dagster_lake.table.transaction.commit import CommitOptions
 from dagster_lake.table.transaction.progress import ProgressMovedError, commit_with_progress
@@ -33,7 +38,7 @@ from dagster_lake.table.transaction.progress import ProgressMovedError, commit_w
 def refresh_mirror(
     target: TableHandle, source: Source, options: CommitOptions, *, may_go_back: bool
 ) -> Outcome:
-    before = target.format.latest()
+    before = target.recent()
     _check_pair(target, before, source.handle)
     with error_context(source.handle.name):
         write = _Mirroring(target, source, may_go_back)
@@ -41,14 +46,15 @@ def refresh_mirror(
     with ExitStack() as run:
         # Another run may move the mirror's lasting hold before this one has committed.
         with error_context(source.handle.name), suppress(AccessDeniedError):
-            run.enter_context(holding(source.handle, "mirror run", source.state))
+            if not (before and before.records.get(source.cursor_name) == source.state.version):
+                run.enter_context(holding(source.handle, "mirror run", source.state))
         try:
             result = commit_with_progress(
                 target, write, replace(options, records=write.records, refresh=kind)
             )
         except (InputError, UnsupportedError):
             if write.is_holding and target.format.latest() is None:
-                release_hold(source.handle, _holder(target))
+                release_holds(source.handle, [_holder(target)])
             raise
         with after_commit("its old versions and its hold on the source stay"):
             _let_go(target, source, before)
@@ -61,18 +67,23 @@ def refresh_mirror(
 
 def _let_go(target: TableHandle, source: Source, before: TableState | None) -> None:
     """Each version that the mirror keeps needs the source's files, so it keeps few."""
-    head = target.head()
+    head = target.recent_head()
     is_outdated = before is not None and not _columns(before) <= _columns(head)
-    expire(target, timedelta(0) if is_outdated else MINIMUM_AGE, 1, dry_run=False, force=is_outdated)
+    if is_outdated or ExpiryPlan(target, head, MINIMUM_AGE, 1, force=False).expired:
+        expire(target, timedelta(0) if is_outdated else MINIMUM_AGE, 1, dry_run=False, force=is_outdated)
     tagged = map(target.format.state, named_versions(target.format).values())
     records = [*(each.records for each in retained_commits(target, head)), *(each.records for each in tagged)]
     shown = [source.state]
     with error_context(source.handle.name):
         for version in {each[source.cursor_name] for each in records if source.cursor_name in each}:
             with suppress(VersionNotFoundError):  # Another engine has expired it.
-                shown.append(resolve_state(source.handle, version, None))
-        oldest = min(shown, key=lambda state: state.order)
-        hold_if_writable(source.handle, _holder(target), oldest, None, releases_older=True)
+                shown.append(source.handle.format.state(version))
+        for oldest in sorted(shown, key=lambda state: state.order):
+            with suppress(VersionNotFoundError):
+                check_not_expired(source.handle, oldest)
+                break
+        if held_orders(source.handle, _holder(target)) != {oldest.order}:
+            hold_if_writable(source.handle, [_holder(target)], oldest, None, releases_older=True)
 
 
 class _Mirroring(AddFiles):
@@ -119,9 +130,10 @@ class _Mirroring(AddFiles):
             and rows_as_of(source, self._shown) == rows_as_of(source, self._state)
         ):
             changes.operation, changes.inserted, changes.deleted = Operation.COMPACT, 0, 0
-        with error_context(source.name):
-            hold_if_writable(source, _holder(self._target), self._state, None)
-        self.is_holding = True
+        if self._shown is None or self._shown.version != self._state.version:
+            with error_context(source.name):
+                hold_if_writable(source, [_holder(self._target)], self._state, None)
+            self.is_holding = True
         return changes
 
     def _may_keep_files(self, base: TableState) -> bool:

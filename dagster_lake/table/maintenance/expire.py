@@ -3,14 +3,15 @@
 import logging
 import time
 import uuid
+from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from itertools import takewhile
+from itertools import islice, takewhile
 
 from dagster_lake.model.capabilities import named_versions
-from dagster_lake.model.commit import Commit
+from dagster_lake.model.commit import Commit, Landmark
 from dagster_lake.model.errors import DamagedTableError, InputError, VersionNotFoundError
 from dagster_lake.model.format import TableState
 from dagster_lake.table.incremental.refresh import NoRows
@@ -52,17 +53,22 @@ class ExpiryResult:
 class ExpiryPlan:
     """How far the age, the count and the holds let an expiry go."""
 
-    def __init__(self, handle: TableHandle, older_than: timedelta, keep_last: int, force: bool) -> None:
-        self.head = head = head_to_delete_from(handle, _checked(older_than, keep_last), force)
+    def __init__(
+        self, handle: TableHandle, head: TableState, older_than: timedelta, keep_last: int, force: bool
+    ) -> None:
+        """It reads no commit, so that a sensor can afford it."""
+        self.head = head
         retention = handle.format.retention(head)
         age = older_than if force else max(older_than, retention.age)
         count = keep_last if force else max(keep_last, retention.versions)
         self.cutoff = datetime.now(UTC) - age
-        self.commits = retained_commits(handle, head)
+        floor = min_retained_version(handle, head.table_id)
+        self.commits = list(handle.format.outline(head, floor.order if floor else None))
         # A version is old once it was superseded before the cutoff, however long ago it was written.
         # With no age at all, so is one whose successor's time runs ahead of our clock.
-        is_old = (not age or each.timestamp <= self.cutoff for each in self.commits)
-        current_then = next((at for at, old in enumerate(is_old) if old), len(self.commits))
+        current_then = (
+            bisect_left(self.commits, True, key=lambda each: each.timestamp() <= self.cutoff) if age else 0
+        )
         self.unexpired = max(current_then + 1, count)
         option, is_given = (
             ("`older_than`", age == older_than)
@@ -71,11 +77,11 @@ class ExpiryPlan:
         )
         self.reason = option if is_given else "the table's own retention"
         self.wanted = self.commits[self.unexpired - 1 :]
-        self.min_retained, self.held_by = _min_retained(handle, head, self.wanted)
+        self.oldest_kept, self.held_by = _oldest_kept(handle, head, self.wanted)
 
     @property
-    def expired(self) -> list[Commit]:
-        return [each for each in self.commits if self.min_retained and each.order < self.min_retained.order]
+    def expired(self) -> list[Landmark]:
+        return [each for each in self.commits if self.oldest_kept and each.order < self.oldest_kept.order]
 
 
 def expire(
@@ -84,12 +90,19 @@ def expire(
     head = head_to_delete_from(handle, _checked(older_than, keep_last), force)
     if not dry_run and state_after_other_engines(handle, head) != State.of(handle.store, head):
         commit(handle, NoRows())  # It stores that state, before the history that tells it is gone.
+
+    def attempt() -> ExpiryResult:
+        plan = ExpiryPlan(
+            handle, head_to_delete_from(handle, older_than, force), older_than, keep_last, force
+        )
+        return _expire(handle, plan, dry_run, force)
+
     for pause in _PAUSES:
         # Another expiry may delete what this one is reading. What is really missing stays so.
         with suppress(DamagedTableError, VersionNotFoundError):
-            return _expire(handle, ExpiryPlan(handle, older_than, keep_last, force), dry_run, force)
+            return attempt()
         time.sleep(pause)
-    return _expire(handle, ExpiryPlan(handle, older_than, keep_last, force), dry_run, force)
+    return attempt()
 
 
 def _checked(older_than: timedelta, keep_last: int) -> timedelta:
@@ -99,10 +112,12 @@ def _checked(older_than: timedelta, keep_last: int) -> timedelta:
 
 
 def _expire(handle: TableHandle, plan: ExpiryPlan, dry_run: bool, force: bool) -> ExpiryResult:
-    if not dry_run:
-        _claim(handle, plan)
-    head, min_retained = plan.head, plan.min_retained
-    kept = plan.commits[: len(plan.commits) - len(plan.expired)]
+    head = plan.head
+    commits = list(islice(handle.format.commits(head), len(plan.commits)))
+    min_retained = _state_to_keep(handle, plan)
+    if min_retained and not dry_run:
+        min_retained = _claim(handle, plan, min_retained)
+    kept = commits[: len(plan.commits) - len(plan.expired)]
     holds = active_holds(handle, head.table_id)
     for hold in holds:
         if hold.is_lapsing:
@@ -114,7 +129,7 @@ def _expire(handle: TableHandle, plan: ExpiryPlan, dry_run: bool, force: bool) -
             places += handle.format.outlasting(handle.format.state(oldest), force=False)
         return ExpiryResult(oldest, 0, [], plan.held_by, places)
     places += handle.format.outlasting(min_retained, force=force)
-    spent = _state_of(handle, plan.expired)
+    spent = _state_of(handle, commits[len(kept) :])
     # Both read the table again, after the holds: a restore that has finished holds nothing.
     to_delete = [
         *handle.format.expire(min_retained, force=force, dry_run=dry_run),
@@ -144,24 +159,18 @@ def lapse_warning(hold: Hold) -> str:
     )
 
 
-def _claim(handle: TableHandle, plan: ExpiryPlan) -> None:
+def _claim(handle: TableHandle, plan: ExpiryPlan, claimed: TableState) -> TableState | None:
     """Publish the minimum retained version, and lower it for the holds that came meanwhile."""
-    if (claimed := plan.min_retained) is None:
-        return
     claim = uuid.uuid4().hex
     publish_min_retained(handle, claim, claimed, external_changes_of(handle, claimed))
-    plan.min_retained, late = _min_retained(
+    plan.oldest_kept, late = _oldest_kept(
         handle, plan.head, [each for each in plan.wanted if each.order <= claimed.order]
     )
     plan.held_by = sorted({*plan.held_by, *late})
-    if plan.min_retained is not None:
-        publish_min_retained(
-            handle,
-            str(plan.min_retained.order),
-            plan.min_retained,
-            external_changes_of(handle, plan.min_retained),
-        )
+    if min_retained := _state_to_keep(handle, plan):
+        publish_min_retained(handle, None, min_retained, external_changes_of(handle, min_retained))
     withdraw_min_retained(handle, claim)
+    return min_retained
 
 
 def head_to_delete_from(handle: TableHandle, older_than: timedelta, force: bool) -> TableState:
@@ -175,19 +184,25 @@ def head_to_delete_from(handle: TableHandle, older_than: timedelta, force: bool)
     return head
 
 
-def _min_retained(
-    handle: TableHandle, head: TableState, wanted: Sequence[Commit]
-) -> tuple[TableState | None, list[str]]:
-    """The oldest version to keep: the newest of `wanted` that no hold is behind."""
+def _oldest_kept(
+    handle: TableHandle, head: TableState, wanted: Sequence[Landmark]
+) -> tuple[Landmark | None, list[str]]:
+    """The newest of `wanted` that no hold is behind, and the holders that are behind the first."""
     if not wanted:
         return None, []
     holds = [hold for hold in active_holds(handle, head.table_id) if hold.order < wanted[0].order]
-    held_by = sorted({hold.holder for hold in holds})
-    min_retained = next((each for each in wanted if all(each.order <= hold.order for hold in holds)), None)
+    held = min((hold.order for hold in holds), default=wanted[0].order)
+    return next((each for each in wanted if each.order <= held), None), sorted(
+        {hold.holder for hold in holds}
+    )
+
+
+def _state_to_keep(handle: TableHandle, plan: ExpiryPlan) -> TableState | None:
     try:
-        return (handle.format.state(min_retained.version) if min_retained else None), held_by
-    except VersionNotFoundError:
-        return None, held_by  # Another engine has already dropped the history up to there.
+        return handle.format.state(plan.oldest_kept.version) if plan.oldest_kept else None
+    except VersionNotFoundError:  # Another engine has already dropped the history up to there.
+        plan.oldest_kept = None
+        return None
 
 
 def _state_of(handle: TableHandle, commits: Sequence[Commit]) -> set[str]:

@@ -39,7 +39,11 @@ def consumer_holds(holds: list[Hold]) -> list[Hold]:
 
 def lags(handle: TableHandle, head: TableState, holds: list[Hold]) -> list[Lag]:
     oldest = min((hold.order for hold in holds), default=head.order)
-    later = takewhile(lambda each: each.order > oldest, handle.format.commits(head))
+    later = (
+        takewhile(lambda each: each.order > oldest, handle.format.commits(head))
+        if oldest < head.order
+        else ()
+    )
     changes = [each for each in later if each.changes_rows]
     return [
         Lag(hold.holder, len(waiting), datetime.now(UTC) - waiting[-1].timestamp)

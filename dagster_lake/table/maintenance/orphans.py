@@ -33,8 +33,8 @@ def remove_orphans(handle: TableHandle, older_than: timedelta, dry_run: bool, fo
         with condemning(handle.store, unnamed):
             if handle.head().version != head.version:
                 unnamed = handle.format.orphans(unnamed, cutoff, dry_run=False)
-            handle.store.purge(unnamed)
-    handle.store.purge(staged_files, dry_run=dry_run)
+            handle.store.delete(unnamed)
+    handle.store.delete([] if dry_run else staged_files)
     return sorted([*unnamed, *staged_files])
 
 

@@ -7,7 +7,6 @@ from dagster_lake.model.errors import MissingFileError
 from dagster_lake.model.file_slice import FileSlice
 from dagster_lake.model.format import TableState
 from dagster_lake.model.table_metadata import TableMetadata
-from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.store import Store
 from dagster_lake.table.changes.position_delta import moved_rows
 from dagster_lake.table.metadata.handle import TableHandle
@@ -78,9 +77,9 @@ def _differing(store: Store, base: TableState, wanted: TableState) -> tuple[list
     then = {(each.path, each.mask_id): each for each in wanted.slices()}
     revived = [each for key, each in then.items() if key not in now]
     removed = [each for key, each in now.items() if key not in then]
-    paths = [each.path for each in revived]
-    for path, exists in zip(paths, ordered_map(store.exists, paths, store.io_concurrency), strict=True):
-        if not exists:
+    there = set(store.existing(paths := [each.path for each in revived]))
+    for path in paths:
+        if path not in there:
             raise MissingFileError(
                 f"version {wanted.version} needs {path}, which was vacuumed. Restore a newer version."
             )

@@ -1,8 +1,9 @@
 """A table's storage together with its format: what every operation needs."""
 
 import re
+import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from dagster_lake.formats.located import LocatedFormat
@@ -12,17 +13,31 @@ from dagster_lake.model.format import TableState
 from dagster_lake.storage.store import Location, Store
 from dagster_lake.table.metadata.state_store import digest
 
+RECENT_SECONDS = 5
+"""A write that started from an older head would too often be done in vain."""
+
+
+@dataclass
+class _Moment:
+    at: float = field(default_factory=time.monotonic)
+
+
+_last_commit = _Moment()
+"""Of this process, to any table."""
+
 
 @dataclass(frozen=True)
 class TableHandle:
     format: LocatedFormat
     catalog: str | None = None
+    _look: _Moment = field(default_factory=_Moment, compare=False)
 
     @classmethod
     def at(
         cls, uri: Location, storage_options: Mapping[str, Any] | None, new_format: str = DEFAULT_FORMAT
     ) -> Self:
-        return cls(format_at(uri, storage_options, new_format))
+        look = _Moment()
+        return cls(format_at(uri, storage_options, new_format), None, look)
 
     @classmethod
     def in_catalog(
@@ -52,6 +67,21 @@ class TableHandle:
         if (state := self.format.latest()) is None:
             raise self.missing()
         return state
+
+    def recent(self) -> TableState | None:
+        """For a step, which looks a head up once: again only after a long time, or after a write by hand."""
+        if self._look.at >= max(_last_commit.at, time.monotonic() - RECENT_SECONDS):
+            return self.format.current()
+        self._look.at = time.monotonic()
+        return self.format.latest()
+
+    def recent_head(self) -> TableState:
+        if (state := self.recent()) is None:
+            raise self.missing()
+        return state
+
+    def note_commit(self) -> None:
+        _last_commit.at = self._look.at = time.monotonic()
 
     def missing(self) -> TableNotFoundError:
         return TableNotFoundError(

@@ -7,9 +7,10 @@ Whichever way they interleave, one of the two sees the other.
 import hashlib
 import logging
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Annotated, TypeVar
 
 from pydantic import AwareDatetime
@@ -24,6 +25,8 @@ from dagster_lake.model.errors import (
 from dagster_lake.model.format import TableState
 from dagster_lake.model.stored import StoredRecord, stored_as
 from dagster_lake.storage.best_effort import best_effort
+from dagster_lake.storage.parallel import ordered_map, started
+from dagster_lake.storage.store import Names, Store
 from dagster_lake.table.metadata.handle import TableHandle
 
 DEFAULT_HOLD_AGE = timedelta(days=30)
@@ -63,47 +66,78 @@ _Kind = TypeVar("_Kind", bound=_Mark)
 
 def place_hold(handle: TableHandle, holder: str, state: TableState, max_age: timedelta | None) -> None:
     """Raises VersionNotFoundError if expiry was first. The holder's other holds stay."""
-    now = datetime.now(UTC)
-    hold = Hold(
-        table_id=state.table_id,
-        version=state.version,
-        order=state.order,
-        holder=holder,
-        lapses_at=None if max_age is None else now + max_age,
-        renewed_at=now,
-    )
-    path = f"{_HOLDS}/{_prefix(holder)}{state.order}.json"
-    handle.store.put(path, hold.model_dump_json().encode())
-    try:
-        check_not_expired(handle, state)
-    except VersionNotFoundError:
-        handle.store.delete([path])
-        raise
+    _check_held(handle, _put_holds(handle, [holder], state, max_age), state)
 
 
 def hold_if_writable(
     handle: TableHandle,
-    holder: str,
+    holders: Sequence[str],
     state: TableState,
     max_age: timedelta | None,
     *,
     releases_older: bool = False,
 ) -> None:
+    store = handle.store
+    older = started(
+        partial(_held, store, holders, state.order) if releases_older else list[str], store.io_concurrency
+    )
     try:
-        place_hold(handle, holder, state, max_age)
+        paths = _put_holds(handle, holders, state, max_age)
     except AccessDeniedError:
         logging.getLogger(__name__).info("%s is read-only, so nothing keeps it from expiring.", handle.name)
         check_not_expired(handle, state)
     else:
-        if releases_older:
-            release_hold(handle, holder, before=state.order)
+        store.together(partial(_check_held, handle, paths, state), lambda: store.delete(older()))
 
 
-def release_hold(handle: TableHandle, holder: str, before: int | None = None) -> None:
-    prefix = _prefix(holder)
-    names = [name for name in handle.store.names(_HOLDS) if name.startswith(prefix)]
-    orders = {name: int(name.removeprefix(prefix).removesuffix(".json")) for name in names}
-    handle.store.delete(f"{_HOLDS}/{name}" for name in names if before is None or orders[name] < before)
+def release_holds(handle: TableHandle, holders: Sequence[str], before: int | None = None) -> None:
+    handle.store.delete(_held(handle.store, holders, before))
+
+
+def held_orders(handle: TableHandle, holder: str) -> set[int]:
+    return set(map(_order_in, _held(handle.store, [holder], None)))
+
+
+def _put_holds(
+    handle: TableHandle, holders: Sequence[str], state: TableState, max_age: timedelta | None
+) -> Sequence[str]:
+    now = datetime.now(UTC)
+
+    def put(holder: str) -> str:
+        hold = Hold(
+            table_id=state.table_id,
+            version=state.version,
+            order=state.order,
+            holder=holder,
+            lapses_at=None if max_age is None else now + max_age,
+            renewed_at=now,
+        )
+        handle.store.put(
+            path := f"{_HOLDS}/{_prefix(holder)}{state.order}.json", hold.model_dump_json().encode()
+        )
+        return path
+
+    return list(ordered_map(put, holders, handle.store.io_concurrency))
+
+
+def _check_held(handle: TableHandle, paths: Sequence[str], state: TableState) -> None:
+    try:
+        check_not_expired(handle, state)
+    except VersionNotFoundError:
+        handle.store.delete(paths)
+        raise
+
+
+def _held(store: Store, holders: Sequence[str], before: int | None) -> list[str]:
+    """The paths of their holds."""
+    prefixes = set(map(_prefix, holders))
+    names = store.names(_HOLDS, Names(min(prefixes) if len(prefixes) == 1 else ""))
+    own = (name for name in names if f"{name.partition('-')[0]}-" in prefixes)
+    return [f"{_HOLDS}/{name}" for name in own if before is None or _order_in(name) < before]
+
+
+def _order_in(name: str) -> int:
+    return int(name.partition("-")[2].removesuffix(".json"))
 
 
 @contextmanager
@@ -118,7 +152,7 @@ def holding(handle: TableHandle, purpose: str, state: TableState) -> Iterator[No
     finally:
         if not may_land:
             with best_effort("A hold was left to lapse."):
-                release_hold(handle, holder)
+                release_holds(handle, [holder])
 
 
 def active_holds(handle: TableHandle, table_id: str) -> list[Hold]:
@@ -128,16 +162,18 @@ def active_holds(handle: TableHandle, table_id: str) -> list[Hold]:
 
 
 def publish_min_retained(
-    handle: TableHandle, name: str, state: TableState, external_changes: ExternalChanges
+    handle: TableHandle, claim: str | None, state: TableState, external_changes: ExternalChanges
 ) -> None:
+    """With `claim`, it may yet be withdrawn. A file's name sorts after the names that it replaces."""
     min_retained = MinRetainedVersion(
         table_id=state.table_id, version=state.version, order=state.order, external_changes=external_changes
     )
+    name = f"claim-{claim}" if claim else f"order-{state.order + 2**63:020}"
     handle.store.put(f"{_MIN_RETAINED}/{name}.json", min_retained.model_dump_json().encode())
 
 
-def withdraw_min_retained(handle: TableHandle, name: str) -> None:
-    handle.store.delete([f"{_MIN_RETAINED}/{name}.json"])
+def withdraw_min_retained(handle: TableHandle, claim: str) -> None:
+    handle.store.delete([f"{_MIN_RETAINED}/claim-{claim}.json"])
 
 
 def drop_marks_below(handle: TableHandle, min_retained: TableState) -> None:
@@ -172,18 +208,26 @@ def check_not_expired(handle: TableHandle, state: TableState) -> None:
 def _read(handle: TableHandle, folder: str, record_class: type[_Kind], table_id: str) -> dict[str, _Kind]:
     """Marks left by an earlier table in the same folder do not count."""
 
+    store = handle.store
+
     def paths() -> list[str]:
-        names = sorted(handle.store.names(folder))
+        names = sorted(store.names(folder))
         return [f"{folder}/{name}" for name in names if name.endswith(".json") and not name.startswith(".")]
 
+    def read(path: str) -> dict[str, _Kind]:
+        with suppress(MissingFileError):
+            return {path: record_class.parse(store.read_immutable(path), path)}
+        return {}
+
     # A mark moves by a write and then a delete, and one listing can miss both files.
+    # Not in a bucket, which lists by name, if the new file's name comes later.
+    is_in_order = folder == _MIN_RETAINED and not store.is_local
     marks: dict[str, _Kind] = {}
     listed, seen = paths(), None
     while listed != seen:
-        for path in set(listed) - marks.keys():
-            with suppress(MissingFileError):
-                marks[path] = record_class.parse(handle.store.read(path), path)
-        listed, seen = paths(), listed
+        for found in ordered_map(read, set(listed) - marks.keys(), store.io_concurrency):
+            marks |= found
+        listed, seen = listed if is_in_order and marks.keys() >= set(listed) else paths(), listed
     return {
         path: mark.model_copy(update={"order": handle.format.order_now(mark.version, mark.order)})
         for path, mark in marks.items()

@@ -39,9 +39,9 @@ def read_state(store: Store, number: int) -> tuple[pl.DataFrame, Mapping[str, st
     path = state_path(number)
     try:
         try:
-            content = store.read(path)
+            content = store.read_immutable(path)
         except MissingFileError:
-            content = store.read(state_path(number, _FORMER_SUFFIX))
+            content = store.read_immutable(state_path(number, _FORMER_SUFFIX))
         metadata = pl.read_parquet_metadata(io.BytesIO(content))
         check_format_version(int(metadata[_VERSION_KEY]), path)
         return pl.read_parquet(content), json.loads(metadata.get(_NAMES_KEY, "null"))

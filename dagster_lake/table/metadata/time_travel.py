@@ -12,11 +12,15 @@ from dagster_lake.table.metadata.holds import check_not_expired
 
 
 def resolve_state(
-    handle: TableHandle, version: int | str | None, timestamp: datetime | str | None
+    handle: TableHandle,
+    version: int | str | None,
+    timestamp: datetime | str | None,
+    head: TableState | None = None,
 ) -> TableState:
+    """`head` is the newest state, if that was just looked up."""
     if version is not None and timestamp is not None:
         raise InputError("both a version and a timestamp were given. Give one.")
-    head = handle.head()
+    head = head or handle.head()
     if timestamp is not None:
         version = handle.format.version_at(parse_timestamp(timestamp))
     if version is None or (number := version_number(handle, version)) == head.version:

@@ -16,7 +16,7 @@ from dagster_lake.storage.bitmaps import all_but, as_numbers
 from dagster_lake.storage.plain_reader import POSITION, batches, bytes_between, scan_plain
 from dagster_lake.table.scan.meter import ReadMeter
 from dagster_lake.table.scan.picking import selected_rows
-from dagster_lake.table.scan.reader import Selection, in_batches, read_blocks
+from dagster_lake.table.scan.reader import Selection, fetch_masks, in_batches, read_blocks
 
 SLICE = "_lake_slice"
 """A row's slice, as an index into a list that comes with the rows."""
@@ -50,6 +50,7 @@ def live_rows_among(
     is_large = sum(each.slice.rows or each.slice.size for each in selections) >= plain_reader.FEWEST_ROWS
 
     def parts() -> Iterator[_Span | Selection]:
+        fetch_masks(each.slice for each in selections if each.positions)
         for number, each in enumerate(selections):
             labels, positions = {SLICE: pl.lit(number, pl.UInt32)} if with_positions else {}, each.positions
             if is_large and (spans := _spans(number, Selection(each.slice, None, labels), positions, schema)):

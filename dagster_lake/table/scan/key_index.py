@@ -6,7 +6,7 @@ version. A file that it lacks is searched in full, and each row that it names is
 
 import logging
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 
@@ -24,7 +24,7 @@ from dagster_lake.model.workers import Workers
 from dagster_lake.storage.bitmaps import as_bitmap
 from dagster_lake.storage.key_segment import Numbers, Segment, write_segment
 from dagster_lake.storage.parallel import ordered_map
-from dagster_lake.storage.store import Store
+from dagster_lake.storage.store import Entry, Names, Store
 from dagster_lake.table.metadata.file_options import indexed_columns
 from dagster_lake.table.metadata.state_store import digest
 from dagster_lake.table.scan.reader import Selection, read_selections
@@ -39,7 +39,8 @@ def indexed_rows(
     store: Store, table: TableMetadata, slices: Sequence[FileSlice], keys: pl.DataFrame
 ) -> list[Selection]:
     """For each slice, the rows that may have one of the keys."""
-    if not (indexed := indexed_columns(table)) or not set(keys.columns) >= set(indexed):
+    indexed = indexed_columns(table)
+    if not indexed or not set(keys.columns) >= set(indexed) or _are_few_and_remote(store, slices):
         return [Selection(each) for each in slices]
     hashes, paths = _hashes(keys.select(columns(indexed))), {each.path for each in slices}
     found: dict[str, tuple[int, Numbers]] = {}
@@ -48,7 +49,13 @@ def indexed_rows(
         with _unless_spoilt():
             found.update({path: (segment.rows[path], each) for path, each in segment.find(hashes).items()})
 
-    list(ordered_map(search, (each for each in _segments(store, table) if not paths.isdisjoint(each.rows))))
+    list(
+        ordered_map(
+            search,
+            (each for each in _segments(store, table) if not paths.isdisjoint(each.rows)),
+            store.io_concurrency or None,
+        )
+    )
 
     def narrowed(file_slice: FileSlice) -> Selection:
         if file_slice.path not in found:
@@ -74,6 +81,8 @@ def update_key_index(store: Store, state: TableState, workers: Workers) -> None:
             slices[path].row_count() for path in slices.keys() - {p for each in kept for p in each.rows}
         )
 
+    if _are_few_and_remote(store, slices.values()):
+        return
     names = store.names(_FOLDER)
     segments = sorted(_segments(store, table), key=live_rows, reverse=True)
     kept = [each for each in segments if 2 * live_rows(each) > sum(each.rows.values())]
@@ -98,6 +107,11 @@ def outdated_segments(store: Store, state: TableState) -> list[str]:
     return _all_but([each for each in segments if live.issuperset(each.rows)], names)
 
 
+def _are_few_and_remote(store: Store, slices: Iterable[FileSlice]) -> bool:
+    """Then the requests for an index take longer than it could save."""
+    return not store.is_local and sum(each.rows or each.size for each in slices) < FEWEST_ROWS
+
+
 def _all_but(kept: Sequence[Segment], names: Sequence[str]) -> list[str]:
     """Damaged ones too, and those of another key or hash."""
     paths = {f"{_FOLDER}/{name}" for name in names if not name.startswith(".")}
@@ -112,12 +126,13 @@ def _write(store: Store, prefix: str, key: pa.Schema, slices: Sequence[FileSlice
 
 
 def _segments(store: Store, table: TableMetadata) -> list[Segment]:
-    segments, prefix = [], _prefix(table)
-    for entry in store.list(_FOLDER):
-        if entry.name.startswith(prefix):
-            with _unless_spoilt():
-                segments.append(Segment(store, f"{_FOLDER}/{entry.name}", entry.size))
-    return segments
+    def opened(entry: Entry) -> list[Segment]:
+        with _unless_spoilt():
+            return [Segment(store, f"{_FOLDER}/{entry.name}", entry.size)]
+        return []
+
+    entries = store.list(_FOLDER, Names(_prefix(table)))
+    return [each for found in ordered_map(opened, entries, store.io_concurrency) for each in found]
 
 
 @contextmanager

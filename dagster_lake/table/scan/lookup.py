@@ -20,6 +20,7 @@ from dagster_lake.table.scan.executor import SLICE, live_rows_among
 from dagster_lake.table.scan.reader import (
     Selection,
     collect,
+    fetch_masks,
     in_batches,
     lazy_frame,
     read_selections,
@@ -47,6 +48,7 @@ def rows_where(state: TableState, schema: pa.Schema, predicate: pl.Expr, workers
         return row_positions
 
     if not predicate.meta.root_names() and predicate.meta.eq(pl.lit(True)):
+        fetch_masks(slices)
         return {each: each.live_positions() for each in slices}
     parts = workers.map(search, splits_of(workers, [Selection(each) for each in slices]))
     found = {path: positions for row_positions in parts for path, positions in row_positions.items()}

@@ -1,5 +1,6 @@
 """Read chosen rows of slices as Polars frames, a block at a time."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -18,7 +19,7 @@ from dagster_lake.model.file_slice import Block, FileSlice
 from dagster_lake.model.schema import columns, polars_schema
 from dagster_lake.model.workers import Workers
 from dagster_lake.storage.bitmaps import as_numbers
-from dagster_lake.storage.parallel import ordered_map
+from dagster_lake.storage.parallel import ordered_map, started
 from dagster_lake.storage.parquet_reader import TINY_BYTES, TINY_ROWS
 from dagster_lake.storage.plain_reader import POSITION
 from dagster_lake.table.scan.meter import ReadMeter
@@ -72,7 +73,11 @@ def read_selections(
         ):
             # Opening it is much of the work, so that too is left to the thread that reads it.
             return selection, [Block(0, file_slice.rows, partial(whole, file_slice))]
-        return selection, _counted_blocks(file_slice, schema)
+        masks = [file_slice] if selection.positions is None else []
+        fetched = started(partial(fetch_masks, masks), file_slice.io_concurrency if file_slice.mask_id else 0)
+        blocks = _counted_blocks(file_slice, schema)
+        fetched()
+        return selection, blocks
 
     selections = [each for each in selections if each.positions is None or each.positions]
     io_concurrency = selections[0].slice.io_concurrency if selections else 0
@@ -83,10 +88,16 @@ def read_selections(
         schema,
         with_positions=with_positions,
         meter=meter,
-        io_concurrency=io_concurrency // 2,
+        io_concurrency=io_concurrency // 4,
         is_light=is_light,
     )
     yield from meter.timed(frames) if meter else frames
+
+
+def fetch_masks(slices: Iterable[FileSlice]) -> None:
+    """Those in a bucket, side by side. The slices keep them."""
+    if masked := [each for each in slices if each.mask_id and each.io_concurrency]:
+        deque(ordered_map(lambda each: each.dead_positions(), masked, masked[0].io_concurrency), 0)
 
 
 def _counted_blocks(file_slice: FileSlice, schema: pa.Schema) -> list[Block]:

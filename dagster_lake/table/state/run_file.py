@@ -131,10 +131,14 @@ class RunFile:
 
     @cached_property
     def _head(self) -> bytes:
-        return self._store.read(self._path, 0, _FIRST_READ)
+        return self._store.read_immutable(self._path, 0, _FIRST_READ)
 
     def _bytes(self, start: int, end: int) -> bytes:
-        return self._head[start:end] if end <= _FIRST_READ else self._store.read(self._path, start, end)
+        return (
+            self._head[start:end]
+            if end <= _FIRST_READ
+            else self._store.read_immutable(self._path, start, end)
+        )
 
     def _decoded(self, content: bytes, checksum: int) -> pl.DataFrame:
         if zlib.crc32(content) != checksum:

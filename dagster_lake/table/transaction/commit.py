@@ -24,7 +24,7 @@ from dagster_lake.model.stopwatch import phase
 from dagster_lake.model.table_metadata import MIRROR_OF
 from dagster_lake.storage.best_effort import after_commit
 from dagster_lake.storage.commit_lease import COMMIT_TIMEOUT, CommitLease
-from dagster_lake.storage.parallel import THREADS, ordered_map
+from dagster_lake.storage.parallel import THREADS, started
 from dagster_lake.table.metadata.condemned import condemned
 from dagster_lake.table.metadata.file_options import indexed_columns, tuned
 from dagster_lake.table.metadata.handle import TableHandle
@@ -65,7 +65,7 @@ class CommitOptions:
 
 def commit(handle: TableHandle, write: Write, options: CommitOptions | None = None) -> WriteResult:
     options, commit_id = options or CommitOptions(), uuid.uuid4().hex
-    base = handle.format.latest()
+    base = handle.recent() if options.identity else handle.format.latest()
     if base is None and handle.format.catalog_name:
         # A catalog says where a table's files go, and gives the credentials, only once the table exists.
         context = _write_context(handle, None, write, options)
@@ -85,11 +85,9 @@ def _try_until_it_lands(
     deadline, began = time.monotonic() + COMMIT_TIMEOUT, time.time()
     lease, attempt, keep = CommitLease(handle.store), None, set[str]()
     try:
-        if base and lease.is_in_demand():
-            lease.acquire(0, deadline)
-            base = handle.format.latest()
+        is_in_demand = started(lease.is_in_demand, handle.store.io_concurrency)
         for tries in count():
-            started = time.monotonic()
+            since = time.monotonic()
             if duplicate := _duplicate_commit(handle, base, options.identity):
                 recover(handle)
                 return duplicate
@@ -108,6 +106,9 @@ def _try_until_it_lands(
                 if options.identity:
                     changes.records[options.identity.record] = digest(options.identity.id)
                 info = _commit_info(handle, base, changes, commit_id, options)
+                if tries == 0 and base and is_in_demand():
+                    lease.acquire(3 * (time.monotonic() - since), deadline)
+                    handle.format.latest()  # So that a lost race shows before anything more is written.
                 if handle.store.is_local or time.time() - began > _LONG_SECONDS:
                     _check_files_remain(attempt, write, changes)
                 # From here on the files may be the table's, until we know that they are not.
@@ -124,6 +125,7 @@ def _try_until_it_lands(
                     _check_files_remain(attempt, write, changes)
                     raise
                 if version is not None:
+                    handle.note_commit()
                     lease.release()
                     with phase("committing"):
                         _post_commit(handle, version, attempt)
@@ -133,8 +135,8 @@ def _try_until_it_lands(
             if time.monotonic() > deadline:
                 break
             if tries:
-                lease.acquire(3 * (time.monotonic() - started), deadline)
-            base = handle.format.latest()
+                lease.acquire(3 * (time.monotonic() - since), deadline)
+            base = handle.format.latest() if tries else handle.format.current()
         raise ConflictError(
             f"other writers won {tries + 1} times in a row. Nothing was committed: try again."
         )
@@ -260,9 +262,10 @@ def _check_files_remain(attempt: Attempt, write: Write, changes: FileChanges) ->
         *map(state_path, attempt.state.files.values()),
     ]
     paths = [path for path in dict.fromkeys(named) if path in own]
-    doomed = condemned(store) if paths else ()
-    for path, exists in zip(paths, ordered_map(store.exists, paths, store.io_concurrency), strict=True):
-        if not exists or path in doomed:
+    doomed = condemned(store) if paths else set()
+    there = set(store.existing(paths)) - doomed
+    for path in paths:
+        if path not in there:
             raise ConflictError(
                 f"its new file {path} was deleted before the write could commit, as by the removal of "
                 "orphans or another engine's clean-up. Nothing was committed: write again, and give that "
@@ -279,4 +282,4 @@ def _post_commit(handle: TableHandle, version: int, attempt: Attempt) -> None:
     with after_commit(f"the work that follows version {version} failed"):
         handle.format.post_commit(version, attempt.context)
         if indexed_columns(attempt.context.metadata):
-            update_key_index(handle.store, handle.head(), attempt.workers)
+            update_key_index(handle.store, handle.recent_head(), attempt.workers)

@@ -87,7 +87,7 @@ class Quarantine:
         return dict.fromkeys(names, time)
 
     def deliver(self) -> None:
-        if source := self.source.format.latest():
+        if source := self.source.recent():
             for batch in _batches(State.of(self.source.store, source)):
                 with error_context(self.table.name):
                     self._deliver(source, batch)
@@ -138,13 +138,15 @@ class Quarantine:
 
 
 def has_outbox(source: TableHandle) -> bool:
-    return bool(_batches(State.of(source.store, source.head())))
+    return bool(_batches(State.of(source.store, source.recent_head())))
 
 
 def _batches(state: State) -> list[_Batch]:
     """Those whose files are there, oldest first."""
     batches = []
-    for slot in state.records(OUTBOX):
+    slots = {slot: state_paths({slot: state.files[slot]}) for slot in state.records(OUTBOX)}
+    there = state.store.existing(path for paths in slots.values() for path in paths)
+    for slot in (slot for slot, paths in slots.items() if paths.intersection(there)):
         with suppress(GapError):
             rows = state.read(slot)
             assert rows is not None

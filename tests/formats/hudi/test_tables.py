@@ -177,7 +177,7 @@ def test_archiving_keeps_the_timeline_short_and_the_table_whole(make_table):
     for step in range(1, 12):
         table.merge(rows([step], step))
         table.expire(**NOW)
-    assert len(timeline(table)) == 6
+    assert len(timeline(table)) == 9  # Two commits, and the clean that followed the folding of the logs.
     assert 0 < len(list(Path(table.uri, ".hoodie/timeline/history").glob("*.parquet"))) <= 5
     expected = table.scan().collect()
     assert_others_agree(table)

@@ -25,8 +25,7 @@ def expired_files(log: Log, min_retained: DeltaState, head: DeltaState) -> list[
         raise MissingFileError(f"the log file {commit_path(missing)} is missing, so nothing was expired.")
     needed: list[Action] = min_retained.files.select("path", "deletionVector").to_dicts()
     mentioned: list[Action] = min_retained.replay.removes.select("path", "deletionVector").to_dicts()
-    for version in listing.commits:
-        actions = log.actions(listing, version)
+    for version, actions in log.each_actions(listing, listing.commits):
         if version <= min_retained.version:
             mentioned += [
                 action for action_type in ("add", "remove", "cdc") for action in actions.get(action_type, ())
@@ -71,14 +70,17 @@ def drop_history(log: Log, min_retained: DeltaState, head: DeltaState, *, force:
         write_checkpoint(
             log.state(listing, keep_from), is_newest=keep_from > max(listing.checkpoints, default=0)
         )
-    # Oldest first, so that the commits that remain are always consecutive.
     expired = sorted(
         (int(found[1]), entry.name)
         for entry in listing.entries
         if (found := _VERSIONED.match(entry.name))
         and int(found[1]) < keep_from + entry.name.endswith(".compacted.json")
     )
-    log.store.delete(f"{LOG}/{name}" for _, name in expired)
+    # What versions are replayed from goes first: readers then take them all for expired, and so do writers.
+    roots = dict.fromkeys(name for version, name in expired if not version or ".checkpoint." in name)
+    for names in (roots, [name for _, name in expired if name not in roots]):
+        log.store.delete(f"{LOG}/{name}" for name in names)
+    log.refresh()
     _drop_sidecars(log)
 
 
@@ -86,7 +88,7 @@ def _drop_sidecars(log: Log) -> None:
     """Young ones may belong to a checkpoint that is still being written."""
     cutoff = datetime.now(UTC) - _SIDECAR_GRACE
     if old := {entry.name for entry in log.store.list(SIDECARS) if entry.modified < cutoff}:
-        checkpoints = [entry.name for entry in Listing(log.store).entries if ".checkpoint." in entry.name]
+        checkpoints = [entry.name for entry in Listing.of(log.store).entries if ".checkpoint." in entry.name]
         used = {sidecar for name in checkpoints if name[0] != "." for sidecar in sidecars_of(log.store, name)}
         log.store.delete(f"{SIDECARS}/{name}" for name in old - used if name.endswith(".parquet"))
 

@@ -21,8 +21,7 @@ def unnamed_files(log: Log, paths: Sequence[str]) -> list[str]:
         state = log.state(listing, version)
         for files in (state.files, state.replay.removes):
             mentioned += files.select("path", "deletionVector").to_dicts()
-    for version in listing.commits:
-        actions = log.actions(listing, version)
+    for _, actions in log.each_actions(listing, listing.commits):
         mentioned += [
             action for action_type in ("add", "remove", "cdc") for action in actions.get(action_type, ())
         ]

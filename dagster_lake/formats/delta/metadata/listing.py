@@ -2,11 +2,13 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 from functools import cached_property
+from typing import Self
 
 from dagster_lake.model.errors import DamagedTableError, VersionNotFoundError
-from dagster_lake.storage.store import Entry, Store
+from dagster_lake.storage.store import Entry, Names, Store
 
 LOG = "_delta_log"
 
@@ -23,10 +25,10 @@ def commit_path(version: int) -> str:
 class Listing:
     """Log compaction files are left unread: they only repeat commits that are still there."""
 
-    def __init__(self, store: Store, start: int = 0) -> None:
+    def __init__(self, entries: Sequence[Entry], start: int) -> None:
         """It has only the files of `start` and later versions."""
         self.start = start
-        self.entries = store.list(LOG, f"{start:020}" if start else "")
+        self.entries = entries
         self.commits: dict[int, Entry] = {}
         self.checksums: dict[int, Entry] = {}
         self.checkpoints: dict[int, list[Entry]] = {}
@@ -44,6 +46,25 @@ class Listing:
             if len(entries) == count:
                 self.checkpoints.setdefault(version, entries)
         self.head = max([*self.commits, *self.checkpoints], default=None)
+
+    @classmethod
+    def of(cls, store: Store, start: int = 0) -> Self:
+        return cls(store.list(LOG, Names(after=f"{start:020}" if start else "")), start)
+
+    def including(self, entry: Entry | None) -> "Listing":
+        """With a file that was written since."""
+        entries = {each.name: each for each in (*self.entries, entry) if each}
+        return Listing([entries[name] for name in sorted(entries)], self.start)
+
+    def reaches(self, version: int) -> bool:
+        """Whether a longer listing would tell no more about that version."""
+        has_start = not self.start or any(at <= version for at in self.checkpoints)
+        return self.head is not None and version <= self.head and has_start
+
+    def root_of(self, version: int) -> Entry:
+        """The file from which `version` is replayed. An expiry deletes it before any later commit."""
+        start = self.start_for(version)
+        return self.commits[0] if start < 0 else self.checkpoints[start][0]
 
     def start_for(self, version: int) -> int:
         """The checkpoint from which `version` is replayed, or -1 for the table's beginning."""

@@ -15,7 +15,9 @@ from dagster_lake.model.file_slice import FileSlice
 
 def changed_files(log: Log, since: int, until: DeltaState) -> list[CommitFiles]:
     """`since` is -1 for the table's beginning."""
-    listing = log.recent(since)
+    listing = log.seen(since)
+    if not listing.reaches(until.version):
+        listing = log.refresh(since)
     if since > until.version or since < -1:
         raise GapError(f"version {since} does not come before version {until.version}. {listing.available()}")
     if listing.first_missing(since, until.version) is not None:
@@ -26,7 +28,7 @@ def changed_files(log: Log, since: int, until: DeltaState) -> list[CommitFiles]:
     # The state before the range tells what a terse `remove` leaves out. Its log may be gone, though.
     before = log.state(listing, since) if since >= listing.oldest else None
     metadata = (before or log.state(listing, max(since + 1, listing.oldest))).native
-    commits = {at: log.actions(listing, at) for at in range(since + 1, until.version + 1)}
+    commits = dict(log.each_actions(listing, range(since + 1, until.version + 1)))
     live: dict[str, FileSlice] = {}
     if before:
         paths = [
@@ -64,5 +66,5 @@ def changed_files(log: Log, since: int, until: DeltaState) -> list[CommitFiles]:
         change_files = (
             slices(actions["cdc"]) if "cdc" in actions else [] if metadata.is_on("changeDataFeed") else None
         )
-        result.append(CommitFiles(log.commit(listing, version), added, removed, change_files))
+        result.append(CommitFiles(log.commit(listing, version, actions), added, removed, change_files))
     return result

@@ -36,7 +36,7 @@ from dagster_lake.model.schema import stored_name
 from dagster_lake.model.types import storable
 from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.parquet_reader import open_parquet
-from dagster_lake.storage.store import Store
+from dagster_lake.storage.store import Entry, Store
 
 SIDECARS = f"{LOG}/_sidecars"
 
@@ -44,10 +44,11 @@ _FILE_KINDS = ("add", "remove")
 _BATCH_ROWS = 4096
 
 
-def read_checkpoint(store: Store, names: Sequence[str]) -> Replay:
-    parts = list(ordered_map(lambda name: _Part(store, f"{LOG}/{name}"), names))
+def read_checkpoint(store: Store, entries: Sequence[Entry]) -> Replay:
+    names, lanes = [each.name for each in entries], store.io_concurrency // 4 or None
+    parts = list(ordered_map(lambda name: _Part(store, f"{LOG}/{name}"), names, lanes))
     sidecars = [name for part in parts for name in part.sidecars]
-    parts += ordered_map(lambda name: _Part(store, f"{SIDECARS}/{name}"), sidecars)
+    parts += ordered_map(lambda name: _Part(store, f"{SIDECARS}/{name}"), sidecars, lanes)
     replay = Replay().after(part.actions for part in parts)
     if replay.metadata is None or replay.protocol is None:
         raise damaged_log(f"{LOG}/{names[0]}", "it has no metadata or protocol")
@@ -68,8 +69,11 @@ def sidecars_of(store: Store, name: str) -> list[str]:
     return _Part(store, f"{LOG}/{name}").sidecars
 
 
-def write_checkpoint(state: DeltaState, *, is_newest: bool) -> None:
-    """One file under the classic name, which tables with and without `v2Checkpoint` allow."""
+def write_checkpoint(state: DeltaState, *, is_newest: bool) -> tuple[str, int] | None:
+    """One file under the classic name, which tables with and without `v2Checkpoint` allow.
+
+    Gives its path and size, unless another writer was first.
+    """
     replay, metadata = state.replay, state.native
     kept_for = metadata.duration(FILE_RETENTION)
     oldest = (time.time() - (timedelta(days=7) if kept_for is None else kept_for).total_seconds()) * 1000
@@ -91,10 +95,12 @@ def write_checkpoint(state: DeltaState, *, is_newest: bool) -> None:
 
     content = io.BytesIO()
     pq.write_table(table, content, compression="snappy", data_page_version="1.0", store_schema=False)
-    state.store.put_if_absent(f"{LOG}/{state.version:020}.checkpoint.parquet", content.getvalue())
+    path = f"{LOG}/{state.version:020}.checkpoint.parquet"
+    is_ours = state.store.put_if_absent(path, content.getvalue())
     if is_newest:
         pointer = {"version": state.version, "size": table.num_rows, "numOfAddFiles": replay.adds.height}
         state.store.put(f"{LOG}/_last_checkpoint", json.dumps(pointer).encode())
+    return (path, content.tell()) if is_ours else None
 
 
 def _checkpoint_adds(state: DeltaState) -> pl.DataFrame:
@@ -126,7 +132,7 @@ class _Part:
         if path.endswith(".json"):
             self.actions = parse_actions(store.read_immutable(path), path)
         else:
-            with open_parquet(store, path) as file:
+            with open_parquet(store, path, None if store.is_local else store.read_immutable(path)) as file:
                 self._columns = _without_nulls(file)
             self.actions = {
                 action_type: actions

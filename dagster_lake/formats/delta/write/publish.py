@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Sequence
 from datetime import timedelta
+from functools import partial
 from urllib.parse import quote
 
 import polars as pl
@@ -18,7 +19,7 @@ from dagster_lake.formats.delta.metadata.actions import (
     serialize_actions,
 )
 from dagster_lake.formats.delta.metadata.deletion_vectors import vector_path, write_vectors
-from dagster_lake.formats.delta.metadata.listing import Listing, commit_path
+from dagster_lake.formats.delta.metadata.listing import LOG, Listing, commit_path
 from dagster_lake.formats.delta.metadata.operations import spell_operation
 from dagster_lake.formats.delta.metadata.partitions import spell_partitions
 from dagster_lake.formats.delta.metadata.records import record_actions
@@ -29,6 +30,8 @@ from dagster_lake.formats.delta.snapshot.state import DeltaState
 from dagster_lake.formats.delta.write.context import DeltaWriteContext
 from dagster_lake.model.commit import CommitInfo, FileChanges, NewFile, Operation
 from dagster_lake.model.errors import StorageError
+from dagster_lake.storage.parallel import started
+from dagster_lake.storage.store import Entry
 
 _ROW_TRACKING = "delta.rowTracking"
 
@@ -40,12 +43,13 @@ def publish(
     changes: FileChanges,
     commit_info: CommitInfo,
 ) -> int | None:
+    listing = log.seen(base.version) if base else log.refresh()
+    root = _root(log, listing, base)
+    if listing.head != (base.version if base else None) or (base and root is None):
+        return None
     # Put-if-absent alone is not enough: while we worked, the next version may have come and been expired.
-    listing = log.recent()
-    if listing.head != (base.version if base else None):
-        return None
-    if base and log.state(listing, base.version).table_id != base.table_id:
-        return None
+    guards = [each for each in {root, listing.commits.get(listing.head or 0)} if each]
+    checks = [started(partial(_is_there, log, each), log.store.io_concurrency) for each in guards]
 
     version, now = base.version + 1 if base else 0, int(time.time() * 1000)
     info, header = _header(log, listing, base, context, changes, now)
@@ -80,19 +84,36 @@ def publish(
     ]
     info |= {INFO_KEY: commit_info.model_dump(exclude_none=True), COUNT_KEY: len(actions) + 1}
     content = serialize_actions([("commitInfo", info), *actions])
-    stored = log.store.claim(commit_path(version), content)
-    if stored in (content, None):
-        _check_not_overtaken(log, version, context.native.action["id"])
-    if stored == content:
-        return version
+    if all(check() for check in checks) or _is_still_head(log, base):
+        stored = log.store.claim(commit_path(version), content)
+        if stored in (content, None):
+            _check_not_overtaken(log, version, root, context.native.action["id"])
+        if stored == content:
+            log.wrote(commit_path(version), len(content))
+            return version
     log.store.delete(filter(None, map(vector_path, vectors[:1])))
     return None
 
 
-def _check_not_overtaken(log: Log, version: int, table_id: str) -> None:
-    """A put that stalls can land on a name that was taken and expired meanwhile. The base went before it."""
-    if version:
-        is_overtaken = not log.store.exists(commit_path(version - 1)) and log.listing().oldest > version
+def _root(log: Log, listing: Listing, base: DeltaState | None) -> Entry | None:
+    """None unless the listing's newest version is `base`."""
+    if base and listing.head == base.version and log.state(listing, base.version).table_id == base.table_id:
+        return listing.root_of(base.version)
+    return None
+
+
+def _is_there(log: Log, entry: Entry) -> bool:
+    return entry.is_same(log.store.entry(f"{LOG}/{entry.name}"))
+
+
+def _is_still_head(log: Log, base: DeltaState | None) -> bool:
+    return _root(log, log.refresh(), base) is not None
+
+
+def _check_not_overtaken(log: Log, version: int, root: Entry | None, table_id: str) -> None:
+    """A put that stalls can land on a name that was taken and expired meanwhile. The root went before it."""
+    if root:
+        is_overtaken = not _is_there(log, root) and log.listing().oldest > version
     else:
         is_overtaken = (head := log.latest()) is not None and head.table_id != table_id
     if is_overtaken:

@@ -3,11 +3,12 @@
 import uuid
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from itertools import takewhile
 
 from dagster_lake.formats.hudi.metadata.archive import archive_instants
 from dagster_lake.formats.hudi.metadata.avro import encode_metadata
-from dagster_lake.formats.hudi.metadata.config import Config
+from dagster_lake.formats.hudi.metadata.config import Config, delete_with_checksums
 from dagster_lake.formats.hudi.metadata.facts import FACTS, facts_of
 from dagster_lake.formats.hudi.metadata.file_groups import FileName
 from dagster_lake.formats.hudi.metadata.instants import (
@@ -19,7 +20,7 @@ from dagster_lake.formats.hudi.metadata.instants import (
 )
 from dagster_lake.formats.hudi.metadata.listing import list_files
 from dagster_lake.formats.hudi.metadata.timeline import Timeline
-from dagster_lake.formats.hudi.snapshot.checkpoints import drop_checkpoints, write_checkpoint
+from dagster_lake.formats.hudi.snapshot.checkpoints import drop_checkpoints
 from dagster_lake.formats.hudi.snapshot.history import History
 from dagster_lake.formats.hudi.snapshot.replay import replaced_groups
 from dagster_lake.formats.hudi.snapshot.state import HudiState
@@ -30,8 +31,8 @@ from dagster_lake.formats.hudi.write.lock import TableLock
 from dagster_lake.formats.hudi.write.transitions import (
     announced,
     complete_table_service,
-    delete_with_checksums,
 )
+from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.store import Store
 
 _POLICY = "KEEP_LATEST_COMMITS"
@@ -39,7 +40,7 @@ _POLICY = "KEEP_LATEST_COMMITS"
 
 def superseded_files(history: History, min_retained: HudiState) -> list[FileName]:
     files = list_files(history.store)
-    timeline = history.timeline()
+    timeline = history.whole_timeline()
     saved = (
         history.replayed(timeline, each) for each in timeline.commits if each.time in timeline.savepoints
     )
@@ -53,8 +54,8 @@ def superseded_files(history: History, min_retained: HudiState) -> list[FileName
         each.time for each in takewhile(lambda each: each.order > min_retained.order, timeline.newest_first())
     }
 
-    replacing = (
-        each for each in timeline.all_commits if each.action == REPLACE_COMMIT and each.time not in later
+    replacing = history.read(
+        [each for each in timeline.all_commits if each.action == REPLACE_COMMIT and each.time not in later]
     )
     replaced = {key for each in replacing for key in replaced_groups(each.metadata())}
     known = {each.time for each in (*timeline.instants, *timeline.archived)}
@@ -129,16 +130,18 @@ def clean(history: History, min_retained: HudiState, files: Sequence[FileName]) 
 
 def archive(history: History, min_retained: HudiState, options: Config) -> None:
     """After the cleaning, since Hudi takes any file that is older than the timeline for a live one."""
-    write_checkpoint(history.store, min_retained.replay)
-    drop_checkpoints(history.store, before=min_retained.version)
-    with TableLock(history.store, uuid.uuid4().hex):
-        timeline = settled_timeline(history)
-        for commit in takewhile(lambda each: each.order < min_retained.order, timeline.commits):
-            _drop_bounds(history.store, commit)
+    store = history.store
+    history.save(history.seen().whole, min_retained.replay)
+    drop_checkpoints(store, before=min_retained.version)
+    with TableLock(store, uuid.uuid4().hex):
+        timeline = settled_timeline(history, whole=True)
+        expired = takewhile(lambda each: each.order < min_retained.order, timeline.commits)
+        list(ordered_map(partial(_drop_bounds, store), expired, store.io_concurrency))
         if instants := _archivable(timeline, min_retained, options):
-            archive_instants(
-                history.store, timeline.config, instants, trims=_may_forget(timeline, min_retained)
-            )
+            archive_instants(store, timeline.config, instants, trims=_may_forget(timeline, min_retained))
+        # It takes in an instant that completed before the tail, and forgets those that were archived.
+        if head := (timeline := history.whole_timeline()).head:
+            history.save(timeline, history.replayed(timeline, head))
 
 
 def _drop_bounds(store: Store, commit: Instant) -> None:

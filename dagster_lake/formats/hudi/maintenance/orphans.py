@@ -9,11 +9,11 @@ from dagster_lake.formats.hudi.write import claims, rollback
 
 
 def orphaned_files(history: History, paths: Sequence[str], before: datetime, *, dry_run: bool) -> list[str]:
-    timeline = history.timeline()
+    timeline = history.whole_timeline()
     dead = {each.time for each in rollback.abandoned(timeline, before)}
     if dead and not dry_run:
         claims.roll_back(history, lambda now: rollback.abandoned(now, before))
-        dead -= {each.time for each in history.timeline().instants}  # Those came back to life.
+        dead -= {each.time for each in history.whole_timeline().instants}  # Those came back to life.
     known = {each.time for each in (*timeline.instants, *timeline.archived)}
     groups = history.replayed(timeline, timeline.head).groups.values() if timeline.head else ()
     live = {path for group in groups for path in group.paths}

@@ -10,9 +10,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dagster_lake.formats.hudi.metadata.avro import decode_metadata
-from dagster_lake.formats.hudi.metadata.config import Config, checksum_path, damaged, replace_file
+from dagster_lake.formats.hudi.metadata.config import Config, damaged, delete_with_checksums, replace_file
 from dagster_lake.formats.hudi.metadata.instants import CLEAN, REPLACE_COMMIT, Instant, Json
 from dagster_lake.formats.hudi.metadata.log_blocks import BlockType, avro_records, split_blocks
+from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.parquet_reader import open_parquet
 from dagster_lake.storage.store import Store
 
@@ -50,18 +51,13 @@ def archive_instants(store: Store, config: Config, instants: Sequence[Instant], 
     folder = config.archive_folder
     number, files = _manifest(store, folder)
     known = {(each.time, each.action) for each in read_archive(store, config)}
-    rows = [
-        (
-            each.time,
-            each.completion,
-            each.action,
-            store.read(each.files[-1]),
-            store.read(each.files[0]) or None,
-            1,
-        )
-        for each in instants
-        if (each.time, each.action) not in known
-    ]
+
+    def row(each: Instant) -> tuple[object, ...]:
+        outcome, plan = store.read_immutable(each.files[-1]), store.read_immutable(each.files[0])
+        return each.time, each.completion, each.action, outcome, plan or None, 1
+
+    new = (each for each in instants if (each.time, each.action) not in known)
+    rows = list(ordered_map(row, new, store.io_concurrency))
     if rows:
         files |= _write(store, folder, pa.table(list(zip(*rows, strict=True)), schema=_SCHEMA), 0)
         if trims:
@@ -78,8 +74,10 @@ def archive_instants(store: Store, config: Config, instants: Sequence[Instant], 
         replace_file(store, f"{folder}/{_MANIFEST}{number + 1}", json.dumps({"files": listed}).encode())
         replace_file(store, f"{folder}/{_POINTER}", str(number + 1).encode())
         _drop_superseded(store, folder, number + 1)
-    # Oldest first, and the completed file last, or a crash would leave an instant that looks unfinished.
-    store.delete(path for each in instants for file in each.files for path in (checksum_path(file), file))
+    # The completed files last, or a crash would leave an instant that looks unfinished.
+    delete_with_checksums(store, [file for each in instants for file in each.files[:-1]])
+    for each in instants:  # Oldest first, since readers take the files of a commit in a gap for uncommitted.
+        delete_with_checksums(store, each.files[-1:])
 
 
 def _manifest(store: Store, folder: str, number: int | None = None) -> tuple[int, dict[str, int]]:

@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
@@ -123,14 +123,18 @@ def read_config(store: Store) -> Config | None:
 
 
 def replace_file(store: Store, path: str, content: bytes) -> None:
-    """Hadoop keeps a checksum beside a local file, and refuses the file if that is stale."""
-    store.delete([checksum_path(path)])
+    store.delete(_checksums(store, [path]))
     store.put(path, content)
 
 
-def checksum_path(path: str) -> str:
-    folder, slash, name = path.rpartition("/")
-    return f"{folder}{slash}.{name}.crc"
+def delete_with_checksums(store: Store, paths: Sequence[str]) -> None:
+    store.delete([*_checksums(store, paths), *paths])
+
+
+def _checksums(store: Store, paths: Sequence[str]) -> list[str]:
+    """Hadoop keeps a checksum beside a local file, and refuses the file if that is stale."""
+    parts = (path.rpartition("/") for path in paths if store.is_local)
+    return [f"{folder}{slash}.{name}.crc" for folder, slash, name in parts]
 
 
 def damaged(path: str, cause: object) -> LakeError:

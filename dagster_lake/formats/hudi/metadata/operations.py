@@ -31,7 +31,7 @@ def commit_of(timeline: Timeline, instant: Instant) -> Commit:
     if operation is Operation.REPLACE_WHERE and not timeline.config.names(PARTITION_FIELDS):
         operation = Operation.OVERWRITE
     has_files = bool(write_stats(metadata)) or any((metadata.get("partitionToReplaceFileIds") or {}).values())
-    is_first = (not instant.files or instant == timeline.commits[0]) and instant == timeline.all_commits[0]
+    is_first = timeline.is_first(instant)
     return Commit(*head, operation, has_files and operation is not Operation.COMPACT, is_first, {}, None)
 
 

@@ -2,6 +2,7 @@
 
 import gzip
 import re
+from contextlib import suppress
 from dataclasses import replace
 
 from dagster_lake.formats.hudi.metadata.file_groups import pack_positions, unpack_positions
@@ -14,10 +15,29 @@ from dagster_lake.storage.store import Store
 INTERVAL = 10
 
 _FOLDER = "_lake/checkpoints"
+_NEWEST = f"{_FOLDER}/newest.json"
 
 
 class _Checkpoint(StoredRecord):
     state: Replay
+
+
+class Newest(StoredRecord):
+    """Saves listing the timeline's past, and the checkpoints. It may be out of date."""
+
+    table_id: str = ""
+    tail_start: str = ""
+    versions: tuple[int, ...] = ()
+
+
+def read_newest(store: Store) -> Newest:
+    with suppress(DamagedTableError):  # Without it, all is listed.
+        return Newest.parse(store.read_if_any(_NEWEST) or "{}", _NEWEST)
+    return Newest()
+
+
+def write_newest(store: Store, newest: Newest) -> None:
+    store.put(_NEWEST, newest.model_dump_json().encode())
 
 
 def checkpoint_versions(store: Store) -> set[int]:
@@ -26,9 +46,11 @@ def checkpoint_versions(store: Store) -> set[int]:
     }
 
 
-def read_checkpoint(store: Store, version: int) -> Replay:
+def read_checkpoint(store: Store, table_id: str, version: int) -> Replay:
+    """One that was written again says the same of its version."""
     try:
-        return _Checkpoint.parse(unpacked(store.read_immutable(_path(version)), "gzip"), _path(version)).state
+        content = store.read_immutable(_path(version), content_id=table_id)
+        return _Checkpoint.parse(unpacked(content, "gzip"), _path(version)).state
     except ValueError as error:
         raise DamagedTableError(
             f"{_path(version)} cannot be read ({error}). Restore it from a backup, or delete it. "
@@ -36,13 +58,15 @@ def read_checkpoint(store: Store, version: int) -> Replay:
         ) from error
 
 
-def write_checkpoint(store: Store, replay: Replay) -> None:
+def write_checkpoint(store: Store, table_id: str, replay: Replay) -> None:
     groups = {
         key: replace(group, dead=(pack_positions(unpack_positions(group.dead)),)) if group.dead else group
         for key, group in replay.groups.items()
     }
     checkpoint = _Checkpoint(state=replace(replay, groups=groups, since_checkpoint=0))
-    store.put(_path(replay.version), gzip.compress(checkpoint.model_dump_json().encode(), 1))
+    store.put(
+        _path(replay.version), gzip.compress(checkpoint.model_dump_json().encode(), 1), content_id=table_id
+    )
 
 
 def drop_checkpoints(store: Store, before: int) -> None:

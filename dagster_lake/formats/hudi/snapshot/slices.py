@@ -113,7 +113,8 @@ class HudiSlice(StoredSlice):
         """The data and delete blocks of committed writes, in order."""
         logs = self.group.logs if logs is None else logs
         read = self.store.read_immutable if self.config.version >= 8 else self.store.read
-        contents = {path: read(path) for path in dict.fromkeys(log.path for log in logs)}
+        paths = list(dict.fromkeys(log.path for log in logs))
+        contents = dict(zip(paths, ordered_map(read, paths, self.io_concurrency), strict=True))
         found = {path: list(split_blocks(content, path)) for path, content in contents.items()}
         undone = {
             block.header.get(Header.TARGET_INSTANT)
@@ -248,14 +249,14 @@ class HudiSlice(StoredSlice):
         return replace(part, read=read) if lacking else part
 
 
-def rows_at(blocks: Sequence[Block], positions: BitMap) -> Iterator[pa.Table]:
+def rows_at(blocks: Sequence[Block], positions: BitMap, io_concurrency: int = 0) -> Iterator[pa.Table]:
     def read(block: Block) -> pa.Table | None:
         if not (own := positions & BitMap(range(block.offset, block.offset + block.rows))):
             return None
         rows = block.read()
         return rows if len(own) == block.rows else rows.take(as_numbers(own) - block.offset)
 
-    return (rows for rows in ordered_map(read, blocks) if rows is not None)
+    return (rows for rows in ordered_map(read, blocks, io_concurrency // 4 or None) if rows is not None)
 
 
 def hudi_slice(file_slice: FileSlice) -> HudiSlice:

@@ -18,7 +18,6 @@ from dagster_lake.formats.hudi.write.rollback import roll_back_under_lock
 from dagster_lake.formats.hudi.write.transitions import Pending
 from dagster_lake.model.errors import StorageError
 from dagster_lake.model.stored import StoredRecord
-from dagster_lake.storage.best_effort import LEFT_BEHIND, best_effort
 from dagster_lake.storage.store import Store
 
 _CLAIMS = "_lake/claims"
@@ -35,11 +34,11 @@ def complete_write(history: History, timeline: Timeline, pending: Pending, conte
     if not (claims := _claim(store, timeline.version, pending.time)):
         pending.may_complete = False
         return False
-    if _can_complete(pending.time, completion, timeline.version, history.timeline()):
-        path = f"{timeline.config.timeline_folder}/{completed_name(pending.time, completion, pending.action)}"
-        if _completes(pending, path, content):
-            with best_effort(LEFT_BEHIND):
-                store.delete(claims)
+    if _can_complete(pending.time, completion, timeline.version, now := history.timeline()):
+        name = completed_name(pending.time, completion, pending.action)
+        if _completes(pending, path := f"{timeline.config.timeline_folder}/{name}", content):
+            pending.claims = claims
+            history.completed(now, name)
             return True
         store.delete([path])
     else:
@@ -61,11 +60,12 @@ def _completes(pending: Pending, path: str, content: bytes) -> bool:
         raise
 
 
-def settled_timeline(history: History) -> Timeline:
+def settled_timeline(history: History, *, whole: bool = False) -> Timeline:
     """Under the lock: the timeline, once no claim on it is open."""
     store = history.store
     names = [name for name in store.names(_CLAIMS) if not name.startswith(".")]
-    timeline = history.timeline()
+    look = history.whole_timeline if whole or names else history.timeline
+    timeline = look()
     store.delete(timeline.revoked)
     for name in names:
         path = f"{_CLAIMS}/{name}"
@@ -75,7 +75,7 @@ def settled_timeline(history: History) -> Timeline:
         is_open = timeline.find(int(time)) is None and name.partition("_")[0] == str(timeline.version)
         if is_open or verdicts.is_challenged(store, time):
             roll_back_unless_kept(history, [time])
-            timeline = history.timeline()
+            timeline = look()
         if name.partition("_")[0] != str(timeline.version):
             store.delete([path])
     return timeline
@@ -83,7 +83,7 @@ def settled_timeline(history: History) -> Timeline:
 
 def roll_back(history: History, choose: Callable[[Timeline], Sequence[Instant]]) -> None:
     with TableLock(history.store, uuid.uuid4().hex):
-        chosen = choose(timeline := settled_timeline(history))
+        chosen = choose(timeline := settled_timeline(history, whole=True))
         writes = timeline.unfinished_writes
         roll_back_unless_kept(history, [each.time for each in chosen if each in writes])
         roll_back_under_lock(history, [each for each in chosen if each not in writes])
@@ -94,7 +94,7 @@ def roll_back_unless_kept(history: History, times: Sequence[str]) -> None:
     store = history.store
     for time in times:
         verdicts.challenge(store, time)
-    timeline = history.timeline()
+    timeline = history.whole_timeline()
     kept = {
         time for time in times if verdicts.is_kept(store, time, has_completed=bool(timeline.find(int(time))))
     }

@@ -112,13 +112,14 @@ class Placement:
         """`others` are the partition's slices that stay, and that the write did not touch."""
         if not changes and not others:
             self._writer.mark_partition(partition)
-        list(ordered_map(self._find_killed, changes))
+        lanes = self._store.io_concurrency // 4 or None
+        list(ordered_map(self._find_killed, changes, lanes))
         size = sum(staged.size for staged in staged_files)
         if staged_files and self._context.key is not None:
             may_log = self._context.metadata.merge_on_read
             with_deletes = [each for each in others if any(log.has_deletes for log in each.group.logs)]
             changes += [Change(each, each.dead_positions(), may_log) for each in with_deletes]
-            list(ordered_map(self._find_returning, changes))
+            list(ordered_map(self._find_returning, changes, lanes))
         homes = pl.concat(
             [
                 pl.DataFrame(schema={RECORD_KEY: pl.String, _GROUP: pl.Int32}),
@@ -154,7 +155,7 @@ class Placement:
             written, inserts = [], [rows for staged in staged_files for rows in new_rows(staged)]
             host.rows += inserts
             changes += [] if any(host is each for each in changes) else [host]
-        return [*written, *ordered_map(self._apply, changes)]
+        return [*written, *ordered_map(self._apply, changes, lanes)]
 
     def _host(self, changes: Sequence[Change], others: Sequence[HudiSlice], size: int) -> Change | None:
         """The small file that takes the new rows."""
@@ -177,7 +178,9 @@ class Placement:
         if change.may_log and self._can_log(change, rows):
             return self._writer.log_file(file_slice, rows, deleted, change.dead)
         survivors = rows_at(
-            file_slice.blocks(self._writer.schema), change.dead.flip(0, file_slice.row_count())
+            file_slice.blocks(self._writer.schema),
+            change.dead.flip(0, file_slice.row_count()),
+            file_slice.io_concurrency,
         )
         updated = min(len(killed) - len(deleted), rows.height)
         counts = {
@@ -247,7 +250,7 @@ class Placement:
         schema = project(self._writer.schema, names)
         if is_sparse(file_slice, len(positions)) and (few := picked_rows(file_slice, schema, positions)):
             return pl.concat(few[0]).drop(POSITION)
-        parts = rows_at(file_slice.blocks(schema), positions) if positions else ()
+        parts = rows_at(file_slice.blocks(schema), positions, file_slice.io_concurrency) if positions else ()
         return pl.concat([self._empty.select(schema.names), *map(pl.DataFrame, parts)])
 
     def _staged_rows(self, staged: NewFile) -> Iterator[pl.DataFrame]:

@@ -11,7 +11,7 @@ from dagster_lake.formats.hudi.metadata.instants import CLUSTERING, COMPACTION, 
 from dagster_lake.formats.hudi.metadata.table import settings_of
 from dagster_lake.formats.hudi.metadata.timeline import Timeline
 from dagster_lake.formats.hudi.snapshot.history import History
-from dagster_lake.formats.hudi.snapshot.slices import hudi_slice
+from dagster_lake.formats.hudi.snapshot.slices import HudiSlice, hudi_slice
 from dagster_lake.formats.hudi.snapshot.state import HudiState
 from dagster_lake.formats.hudi.write.actions import Action, action_of, planned_groups
 from dagster_lake.formats.hudi.write.claims import complete_write, roll_back_unless_kept, settled_timeline
@@ -25,8 +25,10 @@ from dagster_lake.model.commit import CommitInfo, FileChanges, Operation
 from dagster_lake.model.errors import ConflictError, MissingFileError
 from dagster_lake.model.format import NO_VERSION
 from dagster_lake.model.workers import Workers
+from dagster_lake.storage.parallel import started
 
 _FEW_RECORDS = 16
+_FEWEST_LOGS, _BYTES_A_READ = 6, 2**15
 _QUICK_BYTES = 16 * 2**20
 """A commit that writes more lets go of the lock meanwhile."""
 
@@ -70,7 +72,7 @@ class Publication:
                     lock.release()
                 self.has_written = True
                 try:
-                    written = self._write(action, pending)
+                    written = self._write(action, pending, timeline)
                 except MissingFileError:
                     if self._history.timeline().version == timeline.version:
                         raise
@@ -87,6 +89,8 @@ class Publication:
                     self._history, timeline, pending, self._metadata(action, pending, written)
                 ):
                     return None
+                released = started(lock.release, self._store.io_concurrency)  # While it cleans up.
+            released()
             return int(pending.time)
 
     def _create(self) -> bool:
@@ -105,7 +109,7 @@ class Publication:
         is_same = config == base.config and base.replay.covered >= {each.time for each in timeline.commits}
         return timeline if is_same and timeline.version == base.version else None
 
-    def _write(self, action: Action, pending: Pending) -> list[Written]:
+    def _write(self, action: Action, pending: Pending, timeline: Timeline) -> list[Written]:
         store, context, is_remote = self._store, self._context, self._workers.is_remote
         is_compaction = self._changes.operation is Operation.COMPACT
 
@@ -119,7 +123,9 @@ class Publication:
         try:
             written = [
                 each
-                for part in self._workers.map(run, list(enumerate(self._jobs(action))))
+                for part in self._workers.map(
+                    run, list(enumerate(self._jobs(action, may_fold=not timeline.unfinished_writes)))
+                )
                 for each in part
                 if each
             ]
@@ -129,7 +135,8 @@ class Publication:
             store.delete(set(pending.files) - {each.stat["path"] for each in written})
         return written
 
-    def _jobs(self, action: Action) -> Iterable[Job]:
+    def _jobs(self, action: Action, *, may_fold: bool) -> Iterable[Job]:
+        """A new base file, unlike a log, would conflict with a compaction that is under way."""
         file_changes = self._changes
         if file_changes.placement.repacked:
             return [
@@ -138,7 +145,12 @@ class Publication:
             ]
         replaced = {group.key for group in action.replaced}
         changes = [
-            Change(hudi_slice(each), dead, may_log, file_changes.placement.seen.get(each.path))
+            Change(
+                hudi_slice(each),
+                dead,
+                may_log and not (may_fold and _is_due(hudi_slice(each))),
+                file_changes.placement.seen.get(each.path),
+            )
             for may_log, pairs in ((True, file_changes.masked), (False, file_changes.placement.rewritten))
             for each, dead in pairs
             if hudi_slice(each).group.key not in replaced
@@ -196,3 +208,9 @@ class Publication:
         return action.completed(
             (each.stat for each in written), {"schema": self._context.avro, FACTS: facts.model_dump_json()}
         )
+
+
+def _is_due(file_slice: HudiSlice) -> bool:
+    """Whether its logs have cost readers as much as a new base file would. Each write has read all before."""
+    logs = len(file_slice.group.logs)
+    return logs >= _FEWEST_LOGS and file_slice.size <= logs**2 * _BYTES_A_READ

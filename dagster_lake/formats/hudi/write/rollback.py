@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 
 from dagster_lake.formats.hudi.metadata.avro import encode_metadata
+from dagster_lake.formats.hudi.metadata.config import delete_with_checksums
 from dagster_lake.formats.hudi.metadata.file_groups import FileName
 from dagster_lake.formats.hudi.metadata.instants import CLEAN, ROLLBACK, WRITES, Instant
 from dagster_lake.formats.hudi.metadata.listing import list_files
@@ -16,7 +17,6 @@ from dagster_lake.formats.hudi.write.transitions import (
     OUR_HEARTBEAT,
     announced,
     complete_table_service,
-    delete_with_checksums,
     forget,
 )
 from dagster_lake.storage.store import Entry, Store

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from dagster_lake.formats.hudi.metadata.config import META, checksum_path
+from dagster_lake.formats.hudi.metadata.config import META
 from dagster_lake.formats.hudi.metadata.instants import completed_name, pending_name
 from dagster_lake.formats.hudi.metadata.timeline import Timeline
 from dagster_lake.formats.hudi.write.lock import beating
@@ -25,6 +25,8 @@ class Pending:
     action: str
     files: list[str] = field(default_factory=list)
     may_complete: bool = False
+    claims: Sequence[str] = ()
+    """To delete once it has completed."""
 
     def create(self, path: str) -> Upload:
         """Hudi's own rollback finds a dead writer's files by their markers."""
@@ -65,8 +67,15 @@ def announced(timeline: Timeline, action: str, plan: bytes, inflight: bytes) -> 
     finally:
         if is_settled:
             with best_effort(LEFT_BEHIND):
-                store.delete([] if pending.may_complete else [*pending.files, *states[::-1]])
-                forget(store, time)
+                if pending.may_complete and not store.is_local:  # A bucket has no folders to leave behind.
+                    markers = (f"{MARKERS}/{time}/{path}{_MARKER}" for path in dict.fromkeys(pending.files))
+                    store.delete([*pending.claims, *markers, f"{HEARTBEATS}/{time}"])
+                else:
+                    for paths in (
+                        [pending.claims] if pending.may_complete else [pending.files, states[1:], states[:1]]
+                    ):
+                        store.delete(paths)
+                    forget(store, time)
 
 
 def forget(store: Store, time: str) -> None:
@@ -80,8 +89,3 @@ def complete_table_service(timeline: Timeline, pending: Pending, content: bytes)
     pending.may_complete = True
     name = completed_name(pending.time, timeline.next_time(pending.time), pending.action)
     timeline.store.put(f"{timeline.config.timeline_folder}/{name}", content)
-
-
-def delete_with_checksums(store: Store, paths: Sequence[str]) -> None:
-    store.purge(paths)
-    store.purge([checksum_path(path) for path in paths])

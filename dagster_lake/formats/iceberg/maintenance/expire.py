@@ -7,6 +7,7 @@ from dagster_lake.formats.iceberg.metadata.manifests import Manifests
 from dagster_lake.formats.iceberg.metadata.schemas import Json
 from dagster_lake.formats.iceberg.metadata.snapshots import order_of
 from dagster_lake.formats.iceberg.metadata.table import IcebergMetadata
+from dagster_lake.storage.parallel import ordered_map
 
 _STATISTICS = ("statistics", "partition-statistics")
 
@@ -61,7 +62,8 @@ def reached_files(
     reader: Manifests, metadata: IcebergMetadata, snapshots: Iterable[Json], *, anywhere: bool = False
 ) -> tuple[set[str], set[str]]:
     snapshots, files = list(snapshots), reader.files
-    manifests = {each["manifest_path"]: each for snapshot in snapshots for each in reader.of(snapshot)}
+    listed = ordered_map(reader.of, snapshots, files.store.io_concurrency)
+    manifests = {each["manifest_path"]: each for own in listed for each in own}
     data = {entry.path for entries in reader.entries(list(manifests.values()), metadata) for entry in entries}
     lists = [snapshot["manifest-list"] for snapshot in snapshots if "manifest-list" in snapshot]
     statistics = [each["statistics-path"] for key in _STATISTICS for each in metadata.json.get(key) or ()]

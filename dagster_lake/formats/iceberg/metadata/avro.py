@@ -34,6 +34,11 @@ def read_entries(
         return (columns := EntryColumns(entries)).records(), columns, file.header
 
 
+def read_header(content: bytes, path: str) -> dict[str, str]:
+    with _parsing(path):
+        return split_avro(content).header
+
+
 @contextmanager
 def _parsing(path: str) -> Iterator[None]:
     try:

@@ -50,6 +50,7 @@ class CatalogPointer(Pointer):
         self._location = location
         self._storage_options = storage_options
         self._table: Table | None = None
+        self._seen: IcebergMetadata | None = None
         self._bound: tuple[object, Store] | None = None
         self.label = ".".join(self._name)
 
@@ -63,6 +64,7 @@ class CatalogPointer(Pointer):
         return self._bound[1]
 
     def load(self) -> IcebergMetadata | None:
+        self._seen = None
         with self._asking("load it"):
             try:
                 self._table = table = self._catalog().load_table(self._name)
@@ -82,7 +84,13 @@ class CatalogPointer(Pointer):
                     else None
                 )
                 self._bound = (location, given), Store(location, self._storage_options, vended)
-            return IcebergMetadata.of(table.metadata.model_dump(mode="json"), table.metadata_location)
+            self._seen = seen = IcebergMetadata.of(
+                table.metadata.model_dump(mode="json"), table.metadata_location
+            )
+            return seen
+
+    def seen(self) -> IcebergMetadata | None:
+        return self._seen or self.load()
 
     def check_writable(self, metadata: IcebergMetadata) -> None:
         if metadata.format_version > 2:
@@ -105,6 +113,8 @@ class CatalogPointer(Pointer):
                 self._catalog().commit_table(self._table, requirements, updates)
             except exceptions.CommitFailedException:
                 return False
+            finally:
+                self._seen = None
         return True
 
     def _create(self, new: Json) -> bool:

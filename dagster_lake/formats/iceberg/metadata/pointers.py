@@ -6,7 +6,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import count
 
 from pydantic_core import to_json
 
@@ -15,13 +14,16 @@ from dagster_lake.formats.iceberg.metadata.schemas import Json
 from dagster_lake.formats.iceberg.metadata.table import IcebergMetadata
 from dagster_lake.model.errors import InputError, MissingFileError, StorageError, UnsupportedError
 from dagster_lake.storage.best_effort import best_effort
-from dagster_lake.storage.store import Store
+from dagster_lake.storage.parallel import started
+from dagster_lake.storage.store import Names, Store
 
 METADATA_FILE = re.compile(r".*\.metadata\.json(\.gz)?")
 
 _NUMBERED = re.compile(r"v(\d+)(\.gz)?\.metadata\.json(\.gz)?")
 _CATALOGS = re.compile(r"(\d+)-[0-9a-fA-F-]{36}(\.gz)?\.metadata\.json(\.gz)?")
-_SUFFIXES = (".metadata.json", ".gz.metadata.json", ".metadata.json.gz")
+_FEW_FILES = 64
+"""With more numbered files than this, a search starts from the version hint."""
+_IS_CROWDED = "is crowded"
 _HINT = "version-hint.text"
 _STALE_HINT = "The commit landed, but its version hint is stale."
 _VERSION_1_ONLY = ("schema", "partition-spec")
@@ -34,6 +36,10 @@ class Pointer(ABC):
 
     @abstractmethod
     def load(self) -> IcebergMetadata | None: ...
+
+    @abstractmethod
+    def seen(self) -> IcebergMetadata | None:
+        """What it last loaded or swapped in."""
 
     @abstractmethod
     def check_writable(self, metadata: IcebergMetadata) -> None: ...
@@ -53,6 +59,10 @@ class FolderPointer(Pointer):
         self._store = store
         self._pinned = pinned
         self._is_a_catalogs = False
+        self._is_crowded: bool | None = store.hint(_IS_CROWDED)
+        """None until the folder is known to have no catalog's files."""
+        self._names: Sequence[str] | None = None
+        """Those among which the newest file was, at the last look."""
         self._last: tuple[bytes, IcebergMetadata] | None = None
 
     @property
@@ -60,14 +70,19 @@ class FolderPointer(Pointer):
         return self._store
 
     def exists(self) -> bool:
-        has_hint = self.store.exists(f"metadata/{_HINT}")
-        return has_hint or any(map(METADATA_FILE.fullmatch, self.store.names("metadata")))
+        return _HINT in (names := self._look()) or any(map(METADATA_FILE.fullmatch, names))
 
     def load(self) -> IcebergMetadata | None:
+        self._names = None
+        return self.seen()
+
+    def seen(self) -> IcebergMetadata | None:
+        if self._pinned:
+            return self._read(self._pinned)
         try:
-            return self._newest()
+            return self._newest(self._look() if (names := self._names) is None else names)
         except MissingFileError:
-            return self._newest()  # An expiry may have come between the listing and the read.
+            return self._newest(self._look())  # An expiry may have come between the listing and the read.
 
     def check_writable(self, metadata: IcebergMetadata) -> None:
         if self._pinned:
@@ -79,16 +94,13 @@ class FolderPointer(Pointer):
             )
 
     def swap(self, old: IcebergMetadata | None, new: Json) -> bool:
-        # Put-if-absent alone is not enough: while we worked, the next file may have come and been expired.
-        current = self.load()
-        if (current and (current.path, current.json.get("table-uuid"))) != (
-            old and (old.path, old.json.get("table-uuid"))
-        ):
+        # Put-if-absent alone is not enough: while we worked, the next file may have come and been deleted.
+        if not (old and self._is_undisturbed(old)) and _identity(self.load()) != _identity(old):
             return False
         number = _number(old.path) + 1 if old else 1
         if old:
             self.check_writable(old)
-            most = max(1, int(old.properties.get("write.metadata.previous-versions-max", 100)))
+            most = IcebergMetadata(new).most_previous_versions
             previous = {
                 "timestamp-ms": old.json["last-updated-ms"],
                 "metadata-file": Files(self.store, old.json["location"]).recorded(old.path),
@@ -105,61 +117,104 @@ class FolderPointer(Pointer):
             self.store.put_if_absent(f"metadata/{_HINT}", b"1")  # First, so that it is never without one.
         stored = self.store.claim(path, content)
         if stored in (content, None):
-            self._check_not_overtaken(old, path, new.get("table-uuid"))
+            self._check_not_overtaken(old, IcebergMetadata(new, path))
         if stored != content:
             return False
         with best_effort(_STALE_HINT):
-            self._point_at(path)
+            self._point_at_newest()
         return True
 
-    def _check_not_overtaken(self, old: IcebergMetadata | None, new: str, table_id: str | None) -> None:
-        """A put that stalls can land on a name that was taken and expired meanwhile, and fork the table."""
-        if (old and self.store.exists(old.path)) or (self._hinted() or 0) <= _number(new):
+    def _is_undisturbed(self, old: IcebergMetadata) -> bool:
+        """Whether the file is still there, and no catalog has taken the folder over."""
+        if self.store.is_local:  # Listing it tells more, and is as cheap.
+            return False
+        has_catalog = started(self._has_catalog_files, self.store.io_concurrency)
+        entry = self.store.entry(old.path) if _identity(self.seen()) == _identity(old) else None
+        if has_catalog():
+            self._is_crowded = None
+            return False
+        return entry is not None and entry.tag == self.store.content_id(old.path)
+
+    def _check_not_overtaken(self, old: IcebergMetadata | None, new: IcebergMetadata) -> None:
+        """A put that stalls can land on a name that was taken and deleted meanwhile, and fork the table."""
+        if max(map(_number, self._look()), default=0) <= _number(new.path) or (head := self.seen()) is None:
             return
-        if old or self._read(self._newest_listed()).json.get("table-uuid") != table_id:
-            self.store.delete([new])
-            raise StorageError(f"{new} was expired while it was being written.")
+        if old is None:
+            is_ours = head.json.get("table-uuid") == new.json.get("table-uuid")
+        elif added := new.snapshots.keys() - old.snapshots.keys():
+            is_ours = added <= head.snapshots.keys()
+        else:
+            is_ours = any(
+                each["metadata-file"].endswith(new.path)
+                and each["timestamp-ms"] == new.json["last-updated-ms"]
+                for each in head.json.get("metadata-log") or ()
+            )
+        if not is_ours:
+            self.store.delete([new.path])
+            raise StorageError(f"{new.path} was superseded while it was being written.")
 
     def recover(self) -> None:
         with best_effort(_STALE_HINT):
             if (
-                (current := self.load())
+                (current := self.seen())
                 and not self._is_a_catalogs
                 and self._hinted() != _number(current.path)
             ):
-                self._point_at(current.path)
+                self._look()
+                self._point_at_newest()
 
-    def _point_at(self, path: str) -> None:
+    def _point_at_newest(self) -> None:
         """Some engines trust the hint alone, and a slow writer's must not outlast a later commit's."""
-        # Hadoop checks a file against its `.crc`, and would refuse a hint that we have replaced.
-        self.store.delete([f"metadata/.{_HINT}.crc"])
-        written = None
-        while path != written:
-            self.store.put(f"metadata/{_HINT}", str(_number(path)).encode())
-            written, path = path, self._last_successor(path)
-            if path == written and not self.store.exists(path):  # It expired while our put stalled.
-                path = self._newest_listed()
-
-    def _newest_listed(self) -> str:
-        return f"metadata/{_highest(self.store.names('metadata'), _NUMBERED)[0]}"
+        if self.store.is_local:  # There Hadoop checks a file against its `.crc`, and would refuse ours.
+            self.store.delete([f"metadata/.{_HINT}.crc"])
+        written, names = 0, self._names or self._look()
+        while (number := max(map(_number, names), default=0)) > written:
+            self.store.put(f"metadata/{_HINT}", str(written := number).encode())
+            names = self._look()
 
     def _hinted(self) -> int | None:
-        text = (self.store.read_if_any(f"metadata/{_HINT}") or b"").strip()
-        return int(text) if text.isdigit() else None
+        """As of the last look."""
+        with suppress(MissingFileError):
+            read = self.store.read if self._is_crowded else self.store.read_immutable
+            return int(text) if (text := read(f"metadata/{_HINT}").strip()).isdigit() else None
+        return None
 
-    def _newest(self) -> IcebergMetadata | None:
-        if self._pinned:
-            return self._read(self._pinned)
-        if self._last and not self._is_a_catalogs:
-            with suppress(MissingFileError):
-                return self._read(self._last_successor(self._last[1].path))
-        # A catalog's files start with a digit, so they are listed first.
-        if (hinted := self._hinted()) and not any(
-            map(_CATALOGS.fullmatch, self.store.names("metadata", ":"))
-        ):
-            with suppress(MissingFileError):
-                return self._read(self._last_successor(f"metadata/v{hinted}{_SUFFIXES[0]}"))
-        names = self.store.names("metadata")
+    def _look(self) -> Sequence[str]:
+        is_new = self._is_crowded is None
+        has_catalog = started(self._has_catalog_files, self.store.io_concurrency) if is_new else bool
+        names = [] if self._is_crowded else self.store.names("metadata", Names("v", enough=_FEW_FILES))
+        if self._is_crowded or len(names) == _FEW_FILES:
+            self._is_crowded = True
+            names = self._from_hint()
+        if has_catalog() or _HINT not in names or not any(map(_NUMBERED.fullmatch, names)):
+            self._is_crowded, names = None, self.store.names("metadata")
+        else:
+            self._is_crowded = bool(self._is_crowded)
+        self.store.set_hint(_IS_CROWDED, self._is_crowded)
+        self._names = names
+        return names
+
+    def _has_catalog_files(self) -> bool:
+        """They start with a digit, so they are listed first."""
+        return any(map(_CATALOGS.fullmatch, self.store.names("metadata", Names(before=":"))))
+
+    def _from_hint(self) -> list[str]:
+        """The file that it names and those that follow, without listing all that came before."""
+        names, number = [_HINT], self._hinted()
+        while number:
+            own, following = f"v{number}", f"v{number + 1}"
+            prefix = own.rstrip("9")[:-1] or "v"  # What the two names share.
+            names += self.store.names("metadata", Names(prefix, own if own < following else ""))
+            if (newest := max(map(_number, names))) < number:
+                break
+            if newest == number or (
+                len(str(newest + 1)) == len(str(number)) and f"v{newest + 1}".startswith(prefix)
+            ):
+                return list(dict.fromkeys(names))
+            number = newest
+        return []
+
+    def _newest(self, names: Sequence[str]) -> IcebergMetadata | None:
         own, catalogs = (_highest(names, pattern) for pattern in (_NUMBERED, _CATALOGS))
         # Some catalogs number their files as a folder table does, but they keep no hint.
         self._is_a_catalogs = bool(catalogs or (own and _HINT not in names))
@@ -174,20 +229,15 @@ class FolderPointer(Pointer):
         candidates = [self._read(f"metadata/{name}") for name in [*own, *catalogs]]
         return max(candidates, key=lambda each: each.json["last-updated-ms"], default=None)
 
-    def _last_successor(self, path: str) -> str:
-        """Cheaper than listing a folder that gains three files with each commit."""
-        for number in count(_number(path) + 1):
-            names = (f"metadata/v{number}{suffix}" for suffix in _SUFFIXES)
-            if (successor := next(filter(self.store.exists, names), None)) is None:
-                break
-            path = successor
-        return path
-
     def _read(self, path: str) -> IcebergMetadata:
-        content, last = self.store.read(path), self._last
+        content, last = self.store.read_immutable(path), self._last
         if last is None or last[0] != content or last[1].path != path:
             self._last = last = content, IcebergMetadata.parse(content, path)
         return last[1]
+
+
+def _identity(metadata: IcebergMetadata | None) -> tuple[str, str | None] | None:
+    return (metadata.path, metadata.json.get("table-uuid")) if metadata else None
 
 
 def _number(path: str) -> int:

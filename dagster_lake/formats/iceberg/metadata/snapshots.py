@@ -3,24 +3,16 @@
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 
+from dagster_lake.formats.iceberg.metadata.manifests import Manifests
+from dagster_lake.formats.iceberg.metadata.records import StoredRecords, all_records, records_set_by
 from dagster_lake.formats.iceberg.metadata.schemas import Json
 from dagster_lake.formats.iceberg.metadata.table import RECORDS, IcebergMetadata
 from dagster_lake.model.commit import Commit, CommitInfo, Operation, Records
-from dagster_lake.model.stored import StoredRecord
 
 INFO, OPERATION = "lake.commit", "lake.operation"
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _FILE_COUNTS = ("added-data-files", "deleted-data-files", "added-delete-files", "removed-delete-files")
-
-
-class StoredRecords(StoredRecord):
-    """In each of our snapshots, and again as a property, which outlives another engine's expiry."""
-
-    snapshot_id: int
-    sequence_number: int
-    rows: int
-    records: dict[str, int]
 
 
 def order_of(metadata: IcebergMetadata, snapshot: Json | None) -> int:
@@ -39,7 +31,7 @@ def is_first(snapshot: Json) -> bool:
     return snapshot.get("parent-snapshot-id") is None and snapshot.get("sequence-number", 0) <= 1
 
 
-def commit_of(metadata: IcebergMetadata, snapshot: Json) -> Commit:
+def commit_of(reader: Manifests, metadata: IcebergMetadata, snapshot: Json) -> Commit:
     summary, place = snapshot.get("summary") or {}, f"snapshot {snapshot['snapshot-id']}"
     # Each count is optional, so only our own summaries prove that nothing moved.
     moves_files = INFO not in summary or any(name in summary for name in _FILE_COUNTS)
@@ -50,18 +42,20 @@ def commit_of(metadata: IcebergMetadata, snapshot: Json) -> Commit:
         operation=Operation(summary[OPERATION]) if OPERATION in summary else _foreign_operation(summary),
         changes_rows=moves_files and summary.get("operation") != "replace",
         is_first=is_first(snapshot),
-        records=StoredRecords.parse(summary[RECORDS], place).records if RECORDS in summary else {},
+        records=records_set_by(reader.files, snapshot),
         info=CommitInfo.parse(summary[INFO], place) if INFO in summary else None,
         is_operation_guessed=OPERATION not in summary,
     )
 
 
-def records_at(metadata: IcebergMetadata, snapshot: Json | None, rows_at: Callable[[Json], int]) -> Records:
+def records_at(
+    reader: Manifests, metadata: IcebergMetadata, snapshot: Json | None, rows_at: Callable[[Json], int]
+) -> Records:
     """Those of the nearest ancestor of ours, so that a rollback takes the cursors back with the rows."""
     oldest = None
     for oldest in metadata.ancestry(snapshot):
         if INFO in (oldest.get("summary") or {}):
-            return commit_of(metadata, oldest).records
+            return all_records(reader.files, metadata, oldest)
     if oldest is None or RECORDS not in metadata.properties:
         return {}
     last = StoredRecords.parse(metadata.properties[RECORDS], f"the property {RECORDS}")

@@ -12,7 +12,7 @@ from pydantic_core import from_json
 
 from dagster_lake.formats.iceberg.metadata.schemas import Json, field_id, parse_schema
 from dagster_lake.formats.iceberg.metadata.transforms import Transform
-from dagster_lake.model.errors import LakeError, damage, unsupported
+from dagster_lake.model.errors import InputError, LakeError, damage, unsupported
 from dagster_lake.model.schema import FieldPath, walk
 from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.storage.limits import unpacked
@@ -20,6 +20,12 @@ from dagster_lake.storage.limits import unpacked
 PRIMARY_KEY = "lake.primary-key-ids"
 RECORDS = "lake.records"
 ROW_MODES = ("write.delete.mode", "write.update.mode", "write.merge.mode")
+PREVIOUS_VERSIONS = "write.metadata.previous-versions-max"
+DELETE_AFTER_COMMIT = "write.metadata.delete-after-commit.enabled"
+OF_NEW_TABLES = {DELETE_AFTER_COMMIT: "true", PREVIOUS_VERSIONS: "20"}
+"""Each metadata file repeats the history, so together they would grow as its square."""
+DEFAULTED = "lake.defaulted"
+"""Names those of them that no user has set."""
 NAME_MAPPING = "schema.name-mapping.default"
 
 
@@ -76,6 +82,21 @@ class IcebergMetadata:
     @property
     def properties(self) -> dict[str, str]:
         return self.json.get("properties") or {}
+
+    @property
+    def defaulted(self) -> dict[str, str]:
+        names = self.properties.get(DEFAULTED, "").split(",")
+        return {k: v for k, v in OF_NEW_TABLES.items() if k in names and self.properties.get(k) == v}
+
+    @property
+    def most_previous_versions(self) -> int:
+        if not (text := self.properties.get(PREVIOUS_VERSIONS, "100")).lstrip("-").isdecimal():
+            raise InputError(f"its property {PREVIOUS_VERSIONS} is {text!r}. Set it to a whole number.")
+        return max(1, int(text))
+
+    @property
+    def previous_files(self) -> set[str]:
+        return {each["metadata-file"] for each in self.json.get("metadata-log") or ()}
 
     @cached_property
     def snapshots(self) -> dict[int, Json]:
@@ -170,15 +191,14 @@ class IcebergMetadata:
         partitions = (
             each for each in self.default_spec if each.transform.name != "void" and each.source_id in names
         )
+        hidden = {PRIMARY_KEY, RECORDS, DEFAULTED, *ROW_MODES, *self.defaulted}
         return TableMetadata(
             schema,
             partition_by=tuple(each.transform.term(names[each.source_id]) for each in partitions),
             primary_key=tuple(key) if set(key) <= set(schema.names) else (),
             sort_by=tuple(sort_term(each, names) for each in self.sort_fields if _source(each) in names),
             merge_on_read=self.properties.get(ROW_MODES[-1]) == "merge-on-read",
-            properties={
-                k: v for k, v in self.properties.items() if k not in {PRIMARY_KEY, RECORDS, *ROW_MODES}
-            },
+            properties={k: v for k, v in self.properties.items() if k not in hidden},
         )
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import polars as pl
 import pyarrow as pa
@@ -22,6 +22,7 @@ from dagster_lake.model.capabilities import SupportsDeleteFiles
 from dagster_lake.model.errors import UnsupportedError
 from dagster_lake.model.file_slice import Block, FileSlice
 from dagster_lake.model.schema import STORED_NAME, FieldPath, SchemaKey, annotated, identity, leaf
+from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.parquet_reader import DataFile, StoredSlice
 from dagster_lake.storage.row_lineage import with_lineage_defaults
 
@@ -91,7 +92,8 @@ class IcebergSlice(SupportsDeleteFiles, StoredSlice):
     @cached_property
     def _dead(self) -> BitMap:
         positional = (each for each in self.deletes if each.content != EQUALITY_DELETES)
-        return self._equalled.union(*(deleted_positions(self.files, each, self.entry) for each in positional))
+        read = partial(deleted_positions, self.files, data=self.entry)
+        return self._equalled.union(*ordered_map(read, positional, self.io_concurrency))
 
     @cached_property
     def _equalled(self) -> BitMap:
@@ -102,7 +104,8 @@ class IcebergSlice(SupportsDeleteFiles, StoredSlice):
         for ids, deletes in by_columns.items():
             found = [self.context.compared[number] for number in ids]
             schema = pa.schema(root for root, _ in found)
-            keys = pl.concat(delete_rows(self.files, each, SchemaKey(schema)) for each in deletes)
+            read = partial(delete_rows, self.files, key=SchemaKey(schema))
+            keys = pl.concat(ordered_map(read, deletes, self.io_concurrency))
             compared = [leaf((root.name, *path)).alias(root.name) for root, path in found]
             dead |= equal_positions(self.blocks(schema), keys, compared)
         return dead

@@ -54,7 +54,7 @@ class IcebergState(SupportsEqualityDeletes, SupportsManifests, SupportsSchemaIds
         def rows_at(snapshot: Json) -> int:
             return IcebergState(self.reader, self.native, snapshot, is_head=False).row_count()
 
-        return records_at(self.native, self.snapshot, rows_at)
+        return records_at(self.reader, self.native, self.snapshot, rows_at)
 
     @cached_property
     def manifests(self) -> list[Json]:
@@ -66,7 +66,7 @@ class IcebergState(SupportsEqualityDeletes, SupportsManifests, SupportsSchemaIds
 
     @cached_property
     def data(self) -> list[Entry]:
-        entries = self._entries([each for each in self.manifests if not each.get("content")])
+        entries = self._entries(self.manifests)  # Those of the deletes are fetched at the same time.
         return sorted((each for each in entries if each.content == DATA), key=lambda each: each.sequence)
 
     @cached_property

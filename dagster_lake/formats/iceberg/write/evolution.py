@@ -18,6 +18,8 @@ from dagster_lake.formats.iceberg.metadata.schemas import (
     with_new_ids,
 )
 from dagster_lake.formats.iceberg.metadata.table import (
+    DEFAULTED,
+    OF_NEW_TABLES,
     PRIMARY_KEY,
     RECORDS,
     ROW_MODES,
@@ -136,13 +138,16 @@ def _check_promotions(before: pa.Schema, after: pa.Schema) -> None:
 def _with_properties(
     base: IcebergMetadata, had: TableMetadata | None, wanted: TableMetadata, schema: pa.Schema
 ) -> Json:
-    if reserved := wanted.properties.keys() & {PRIMARY_KEY, RECORDS}:
+    if reserved := wanted.properties.keys() & {PRIMARY_KEY, RECORDS, DEFAULTED}:
         raise InputError(f"the property {min(reserved)} is kept up by writers. Leave it out.")
     properties = {key: value for key, value in base.properties.items() if key in {RECORDS, *ROW_MODES}}
     if wanted.merge_on_read != (had is not None and had.merge_on_read):
         properties |= dict.fromkeys(ROW_MODES, "merge-on-read" if wanted.merge_on_read else "copy-on-write")
     if wanted.primary_key:
         properties[PRIMARY_KEY] = json.dumps([field_id(schema.field(name)) for name in wanted.primary_key])
+    defaults = base.defaulted if had else OF_NEW_TABLES
+    if names := sorted(defaults.keys() - wanted.properties.keys()):
+        properties |= {**defaults, DEFAULTED: ",".join(names)}
     properties |= wanted.properties
     version = properties.pop(_VERSION, str(base.format_version))
     if version not in {"1", "2", "3"} or int(version) < base.format_version:

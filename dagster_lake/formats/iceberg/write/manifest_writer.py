@@ -35,11 +35,15 @@ _STATUSES = {ADDED: "added", EXISTING: "existing", DELETED: "deleted"}
 
 
 class ManifestWriter:
-    def __init__(self, reader: Manifests, metadata: IcebergMetadata, snapshot: Json) -> None:
+    def __init__(
+        self, reader: Manifests, metadata: IcebergMetadata, snapshot: Json, header: Json | None = None
+    ) -> None:
+        """`header` goes into that of the manifest list."""
+        self._header = header or {}
         self._reader = reader
         self._metadata = metadata
         self._snapshot = snapshot
-        self.paths: list[str] = []
+        self.contents: dict[str, bytes] = {}
 
     def write(
         self, inherited: Sequence[Json], added: Sequence[Entry], removed: Collection[Entry], *, forgets: bool
@@ -67,7 +71,9 @@ class ManifestWriter:
             for each in inherited
             if each["manifest_path"] not in rewritten
         ]
-        return self._list(manifests)
+        told = self._list(manifests)
+        self._reader.files.store.put_new(self.contents)
+        return told
 
     def _stale(self, manifests: list[Json], removed: Collection[Entry], forgets: bool) -> list[Json]:
         tiers = defaultdict(list)
@@ -133,7 +139,7 @@ class ManifestWriter:
         }
         content = write_avro(entry_schema(version, partition), records, header)
         described = {
-            "manifest_path": self._put(f"{_lettered_uuid()}-m{len(self.paths)}.avro", content),
+            "manifest_path": self._add(f"{_lettered_uuid()}-m{len(self.contents)}.avro", content),
             "manifest_length": len(content),
             "partition_spec_id": spec_id,
             "content": int(holds_deletes),
@@ -163,16 +169,17 @@ class ManifestWriter:
                     each["first_row_id"] = next_id
                     next_id += each["added_rows_count"] + each["existing_rows_count"]
             told = {"first-row-id": first, "added-rows": next_id - first}
-        content = write_avro(list_schema(version), manifests, {**header, "format-version": version})
+        content = write_avro(
+            list_schema(version), manifests, {**header, "format-version": version, **self._header}
+        )
         return {
             **told,
-            "manifest-list": self._put(f"snap-{snapshot['snapshot-id']}-1-{uuid.uuid4()}.avro", content),
+            "manifest-list": self._add(f"snap-{snapshot['snapshot-id']}-1-{uuid.uuid4()}.avro", content),
         }
 
-    def _put(self, name: str, content: bytes) -> str:
-        self.paths.append(f"metadata/{name}")
-        self._reader.files.store.put(self.paths[-1], content)
-        return self._reader.files.recorded(self.paths[-1])
+    def _add(self, name: str, content: bytes) -> str:
+        self.contents[path := f"metadata/{name}"] = content
+        return self._reader.files.recorded(path)
 
     def _result_type(self, field: PartitionField) -> pa.DataType:
         if field.transform.name not in {"identity", "truncate"}:

@@ -9,8 +9,9 @@ import pyarrow as pa
 
 from dagster_lake.formats.iceberg.metadata.manifest_schemas import DATA, EQUALITY_DELETES
 from dagster_lake.formats.iceberg.metadata.manifests import Entry, Files
+from dagster_lake.formats.iceberg.metadata.records import StoredRecords, spelled_records
 from dagster_lake.formats.iceberg.metadata.schemas import Json
-from dagster_lake.formats.iceberg.metadata.snapshots import INFO, OPERATION, StoredRecords
+from dagster_lake.formats.iceberg.metadata.snapshots import INFO, OPERATION
 from dagster_lake.formats.iceberg.metadata.table import RECORDS
 from dagster_lake.formats.iceberg.metadata.values import to_raw
 from dagster_lake.formats.iceberg.snapshot.slices import iceberg_slice
@@ -52,27 +53,29 @@ def with_snapshot(
     else:
         compression = context.tuning.compression
         delete_files = list(
-            ordered_map(lambda mask: write_position_deletes(files, *mask, compression), masks)
+            ordered_map(
+                lambda mask: write_position_deletes(files, *mask, compression),
+                masks,
+                files.store.io_concurrency or None,
+            )
         )
     added += [
         Entry(file, data.spec_id, number, sequence, sequence, data.partition)
         for file, (data, _) in zip(delete_files, masks, strict=True)
     ]
     removed = [iceberg_slice(each).entry for each in changes.removed] + _needless_deletes(base, changes)
-    writer = ManifestWriter(base.reader, metadata, snapshot)
+    kept = {name: value for name, value in {**base.records, **changes.records}.items() if value is not None}
+    rows = base.row_count() + changes.inserted - changes.deleted if kept else 0
+    records = spelled_records(
+        StoredRecords(snapshot_id=number, sequence_number=sequence, rows=rows, records=kept), changes.records
+    )
+    writer = ManifestWriter(base.reader, metadata, snapshot, records.in_manifest_list)
     snapshot |= writer.write(base.manifests, added, removed, forgets=changes.operation is Operation.COMPACT)
 
-    kept = {name: value for name, value in {**base.records, **changes.records}.items() if value is not None}
-    records = {}
-    if kept:
-        rows = base.row_count() + changes.inserted - changes.deleted
-        records[RECORDS] = StoredRecords(
-            snapshot_id=number, sequence_number=sequence, rows=rows, records=kept
-        ).model_dump_json()
     parent = (base.snapshot or {}).get("summary") or {}
     summary = summarize(changes.operation, added, removed, parent, lambda: [*base.data, *base.deletes])
     summary |= {INFO: info.model_dump_json(exclude_none=True), OPERATION: changes.operation.value}
-    snapshot["summary"] = summary | records
+    snapshot["summary"] = summary | records.in_summary
     properties = {key: value for key, value in metadata.properties.items() if key != RECORDS}
     main = {**metadata.refs.get("main", {"type": "branch"}), "snapshot-id": number}
     logged = {"timestamp-ms": snapshot["timestamp-ms"], "snapshot-id": number}
@@ -83,12 +86,12 @@ def with_snapshot(
         "refs": {**metadata.refs, "main": main},
         "snapshots": [*metadata.snapshots.values(), snapshot],
         "snapshot-log": [*(metadata.json.get("snapshot-log") or ()), logged],
-        "properties": properties | records,
+        "properties": properties | records.in_properties,
     }
     if metadata.format_version >= 3:
         changed["next-row-id"] = snapshot["first-row-id"] + snapshot["added-rows"]
     return metadata.json | changed, [
-        *writer.paths,
+        *writer.contents,
         *{files.local(file["file_path"]) for file in delete_files},
     ]
 
