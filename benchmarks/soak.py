@@ -69,12 +69,12 @@ def expected_orders(ticks):
     return events.unique("id", keep="last").remove(op="D")
 
 
-def soak(root, format, ticks, lag, maintenance_every):
-    """Versions expire as soon as no hold needs them, so that minutes stand for years."""
+def pipeline(tick):
+    """`tick` gives the number of the tick that is running."""
 
     @lake_asset(mode="append")
     def bronze():
-        return events_of(tick)
+        return events_of(tick())
 
     appends = {"bronze": dg.AssetIn(metadata={"changes": "appends"})}
 
@@ -85,6 +85,13 @@ def soak(root, format, ticks, lag, maintenance_every):
     @lake_view()
     def gold(silver: pl.LazyFrame):
         return totals(silver)
+
+    return [bronze, silver, gold]
+
+
+def soak(root, format, ticks, lag, maintenance_every):
+    """Versions expire as soon as no hold needs them, so that minutes stand for years."""
+    bronze, silver, gold = pipeline(lambda: tick)
 
     @lake_asset(mode="merge", primary_key="id")
     def laggard(silver: Changes):

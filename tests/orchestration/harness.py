@@ -9,8 +9,8 @@ QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 
 
 class Pipeline:
-    def __init__(self, root, format, instance=None):
-        self.lake = LakeResource(root=root, format=format)
+    def __init__(self, root, format, instance=None, **settings):
+        self.lake = LakeResource(root=root, format=format, **settings)
         self.resources = {"lake": self.lake, "io_manager": LakeIOManager(lake=self.lake)}
         self.instance = instance or dg.DagsterInstance.ephemeral()
         self._sources = []

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, TypeVar
@@ -82,10 +83,13 @@ def find_table(
     """
     with error_context(key.to_user_string()):
         lookups = lookups or Lookups()
-        if place_options(lake, metadata) or (place := _pointer_place(lake, key)) is None:
-            return asset_table(lake, key, metadata, lookups)
-        usual = started(partial(asset_table, lake, key, metadata, lookups), place[0].io_concurrency)
-        if (pointer := begin_reading_pointer(lake, key, lookups)()) is None:
+        usual = partial(asset_table, lake, key, metadata, lookups)
+        if place_options(lake, metadata):
+            return usual()
+        read = begin_reading_pointer(lake, key, lookups)
+        with suppress(LakeError):  # It is looked up meanwhile. A failure that matters is met again below.
+            usual()
+        if (pointer := read()) is None:
             return usual()
         option = "catalog_table" if pointer.is_catalog_name else "uri"
         table = asset_table(lake, key, {**metadata, option: pointer.uri}, lookups)
