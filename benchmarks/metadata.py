@@ -7,16 +7,12 @@ import subprocess
 import sys
 import uuid
 from dataclasses import replace
-from datetime import timedelta
 
-import dagster as dg
 import polars as pl
 
 from benchmarks.contest import Contender, contest
 from benchmarks.data import SCHEMA, built, parts
-from benchmarks.pipelines import medallion
-from benchmarks.soak import QUIET
-from dagster_lake import LakeIOManager, LakeResource, create_table, open_table
+from dagster_lake import create_table, open_table
 from dagster_lake.model.commit import FileChanges, Operation
 from dagster_lake.model.filters.pruning import matching_slices
 from dagster_lake.model.statistics import statistic
@@ -91,46 +87,6 @@ def planning(folder):
         contest(f"Open and prune, {format}", contenders, warm_up=list(contenders) * (format == "delta"))
 
 
-def requests(_):
-    """Ticks on a short history and on one whose listing has two pages. Ten span a checkpoint interval."""
-    from tests import services
-    from tests.safety.proxy import proxy
-
-    rows = next(parts(1_000, 1_000))
-    with services.bucket("s3") as direct, proxy(direct) as (options, seen):
-        for format, commits in (("delta", 1_100), ("iceberg", 1_100), ("hudi", 350)):
-            lake = LakeResource(root=f"s3://tables/{format}", format=format, storage_options=options)
-
-            instance = dg.DagsterInstance.ephemeral()  # It has the last preview, which an idle run repeats.
-
-            def tick(rows, lake=lake, instance=instance):
-                seen.clear()
-                dg.materialize(medallion(rows), QUIET, instance, {"io_manager": LakeIOManager(lake=lake)})
-                return len(seen), sum(
-                    method == "GET" and path.endswith(".parquet") and "checkpoint" not in path
-                    for method, path, _ in seen
-                )
-
-            def count(label, format=format):
-                busy = statistics.mean(tick(rows)[0] for _ in range(10))
-                idle, data_files = tick(rows.clear())
-                print(
-                    f"Requests, {format:8} {label:20} {busy:4.0f}; idle {idle}, {data_files} for data",
-                    flush=True,
-                )
-
-            for _ in range(10):
-                tick(rows)
-            count("after 10 ticks")
-            table = open_table(f"{lake.root}/silver", direct)
-            for number in range(commits):
-                table.set_properties({"number": str(number)})
-            tick(rows)
-            count(f"{commits:,} commits later")
-            table.expire(timedelta(0), force=True)
-            count("after an expiry")
-
-
 def imports(folder):
     """With compiled modules at hand, as after an installation."""
     environment = os.environ | {
@@ -145,4 +101,4 @@ def imports(folder):
         print(f"{statement}: {seconds:.3f} s beyond Dagster and Polars")
 
 
-CASES = [planning, requests, imports]
+CASES = [planning, imports]

@@ -3,6 +3,7 @@
 import os
 
 import dagster as dg
+import fsspec
 import polars as pl
 
 from dagster_lake import Changes, LakeIOManager, lake_asset, lake_view
@@ -33,9 +34,10 @@ def job():
     return defs.resolve_job_def("tick")
 
 
-def run(environment, started, selection=None):
+def run(environment, storage, started, selection=None):
     os.environ.update(environment)
-    with dg.DagsterInstance.from_config(os.environ["TEST_FOLDER"]) as instance:
+    fsspec.config.conf.update(storage)
+    with dg.DagsterInstance.from_config(os.environ["TEST_HOME"]) as instance:
         assets = selection and [dg.AssetKey(selection)]
         job()
         started.wait()

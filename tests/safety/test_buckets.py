@@ -23,7 +23,7 @@ from dagster_lake import (
     open_table,
 )
 from dagster_lake.storage.redaction import redacted
-from dagster_lake.storage.store import Store
+from dagster_lake.storage.store import Names, Store
 from tests import services
 from tests.checks import assert_others_agree, files_of, tuples
 from tests.orchestration.harness import QUIET
@@ -172,7 +172,7 @@ def test_a_listing_has_every_page_and_is_never_stale(buckets):
     theirs.pipe({f"{uri}/f/{name}": b"" for name in names[:-1]})
     assert list(ours.names("f")) == names[:-1]
     theirs.pipe_file(f"{uri}/f/{names[-1]}", b"")
-    assert [each.name for each in ours.list("f", after="0049")] == names[50:]
+    assert [each.name for each in ours.list("f", Names(after="0049"))] == names[50:]
 
 
 @pytest.mark.part("stores")

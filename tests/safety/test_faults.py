@@ -4,10 +4,12 @@ import errno
 import shutil
 import zlib
 from collections import Counter
+from copy import copy
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from threading import Lock
 
+import fsspec
 import polars as pl
 import pyarrow as pa
 import pytest
@@ -23,14 +25,14 @@ from dagster_lake import (
 from dagster_lake.formats.hudi.write import lock
 from dagster_lake.storage import store
 from dagster_lake.storage.cache.memory import MEMORY
-from dagster_lake.storage.clients.local import LocalClient
+from dagster_lake.storage.store import Store
 from dagster_lake.table.frames.source import Rows
 from dagster_lake.table.transaction.commit import CommitOptions, commit
 from dagster_lake.table.transaction.idempotency import WriteIdentity
 from dagster_lake.table.write import alter
 from dagster_lake.table.write.append import Append
 from dagster_lake.table.write.delete_update import Update
-from tests.checks import OTHER_READERS, bag
+from tests.checks import OTHER_READERS, bag, read_elsewhere
 from tests.safety.effort import IS_STRESS, report
 
 NOW = {"older_than": timedelta(0), "force": True}
@@ -40,15 +42,15 @@ CALLS = [*CHANGES, "read", "entry", "listing"]
 
 
 class Faults:
-    """Makes the files in a local folder look like a bucket's, whose calls can fail."""
+    """Makes a client's calls fail. The files in a local folder look like a bucket's."""
 
     def __init__(self, mode=None, at=None):
         self.calls, self._mode, self._at, self._lock = [], mode, at, Lock()
 
-    def client(self, local):
-        client = LocalClient(local.fs)
-        client.is_local, client._through_temporary_file = False, local._through_temporary_file
-        client.create = lambda path: self._File(local.create(path), self)
+    def client(self, real):
+        client = copy(real)
+        client.is_local = False
+        client.create = lambda path: self._File(real.create(path), self)
         for name in set(CALLS) - {"write"}:
             setattr(client, name, self.failing(name, getattr(client, name)))
         return client
@@ -117,8 +119,20 @@ OPERATIONS = {
 }
 
 
-def stamps(folder):
-    return {path.relative_to(folder): path.stat().st_size for path in Path(folder).rglob("*.*")}
+def contents(folder):
+    fs, root = fsspec.url_to_fs(folder, use_listings_cache=False)
+    return fs.cat(paths) if (paths := fs.find(root)) else {}
+
+
+def put_back(folder, template):
+    """A disk keeps the files' times. A bucket cannot."""
+    if "://" not in folder:
+        shutil.rmtree(folder)
+        shutil.copytree(f"{folder} as it was", folder)
+        return
+    fs, now = fsspec.url_to_fs(folder, use_listings_cache=False)[0], contents(folder)
+    Store(folder).delete(path.partition("/table/")[2] for path in now.keys() - template.keys())
+    fs.pipe({path: content for path, content in template.items() if now.get(path) != content})
 
 
 def seen(uri, or_else=None):
@@ -129,18 +143,21 @@ def seen(uri, or_else=None):
         return None
     ours = table.scan().collect()
     if ours.height:
-        assert bag(OTHER_READERS[table.format][-1](table)) in (
+        assert bag(read_elsewhere(OTHER_READERS[table.format][-1], table)) in (
             bag(ours),
             table.format == "iceberg" and or_else,
         )
     return bag(ours)
 
 
+@pytest.mark.parametrize("where", ["disk", pytest.param("s3", marks=pytest.mark.part("stores"))])
 @pytest.mark.parametrize("name", [*OPERATIONS, "create"])
-def test_after_any_fault_the_table_is_old_or_new_and_a_retry_lands_once(tmp_path, format, name, monkeypatch):
+def test_after_any_fault_the_table_is_old_or_new_and_a_retry_lands_once(
+    place, where, format, name, monkeypatch
+):
     monkeypatch.setattr(lock, "LEASE_SECONDS", 0.05)
     monkeypatch.setattr("dagster_lake.table.transaction.publish._PUBLISH_PAUSE_SECONDS", 0)
-    uri, template, real = str(tmp_path / "table"), tmp_path / "template", store.connect
+    uri, real = str(place(where) / "table"), store.connect
 
     def create(uri):
         try:
@@ -150,7 +167,6 @@ def test_after_any_fault_the_table_is_old_or_new_and_a_retry_lands_once(tmp_path
 
     few = {"delta.checkpointInterval": "3"} if format == "delta" else {}
     few |= {"hoodie.keep.min.commits": "2", "hoodie.keep.max.commits": "3"} if format == "hudi" else {}
-    Path(uri).mkdir()
     if name != "create":
         create(uri)
         table = open_table(uri)
@@ -159,12 +175,13 @@ def test_after_any_fault_the_table_is_old_or_new_and_a_retry_lands_once(tmp_path
         table.compact(purge=True)
         table.merge(rows([5], 1))
         table.append(rows([200], 0))
-    shutil.copytree(uri, template)
-    operation = OPERATIONS.get(name, create)
+    if where == "disk":
+        Path(uri).mkdir(exist_ok=True)
+        shutil.copytree(uri, f"{uri} as it was")
+    operation, template = OPERATIONS.get(name, create), contents(uri)
 
     def attempt(faults):
-        shutil.rmtree(uri)
-        shutil.copytree(template, uri)
+        put_back(uri, template)
         MEMORY.clear()
         with monkeypatch.context() as patch:
             patch.setattr(store, "connect", lambda *arguments: faults.client(real(*arguments)))
@@ -179,12 +196,12 @@ def test_after_any_fault_the_table_is_old_or_new_and_a_retry_lands_once(tmp_path
     new, outcomes = seen(uri), Counter()
     modes = {"before": CALLS, "after": CHANGES, "outage": CHANGES, "full": ["create", "put", "put_if_absent"]}
     trials = [(mode, at) for at, call in enumerate(clean.calls, 1) for mode in modes if call in modes[mode]]
-    if not IS_STRESS:
-        trials = sorted(trials, key=lambda trial: zlib.crc32(repr([name, trial]).encode()))[:3]
+    trials.sort(key=lambda trial: zlib.crc32(repr([name, trial]).encode()))
+    trials = trials if IS_STRESS else trials[: 3 if where == "disk" else 10]
     for mode, at in trials:
         error, case = attempt(Faults(mode, at)), (mode, at, clean.calls[at - 1])
         outcomes["succeeded" if error is None else type(error).__name__] += 1
-        if error and not set(clean.calls[:at]) & set(CHANGES) and stamps(uri) == stamps(template):
+        if error and not set(clean.calls[:at]) & set(CHANGES) and contents(uri) == template:
             continue
         allowed = [new] if error is None else [old, new] if isinstance(error, CommitUnknownError) else [old]
         assert seen(uri, old) in allowed, (case, error)
@@ -192,4 +209,4 @@ def test_after_any_fault_the_table_is_old_or_new_and_a_retry_lands_once(tmp_path
         assert seen(uri) == new, (case, error)
         open_table(uri).remove_orphans(**NOW)
         assert bag(open_table(uri).scan()) == new, (case, error)
-    report(f"faults {format} {name}", trials=len(trials), **outcomes)
+    report(f"faults {format} {where} {name}", trials=len(trials), **outcomes)

@@ -1,7 +1,9 @@
+import os
 import random
 import time
 
 import dagster as dg
+import fsspec
 import polars as pl
 import pytest
 
@@ -11,12 +13,19 @@ from tests.orchestration.harness import QUIET
 from tests.safety import pipeline
 from tests.safety.effort import IS_STRESS, PROCESSES, report
 
-pytestmark = pytest.mark.part("processes")
 
-
-@pytest.fixture
-def start(tmp_path, format, monkeypatch):
-    environment = {"TEST_FOLDER": str(tmp_path), "TEST_FORMAT": format}
+@pytest.fixture(
+    params=[
+        pytest.param("disk", marks=pytest.mark.part("processes")),
+        pytest.param("s3", marks=pytest.mark.part("stores")),
+    ]
+)
+def start(request, place, tmp_path, format, monkeypatch):
+    environment = {
+        "TEST_HOME": str(tmp_path),
+        "TEST_FOLDER": str(place(request.param)),
+        "TEST_FORMAT": format,
+    }
     for pair in environment.items():
         monkeypatch.setenv(*pair)
     monkeypatch.setattr(lock, "LEASE_SECONDS", 0.1)
@@ -25,7 +34,9 @@ def start(tmp_path, format, monkeypatch):
     def start(count=1, selection=None):
         started = PROCESSES.Barrier(count + 1)
         processes = [
-            PROCESSES.Process(target=pipeline.run, args=[environment, started, selection])
+            PROCESSES.Process(
+                target=pipeline.run, args=[environment, dict(fsspec.config.conf), started, selection]
+            )
             for _ in range(count)
         ]
         for each in processes:
@@ -49,14 +60,15 @@ def assert_applied(ticks):
 
 def test_a_run_killed_at_any_moment_is_re_executed_exactly_once(start, tmp_path, format):
     dice, ticks, kills = random.Random(format), 1, []
+    is_remote = "://" in os.environ["TEST_FOLDER"]
     with dg.DagsterInstance.from_config(str(tmp_path)) as instance:
         execute(instance)
-        while len(kills) < (20 if IS_STRESS else 2):
+        while len(kills) < (20 if IS_STRESS else 5 if is_remote else 2):
             [process], step = start(), dice.choice(["bronze", "silver", "gold"])
             ticks += 1
             while process.is_alive() and not _has_started(instance, step):
                 time.sleep(0.01)
-            time.sleep(dice.uniform(0, 0.25))
+            time.sleep(dice.uniform(0, 0.6 if is_remote else 0.25))
             process.kill()
             process.join()
             [run] = instance.get_runs(limit=1)

@@ -9,6 +9,8 @@ import pytest
 from deltalake import DeltaTable, write_deltalake
 
 from dagster_lake import Changes, GapError, UnsupportedError, lake_asset
+from dagster_lake.table.state.state import State
+from dagster_lake.table.state.tombstones import SEQUENCE
 from tests.checks import tuples
 from tests.state.machine import NOW, PROPERTIES
 
@@ -55,6 +57,18 @@ def test_a_rename_that_would_lose_them_is_refused(make_table, format):
         table.rename_column("at", "seen")
     table.overwrite(table.scan())
     assert table.rename_column("at", "seen").committed
+
+
+def test_only_the_last_delete_of_a_key_in_a_partition_is_kept(make_table):
+    table = make_table(events(), primary_key="id", partition_by="shop")
+    for deletes in ([(1, "a", 2), (2, "a", 2)], [(1, "a", 7)], [(1, "b", 9)], [(1, "a", 5)]):
+        table.merge(events(*((*each, "D") for each in deletes)), **CDC)
+    state = State.of(table._handle.store, table._handle.head())
+    assert sorted(state.read(*state.files)[SEQUENCE]) == [2, 5, 7, 9]
+    table.overwrite(events(), where="shop = 'b'")
+    table.merge(events((1, "a", 6, "U"), (2, "a", 6, "U")), **CDC)
+    assert tuples(table.scan(), "id") == [(2,)]
+    assert table.merge(events((1, "a", 8, "U")), **CDC).rows_inserted == 1
 
 
 def test_an_overwrite_of_a_partition_takes_only_its_own(make_table):

@@ -275,10 +275,8 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsRecovery, SupportsR
                 and _is_same_table(old, new)
                 and new.properties.get(DELETE_AFTER_COMMIT, "").lower() == "true"
             ):
-                files = self._reader(new).files
-                dropped = {files.local(each) for each in old.previous_files}
-                dropped -= {files.local(each) for each in (*new.previous_files, new.path)}
-                self._delete_metadata_files(filter(None, map(self.store.inside, dropped)))
+                unlogged = self._pointer.unlogged_files(old, new)
+                self._delete_metadata_files(filter(None, map(self.store.inside, unlogged)))
 
     def _drop_metadata_files(self, before: datetime) -> None:
         current = self._metadata()
@@ -297,7 +295,8 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsRecovery, SupportsR
         self._delete_metadata_files(compress(paths, spent))
 
     def _delete_metadata_files(self, paths: Iterable[str]) -> None:
-        own = [path.rpartition("/") for path in paths if METADATA_FILE.fullmatch(path)]
+        oldest_first = sorted(filter(METADATA_FILE.fullmatch, paths), key=lambda path: (len(path), path))
+        own = [path.rpartition("/") for path in oldest_first]
         checksums = [f"{folder}/.{name}.crc" for folder, _, name in own if folder and self.store.is_local]
         self.store.delete([*map("".join, own), *checksums])
 

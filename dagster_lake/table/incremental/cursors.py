@@ -281,7 +281,7 @@ class Cursors:
             ):
                 return
             if result.committed:
-                self._hold(source, reached, releases_older=True)
+                self._hold(source, reached, releases_older=True, is_retained=True)
             with suppress(AccessDeniedError):
                 if not result.committed:  # Its hold was renewed moments ago.
                     release_holds(
@@ -329,17 +329,27 @@ class Cursors:
                     f"its version {version} is not the commit that was consumed, as if the table was put "
                     "back from a backup."
                 )
-            self._hold(source, since)
+            head = source.handle.format.current()
+            self._hold(source, since, is_retained=head is not None and head.version == since.version)
         except VersionNotFoundError as error:
             raise GapError(f"its history at the cursor is gone: {error.message}") from error
         return since
 
-    def _hold(self, source: Source, state: TableState, *, releases_older: bool = False) -> None:
+    def _hold(
+        self, source: Source, state: TableState, *, releases_older: bool = False, is_retained: bool = False
+    ) -> None:
         if self._max_hold_age is None:
             check_not_expired(source.handle, state)
             return
         holders = self._holders(source, self._target.full_name)
-        hold_if_writable(source.handle, holders, state, self._max_hold_age, releases_older=releases_older)
+        hold_if_writable(
+            source.handle,
+            holders,
+            state,
+            self._max_hold_age,
+            releases_older=releases_older,
+            is_retained=is_retained,
+        )
 
     def _holders(self, source: Source, target: str) -> list[str]:
         partitions = ("" if key is None else f", partition {key}" for key in keys_of(self.scope))

@@ -250,6 +250,8 @@ class _Part:
 class NoRows(Write):
     """Moves cursors past commits that changed nothing."""
 
+    is_mostly_idle = True
+
     def file_changes(self, attempt: Attempt) -> FileChanges:
         return FileChanges(Operation.APPEND)
 

@@ -24,12 +24,12 @@ from dagster_lake.table.maintenance.expire import MINIMUM_AGE, ExpiryPlan, expir
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.history import external_changes_of, rows_as_of
 from dagster_lake.table.metadata.holds import (
-    check_not_expired,
-    held_orders,
     hold_if_writable,
     holding,
+    holds_of,
     release_holds,
 )
+from dagster_lake.table.metadata.time_travel import resolve_state
 from dagster_lake.table.transaction.attempt import Attempt
 from dagster_lake.table.transaction.commit import CommitOptions
 from dagster_lake.table.transaction.progress import ProgressMovedError, commit_with_progress
@@ -57,7 +57,8 @@ def refresh_mirror(
                 release_holds(source.handle, [_holder(target)])
             raise
         with after_commit("its old versions and its hold on the source stay"):
-            _let_go(target, source, before)
+            if (result and result.committed) or not _is_settled(target, source):
+                _let_go(target, source, before)
     if result is None:
         return Outcome.unchanged(target.head(), NOTHING_NEW)
     if not result.committed:
@@ -65,25 +66,34 @@ def refresh_mirror(
     return Outcome(result, kind, "It lists the files of its source. No row was copied.")
 
 
+def _is_settled(target: TableHandle, source: Source) -> bool:
+    """Whether no version is due to expire, and its one hold is on a version that it still shows."""
+    if ExpiryPlan(target, head := target.recent_head(), MINIMUM_AGE, 1, force=False).expired:
+        return False
+    held = [hold.version for hold in holds_of(source.handle, _holder(target))]
+    return len(held) == 1 and held[0] in _versions_shown(target, head, source)
+
+
 def _let_go(target: TableHandle, source: Source, before: TableState | None) -> None:
     """Each version that the mirror keeps needs the source's files, so it keeps few."""
     head = target.recent_head()
     is_outdated = before is not None and not _columns(before) <= _columns(head)
-    if is_outdated or ExpiryPlan(target, head, MINIMUM_AGE, 1, force=False).expired:
-        expire(target, timedelta(0) if is_outdated else MINIMUM_AGE, 1, dry_run=False, force=is_outdated)
+    expire(target, timedelta(0) if is_outdated else MINIMUM_AGE, 1, dry_run=False, force=is_outdated)
+    shown, versions = [source.state], _versions_shown(target, head, source)
+    with error_context(source.handle.name):
+        newest = source.handle.head()
+        for version in versions:
+            with suppress(VersionNotFoundError):  # Another engine has expired it.
+                shown.append(resolve_state(source.handle, version, None, newest))
+        oldest = min(shown, key=lambda state: state.order)
+        hold_if_writable(source.handle, [_holder(target)], oldest, None, releases_older=True)
+
+
+def _versions_shown(target: TableHandle, head: TableState, source: Source) -> set[int]:
+    """Of the source."""
     tagged = map(target.format.state, named_versions(target.format).values())
     records = [*(each.records for each in retained_commits(target, head)), *(each.records for each in tagged)]
-    shown = [source.state]
-    with error_context(source.handle.name):
-        for version in {each[source.cursor_name] for each in records if source.cursor_name in each}:
-            with suppress(VersionNotFoundError):  # Another engine has expired it.
-                shown.append(source.handle.format.state(version))
-        for oldest in sorted(shown, key=lambda state: state.order):
-            with suppress(VersionNotFoundError):
-                check_not_expired(source.handle, oldest)
-                break
-        if held_orders(source.handle, _holder(target)) != {oldest.order}:
-            hold_if_writable(source.handle, [_holder(target)], oldest, None, releases_older=True)
+    return {each[source.cursor_name] for each in records if source.cursor_name in each}
 
 
 class _Mirroring(AddFiles):

@@ -196,7 +196,7 @@ class _MergePlan(KeyedPlan):
 
     def state_after(self, state_updates: pl.DataFrame) -> tuple[str, pl.DataFrame]:
         tombstones = self._tombstones()
-        return tombstones.record, tombstones.after(state_updates)
+        return tombstones.record, tombstones.latest_after(state_updates)
 
     def _tombstones(self) -> Tombstones:
         assert self.rule.sequence_by is not None

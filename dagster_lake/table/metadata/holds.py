@@ -76,26 +76,29 @@ def hold_if_writable(
     max_age: timedelta | None,
     *,
     releases_older: bool = False,
+    is_retained: bool = False,
 ) -> None:
+    """`is_retained` says that the version cannot have expired, as when an older hold has kept it."""
     store = handle.store
-    older = started(
-        partial(_held, store, holders, state.order) if releases_older else list[str], store.io_concurrency
-    )
+    older = started(partial(_held, store, holders, state.order), store.io_concurrency * releases_older)
     try:
         paths = _put_holds(handle, holders, state, max_age)
     except AccessDeniedError:
         logging.getLogger(__name__).info("%s is read-only, so nothing keeps it from expiring.", handle.name)
-        check_not_expired(handle, state)
-    else:
-        store.together(partial(_check_held, handle, paths, state), lambda: store.delete(older()))
+        paths = []
+    if not is_retained:
+        _check_held(handle, paths, state)
+    if paths and releases_older:
+        store.delete(older())
 
 
 def release_holds(handle: TableHandle, holders: Sequence[str], before: int | None = None) -> None:
     handle.store.delete(_held(handle.store, holders, before))
 
 
-def held_orders(handle: TableHandle, holder: str) -> set[int]:
-    return set(map(_order_in, _held(handle.store, [holder], None)))
+def holds_of(handle: TableHandle, holder: str) -> list[Hold]:
+    texts = ((path, handle.store.read_if_any(path)) for path in _held(handle.store, [holder], None))
+    return [Hold.parse(text, path) for path, text in texts if text is not None]
 
 
 def _put_holds(

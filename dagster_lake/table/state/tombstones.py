@@ -16,6 +16,7 @@ from dagster_lake.table.state.state import State
 
 DEFAULT_RETENTION = timedelta(days=30)
 SEQUENCE, DELETED_AT = "_lake_sequence", "_lake_deleted_at"
+_NEWEST = "_lake_newest"
 _MOST_ORDERS = 5040
 
 
@@ -63,6 +64,14 @@ class Tombstones:
 
     def after(self, new: pl.DataFrame) -> pl.DataFrame:
         return pl.concat([self._known, new], how="diagonal")
+
+    def latest_after(self, new: pl.DataFrame) -> pl.DataFrame:
+        """Without the earlier deletes of the same keys and partitions, which outrank less and lapse first."""
+        entries, is_new = self.after(new), pl.int_range(pl.len()) >= self._known.height
+        alike = columns(name for name in entries.columns if name not in (SEQUENCE, DELETED_AT))
+        newest = pl.when(is_new).then(SEQUENCE).alias(_NEWEST)
+        is_outranked = pl.col(SEQUENCE) < pl.col(_NEWEST).max().over(alike)
+        return entries.with_columns(newest).remove(is_outranked).drop(_NEWEST)
 
 
 def tombstone_record(schema: pa.Schema, key: Sequence[str], sequence: str) -> str:

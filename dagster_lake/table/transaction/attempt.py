@@ -70,6 +70,8 @@ class Write(ABC):
     workers: Workers = THREADS
     replaces_rows = False
     only_creates = False
+    is_mostly_idle = False
+    """Whether it seldom has anything to commit."""
     has_lost_its_source = False
     """True after a failure partway through a stream, which cannot be read again."""
     adds_foreign_files = False

@@ -85,7 +85,7 @@ def _try_until_it_lands(
     deadline, began = time.monotonic() + COMMIT_TIMEOUT, time.time()
     lease, attempt, keep = CommitLease(handle.store), None, set[str]()
     try:
-        is_in_demand = started(lease.is_in_demand, handle.store.io_concurrency)
+        is_in_demand = started(lease.is_in_demand, 0 if write.is_mostly_idle else handle.store.io_concurrency)
         for tries in count():
             since = time.monotonic()
             if duplicate := _duplicate_commit(handle, base, options.identity):

@@ -84,7 +84,7 @@ def publish(
     ]
     info |= {INFO_KEY: commit_info.model_dump(exclude_none=True), COUNT_KEY: len(actions) + 1}
     content = serialize_actions([("commitInfo", info), *actions])
-    if all(check() for check in checks) or _is_still_head(log, base):
+    if all(check() for check in checks) or _is_still_head(log, listing, base):
         stored = log.store.claim(commit_path(version), content)
         if stored in (content, None):
             _check_not_overtaken(log, version, root, context.native.action["id"])
@@ -106,8 +106,11 @@ def _is_there(log: Log, entry: Entry) -> bool:
     return entry.is_same(log.store.entry(f"{LOG}/{entry.name}"))
 
 
-def _is_still_head(log: Log, base: DeltaState | None) -> bool:
-    return _root(log, log.refresh(), base) is not None
+def _is_still_head(log: Log, seen: Listing, base: DeltaState | None) -> bool:
+    """A table that is put back from a backup can come to the same version by other commits."""
+    now, before = log.refresh(), seen.commits.get(seen.head or 0)
+    is_same = before is None or before.is_same(now.commits.get(seen.head or 0))
+    return is_same and _root(log, now, base) is not None
 
 
 def _check_not_overtaken(log: Log, version: int, root: Entry | None, table_id: str) -> None:

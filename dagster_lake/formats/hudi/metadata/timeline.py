@@ -28,7 +28,7 @@ from dagster_lake.storage.store import Store
 TAIL_COMMITS = 10
 """A tail has more commits than this, and covers at least `_TAIL_AGE`."""
 
-_TAIL_AGE = timedelta(seconds=10)
+_TAIL_AGE = timedelta(minutes=1)
 _PAGE_NAMES = 1000
 _STATES = ("requested", "inflight", "completed")
 _REQUESTED, _INFLIGHT, _COMPLETED = range(len(_STATES))

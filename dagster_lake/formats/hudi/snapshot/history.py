@@ -101,7 +101,8 @@ class History:
             replay = replace(replay, covered=replay.covered & {each.time for each in timeline.commits})
         write_checkpoint(self.store, config.table_id, replay)
         versions = tuple(sorted({*known.versions, replay.version})[-_NAMED_CHECKPOINTS:])
-        newest = Newest(table_id=config.table_id, tail_start=timeline.tail_start(), versions=versions)
+        start = timeline.tail_start() if TABLE_ID in config.values and not replay.is_shared else ""
+        newest = Newest(table_id=config.table_id, tail_start=start, versions=versions)
         write_newest(self.store, newest)
         self._remember(config, newest)
 

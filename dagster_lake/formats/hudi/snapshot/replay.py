@@ -32,6 +32,8 @@ class Replay:
     records: dict[str, int] = field(default_factory=dict)
     since_checkpoint: int | None = None
     """How many commits ago there was one. None if the start had to be found by listing."""
+    is_shared: bool = False
+    """Whether another engine has written it. Its clock may be behind, so all of the timeline is listed."""
     covered: frozenset[str] = frozenset()
     """The active commits that went into it. A clock or a listing can bring up an earlier one later."""
 
@@ -62,6 +64,7 @@ class Replay:
         for key in replaced_groups(metadata):
             before.setdefault(key, self.groups.pop(key, None))
         self._take_schema(metadata)
+        self.is_shared |= facts is None
         if facts:
             self.settings = facts.settings or self.settings
             merged = {**self.records, **facts.records}

@@ -12,7 +12,7 @@ from pydantic_core import to_json
 from dagster_lake.formats.iceberg.metadata.manifests import Files
 from dagster_lake.formats.iceberg.metadata.schemas import Json
 from dagster_lake.formats.iceberg.metadata.table import IcebergMetadata
-from dagster_lake.model.errors import InputError, MissingFileError, StorageError, UnsupportedError
+from dagster_lake.model.errors import CommitUnknownError, InputError, MissingFileError, UnsupportedError
 from dagster_lake.storage.best_effort import best_effort
 from dagster_lake.storage.parallel import started
 from dagster_lake.storage.store import Names, Store
@@ -48,6 +48,11 @@ class Pointer(ABC):
     def swap(self, old: IcebergMetadata | None, new: Json) -> bool:
         """False if `old` is no longer current. A StorageError means that the outcome is unknown."""
 
+    def unlogged_files(self, old: IcebergMetadata, new: IcebergMetadata) -> set[str]:
+        """The earlier metadata files that have left the log of `new`, which has replaced `old`."""
+        files = Files(self.store, new.json["location"])
+        return {*map(files.local, old.previous_files)} - {*map(files.local, [*new.previous_files, new.path])}
+
     def recover(self) -> None:
         return
 
@@ -59,8 +64,9 @@ class FolderPointer(Pointer):
         self._store = store
         self._pinned = pinned
         self._is_a_catalogs = False
-        self._is_crowded: bool | None = store.hint(_IS_CROWDED)
-        """None until the folder is known to have no catalog's files."""
+        self._is_plain = False
+        """Whether the folder was found to have a version hint, and no catalog's files."""
+        self._is_crowded = bool(store.hint(_IS_CROWDED))
         self._names: Sequence[str] | None = None
         """Those among which the newest file was, at the last look."""
         self._last: tuple[bytes, IcebergMetadata] | None = None
@@ -95,7 +101,7 @@ class FolderPointer(Pointer):
 
     def swap(self, old: IcebergMetadata | None, new: Json) -> bool:
         # Put-if-absent alone is not enough: while we worked, the next file may have come and been deleted.
-        if not (old and self._is_undisturbed(old)) and _identity(self.load()) != _identity(old):
+        if not (old and self._is_undisturbed(old)) and not _is_same(self.load(), old):
             return False
         number = _number(old.path) + 1 if old else 1
         if old:
@@ -116,42 +122,50 @@ class FolderPointer(Pointer):
         if old is None:
             self.store.put_if_absent(f"metadata/{_HINT}", b"1")  # First, so that it is never without one.
         stored = self.store.claim(path, content)
-        if stored in (content, None):
-            self._check_not_overtaken(old, IcebergMetadata(new, path))
-        if stored != content:
+        if stored not in (content, None) or self._is_overtaken(old, IcebergMetadata(new, path)):
             return False
         with best_effort(_STALE_HINT):
             self._point_at_newest()
         return True
 
     def _is_undisturbed(self, old: IcebergMetadata) -> bool:
-        """Whether the file is still there, and no catalog has taken the folder over."""
-        if self.store.is_local:  # Listing it tells more, and is as cheap.
+        """Whether the file is still there, has no successor, and no catalog has taken the folder over."""
+        if self.store.is_local or not _is_same(self.seen(), old):  # Listing a disk is as cheap.
             return False
-        has_catalog = started(self._has_catalog_files, self.store.io_concurrency)
-        entry = self.store.entry(old.path) if _identity(self.seen()) == _identity(old) else None
-        if has_catalog():
-            self._is_crowded = None
-            return False
-        return entry is not None and entry.tag == self.store.content_id(old.path)
+        content_id, following = self.store.content_id(old.path), Names(f"v{_number(old.path) + 1}.")
+        is_there, has_successor, has_catalog = self.store.together(
+            lambda: (entry := self.store.entry(old.path)) is not None and entry.tag == content_id,
+            lambda: bool(self.store.names("metadata", following)),
+            self._has_catalog_files,
+        )
+        self._is_plain &= not has_catalog
+        return is_there and not has_successor and not has_catalog
 
-    def _check_not_overtaken(self, old: IcebergMetadata | None, new: IcebergMetadata) -> None:
-        """A put that stalls can land on a name that was taken and deleted meanwhile, and fork the table."""
-        if max(map(_number, self._look()), default=0) <= _number(new.path) or (head := self.seen()) is None:
-            return
-        if old is None:
-            is_ours = head.json.get("table-uuid") == new.json.get("table-uuid")
-        elif added := new.snapshots.keys() - old.snapshots.keys():
-            is_ours = added <= head.snapshots.keys()
-        else:
-            is_ours = any(
-                each["metadata-file"].endswith(new.path)
-                and each["timestamp-ms"] == new.json["last-updated-ms"]
-                for each in head.json.get("metadata-log") or ()
+    def _is_overtaken(self, old: IcebergMetadata | None, new: IcebergMetadata) -> bool:
+        """A put that stalls can land on a name that was taken and deleted meanwhile, and fork the table.
+
+        So can one beside a file of the same number that has another codec's name.
+        """
+        newest = _highest(self._look(), _NUMBERED)
+        if [f"metadata/{name}" for name in newest] == [new.path]:
+            return False
+        head = self.seen() if newest and _number(newest[0]) > _number(new.path) else None
+        if is_ours := _descends(head, old, new) if head else False:
+            return False
+        self.store.delete([new.path])
+        self._names = None
+        if is_ours is None:
+            raise CommitUnknownError(
+                f"while {new.path} was written, others committed and expired all that would tell whether it "
+                "counts. No data file was deleted. Look at the table before writing the same rows again."
             )
-        if not is_ours:
-            self.store.delete([new.path])
-            raise StorageError(f"{new.path} was superseded while it was being written.")
+        return True
+
+    def unlogged_files(self, old: IcebergMetadata, new: IcebergMetadata) -> set[str]:
+        """With any that were left before. A reader could take the file before a gap for the newest."""
+        names = self.store.names("metadata", Names("v")) if self._is_crowded else self._names or ()
+        oldest = min(filter(None, map(_number, [*new.previous_files, new.path])), default=0)
+        return {f"metadata/{name}" for name in names if 0 < _number(name) < oldest}
 
     def recover(self) -> None:
         with best_effort(_STALE_HINT):
@@ -180,18 +194,15 @@ class FolderPointer(Pointer):
         return None
 
     def _look(self) -> Sequence[str]:
-        is_new = self._is_crowded is None
-        has_catalog = started(self._has_catalog_files, self.store.io_concurrency) if is_new else bool
+        has_catalog = None if self._is_plain else started(self._has_catalog_files, self.store.io_concurrency)
         names = [] if self._is_crowded else self.store.names("metadata", Names("v", enough=_FEW_FILES))
         if self._is_crowded or len(names) == _FEW_FILES:
             self._is_crowded = True
+            self.store.set_hint(_IS_CROWDED, True)
             names = self._from_hint()
-        if has_catalog() or _HINT not in names or not any(map(_NUMBERED.fullmatch, names)):
-            self._is_crowded, names = None, self.store.names("metadata")
-        else:
-            self._is_crowded = bool(self._is_crowded)
-        self.store.set_hint(_IS_CROWDED, self._is_crowded)
-        self._names = names
+        is_numbered = _HINT in names and any(map(_NUMBERED.fullmatch, names))
+        self._is_plain = is_numbered and not (has_catalog and has_catalog())
+        self._names = names = names if self._is_plain else self.store.names("metadata")
         return names
 
     def _has_catalog_files(self) -> bool:
@@ -236,8 +247,27 @@ class FolderPointer(Pointer):
         return last[1]
 
 
-def _identity(metadata: IcebergMetadata | None) -> tuple[str, str | None] | None:
-    return (metadata.path, metadata.json.get("table-uuid")) if metadata else None
+def _is_same(one: IcebergMetadata | None, other: IcebergMetadata | None) -> bool:
+    return one is other or bool(one and other and (one.path, one.json) == (other.path, other.json))
+
+
+def _descends(head: IcebergMetadata, old: IcebergMetadata | None, new: IcebergMetadata) -> bool | None:
+    """Whether `head` was made from `new`. None if that matters, and its history no longer tells."""
+    if old is None or head.json.get("table-uuid") != new.json.get("table-uuid"):
+        return head.json.get("table-uuid") == new.json.get("table-uuid")
+    logged = (
+        (_number(each["metadata-file"]), each["timestamp-ms"]) for each in head.json.get("metadata-log") or ()
+    )
+    is_logged = (_number(new.path), new.json["last-updated-ms"]) in logged
+    if (added := new.current) is None or added["snapshot-id"] in old.snapshots:
+        return is_logged  # A change that makes no version is harmless to make twice.
+    for each in head.snapshots.values():
+        if added["snapshot-id"] in (each["snapshot-id"], each.get("parent-snapshot-id")):
+            return True
+    has_rival = any(
+        each.get("sequence-number") == added["sequence-number"] for each in head.snapshots.values()
+    )
+    return False if has_rival else is_logged or None
 
 
 def _number(path: str) -> int:
