@@ -3,10 +3,11 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from functools import cache, partial
+from contextlib import contextmanager, nullcontext
+from functools import cache, cached_property, partial
 from itertools import chain, islice
 from threading import Event, Thread, get_ident
+from typing import Any
 
 import polars as pl
 
@@ -24,6 +25,14 @@ class _Threads(Workers):
 
 
 THREADS = _Threads()
+
+
+class fetched_property(cached_property[Result]):
+    """On Python 3.11 a cached property has one lock for all objects, which would then read in turn."""
+
+    def __init__(self, read: Callable[[Any], Result]) -> None:
+        super().__init__(read)
+        self.lock = nullcontext()
 
 
 def ordered_map(

@@ -26,7 +26,7 @@ from dagster_lake.table.metadata.history import external_changes_of, rows_as_of
 from dagster_lake.table.metadata.holds import (
     hold_if_writable,
     holding,
-    holds_of,
+    oldest_hold,
     release_holds,
 )
 from dagster_lake.table.metadata.time_travel import resolve_state
@@ -67,11 +67,11 @@ def refresh_mirror(
 
 
 def _is_settled(target: TableHandle, source: Source) -> bool:
-    """Whether no version is due to expire, and its one hold is on a version that it still shows."""
+    """Whether no version is due to expire, and its oldest hold is on a version that it still shows."""
     if ExpiryPlan(target, head := target.recent_head(), MINIMUM_AGE, 1, force=False).expired:
         return False
-    held = [hold.version for hold in holds_of(source.handle, _holder(target))]
-    return len(held) == 1 and held[0] in _versions_shown(target, head, source)
+    held = oldest_hold(source.handle, _holder(target))
+    return held is not None and held.version in _versions_shown(target, head, source)
 
 
 def _let_go(target: TableHandle, source: Source, before: TableState | None) -> None:

@@ -96,9 +96,10 @@ def release_holds(handle: TableHandle, holders: Sequence[str], before: int | Non
     handle.store.delete(_held(handle.store, holders, before))
 
 
-def holds_of(handle: TableHandle, holder: str) -> list[Hold]:
-    texts = ((path, handle.store.read_if_any(path)) for path in _held(handle.store, [holder], None))
-    return [Hold.parse(text, path) for path, text in texts if text is not None]
+def oldest_hold(handle: TableHandle, holder: str) -> Hold | None:
+    path = min(_held(handle.store, [holder], None), key=_order_in, default=None)
+    text = path and handle.store.read_if_any(path)
+    return Hold.parse(text, path) if path and text else None
 
 
 def _put_holds(

@@ -16,7 +16,7 @@ from dagster_lake.model.schema import identity
 from dagster_lake.storage.cache.columns import can_be_encoded, column_arrays, values_at
 from dagster_lake.storage.cache.entry import CheckedArray, DamagedEntryError, Integers
 from dagster_lake.storage.cache.folder import Cache
-from dagster_lake.storage.parallel import ordered_map
+from dagster_lake.storage.parallel import fetched_property, ordered_map
 from dagster_lake.storage.parquet_reader import TINY_ROWS, DataFile, data_file_of
 from dagster_lake.table.scan.key_index import hash_identity
 
@@ -102,7 +102,7 @@ class CachedFile:
         notes = sorted((field.metadata or {}).items())
         return repr([kind, self._identity, field.name, str(field.type), notes, value and value.to_pybytes()])
 
-    @cached_property
+    @fetched_property
     def _identity(self) -> str:
         return self._file.store.content_id(self._file.path)
 

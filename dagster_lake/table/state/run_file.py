@@ -8,7 +8,6 @@ import struct
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from itertools import accumulate, groupby
 
 import polars as pl
@@ -17,7 +16,7 @@ from dagster_lake.model.batching import batched_by_size
 from dagster_lake.model.errors import GapError, MissingFileError
 from dagster_lake.model.schema import column, columns
 from dagster_lake.model.stored import FORMAT_VERSION, check_format_version
-from dagster_lake.storage.parallel import ordered_map
+from dagster_lake.storage.parallel import fetched_property, ordered_map
 from dagster_lake.storage.store import Store
 from dagster_lake.table.frames.spill import packed_frame, unpacked_frame
 from dagster_lake.table.metadata.state_store import state_path
@@ -68,7 +67,7 @@ class RunFile:
         self._blocks: dict[int, pl.DataFrame] = {}
         self._kept_bytes = 0
 
-    @cached_property
+    @fetched_property
     def index(self) -> pl.DataFrame:
         with self._unless_lost():
             magic, version, length, checksum = _HEADER.unpack_from(self._head)
@@ -129,7 +128,7 @@ class RunFile:
             for number, start, end, checksum in blocks
         }
 
-    @cached_property
+    @fetched_property
     def _head(self) -> bytes:
         return self._store.read_immutable(self._path, 0, _FIRST_READ)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 
 import polars as pl
 import pyarrow as pa
@@ -15,6 +14,7 @@ from dagster_lake.formats.delta.metadata.statistics_reader import ROW_COUNT
 from dagster_lake.model.file_slice import Block, FileSlice
 from dagster_lake.model.schema import identity
 from dagster_lake.model.table_metadata import TableMetadata
+from dagster_lake.storage.parallel import fetched_property
 from dagster_lake.storage.parquet_reader import DataFile, StoredSlice
 from dagster_lake.storage.row_lineage import with_lineage_defaults
 from dagster_lake.storage.store import Store
@@ -53,7 +53,7 @@ class DeltaSlice(StoredSlice):
     def dead_positions(self) -> BitMap:
         return self._dead
 
-    @cached_property
+    @fetched_property
     def _dead(self) -> BitMap:
         vector = self.action.get("deletionVector")
         return read_vector(self.store, vector, self.path) if vector else BitMap()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cache, partial
 
 import numpy as np
 import polars as pl
@@ -27,7 +27,7 @@ from dagster_lake.model.file_slice import Block, FileSlice, PlainFile
 from dagster_lake.model.reshape import by_stored_field
 from dagster_lake.storage.bitmaps import as_bitmap, as_numbers
 from dagster_lake.storage.file_columns import FileColumns
-from dagster_lake.storage.parallel import ordered_map
+from dagster_lake.storage.parallel import fetched_property, ordered_map
 from dagster_lake.storage.parquet_reader import (
     DataFile,
     StoredSlice,
@@ -136,7 +136,7 @@ class HudiSlice(StoredSlice):
             ]
         return valid
 
-    @cached_property
+    @fetched_property
     def _merged(self) -> Merged:
         names = self.config.ordering_fields
         if unknown := [name for name in names if name not in self.schema.names]:
@@ -169,7 +169,7 @@ class HudiSlice(StoredSlice):
             incomplete,
         )
 
-    @cached_property
+    @fetched_property
     def _constants(self) -> Mapping[str, pa.Scalar]:
         return dropped_values(self.config, self.schema, self.group.partition)
 

@@ -9,7 +9,6 @@ import gzip
 import json
 from collections import UserDict
 from collections.abc import Mapping
-from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 from dagster_lake.formats.iceberg.metadata.avro import read_header
@@ -20,6 +19,7 @@ from dagster_lake.model.commit import Records
 from dagster_lake.model.errors import VersionNotFoundError
 from dagster_lake.model.stored import StoredRecord
 from dagster_lake.storage.limits import unpacked
+from dagster_lake.storage.parallel import fetched_property
 
 _SUMMARY_BYTES = 2048
 _APART = 2
@@ -87,8 +87,8 @@ class _InManifestList(UserDict[str, int]):
     def __init__(self, files: Files, snapshot: Json) -> None:
         self._files, self._snapshot = files, snapshot
 
-    @cached_property
-    def data(self) -> dict[str, int]:  # type: ignore[override]
+    @fetched_property
+    def data(self) -> dict[str, int]:
         path = self._files.local(self._snapshot["manifest-list"])
         if (packed := read_header(self._files.store.read_immutable(path), path).get(RECORDS)) is None:
             raise VersionNotFoundError(

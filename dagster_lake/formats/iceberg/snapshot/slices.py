@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 import polars as pl
 import pyarrow as pa
@@ -22,7 +22,7 @@ from dagster_lake.model.capabilities import SupportsDeleteFiles
 from dagster_lake.model.errors import UnsupportedError
 from dagster_lake.model.file_slice import Block, FileSlice
 from dagster_lake.model.schema import STORED_NAME, FieldPath, SchemaKey, annotated, identity, leaf
-from dagster_lake.storage.parallel import ordered_map
+from dagster_lake.storage.parallel import fetched_property, ordered_map
 from dagster_lake.storage.parquet_reader import DataFile, StoredSlice
 from dagster_lake.storage.row_lineage import with_lineage_defaults
 
@@ -89,13 +89,13 @@ class IcebergSlice(SupportsDeleteFiles, StoredSlice):
     def dead_positions(self) -> BitMap:
         return self._dead
 
-    @cached_property
+    @fetched_property
     def _dead(self) -> BitMap:
         positional = (each for each in self.deletes if each.content != EQUALITY_DELETES)
         read = partial(deleted_positions, self.files, data=self.entry)
         return self._equalled.union(*ordered_map(read, positional, self.io_concurrency))
 
-    @cached_property
+    @fetched_property
     def _equalled(self) -> BitMap:
         dead, by_columns = BitMap(), dict[tuple[int, ...], list[Entry]]()
         for delete in self.deletes:

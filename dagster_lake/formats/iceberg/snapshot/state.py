@@ -29,6 +29,7 @@ from dagster_lake.model.file_slice import FileSlice
 from dagster_lake.model.format import NO_VERSION, TableState
 from dagster_lake.model.schema import FieldPath
 from dagster_lake.model.statistics import Bounds
+from dagster_lake.storage.parallel import fetched_property
 
 
 class IcebergState(SupportsEqualityDeletes, SupportsManifests, SupportsSchemaIds):
@@ -56,7 +57,7 @@ class IcebergState(SupportsEqualityDeletes, SupportsManifests, SupportsSchemaIds
 
         return records_at(self.reader, self.native, self.snapshot, rows_at)
 
-    @cached_property
+    @fetched_property
     def manifests(self) -> list[Json]:
         listed = self.reader.of(self.snapshot)
         total = int((self.snapshot or {}).get("summary", {}).get("total-data-files", 0))
