@@ -22,7 +22,7 @@ TOOLS := spark-jars spark-hudi neighbours sail
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo ui test test-all $(PARTS) test-smoke smoke-tools stress soak $(TOOLS) lint bench screenshot clean
+.PHONY: demo ui test test-all $(PARTS) test-smoke smoke-tools stress soak aging $(TOOLS) lint bench screenshot clean
 
 demo: $(VENV)/.demo .demo/dagster/dagster.yaml
 	$(DEMO_ENV) $(BIN)/python -m example_project.demo
@@ -86,6 +86,10 @@ bench: $(VENV)/.ci $(SEAWEEDFS) neighbours sail spark-jars
 
 soak: $(VENV)/.test
 	$(BIN)/python -m benchmarks.soak
+
+aging: $(VENV)/.ci $(SEAWEEDFS)
+	$(WITH_SERVERS) $(BIN)/python -m benchmarks.aging
+	$(WITH_SERVERS) $(BIN)/python -m benchmarks.aging --no-upkeep
 
 # Retakes the README's picture. It needs chromium on the PATH.
 screenshot: $(VENV)/.ci

@@ -351,3 +351,33 @@ def test_logs_of_overlapping_commits_apply_in_the_order_of_their_instants(make_t
     [done] = Path(table.uri, ".hoodie/timeline").glob(f"{slow}_*")
     done.rename(done.with_name(f"{slow}_29990101000000000.deltacommit"))
     assert tuples(open_table(table.uri).scan().filter(id=1), "v") == [(2,)]
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_only_the_tail_of_a_timeline_that_is_all_ours_is_listed(make_table, monkeypatch, is_shared):
+    monkeypatch.setattr("dagster_lake.formats.hudi.metadata.timeline._TAIL_AGE", timedelta(0))
+    table = make_table(rows([0], 0))
+    first = table.version
+    if is_shared:
+        path = next(Path(table.uri, ".hoodie/timeline").glob(f"{first}_*"))
+        path.write_bytes(path.read_bytes().replace(b"dagster_lake.commit", b"another_tool.commit"))
+    for id in range(1, 32):
+        open_table(table.uri).append(rows([id], 0))
+    table = open_table(table.uri)
+    assert bool(table._handle.format._history.timeline().start) != is_shared
+    assert_rows(table.scan(version=first), rows([0], 0))
+    assert_rows(table.changes(first).upserts, rows(range(1, 32), 0))
+    table.expire(**NOW)
+    assert_rows(open_table(table.uri).scan(), rows(range(32), 0))
+
+
+def test_logs_that_pile_up_on_a_small_file_are_folded_into_it(make_table):
+    table = make_table(rows(range(1000), 0), primary_key="id")
+    since, counts = table.version, []
+    for id in range(14):
+        table.merge(rows([id], 1))
+        counts += [len(group.logs) for group in table._handle.head().groups]
+    assert counts == [1, 2, 3, 4, 5, 6, 0] * 2
+    changed = tuples(table.changes(since).frame, "id", "v")
+    assert changed == sorted(((id, v) for id in range(14) for v in (0, 1)), key=repr)
+    assert_others_agree(table)
