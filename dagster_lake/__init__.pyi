@@ -28,6 +28,7 @@ from dagster_lake.orchestration.components.maintenance import (
 )
 from dagster_lake.orchestration.components.sources import LakeSourcesComponent as LakeSourcesComponent
 from dagster_lake.orchestration.components.sql_views import LakeSqlViewsComponent as LakeSqlViewsComponent
+from dagster_lake.orchestration.config.audits import Audit as Audit
 from dagster_lake.orchestration.maintenance.definitions import (
     build_maintenance_defs as build_maintenance_defs,
 )

@@ -19,6 +19,9 @@ Records = Mapping[str, int]
 ExternalChanges = Literal["none", "edited", "replaced", "unknown"]
 """What other writes have done to a table's rows since a refresh last moved its cursors."""
 
+Mark = tuple[int, ...]
+"""Of an audit that passed: the version and the identity of the commit that it referred to, if any."""
+
 
 class Operation(StrEnum):
     CREATE = "create"
@@ -44,6 +47,8 @@ class CommitInfo(StoredRecord):
     updated: int = 0
     deleted: int = 0
     refresh: str | None = None
+    audited: Mapping[str, Mark] | None = None
+    """By a digest of its meaning, each audit that the table passes at this commit."""
     # These two sum up the history before the commit, so that nobody has to read further back.
     rows_as_of: int | None = None
     """For a commit that changes no rows, the last version that did."""

@@ -9,12 +9,12 @@ import dagster as dg
 
 from dagster_lake.formats.registry import format_icon
 from dagster_lake.model.errors import error_context
-from dagster_lake.model.keyword_options import showing_options
-from dagster_lake.orchestration.assets.checks import check_specs, with_checks
+from dagster_lake.model.keyword_options import options_of, showing_options
+from dagster_lake.orchestration.assets.checks import audited_deps, check_specs, rules_of, with_checks
 from dagster_lake.orchestration.config import migration
 from dagster_lake.orchestration.config.dagster_arguments import AssetArguments
 from dagster_lake.orchestration.config.options import (
-    ExpectOption,
+    CheckOptions,
     IncrementalOption,
     TableOptions,
     ViewOptions,
@@ -27,7 +27,7 @@ from dagster_lake.orchestration.config.table_options import (
     parse_input_options,
     parse_table_options,
 )
-from dagster_lake.orchestration.config.tags import AS_OF, FULL_REFRESH, VERSIONS, RunTags
+from dagster_lake.orchestration.config.tags import RUN_TAGS, RunTags
 from dagster_lake.orchestration.config.validation import check_names
 from dagster_lake.orchestration.execution.type_handlers import wanted_form
 from dagster_lake.table.api.changes import Changes
@@ -36,14 +36,15 @@ Function = Callable[..., Any]
 Decorator = Callable[[Function], dg.AssetsDefinition]
 
 _ASSET_ARGUMENTS = {*inspect.signature(dg.asset).parameters, "compute_kind", "non_argument_deps"}
+_CHECK_OPTIONS = options_of(CheckOptions)
 MOST_KINDS = 3
 
 
-class LakeAssetOptions(TableOptions, ExpectOption, AssetArguments):
+class LakeAssetOptions(TableOptions, CheckOptions, AssetArguments):
     pass
 
 
-class LakeViewOptions(ViewOptions, ExpectOption, IncrementalOption, AssetArguments):
+class LakeViewOptions(ViewOptions, CheckOptions, IncrementalOption, AssetArguments):
     pass
 
 
@@ -101,9 +102,9 @@ def define_asset(
     name = arguments["key"].to_user_string() if isinstance(arguments.get("key"), dg.AssetKey) else name
     with error_context(name):
         migration.check_keys(arguments, migration.TABLE_KEYS)
-        check_names(arguments, [*OPTION_NAMES, *_ASSET_ARGUMENTS, "expect"], "option")
+        check_names(arguments, [*OPTION_NAMES, *_ASSET_ARGUMENTS, *_CHECK_OPTIONS], "option")
         for tags in ("tags", "op_tags"):
-            if misplaced := (arguments.get(tags) or {}).keys() & {FULL_REFRESH, AS_OF, VERSIONS}:
+            if misplaced := (arguments.get(tags) or {}).keys() & set(RUN_TAGS):
                 given_tags = RunTags.of({key: str(arguments[tags][key]) for key in misplaced})
                 given_tags.check_assets({name}, is_whole=False)
                 warnings.warn(f"{name}: {min(misplaced)} acts only as a tag of a run or a job.", stacklevel=3)
@@ -113,17 +114,21 @@ def define_asset(
         if arguments.get("partitions_def") is not None:
             Partitioning.of(arguments["partitions_def"], options["partition_expr"])
         passed: dict[str, Any] = {
-            key: value for key, value in arguments.items() if key not in {*OPTION_NAMES, "expect"}
+            key: value for key, value in arguments.items() if key not in {*OPTION_NAMES, *_CHECK_OPTIONS}
         } | {"metadata": metadata}
         # Kinds are fixed before any resource is known, so only a format that the asset names has its icon.
         kinds = set(arguments.get("kinds") or ())
         if options["format"] and len(kinds) < MOST_KINDS and not arguments.get("compute_kind"):
             passed["kinds"] = {*kinds, format_icon(options["format"])}
-        if expectations := list(arguments.get("expect") or ()):
+        if any(rules := rules_of(arguments)):
+            if passed.get("deps") is not None:
+                passed["deps"] = list(passed["deps"])
             unchecked: dict[str, Any] = {**passed, "check_specs": None}
-            key = dg.asset(**unchecked)(function).key
-            passed["check_specs"] = [*(passed.get("check_specs") or ()), *check_specs(key, expectations)]
-            function = with_checks(function, expectations)
+            asset = dg.asset(**unchecked)(function)
+            passed["check_specs"] = [*(passed.get("check_specs") or ()), *check_specs(asset, *rules)]
+            if more := audited_deps(asset, rules[1]):
+                passed["deps"] = [*(passed.get("deps") or ()), *more]
+            function = with_checks(function, *rules)
         definition = dg.asset(**passed)(function)
         for each in definition.op.input_defs:
             parse_input_options(each.metadata)

@@ -59,7 +59,7 @@ def explain_view(
             raise InputError(
                 f"its function cannot be called: {error}. Pass that to `explain_view` by name."
             ) from error
-        result = (function.__wrapped__ if expectations else function)(
+        result = (function.__wrapped__ if hasattr(function, EXPECTATIONS) else function)(
             **{each.name: view_input(each) for each in sources}, **arguments
         )
         refresh = target.view_refresh(

@@ -13,7 +13,7 @@ from dagster_lake.orchestration.assets.decorators import define_asset
 from dagster_lake.orchestration.compat.step import Step
 from dagster_lake.orchestration.config.dagster_arguments import AssetKeyLike, StepArguments, key_of
 from dagster_lake.orchestration.config.locations import lake_store
-from dagster_lake.orchestration.config.options import ExpectOption, WriteOptions
+from dagster_lake.orchestration.config.options import CheckOptions, WriteOptions
 from dagster_lake.orchestration.config.validation import invalid_option, refuse_options
 from dagster_lake.orchestration.execution.commit import OwnRefresh
 from dagster_lake.orchestration.execution.progress import reporting_progress
@@ -25,7 +25,7 @@ _CHECK = "files_loaded"
 _MOST_FILES_SHOWN = 50
 
 
-class IngestOptions(WriteOptions, ExpectOption, StepArguments):
+class IngestOptions(WriteOptions, CheckOptions, StepArguments):
     pass
 
 

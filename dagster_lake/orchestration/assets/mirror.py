@@ -45,7 +45,9 @@ def build_mirror_asset(
     *prefix, name = (source_key := key_of(source)).path
     asset_key = dg.AssetKey([*prefix, f"{name}_{format}"]) if key is None else key_of(key)
     with error_context(asset_key.to_user_string()):
-        refuse_options(options, [*OPTION_NAMES - _OWN_OPTIONS, "expect", "partitions_def"], "a mirror")
+        refuse_options(
+            options, [*OPTION_NAMES - _OWN_OPTIONS, "expect", "audits", "partitions_def"], "a mirror"
+        )
 
     def mirror(context: dg.AssetExecutionContext, source: Snapshot) -> Any:
         _, target = own_target(step := Step(context.op_execution_context))

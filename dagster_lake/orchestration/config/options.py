@@ -11,6 +11,7 @@ from typing_extensions import TypedDict
 from dagster_lake.model.column_names import Names
 from dagster_lake.model.filters.predicate import Where
 from dagster_lake.model.keyword_options import Default
+from dagster_lake.orchestration.config.audits import Audit
 from dagster_lake.orchestration.config.partitions import PartitionExpr
 from dagster_lake.storage.store import Location
 from dagster_lake.table.changes.commit_range import ChangeMode
@@ -45,9 +46,11 @@ class PropertiesOption(TypedDict, total=False):
     """Properties of the table's format, as text."""
 
 
-class ExpectOption(TypedDict, total=False):
+class CheckOptions(TypedDict, total=False):
     expect: Sequence[Expect] | None
     """Rules for new rows. Each becomes an asset check."""
+    audits: Sequence[Audit] | None
+    """Rules for the table as it would be after each commit. Each becomes an asset check."""
 
 
 class IncrementalOption(TypedDict, total=False):

@@ -1,6 +1,6 @@
 """The run tags that steer a refresh."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Collection, Mapping, Set
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Self
@@ -8,10 +8,12 @@ from typing import Self
 import dagster as dg
 
 from dagster_lake.model.errors import InputError
-from dagster_lake.orchestration.config.validation import suggestion
+from dagster_lake.orchestration.config.validation import check_names, suggestion
 from dagster_lake.table.metadata.time_travel import parse_timestamp
 
 FULL_REFRESH, AS_OF, VERSIONS = "lake/full_refresh", "lake/as_of", "lake/versions"
+WAIVE_AUDITS = "lake/waive_audits"
+RUN_TAGS = FULL_REFRESH, AS_OF, VERSIONS, WAIVE_AUDITS
 _FULL_REFRESH_VALUES = "Set it to 'true', 'false', or asset keys as in 'orders,shop/items'."
 
 
@@ -21,15 +23,16 @@ class RunTags:
     """For all of the run's assets, or for those of these keys."""
     as_of: datetime | None = None
     versions: Mapping[str, str] = field(default_factory=dict)
+    waivers: frozenset[tuple[str, str]] = frozenset()
+    """Each an asset's key, or "" for any, and the name of an audit."""
 
     @classmethod
     def of(cls, tags: Mapping[str, str]) -> Self:
-        known = [FULL_REFRESH, AS_OF, VERSIONS]
         for name in tags:
             if (
                 name.startswith("lake/")
-                and name not in known
-                and (hint := suggestion(name, known, cutoff=0.8))
+                and name not in RUN_TAGS
+                and (hint := suggestion(name, RUN_TAGS, cutoff=0.8))
             ):
                 raise InputError(f"there is no run tag {name!r}.{hint}")
         text = tags.get(FULL_REFRESH, "false").strip()
@@ -42,7 +45,18 @@ class RunTags:
                 f"the run tag {VERSIONS} is {tags[VERSIONS]!r}. Write it like 'orders=12,shop/items=3'."
             )
         as_of = parse_timestamp(tags[AS_OF]) if AS_OF in tags else None
-        return cls(full_refresh, as_of, {key.strip(): version.strip() for key, _, version in pairs})
+        waivers = (each.rpartition(":") for each in tags.get(WAIVE_AUDITS, "").split(",") if each.strip())
+        return cls(
+            full_refresh,
+            as_of,
+            {key.strip(): version.strip() for key, _, version in pairs},
+            frozenset((key.strip(), name.strip()) for key, _, name in waivers),
+        )
+
+    def waived_audits(self, key: dg.AssetKey, known: Collection[str]) -> set[str]:
+        own = {name for asset, name in self.waivers if asset == key.to_user_string()}
+        check_names(sorted(own), known, f"audit, for the run tag {WAIVE_AUDITS}, called")
+        return own | {name for asset, name in self.waivers if not asset}
 
     @property
     def refreshed_assets(self) -> frozenset[str]:

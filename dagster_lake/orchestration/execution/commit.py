@@ -78,6 +78,7 @@ def commit_result(
         if quarantine
         else [],
         gives_up_lost_state=is_asked_in_full,
+        judge=inputs.auditor.judge if inputs.auditor else None,
     )
     if isinstance(result, OwnRefresh):
         return result.run(commit_options, validator)

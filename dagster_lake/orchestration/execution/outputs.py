@@ -7,10 +7,12 @@ import dagster as dg
 
 from dagster_lake.model.errors import InputError, LakeError, error_context
 from dagster_lake.orchestration.compat.step import Step
+from dagster_lake.orchestration.config.audits import Audit
 from dagster_lake.orchestration.config.locations import quarantine_table, update_location_pointer
 from dagster_lake.orchestration.config.settings import Lake
 from dagster_lake.orchestration.config.table_options import parse_table_options
 from dagster_lake.orchestration.execution import reporting
+from dagster_lake.orchestration.execution.auditing import auditor_for
 from dagster_lake.orchestration.execution.change_inputs import step_refreshes
 from dagster_lake.orchestration.execution.commit import commit_result
 from dagster_lake.orchestration.execution.progress import reporting_progress
@@ -18,7 +20,8 @@ from dagster_lake.orchestration.execution.step_state import Stored, state_of
 from dagster_lake.orchestration.execution.target import Target, lookups_of, target_of
 from dagster_lake.storage.best_effort import after_commit, collecting_warnings
 from dagster_lake.table.frames.source import Frame
-from dagster_lake.table.incremental.refresh import Outcome
+from dagster_lake.table.incremental.refresh import NoRows, Outcome
+from dagster_lake.table.transaction.commit import CommitOptions, commit
 from dagster_lake.table.write.expectations import Expect, ExpectationValidator
 from dagster_lake.table.write.quarantine import Quarantine, has_outbox
 
@@ -40,10 +43,11 @@ def store_output(
     result: Frame,
     preview_rows: int,
     validator: ExpectationValidator,
+    audits: Sequence[Audit] = (),
 ) -> Stored:
     stored = state_of(step).stored
     if spec.key not in stored:
-        stored[spec.key] = _store(lake, step, spec, result, preview_rows, validator)
+        stored[spec.key] = _store(lake, step, spec, result, preview_rows, validator, audits)
     elif (
         result is not None
     ):  # A second write would have the first one's identity, and be taken for its retry.
@@ -61,6 +65,7 @@ def _store(
     result: Frame,
     preview_rows: int,
     validator: ExpectationValidator,
+    audits: Sequence[Audit],
 ) -> Stored:
     target, name = target_of(lake, step, spec), spec.key.to_user_string()
     with collecting_warnings() as warnings:
@@ -70,6 +75,7 @@ def _store(
                 reporting_progress(step, f"Writing {name}", target.handle),
                 state_of(step).stopwatch.running(),
             ):
+                state_of(step).auditor = auditor_for(lake, step, target, audits) if audits else None
                 outcome = _commit(lake, step, target, result, validator)
             stored = _report(step, target, outcome, preview_rows) if outcome else _NO_TABLE
             # Inputs are read on other threads, whose warnings are not collected.
@@ -101,6 +107,8 @@ def _commit(
     outcome = commit_result(
         target, step, result, lambda: step_refreshes(step)[target.key], validator, quarantine
     )
+    if outcome and (auditor := state_of(step).auditor) and not auditor.verdicts:  # It had nothing to write.
+        commit(target.handle, NoRows(), CommitOptions(judge=auditor.judge))
     with after_commit("its quarantined rows wait for the next run"):
         # Rows can still be due from a rule that is gone.
         if outcome and (quarantine or has_outbox(target.handle)):

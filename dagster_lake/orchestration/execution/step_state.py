@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import dagster as dg
 
+from dagster_lake.audits.auditor import Auditor
 from dagster_lake.model.stopwatch import Stopwatch
 from dagster_lake.orchestration.compat.step import Step
 from dagster_lake.orchestration.config.tags import RunTags
@@ -34,6 +35,7 @@ class StepState:
     origins: Mapping[str, set[tuple[str, str]]] = field(default_factory=dict)
     """For a view: by column, the inputs and their columns that it comes from."""
     stored: dict[dg.AssetKey, Stored] = field(default_factory=dict)
+    auditor: Auditor | None = None
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
 

@@ -93,7 +93,7 @@ def _parsed(text: str, earlier: Mapping[str, Any]) -> Mapping[str, Any]:
             f"`{name}` is an option of dbt. A view works out its own increments, so leave it out."
         )
     if name in _OF_RULES:
-        raise InputError(f"`{name}` is part of a rule. Indent it under its `- name:` in `expect`.")
+        raise InputError(f"`{name}` is part of a rule. Indent it under its `-` in `expect` or `audits`.")
     if name in _OF_PYTHON:
         raise InputError(f"a comment cannot set `{name}`.{suggestion(name, YAML_OPTIONS)}")
     if name == "description" and not rest.lstrip().startswith(("|", ">", '"')):

@@ -14,7 +14,7 @@ from dagster_lake.model.keyword_options import showing_options
 from dagster_lake.orchestration.assets.decorators import MOST_KINDS, lake_view
 from dagster_lake.orchestration.compat.step import current_step
 from dagster_lake.orchestration.config.dagster_arguments import AssetKeyLike, NamelessArguments, key_of
-from dagster_lake.orchestration.config.options import ExpectOption, IncrementalOption, ViewOptions
+from dagster_lake.orchestration.config.options import CheckOptions, IncrementalOption, ViewOptions
 from dagster_lake.orchestration.config.validation import check_names, refuse_options
 from dagster_lake.orchestration.execution.step_state import planning
 from dagster_lake.orchestration.sql.header import header_options
@@ -32,7 +32,7 @@ _RESERVED = re.compile(
 """Dagster allows no input one of these names."""
 
 
-class SqlViewOptions(ViewOptions, ExpectOption, IncrementalOption, NamelessArguments):
+class SqlViewOptions(ViewOptions, CheckOptions, IncrementalOption, NamelessArguments):
     pass
 
 

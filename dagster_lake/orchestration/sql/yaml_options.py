@@ -10,6 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 from dagster_lake.model.errors import InputError
 from dagster_lake.model.keyword_options import options_of
 from dagster_lake.orchestration.automation.conditions import on_new_data
+from dagster_lake.orchestration.config.audits import Audit
 from dagster_lake.orchestration.config.options import InputOptions, ViewOptions
 from dagster_lake.orchestration.config.validation import check_names, suggestion, validated
 from dagster_lake.table.write.expectations import Expect
@@ -32,6 +33,15 @@ def _partitions(given: Mapping[str, Any]) -> Any:
     return _PARTITIONS[kind](**settings)
 
 
+def _audit(given: Mapping[str, Any]) -> Audit:
+    settings = dict(given)
+    if "unique" in settings:
+        return Audit.unique(settings.pop("unique"), **settings)
+    if "references" in settings:
+        return Audit.references(settings.pop("references"), **settings)
+    return Audit.row_count(**settings) if "max_drop" in settings else Audit(**settings)
+
+
 def _inputs(given: Mapping[str, Mapping[str, Any]]) -> dict[str, dg.AssetIn]:
     for options in given.values():
         check_names(options, options_of(InputOptions), "option of an input")
@@ -49,6 +59,7 @@ _FORMS: dict[str, tuple[Any, Callable[[Any], Any] | None]] = {
     "automation_condition": (Literal["on_new_data", "eager"], lambda name: _CONDITIONS[name]()),
     "partitions_def": (dict[str, Any], _partitions),
     "expect": (list[dict[str, str]], lambda rules: [Expect(**each) for each in rules]),
+    "audits": (list[dict[str, Any]], lambda audits: list(map(_audit, audits))),
     "ins": (dict[str, dict[str, Any]], _inputs),
 }
 """The type of each in YAML, and what makes the argument of it. The options of a table need neither."""

@@ -10,8 +10,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import count
+from typing import NamedTuple
 
-from dagster_lake.model.commit import CommitInfo, FileChanges, Operation
+from dagster_lake.model.commit import CommitInfo, FileChanges, Mark, Operation
 from dagster_lake.model.errors import (
     ConflictError,
     ConstraintError,
@@ -39,11 +40,20 @@ from dagster_lake.table.transaction.constraints import check_stored_rows
 from dagster_lake.table.transaction.file_writer import discard
 from dagster_lake.table.transaction.idempotency import WriteIdentity, find_earlier_attempt
 from dagster_lake.table.transaction.partitions import check_no_row_is_stranded, partition_records
+from dagster_lake.table.transaction.proposal import Proposal
 from dagster_lake.table.transaction.publish import publish, recover
 
 _DUPLICATE_CLOCK_SKEW = timedelta(seconds=10)
 _LONG_SECONDS = 5
 """A write to a bucket that is quicker saves the requests that check its files."""
+
+
+class Clearance(NamedTuple):
+    """What audits that have passed want the commit to store."""
+
+    marks: Mapping[str, Mark]
+    is_news: bool
+    """Whether that is worth a commit of its own."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +71,8 @@ class CommitOptions:
     """More records, which are known only once the write has taken all its rows."""
     gives_up_lost_state: bool = False
     """Whether to go on without the state files that are missing or damaged."""
+    judge: Callable[[Proposal], Clearance] | None = None
+    """Raises unless the table may become that."""
 
 
 def commit(handle: TableHandle, write: Write, options: CommitOptions | None = None) -> WriteResult:
@@ -96,16 +108,22 @@ def _try_until_it_lands(
                 handle.store.check_exclusive()
             try:
                 changes = _plan(handle, attempt, write, options)
+                clearance = Clearance({}, is_news=False)
+                if options.judge:
+                    clearance = options.judge(
+                        Proposal(handle, base, attempt.context.metadata.schema, changes)
+                    )
             except (MissingFileError, GapError):
                 if write.has_lost_its_source or not _has_moved(handle, base):
                     raise  # Otherwise the base was expired under us, which is one more way to lose.
             else:
-                if base and not (changes.changes_files or changes.records or attempt.context.is_changed):
+                is_changed = changes.changes_files or changes.records or attempt.context.is_changed
+                if base and not (is_changed or clearance.is_news):
                     recover(handle)
                     return WriteResult(base.version, committed=False)
                 if options.identity:
                     changes.records[options.identity.record] = digest(options.identity.id)
-                info = _commit_info(handle, base, changes, commit_id, options)
+                info = _commit_info(handle, base, changes, commit_id, options, clearance)
                 if tries == 0 and base and is_in_demand():
                     lease.acquire(3 * (time.monotonic() - since), deadline)
                     handle.format.latest()  # So that a lost race shows before anything more is written.
@@ -234,7 +252,12 @@ def _plan(handle: TableHandle, attempt: Attempt, write: Write, options: CommitOp
 
 
 def _commit_info(
-    handle: TableHandle, base: TableState | None, changes: FileChanges, commit_id: str, options: CommitOptions
+    handle: TableHandle,
+    base: TableState | None,
+    changes: FileChanges,
+    commit_id: str,
+    options: CommitOptions,
+    clearance: Clearance,
 ) -> CommitInfo:
     external_changes = changes.external_changes or "none"
     if base and changes.external_changes is None and options.records is None:
@@ -249,6 +272,7 @@ def _commit_info(
         updated=changes.updated,
         deleted=changes.deleted,
         refresh=options.refresh,
+        audited=clearance.marks or None,
         rows_as_of=rows_as_of(handle, base) if base and not changes.changes_rows else None,
         external_changes=external_changes,
     )

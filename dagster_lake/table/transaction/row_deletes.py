@@ -9,7 +9,7 @@ from dagster_lake.model.commit import FileChanges, NewFile
 from dagster_lake.model.format import WriteContext
 from dagster_lake.model.schema import CHANGE_TYPE, identity
 from dagster_lake.storage.parallel import ordered_map
-from dagster_lake.storage.parquet_reader import parquet_blocks
+from dagster_lake.storage.parquet_reader import DataFile
 from dagster_lake.storage.store import Store
 from dagster_lake.table.scan.lookup import RowPositions, selections_of
 from dagster_lake.table.scan.reader import Selection, read_selections, splits_of
@@ -73,10 +73,14 @@ def as_changes(change_type: str, frames: Iterable[pl.DataFrame]) -> Iterator[pl.
     return (frame.with_columns(pl.lit(change_type).alias(CHANGE_TYPE)) for frame in frames)
 
 
+def staged_file(store: Store, file: NewFile, schema: pa.Schema) -> DataFile:
+    constants = {
+        identity(field): file.partition[field.name] for field in schema if field.name in file.partition
+    }
+    return DataFile(store, file.path, file.size, constants)
+
+
 def read_back(store: Store, files: Iterable[NewFile], schema: pa.Schema) -> Iterator[pl.DataFrame]:
     for file in files:
-        constants = {
-            identity(field): file.partition[field.name] for field in schema if field.name in file.partition
-        }
-        for block in parquet_blocks(store, file.path, schema, constants, size=file.size):
+        for block in staged_file(store, file, schema).blocks(schema):
             yield pl.DataFrame(block.read())

@@ -1,6 +1,6 @@
 """Writes that bring a stream of new rows: create, append and overwrite."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import polars as pl
@@ -10,13 +10,15 @@ from dagster_lake.model.commit import FileChanges, NewFile, Operation
 from dagster_lake.model.errors import InputError, TableExistsError
 from dagster_lake.model.filters.predicate import Where, condition
 from dagster_lake.model.format import WriteContext
-from dagster_lake.model.schema import polars_schema, project
+from dagster_lake.model.schema import listed, polars_schema, project
 from dagster_lake.model.table_metadata import TableMetadata
+from dagster_lake.storage.best_effort import warn
 from dagster_lake.table.frames.source import Batch, Rows
 from dagster_lake.table.metadata.partition_scope import Scope
 from dagster_lake.table.metadata.schema_merge import SchemaMode, fit_schema, new_fields
 from dagster_lake.table.metadata.spec import TableSpec
 from dagster_lake.table.scan.lookup import rows_where
+from dagster_lake.table.scan.spool import Spool
 from dagster_lake.table.state.events import follow_update
 from dagster_lake.table.state.following import follow_emptying
 from dagster_lake.table.transaction.attempt import Attempt, Write
@@ -118,6 +120,8 @@ class Append(FrameWrite):
             )
         self._context, self.has_lost_its_source = context, False
         discard(store, (file.path for file in stale))
+        if earlier is None and self.replaced_rows(schema) is not False and not self.workers.is_remote:
+            _warn_of_repeated_keys(attempt, self._files)
         return self._files
 
     def _rules(self, schema: pa.Schema) -> dict[str, pl.Expr]:
@@ -156,6 +160,19 @@ class ReplaceWhere(Append):
         return {
             f"the overwrite's own condition `{self._where}`": condition(self._where, polars_schema(schema))
         }
+
+
+def _warn_of_repeated_keys(attempt: Attempt, files: Sequence[NewFile]) -> None:
+    table = attempt.context.metadata
+    if not table.primary_key or table.key_is_derived:
+        return
+    key = project(table.schema, table.primary_key)
+    pieces = Spool(polars_schema(key), read_back(attempt.store, files, key)).by_key(key.names)
+    if repeats := sum(each.height - each.whole().n_unique() for each in pieces):
+        warn(
+            f"Its primary key {listed(key.names)} is repeated in {repeats:,} of the new rows, and an "
+            "overwrite stores them all. To refuse such rows, give the asset `Audit.unique` of the key."
+        )
 
 
 def clear(attempt: Attempt, changes: FileChanges) -> None:

@@ -1,0 +1,1 @@
+"""Judge a table as it would be after a commit."""
