@@ -6,7 +6,7 @@ import uuid
 from collections import Counter
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
-from functools import partial
+from statistics import mean
 from unittest.mock import patch
 
 import dagster as dg
@@ -52,42 +52,62 @@ def simulated_clock():
         yield clock, traffic
 
 
-def aged(options, format, ticks, *, has_upkeep):
-    """Yields a row for each run. Ticks skip Dagster's executor, whose cost would hide a rise in ours."""
-    runner = PipelineBelowDagster(f"s3://tables/{uuid.uuid4().hex}", format, storage_options=options)
-    lake, tables = runner.lake, pipeline(lambda: tick)
-    bronze, _, gold = tables
-    upkeep = build_maintenance_defs(tables, "0 0 * * *")
-    defs = dg.Definitions.merge(dg.Definitions(tables, resources=runner.resources), upkeep)
-    jobs = {
-        "tick": partial(runner.run, *tables),
-        "upkeep": partial(
-            defs.resolve_job_def(upkeep.schedules[0].job_name).execute_in_process, QUIET, runner.instance
-        ),
-    }
+class Pipeline:
+    """Its ticks skip Dagster's executor, whose cost would hide a rise in ours."""
 
-    def run(job):
-        if tick // 100 in (1, ticks // 100 - 1):  # Those that are compared start as a new process would.
-            MEMORY.clear()
-        traffic.clear()
+    def __init__(self, options, format, traffic):
+        self.runner = PipelineBelowDagster(f"s3://tables/{uuid.uuid4().hex}", format, storage_options=options)
+        self.tables, self.ticks, self.traffic = pipeline(lambda: self.ticks), 0, traffic
+        upkeep = build_maintenance_defs(self.tables, "0 0 * * *")
+        defs = dg.Definitions.merge(dg.Definitions(self.tables, resources=self.runner.resources), upkeep)
+        self.upkeep = defs.resolve_job_def(upkeep.schedules[0].job_name)
+
+    def tick(self, *, has_upkeep):
+        """Its requests, bytes and seconds of the processor."""
+        self.traffic.clear()
         started = time.process_time()
-        jobs[job]()
-        return {"job": job, "tick": tick, **traffic, "seconds": time.process_time() - started}
+        self.runner.run(*self.tables)
+        cost = self.traffic["requests"], self.traffic["bytes"], time.process_time() - started
+        if self.ticks % TICKS_A_DAY == TICKS_A_DAY - 1:
+            self.runner.lake.table("bronze").delete(
+                f"at < {(self.ticks - BRONZE_DAYS * TICKS_A_DAY) * BATCH}"
+            )
+            if has_upkeep:
+                self.upkeep.execute_in_process(QUIET, self.runner.instance)
+            self.runner.instance.wipe()  # Dagster's own event log is not what is measured.
+        self.ticks += 1
+        return cost
 
+    def storage(self):
+        sizes = [
+            each.size for key in self.tables for each in stored_files(self.runner.lake.table(key)._handle)
+        ]
+        return f"{len(sizes):,} files, {sum(sizes):,} bytes"
+
+    def check(self):
+        stored = self.runner.lake.table("gold").scan().collect().sort(pl.all())
+        assert stored.equals(totals(expected_orders(self.ticks)).sort(pl.all()))
+
+
+def compare(options, format, ticks, *, has_upkeep):
+    """The machine's speed drifts, so a young pipeline's second 100 ticks take turns with the old one's last."""
     with simulated_clock() as (clock, traffic):
+        pipelines, costs = [Pipeline(options, format, traffic) for _ in ("old", "young")], [[], []]
         for tick in range(ticks):
             clock.shift(timedelta(days=1) / TICKS_A_DAY)
-            yield run("tick")
-            if tick % TICKS_A_DAY == TICKS_A_DAY - 1:
-                lake.table(bronze).delete(f"at < {(tick - BRONZE_DAYS * TICKS_A_DAY) * BATCH}")
-                if has_upkeep:
-                    yield run("upkeep")
-                runner.instance.wipe()  # Dagster's own event log is not what is measured.
-            if tick % (10 * TICKS_A_DAY) == 10 * TICKS_A_DAY - 1:
-                sizes = [each.size for table in tables for each in stored_files(lake.table(table)._handle)]
-                yield {"job": "storage", "tick": tick, "files": len(sizes), "bytes": sum(sizes)}
-        stored = lake.table(gold).scan().collect().sort(pl.all())
-        assert stored.equals(totals(expected_orders(ticks)).sort(pl.all()))
+            for each, own in zip(pipelines[: 1 + (tick >= ticks - 200)], costs, strict=False):
+                if tick >= ticks - 100:
+                    MEMORY.clear()  # As in a new process.
+                own.append(each.tick(has_upkeep=has_upkeep))
+            if (tick + 1) % (10 * TICKS_A_DAY) == 0:
+                print(f"{format} after {tick + 1} ticks: {pipelines[0].storage()}", flush=True)
+        for label, each, own in zip(("last", "second"), pipelines, costs, strict=True):
+            each.check()
+            requests, size, seconds = map(mean, zip(*own[-100:], strict=True))
+            print(
+                f"{format}, {label} 100: {requests:.0f} requests, {size:,.0f} bytes, {seconds:.2f} s",
+                flush=True,
+            )
 
 
 def main():
@@ -98,23 +118,7 @@ def main():
     given = parser.parse_args()
     with services.bucket("s3") as options:
         for format in given.formats:
-            rows = []
-            for row in aged(options, format, given.ticks, has_upkeep=not given.no_upkeep):
-                rows.append(row)
-                if row["job"] == "storage":
-                    print(
-                        f"{format} at tick {row['tick'] + 1}:", row["files"], "files,", row["bytes"], "bytes"
-                    )
-                if row["job"] == "tick" and row["tick"] % 100 == 99:
-                    last = pl.from_dicts(rows, infer_schema_length=None).filter(
-                        pl.col("tick") > row["tick"] - 100
-                    )
-                    means = last.group_by("job").agg(pl.mean("requests", "bytes", "seconds").round(2))
-                    print(
-                        f"{format} to tick {row['tick'] + 1}:",
-                        *means.remove(job="storage").sort("job").rows(),
-                        flush=True,
-                    )
+            compare(options, format, given.ticks, has_upkeep=not given.no_upkeep)
 
 
 if __name__ == "__main__":

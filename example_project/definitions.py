@@ -5,6 +5,7 @@ import dagster as dg
 import polars as pl
 
 from dagster_lake import (
+    Audit,
     Changes,
     Expect,
     LakeIOManager,
@@ -43,6 +44,7 @@ order_events = build_ingest_asset(
     sequence_by="updated_at",
     delete_when="op = 'D'",
     expect=[Expect("plausible_amount", "amount < 499.90", on_violation="quarantine")],
+    audits=[Audit.row_count(max_drop=0.1)],
     format=FORMAT,
     group_name="silver",
     kinds={"silver"},

@@ -15,6 +15,7 @@ from pathlib import Path
 import fsspec
 
 KEY, SECRET = "lake-test", "lake-test-secret"
+READER = {"key": "lake-reader", "secret": "lake-reader-secret"}
 
 
 def free_ports(count):
@@ -97,12 +98,12 @@ def seaweedfs():
     names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
     ports = dict(zip([*names, "s3.port.iceberg"], free_ports(len(names) + 1), strict=True))
     with tempfile.TemporaryDirectory() as folder:
-        identity = {
-            "name": "lake",
-            "credentials": [{"accessKey": KEY, "secretKey": SECRET}],
-            "actions": ["Admin"],
-        }
-        Path(folder, "s3.json").write_text(json.dumps({"identities": [identity]}))
+        rights = {(KEY, SECRET): ["Admin"], tuple(READER.values()): ["Read", "List"]}
+        identities = [
+            {"name": key, "credentials": [{"accessKey": key, "secretKey": secret}], "actions": actions}
+            for (key, secret), actions in rights.items()
+        ]
+        Path(folder, "s3.json").write_text(json.dumps({"identities": identities}))
         flags = (
             "-dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -s3 -s3.config=s3.json "
             "-master.volumeSizeLimitMB=64 -volume.max=100 -volume.preStopSeconds=0"

@@ -43,7 +43,7 @@ import dagster as dg
 import polars as pl
 from dagster_lake import *
 
-@lake_asset(mode="merge", primary_key="id", group_name="silver", automation_condition=on_new_data())
+@lake_asset(mode="merge", primary_key="id", audits=[Audit.unique("id")], automation_condition=on_new_data())
 def orders(events: Changes) -> pl.LazyFrame:
     return events.upserts
 
@@ -56,6 +56,7 @@ def bare(orders: pl.LazyFrame) -> pl.LazyFrame:
     return orders
 
 lake = LakeResource(root=Path("lake"), storage_options={})
+dev = LakeResource(root="dev", defer_to=lake)
 manager = LakeIOManager(lake=lake, preview_rows=0)
 source = lake_source("payments", catalog_table="finance.payments", owners=["team:finance"])
 files = build_ingest_asset("files", "landing", schema_mode="merge")
@@ -120,7 +121,7 @@ def test_every_option_is_described(name):
     call = CALLS[name]
     if hasattr(call, "model_fields"):
         assert [key for key, each in call.model_fields.items() if not each.description] in ([], ["lake"])
-    elif not inspect.isclass(call) or call is dagster_lake.Expect:
+    elif not inspect.isclass(call) or call in (dagster_lake.Expect, dagster_lake.Audit):
         dagsters = {*parameters_of(dg.asset), *parameters_of(dg.AssetSpec), "compute_kind", "is_virtual"}
         passes_on = name in ("lake_asset", "lake_view", "lake_source") or name.startswith("build_sql")
         passes_on |= name.endswith("_asset")

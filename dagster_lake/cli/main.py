@@ -11,17 +11,22 @@ import click
 import polars as pl
 
 from dagster_lake.cli import queries, reports
-from dagster_lake.cli.output import OUTPUTS, printable, progress, show, show_record
+from dagster_lake.cli.output import OUTPUTS, printable, progress, show, show_record, show_summary
 from dagster_lake.formats.registry import DEFAULT_FORMAT
 from dagster_lake.model.errors import LakeError, error_context
 from dagster_lake.model.schema import COMMIT_VERSION
 from dagster_lake.model.sizes import byte_size
+from dagster_lake.rollback.execution import roll_back
+from dagster_lake.rollback.plan import Request
+from dagster_lake.rollback.point import Member
 from dagster_lake.table.api.open import convert_table, open_table
 from dagster_lake.table.api.table import Table
 from dagster_lake.table.maintenance.compaction_plan import CompactionPlan, CompactionRule, live_size
 from dagster_lake.table.maintenance.restore import restoration
-from dagster_lake.table.metadata.time_travel import resolve_state
+from dagster_lake.table.metadata.handle import TableHandle
+from dagster_lake.table.metadata.time_travel import parse_timestamp, resolve_state
 from dagster_lake.table.transaction.commit import checked_write_context
+from dagster_lake.table.write.quarantine import QUARANTINE_SUFFIX
 
 _Command = Callable[..., None]
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
@@ -36,6 +41,23 @@ class _Session:
     def open(self, place: str) -> Table:
         is_name = self.catalog and "/" not in place
         return open_table(place, self.storage_options, catalog=self.catalog if is_name else None)
+
+    def member(self, place: str) -> Member:
+        """Its quarantine table and its inputs are looked for beside it."""
+        handle = self.open(place)._handle
+
+        def beside(name: str) -> TableHandle:
+            if handle.format.catalog_name:
+                return TableHandle.in_catalog(self.catalog, name.split("."), self.storage_options)
+            return TableHandle.at(name, self.storage_options, handle.format.name)
+
+        within = handle.name[: handle.name.rfind("." if handle.format.catalog_name else "/") + 1]
+        return Member(
+            place,
+            handle,
+            lambda: beside(handle.name + QUARANTINE_SUFFIX),
+            lambda input: [beside(within + input)],
+        )
 
     def tell(self, result: Any, **more: object) -> None:
         record = asdict(result) | more
@@ -151,6 +173,25 @@ def changes(session: _Session, table: Table, since: str | None, until: str | Non
 
 @_command
 @_table
+@click.argument("other", type=_not_empty)
+@click.option("--key", multiple=True, metavar="COLUMN", help="Pairs rows. By default a primary key.")
+@click.option("--column", multiple=True, metavar="COLUMN", help="Compare only these columns and the key.")
+@click.option(
+    "--limit", type=click.IntRange(0), default=5, show_default=True, help="Rows shown of each kind."
+)
+def diff(
+    session: _Session, table: Table, other: str, key: tuple[str, ...], column: tuple[str, ...], limit: int
+) -> None:
+    """Show how TABLE differs from OTHER: its columns, counts of rows, and samples."""
+    with progress("Comparing"):
+        summary, sample = reports.difference(
+            table._difference(session.open(other), key or None, column or None), limit
+        )
+    show_summary(summary, sample, session.output)
+
+
+@_command
+@_table
 @click.option("--release", metavar="HOLDER", help="First release this holder's hold.")
 def holds(session: _Session, table: Table, release: str | None) -> None:
     """List who keeps which version from expiry."""
@@ -214,6 +255,40 @@ def restore(
     with progress("Restoring"):
         result = restoration(table._handle, wanted) if dry_run else table.restore(wanted.version)
     session.tell(result, dry_run=dry_run)
+
+
+@_command
+@click.argument("tables", nargs=-1, required=True, type=_not_empty)
+@click.option("--before-run", metavar="RUN_ID", help="The first run to undo, as `history` shows it.")
+@click.option("--to", metavar="TIME", help="A time, in UTC unless it has a zone.")
+@click.option("--exclude-file", multiple=True, metavar="PATTERN", help="Later ingests leave these files out.")
+@click.option(
+    "--exclude-loaded-files", is_flag=True, help="They leave out the run's files, or all since --to."
+)
+@_dry_run
+def rollback(
+    session: _Session,
+    tables: tuple[str, ...],
+    before_run: str | None,
+    to: str | None,
+    exclude_file: tuple[str, ...],
+    exclude_loaded_files: bool,
+    dry_run: bool,
+) -> None:
+    """Take several tables back to one consistent point."""
+    if (before_run is None) == (to is None):
+        raise click.UsageError("Give either --before-run or --to.")
+    if exclude_file and exclude_loaded_files:
+        raise click.UsageError("Give --exclude-file or --exclude-loaded-files, and not both.")
+    request = Request(
+        before_run, None if to is None else parse_timestamp(to), exclude_loaded_files or exclude_file
+    )
+    with progress("Rolling back"):
+        result = roll_back(list(map(session.member, tables)), request, None, dry_run=dry_run)
+    show(reports.rollback(result), session.output)
+    left_out = (f"{each} does not go back, and may keep what is undone." for each in result.left_out)
+    for text in [*result.warnings, *left_out]:
+        click.echo(printable(text), err=True)
 
 
 @_command

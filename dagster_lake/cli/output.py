@@ -62,6 +62,18 @@ def show_record(record: dict[str, object], output: str) -> None:
         _console().print(table)
 
 
+def show_summary(record: dict[str, object], sample: pl.DataFrame, output: str) -> None:
+    """CSV has room for only the record."""
+    if output == "json":
+        rows = with_leaves(sample.lazy(), writable).collect().write_json()
+        click.echo(f'{json.dumps(record).removesuffix("}")}, "sample": {rows}}}')
+        return
+    show_record(record, output)
+    if output == "table" and sample.height:
+        click.echo()
+        show(sample, output)
+
+
 def printable(text: str) -> str:
     """A table's text must not steer the terminal."""
     return _CONTROLS.sub(lambda found: repr(found[0])[1:-1], text)

@@ -16,8 +16,11 @@ from dagster_lake.table.state.following import state_after_other_engines
 from dagster_lake.table.state.kinds import FILE_LOG
 
 _SEEN = {"path": pl.String(), "size": pl.Int64(), "modified": pl.Datetime("us", "UTC")}
-COLUMNS = pl.Schema({**_SEEN, "digest": pl.String(), "is_changed": pl.Boolean()})
-"""The size and time are the last seen. The digest is of what was loaded, and null if that is not known."""
+COLUMNS = pl.Schema({**_SEEN, "digest": pl.String(), "is_changed": pl.Boolean(), "is_excluded": pl.Boolean()})
+"""The size and time are the last seen. The digest is of what was loaded, and null if that is not known.
+
+An excluded file's load was rolled back. It is loaded again only with other content.
+"""
 
 
 def landed_files(store: Store, pattern: str) -> pl.DataFrame:
@@ -33,6 +36,12 @@ def landed_files(store: Store, pattern: str) -> pl.DataFrame:
     return pl.DataFrame(files, _SEEN, orient="row").sort("path")
 
 
+def stored_file_log(table: TableHandle, state: TableState) -> pl.DataFrame | None:
+    """Earlier releases excluded no file."""
+    stored = state_after_other_engines(table, state).read(FILE_LOG.record)
+    return stored if stored is None or "is_excluded" in stored else stored.with_columns(is_excluded=False)
+
+
 def read_file_log(table: TableHandle, head: TableState | None, file_column: str) -> tuple[pl.DataFrame, bool]:
     """The log, and whether it is the stored one. Rows that came some other way add their files to it."""
     file_log = pl.DataFrame(schema=COLUMNS)
@@ -44,7 +53,7 @@ def read_file_log(table: TableHandle, head: TableState | None, file_column: str)
             "name, give it as `file_column`. Otherwise add it, and fill in the files that are loaded already."
         )
     with suppress(GapError):  # The state file is gone.
-        if (stored := state_after_other_engines(table, head).read(FILE_LOG.record)) is not None:
+        if (stored := stored_file_log(table, head)) is not None:
             if external_changes_of(table, head) in ("none", "edited"):
                 return stored, True
             file_log = stored

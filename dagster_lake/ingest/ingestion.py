@@ -6,7 +6,7 @@ import polars as pl
 
 from dagster_lake.ingest.batch import Batch, reader_of
 from dagster_lake.ingest.fetching import download
-from dagster_lake.ingest.file_log import COLUMNS, landed_files, read_file_log
+from dagster_lake.ingest.file_log import COLUMNS, landed_files, read_file_log, stored_file_log
 from dagster_lake.ingest.settings import ReadSettings
 from dagster_lake.model.errors import InputError
 from dagster_lake.storage.best_effort import warn
@@ -39,13 +39,15 @@ class Ingestion:
         self.is_folder_missing = (
             landed.is_empty() and (folder.is_local or head is None) and not folder.has_folder()
         )
-        is_known = landed["path"].is_in(self._before["path"].implode())
+        touched, is_corrected = self._looked_at_again(landed), pl.col("is_changed") & pl.col("is_excluded")
+        known = self._before.join(touched.filter(is_corrected), "path", "anti")
+        is_known = landed["path"].is_in(known["path"].implode())
         is_readable = pl.Series([reader_of(path) is not None for path in landed["path"]], dtype=pl.Boolean)
         self.ignored: list[str] = landed.filter(~is_readable & ~is_known)["path"].to_list()
 
         batch = Batch(settings, head and head.metadata.schema, may_grow=schema_mode == "merge")
         new = [
-            (path, size, modified, batch.add(folder, path, size), False)
+            (path, size, modified, batch.add(folder, path, size), False, False)
             for path, size, modified in landed.filter(is_readable & ~is_known).iter_rows()
         ]
         # One that grew while it was read is still being written.
@@ -61,12 +63,11 @@ class Ingestion:
         good = [each for each in new if each[0] not in batch.bad and each[0] not in unfinished]
         good = good if self._rows else []
         self.loaded = [path for path, *_ in good]
-        touched = self._looked_at_again(landed)
-        self._after = pl.concat(
-            [self._before.join(touched, "path", "anti"), touched, pl.DataFrame(good, COLUMNS, orient="row")]
-        ).sort("path")
+        entries = pl.concat([touched.remove(is_corrected), pl.DataFrame(good, COLUMNS, orient="row")])
+        self._after = pl.concat([self._before.join(entries, "path", "anti"), entries]).sort("path")
         present = self._after.join(landed, "path", "semi")
         self.changed: list[str] = present.filter("is_changed")["path"].sort().to_list()
+        self.excluded: list[str] = present.filter("is_excluded")["path"].to_list()
 
     def commit(self, options: CommitOptions, validator: ExpectationValidator) -> Outcome | None:
         head = self._head
@@ -78,9 +79,10 @@ class Ingestion:
 
         def records(attempt: Attempt) -> dict[str, int]:
             if (attempt.base.records.get(FILE_LOG.record) if attempt.base else None) != number:
-                theirs = attempt.state.read(FILE_LOG.record)
+                theirs = stored_file_log(self._table, attempt.base) if attempt.base else None
                 raise ProgressMovedError(
-                    covers_ours=set(self.loaded) <= set(() if theirs is None else theirs["path"])
+                    covers_ours=set(self.loaded)
+                    <= set(() if theirs is None else theirs.remove("is_excluded")["path"])
                 )
             if not self._is_logged and FILE_LOG.record in lost(attempt.state):
                 warn("Its list of loaded files was lost, so any file that has no row left is loaded again.")
@@ -109,4 +111,6 @@ class Ingestion:
         ]
         now = pl.lit(pl.Series(digests, dtype=pl.String))
         loaded = pl.col("digest").fill_null(now)
-        return moved.select("path", "size", "modified", digest=loaded, is_changed=loaded != now)
+        return moved.select(
+            "path", "size", "modified", digest=loaded, is_changed=loaded != now, is_excluded="is_excluded"
+        )

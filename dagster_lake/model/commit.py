@@ -22,6 +22,9 @@ ExternalChanges = Literal["none", "edited", "replaced", "unknown"]
 Mark = tuple[int, ...]
 """Of an audit that passed: the version and the identity of the commit that it referred to, if any."""
 
+ROLLBACK = "rollback"
+"""The `refresh` of a restore that is part of a rollback."""
+
 
 class Operation(StrEnum):
     CREATE = "create"
@@ -43,6 +46,9 @@ class CommitInfo(StoredRecord):
     id: str
     write_id: str | None = None
     """The same for all attempts at one write."""
+    run_id: str | None = None
+    restored: int | None = None
+    """The version to which a restore went back."""
     inserted: int = 0
     updated: int = 0
     deleted: int = 0
@@ -74,6 +80,26 @@ class Commit:
     """The version to which another engine's restore went back, if it says so."""
     is_operation_guessed: bool = False
     """From its files. A delete that touched them all then passes for an overwrite."""
+
+    @property
+    def went_back_to(self) -> int | None:
+        """The version whose rows it restored, if it says so."""
+        if self.info:
+            return self.info.restored
+        return self.restored if self.restored is not None and self.restored < self.version else None
+
+    @property
+    def run_id(self) -> str | None:
+        """Earlier releases stored only that of a write's first attempt."""
+        return (self.info.run_id or self._first_run_id) if self.info else None
+
+    def is_of_run(self, run_id: str) -> bool:
+        """Or of a re-execution that finished the run's work."""
+        return run_id in (self.run_id, self._first_run_id)
+
+    @property
+    def _first_run_id(self) -> str | None:
+        return self.info.write_id.partition("/")[0] if self.info and self.info.write_id else None
 
 
 @dataclass(frozen=True)
@@ -156,6 +182,7 @@ class FileChanges:
     deleted: int = 0
     external_changes: ExternalChanges | None = None
     """Given by a write that sets the rows and the cursors together."""
+    restored: int | None = None
 
     @property
     def changes_files(self) -> bool:

@@ -39,6 +39,7 @@ Location = str | os.PathLike[str]
 
 CACHE_OPTION = "_lake_cache"
 """Under this name a cache travels with the storage options, to each store that is made with them."""
+READ_ONLY_OPTION = "_lake_read_only"
 
 NAMED_ONCE = "named once"
 """The content id of a file whose name no other is ever given."""
@@ -86,6 +87,7 @@ class Store:
         self.uri = uri.rstrip("/")
         storage_options = dict(storage_options or {})
         self.cache: Cache | None = storage_options.pop(CACHE_OPTION, None)
+        self.is_read_only: bool = storage_options.pop(READ_ONLY_OPTION, False)
         self._tags: dict[str, str | None] = {}
         """Of the remote files that it has listed or written."""
         self._unsent: dict[str, bytes] = {}
@@ -393,7 +395,15 @@ class Store:
             self._tags.update({found.child(each.name): each.tag for each in files})
         return found
 
+    def check_writable(self) -> None:
+        if self.is_read_only:
+            raise AccessDeniedError(
+                "it is production's, and a development lake only reads it. Materialize the asset first.",
+                self.uri,
+            )
+
     def _own(self, path: str) -> str:
+        self.check_writable()
         if not self.inside(path):
             raise DamagedTableError(
                 f"its metadata leads to {path}, outside its folder, which is never changed. Correct it.",

@@ -138,11 +138,13 @@ class ViewRefresh:
 
     def decide(self) -> Decision:
         """From metadata alone. It changes nothing."""
-        if not (reason := self._reason_to_rebuild()):
-            try:
+        try:
+            for source in self._sources.values():
+                self._cursors.check_not_moved(source)
+            if not (reason := self._reason_to_rebuild()):
                 return self._by_changes()
-            except GapError as gap:
-                reason = f"There was a gap. {gap}"
+        except GapError as gap:
+            reason = f"There was a gap. {gap}"
         return self._in_full(reason)
 
     def run(self) -> Outcome:

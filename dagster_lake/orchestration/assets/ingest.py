@@ -120,6 +120,7 @@ def build_ingest_asset(
             "set_aside": run.set_aside,
             "changed": run.changed,
             "ignored": run.ignored,
+            "excluded": run.excluded,
         }
         metadata: dict[str, Any] = {f"lake/files_{name}": len(files) for name, files in counts.items()}
         if problems:

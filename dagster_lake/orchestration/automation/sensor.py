@@ -22,7 +22,7 @@ from dagster_lake.orchestration.config.settings import Lake
 from dagster_lake.orchestration.config.tags import RunTags
 from dagster_lake.orchestration.execution import reporting
 from dagster_lake.orchestration.maintenance.assets import MAINTENANCE_TAG
-from dagster_lake.orchestration.resources.resource import LakeResource
+from dagster_lake.orchestration.maintenance.tables import lake_in
 from dagster_lake.table.changes.affected_partitions import touched_keys
 from dagster_lake.table.metadata.history import commit_identity
 from dagster_lake.table.metadata.state_store import digest
@@ -110,10 +110,7 @@ def build_lake_sensor(
             dg.RunsFilter(tags={"dagster/sensor_name": name}, statuses=UNFINISHED), limit=1
         ):
             return dg.SensorResult(skip_reason="Its earlier runs have not finished.")
-        if not isinstance(lake := getattr(context.resources, resource_key), LakeResource):
-            raise InputError(
-                f"The resource {resource_key!r} is no LakeResource. Give its key as `resource_key`."
-            )
+        lake = lake_in(context.resources, resource_key)
         graph = AssetGraph(context, selection, skips_automated=target is None)
         # Here and not in the run, which would not be repeated.
         tags.check_assets(graph.names(), is_whole=True)

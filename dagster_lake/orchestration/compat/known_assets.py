@@ -1,12 +1,15 @@
 """What the definitions say about the assets of a code location."""
 
 import inspect
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import dagster as dg
+from dagster_shared.check import CheckError
 
+from dagster_lake.model.errors import InputError
 from dagster_lake.table.write.expectations import Expect
 
 EXPECTATIONS = "_lake_expectations"
@@ -21,6 +24,29 @@ class KnownAssets:
     @classmethod
     def of_sensor(cls, context: dg.SensorEvaluationContext) -> Self:
         return cls(context.repository_def.asset_graph if context.repository_def else None)
+
+    @classmethod
+    def of(cls, assets: Sequence[dg.AssetsDefinition]) -> Self:
+        return cls(dg.Definitions(assets).resolve_asset_graph())
+
+    def selected(self, text: str) -> tuple[list[dg.AssetSpec], list[dg.AssetSpec]]:
+        """The assets of a selection that can be materialized, and those of their children that it lacks."""
+        # After a bare key, Dagster's UI takes a + for all that follow, and its parser for only the children.
+        spelled = re.sub(r"^(\+?)([\w/-]+)(\+?)$", r'\1key:"\2"\3', text.strip())
+        refusal = InputError(
+            f"{text!r} is no selection of assets that are computed here. Write it like events+."
+        )
+        try:
+            keys = dg.AssetSelection.from_string(spelled).resolve(self.graph)
+        except (dg.DagsterError, CheckError) as error:
+            raise refusal from error
+        if not (own := set(filter(self.is_materializable, keys))):
+            raise refusal
+        later = {child for key in own for child in self.graph.get(key).child_keys} - own
+        selected, lacking = (
+            [self.graph.get(key).to_asset_spec() for key in sorted(each)] for each in (own, later)
+        )
+        return selected, lacking
 
     def has(self, key: dg.AssetKey) -> bool:
         return self.graph is not None and bool(self.graph.has(key))

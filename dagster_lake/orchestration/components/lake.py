@@ -27,6 +27,10 @@ class LakeComponent(dg.Component, dg.Model, dg.Resolvable, PreviewSettings, Lake
     storage_secrets: dict[str, str] = Field(
         default={}, description="More `storage_options`, each as the name of an environment variable."
     )
+    defer_to: str | None = Field(
+        default=None,
+        description="Production's root. It makes this a development lake, with the same settings.",
+    )
     resource_key: str = Field(default="lake", description="The key to give the `LakeResource`.")
     io_manager_key: str = Field(default="io_manager", description="The key to give the `LakeIOManager`.")
 

@@ -72,3 +72,11 @@ def key_of(asset: AssetName) -> dg.AssetKey:
     return (
         dg.AssetKey.from_user_string(asset) if isinstance(asset, str) else dg.AssetKey.from_coercible(asset)
     )
+
+
+def specs_of(asset: AssetName) -> Iterable[dg.AssetSpec]:
+    if isinstance(asset, dg.AssetsDefinition):
+        return asset.specs
+    if isinstance(asset, dg.SourceAsset):
+        return [dg.AssetSpec(asset.key, metadata=asset.raw_metadata, group_name=asset.group_name)]
+    return [asset if isinstance(asset, dg.AssetSpec) else dg.AssetSpec(key_of(asset))]

@@ -1,14 +1,16 @@
 """Where an asset's table is."""
 
 import os
+import posixpath
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, TypeVar
 from urllib.parse import quote
 
 import dagster as dg
+from fsspec.registry import known_implementations
 
 from dagster_lake.formats.registry import CATALOG_FORMAT, DEFAULT_FORMAT
 from dagster_lake.model.commit import Commit
@@ -17,16 +19,15 @@ from dagster_lake.model.sizes import parsed_size
 from dagster_lake.model.stored import StoredRecord
 from dagster_lake.orchestration.config import migration
 from dagster_lake.orchestration.config.options import TableOptions
-from dagster_lake.orchestration.config.settings import Lake
+from dagster_lake.orchestration.config.settings import Lake, ReadOnlyLake, production_of
 from dagster_lake.orchestration.config.table_options import ParsedTableOptions, parse_table_options
 from dagster_lake.orchestration.config.validation import plain_values
 from dagster_lake.storage.cache.folder import Cache
 from dagster_lake.storage.parallel import started
-from dagster_lake.storage.store import CACHE_OPTION, Location, Store
+from dagster_lake.storage.store import CACHE_OPTION, READ_ONLY_OPTION, Location, Store
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.state_store import digest
-
-QUARANTINE_SUFFIX = "_quarantine"
+from dagster_lake.table.write.quarantine import QUARANTINE_SUFFIX
 
 _Answer = TypeVar("_Answer")
 
@@ -62,7 +63,8 @@ class _LocationPointer(StoredRecord):
 class Lookups:
     """The tables and pointers that one step has looked up, so that it asks storage about each only once."""
 
-    def __init__(self) -> None:
+    def __init__(self, run_id: str | None = None) -> None:
+        self.run_id = run_id
         self._answers: dict[int, Callable[[], Any]] = {}
 
     def begin(
@@ -77,7 +79,20 @@ class Lookups:
 def find_table(
     lake: Lake, key: dg.AssetKey, metadata: Mapping[str, Any], lookups: Lookups | None = None
 ) -> AssetTable:
-    """An asset's table, for all but its writer: where `metadata` says, or else where it was last written.
+    """An asset's table, for its readers. A development lake that lacks it gives production's, read-only."""
+    own = find_own_table(lake, key, metadata, lookups)
+    with error_context(own.handle.name):
+        if (production := production_of(lake)) is None or own.handle.recent():
+            return own
+    deferred = find_own_table(production, key, metadata, lookups)
+    with error_context(deferred.handle.name):
+        return deferred if deferred.handle.recent() else own
+
+
+def find_own_table(
+    lake: Lake, key: dg.AssetKey, metadata: Mapping[str, Any], lookups: Lookups | None = None
+) -> AssetTable:
+    """Where `metadata` says, or else where it was last written.
 
     A definition that names no place says nothing, since it may be a stand-in for another code location's.
     """
@@ -99,7 +114,14 @@ def find_table(
 def place_options(lake: Lake, metadata: Mapping[str, Any]) -> dict[str, Any]:
     """Those that say where the table is."""
     names = _LOCATING_KEYS_OF_LAYOUTS if lake.layout else _LOCATING_KEYS
-    return plain_values({name: metadata[name] for name in names if name in metadata})
+    given = _of_lake(lake, metadata)
+    return {name: given[name] for name in names if name in given}
+
+
+def _of_lake(lake: Lake, metadata: Mapping[str, Any] | None) -> dict[str, Any]:
+    """A place that an asset names is production's."""
+    ignored = _LOCATING_KEYS if lake.defer_to else ()
+    return {name: value for name, value in plain_values(metadata).items() if name not in ignored}
 
 
 def asset_table(
@@ -107,12 +129,15 @@ def asset_table(
 ) -> AssetTable:
     """Where the asset's own definition puts its table."""
     with error_context(key.to_user_string()):
-        values = migration.translated(lake.layout, plain_values(metadata))
+        values = migration.translated(lake.layout, _of_lake(lake, metadata))
         options = parse_table_options(values)
         path, usual = (migration.table_path(lake.layout, lake.namespace, key, each) for each in (values, {}))
         place = [options["format"] or default_format(lake), options["uri"], options["catalog_table"], path]
         question = place, lake.root, lake.catalog, _all_resolved(lake.storage_options), lake.cache_dir
-        handle = (lookups or Lookups()).begin(question, partial(_handle, lake, path, options))()
+        lookups = lookups or Lookups()
+        handle = lookups.begin(
+            question, lambda: replace(_handle(lake, path, options), run_id=lookups.run_id)
+        )()
         if options["format"] not in (None, handle.format.name):
             raise InputError(
                 f"its format is {handle.format.name}, not {options['format']}. Change `format`.", handle.name
@@ -131,7 +156,7 @@ def quarantine_beside(lake: Lake, table: AssetTable, format: str | None) -> Asse
     handle = table.handle
     place = {"catalog_table" if handle.format.catalog_name else "uri": handle.name + QUARANTINE_SUFFIX}
     metadata = {"format": format, **(place if table.is_elsewhere else {})}
-    return asset_table(lake, quarantine_key(table.key), metadata)
+    return asset_table(lake, quarantine_key(table.key), metadata, Lookups(handle.run_id))
 
 
 def quarantine_table(lake: Lake, table: AssetTable) -> AssetTable:
@@ -216,6 +241,8 @@ def lake_name(lake: Lake) -> str:
 
 
 def default_format(lake: Lake) -> str:
+    if not lake.format and (production := production_of(lake)):
+        return default_format(production)
     return _resolved(lake.format or (DEFAULT_FORMAT if lake.catalog is None else CATALOG_FORMAT))
 
 
@@ -236,7 +263,9 @@ def _handle(lake: Lake, path: list[str], options: TableOptions) -> TableHandle:
         if any(part in {"", ".", ".."} or {"/", "\\"} & set(part) for part in path):
             raise InputError(f"the asset key {path} cannot be a path under the root. Give the asset a `uri`.")
         uri = uri_under_root(lake, path)
-    if lake.catalog is not None and options["uri"] is None:
+    if production := production_of(lake):
+        _check_apart(lake, production)
+    elif lake.catalog is not None and options["uri"] is None:
         location = Store(uri, storage_options).url if uri else None
         listed = TableHandle.in_catalog(_all_resolved(lake.catalog), path, storage_options, location)
         # `lake.table(key)` does not know the asset's format, so a table that exists decides.
@@ -252,8 +281,25 @@ def _handle(lake: Lake, path: list[str], options: TableOptions) -> TableHandle:
     return TableHandle.at(uri, storage_options, new_format)
 
 
+def _check_apart(lake: Lake, production: Lake) -> None:
+    own, other = (each.root and folder_name(_resolved(os.fspath(each.root))) for each in (lake, production))
+    if not own or (other and (own.startswith(other) or other.startswith(own))):
+        raise InputError("a lake with `defer_to` needs a `root` apart from production's. Give it one.")
+
+
+def folder_name(uri: str) -> str:
+    """The same for all spellings. It ends in a slash."""
+    protocol, _, path = uri.rpartition("://")
+    if protocol in ("", "file", "local"):
+        return os.path.join(os.path.realpath(os.path.expanduser(path)), "")
+    # s3:// and s3a:// are one file system.
+    return f"{known_implementations.get(protocol, {}).get('class', protocol)}://{posixpath.normpath(path)}/"
+
+
 def _storage_options(lake: Lake) -> dict[str, Any]:
     options: dict[str, Any] = {**_all_resolved(lake.storage_options)}
+    if isinstance(lake, ReadOnlyLake):
+        options[READ_ONLY_OPTION] = True
     if lake.cache_dir is not None:
         options[CACHE_OPTION] = cache_at(_resolved(os.fspath(lake.cache_dir)), _resolved(lake.cache_size))
     return options
@@ -272,7 +318,7 @@ def cache_at(folder: str, size: str) -> Cache:
 
 
 def _pointer_place(lake: Lake, key: dg.AssetKey) -> tuple[Store, str] | None:
-    if lake.root is None:
+    if lake.root is None or lake.defer_to:
         return None
     return lake_store(lake, lake.root), f"_lake/locations/{quote(key.to_user_string(), safe='')}.json"
 

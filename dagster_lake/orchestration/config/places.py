@@ -1,24 +1,23 @@
 """The names that an asset's table takes up, worked out without a request to storage."""
 
 import os
-import posixpath
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 import dagster as dg
-from fsspec.registry import known_implementations
 
 from dagster_lake.formats.registry import CATALOG_FORMAT
 from dagster_lake.orchestration.config import migration
 from dagster_lake.orchestration.config.locations import (
-    QUARANTINE_SUFFIX,
     default_format,
+    folder_name,
     place_options,
     quarantine_key,
     uri_under_root,
 )
 from dagster_lake.orchestration.config.settings import Lake
 from dagster_lake.orchestration.config.validation import plain_values
+from dagster_lake.table.write.quarantine import QUARANTINE_SUFFIX
 
 
 class Place(NamedTuple):
@@ -58,10 +57,8 @@ def _at(uri: str) -> Place:
     if protocol in ("", "file", "local"):
         within, name = os.path.split(os.path.abspath(os.path.expanduser(path)))
         return Place("folder", name, within)
-    # s3:// and s3a:// are one file system.
-    system = known_implementations.get(protocol, {}).get("class", protocol)
-    within, name = posixpath.split(posixpath.normpath(path))
-    return Place("URL", name, f"{system}://{within}")
+    within, _, name = folder_name(uri).removesuffix("/").rpartition("/")
+    return Place("URL", name, within)
 
 
 def _in_catalog(path: list[str]) -> Place:

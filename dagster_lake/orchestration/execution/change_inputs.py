@@ -40,7 +40,9 @@ def _planned(step: Step) -> dict[dg.AssetKey, ChangeRefresh]:
     inputs, tags, refreshes = state_of(step), run_tags(step), {}
     for key, target in inputs.followers.items():
         with error_context(target.handle.name), planning(step):
-            refreshes[key] = target.change_refresh([inputs.sources[name] for name in inputs.changes], tags)
+            refreshes[key] = target.change_refresh(
+                [inputs.sources[name] for name in inputs.changes], inputs.lookups, tags
+            )
     return refreshes
 
 

@@ -10,6 +10,7 @@ from dagster_lake.orchestration.config.table_options import history_rule, merge_
 from dagster_lake.orchestration.config.tags import FULL_REFRESH
 from dagster_lake.orchestration.execution.code_versions import CodeVersions
 from dagster_lake.orchestration.execution.idempotency import write_identity
+from dagster_lake.orchestration.execution.moved_lookups import lookup_places
 from dagster_lake.orchestration.execution.step_state import StepState, planning, run_tags, state_of
 from dagster_lake.orchestration.execution.target import Target
 from dagster_lake.storage.best_effort import warn
@@ -118,7 +119,7 @@ def _apply_changes(
     code = CodeVersions(spec.code_version, refresh, target.scope)
     if refresh.kind == "unchanged":
         outcome = refresh.commit(NoRows(), options)
-        if outcome.reason == NOTHING_NEW and inputs.sources.keys() - inputs.changes.keys():
+        if outcome.reason == NOTHING_NEW and inputs.lookups:
             outcome = replace(outcome, reason=_ONLY_LOOKUPS)
     else:
         logs = [refresh.log(name) for name in inputs.changes if inputs.sources[name].mode == "all"]
@@ -127,9 +128,12 @@ def _apply_changes(
         _check_nothing_overlooked(target, inputs)
         options = replace(
             options,
-            late_records=[*options.late_records, lambda attempt: code.records(attempt.base)],
-            gives_up_lost_state=options.gives_up_lost_state
-            or (bool(replaces) and target.options["on_gap"] == "rebuild"),
+            late_records=[
+                *options.late_records,
+                lambda attempt: code.records(attempt.base),
+                lambda _: lookup_places(inputs.lookups, target.scope),
+            ],
+            gives_up_lost_state=options.gives_up_lost_state or (bool(replaces) and target.rebuilds_on_gap),
         )
         outcome = refresh.commit(write, options)
     code.warn_if_mixed(refresh.base)

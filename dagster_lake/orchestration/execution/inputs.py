@@ -77,6 +77,7 @@ def load_input(
             scope,
             matches_target,
             ReadMeter(state_of(step).stopwatch if step else None),
+            can_move=bool(lake.defer_to),
         )
         if step is None:
             if form is Changes:

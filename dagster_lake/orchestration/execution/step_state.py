@@ -38,6 +38,11 @@ class StepState:
     auditor: Auditor | None = None
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
+    @property
+    def lookups(self) -> list[Source]:
+        """The inputs that are read whole."""
+        return [each for name, each in self.sources.items() if name not in self.changes]
+
 
 def state_of(step: Step) -> StepState:
     return step.remembered("state", StepState)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import dagster as dg
 
@@ -17,6 +18,7 @@ from dagster_lake.orchestration.config.partitions import Partitioning
 from dagster_lake.orchestration.config.settings import Lake
 from dagster_lake.orchestration.config.tags import RunTags
 from dagster_lake.orchestration.execution.clashes import check_table_is_its_own
+from dagster_lake.orchestration.execution.moved_lookups import why_to_rebuild
 from dagster_lake.table.frames.source import Frame
 from dagster_lake.table.incremental.cursors import Source
 from dagster_lake.table.incremental.refresh import ChangeRefresh, RefreshPolicy
@@ -31,14 +33,24 @@ class Target(AssetTable):
     """The table that a step writes."""
 
     scope: Scope | None
+    is_in_development: bool = False
+    """Its inputs have no holds and can move, so it rebuilds at a gap."""
 
-    def change_refresh(self, sources: Sequence[Source], tags: RunTags) -> ChangeRefresh:
-        options = self.options
+    @property
+    def rebuilds_on_gap(self) -> bool:
+        return self.is_in_development or self.options["on_gap"] == "rebuild"
+
+    def change_refresh(
+        self, sources: Sequence[Source], lookups: Sequence[Source], tags: RunTags
+    ) -> ChangeRefresh:
+        options, reason = self.options, why_to_rebuild(self.handle.recent(), lookups, self.scope)
+        if tags.asks_full_refresh(self.key) and options["allow_full_refresh"]:
+            reason = "A full refresh was asked for."
         policy = RefreshPolicy(
             max_hold_age=options["max_hold_age"],
-            force_full=tags.asks_full_refresh(self.key) and options["allow_full_refresh"],
+            reason_to_rebuild=reason,
             allows_full=options["allow_full_refresh"],
-            rebuild_on_gap=options["on_gap"] == "rebuild",
+            rebuild_on_gap=self.rebuilds_on_gap,
             is_sequenced=options["sequence_by"] is not None,
             appends=options["mode"] == "append",
         )
@@ -65,7 +77,11 @@ class Target(AssetTable):
 
 
 def lookups_of(step: Step | None) -> Lookups:
-    return step.remembered("lookups", Lookups) if step else Lookups()
+    return step.remembered("lookups", partial(new_lookups, step)) if step else Lookups()
+
+
+def new_lookups(step: Step | None) -> Lookups:
+    return Lookups(step.context.run_id if step else None)
 
 
 def own_target(step: Step) -> tuple[Lake, Target]:
@@ -83,9 +99,9 @@ def target_of(lake: Lake, step: Step, spec: dg.AssetSpec) -> Target:
     with error_context(table.handle.name):
         check_table_is_its_own(lake, step, spec)
     if spec.partitions_def is None:
-        return Target(**vars(table), scope=None)
+        return Target(**vars(table), scope=None, is_in_development=bool(lake.defer_to))
     with error_context(table.handle.name):
         partitioning = Partitioning.of(spec.partitions_def, table.options["partition_expr"])
         if (own := step.partitions()) is None:
             raise InputError("the asset is partitioned, and the run has no partition. Give it one.")
-    return Target(**vars(table), scope=partitioning.scope(own[1]))
+    return Target(**vars(table), scope=partitioning.scope(own[1]), is_in_development=bool(lake.defer_to))

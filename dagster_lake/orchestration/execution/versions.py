@@ -8,7 +8,7 @@ from functools import cache
 import dagster as dg
 
 from dagster_lake.model.commit import Commit
-from dagster_lake.model.errors import VersionNotFoundError
+from dagster_lake.model.errors import ConflictError, VersionNotFoundError
 from dagster_lake.model.format import TableState
 from dagster_lake.orchestration.compat.step import Step
 from dagster_lake.orchestration.config.options import InputOptions
@@ -16,6 +16,7 @@ from dagster_lake.orchestration.execution.reporting import VERSION
 from dagster_lake.orchestration.execution.step_state import run_tags
 from dagster_lake.table.incremental.cursors import PinnedBy
 from dagster_lake.table.metadata.handle import TableHandle
+from dagster_lake.table.metadata.history import is_rolled_back
 from dagster_lake.table.metadata.time_travel import resolve_state
 
 _PAGE = 50
@@ -35,7 +36,12 @@ def pinned_state(
         return resolve_state(handle, version, None, head), "user"
     if event := _upstream_event(step, key):
         if (recorded := _version_of(event)) is not None:
-            return resolve_state(handle, recorded, None, head), "upstream"
+            state = resolve_state(handle, recorded, None, head)
+            if state is not head and is_rolled_back(handle, head, state):
+                raise ConflictError(
+                    f"this run's version of it, {recorded}, was rolled back. Launch a new run."
+                )
+            return state, "upstream"
         # It wrote the table by hand.
         return _newest(handle, lambda commit: commit.timestamp.timestamp() <= event.timestamp), "upstream"
     if tags.as_of:

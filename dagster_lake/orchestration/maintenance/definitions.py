@@ -12,6 +12,7 @@ from dagster_lake.orchestration.maintenance.assets import maintenance_assets
 from dagster_lake.orchestration.maintenance.health_checks import health_checks_of
 from dagster_lake.orchestration.maintenance.policy import Policies, Policy
 from dagster_lake.orchestration.maintenance.restore_job import restore_job
+from dagster_lake.orchestration.maintenance.rollback_job import rollback_job
 from dagster_lake.orchestration.maintenance.sensor import maintenance_sensor
 from dagster_lake.orchestration.maintenance.tables import maintained_tables
 
@@ -43,7 +44,7 @@ def build_maintenance_defs(
 ) -> dg.Definitions:
     """Define the assets `<table>_compaction` and `<table>_expiry` for each table, and checks of its health.
 
-    The job `<name>` runs them all, and the job `<name>_restore` restores a table.
+    The job `<name>` runs them all. `<name>_restore` restores a table, and `<name>_rollback` several together.
 
     Args:
         assets: The tables, by their definitions or their keys.
@@ -74,7 +75,11 @@ def build_maintenance_defs(
     return dg.Definitions(
         assets=maintenance,
         asset_checks=checks,
-        jobs=[job, restore_job(tables, f"{name}_restore", resource_key)],
+        jobs=[
+            job,
+            restore_job(tables, f"{name}_restore", resource_key),
+            rollback_job(tables, f"{name}_rollback", resource_key),
+        ],
         schedules=[dg.ScheduleDefinition(job=job, default_status=running, **timing)] if cron_schedule else [],
         sensors=[maintenance_sensor(tables, job, resource_key)] if own["when_needed"] else [],
     )

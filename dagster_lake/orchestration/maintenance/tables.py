@@ -11,14 +11,16 @@ from dagster_lake.model.column_names import names_of
 from dagster_lake.model.errors import InputError, LakeError, error_context
 from dagster_lake.model.workers import Workers
 from dagster_lake.orchestration.compat.known_assets import KnownAssets
-from dagster_lake.orchestration.config.dagster_arguments import AssetName, key_of
+from dagster_lake.orchestration.compat.step import current_step
+from dagster_lake.orchestration.config.dagster_arguments import AssetName, key_of, specs_of
 from dagster_lake.orchestration.config.locations import (
     AssetTable,
-    find_table,
+    find_own_table,
     quarantine_beside,
     quarantine_key,
     spark_remote,
 )
+from dagster_lake.orchestration.execution.target import new_lookups
 from dagster_lake.orchestration.maintenance.policy import Policies, Policy, parse_policy
 from dagster_lake.orchestration.resources.resource import LakeResource
 from dagster_lake.storage.parallel import THREADS
@@ -45,14 +47,19 @@ class MaintainedTable:
 
     def workers(self, resources: object) -> Workers:
         return (
-            Cluster(spark_session(spark_remote(self._lake(resources))))
+            Cluster(spark_session(spark_remote(lake_in(resources, self.resource_key))))
             if self.policy["on_spark"]
             else THREADS
         )
 
     def find(self, resources: object, known: KnownAssets) -> AssetTable:
         key = self.spec.key
-        return find_table(self._lake(resources), key, {**known.metadata(key), **self.spec.metadata})
+        return find_own_table(
+            lake_in(resources, self.resource_key),
+            key,
+            {**known.metadata(key), **self.spec.metadata},
+            new_lookups(current_step()),
+        )
 
     def find_if_any(self, resources: object, known: KnownAssets) -> AssetTable | None:
         table = self.find(resources, known)
@@ -70,7 +77,7 @@ class MaintainedTable:
             if not State.of(table.handle.store, head := table.handle.recent_head()).records(OUTBOX):
                 return None  # It has never quarantined a row.
         try:
-            handle = quarantine_beside(self._lake(resources), table, None).handle
+            handle = quarantine_beside(lake_in(resources, self.resource_key), table, None).handle
             with error_context(handle.name):
                 state = handle.recent()
                 receipts = f"delivered/{head.table_id}/"
@@ -85,12 +92,11 @@ class MaintainedTable:
         ]
         return handle, {**self.policy, "zorder_by": order or None}
 
-    def _lake(self, resources: object) -> LakeResource:
-        if not isinstance(lake := getattr(resources, self.resource_key), LakeResource):
-            raise InputError(
-                f"The resource {self.resource_key!r} is no LakeResource. Give its key as `resource_key`."
-            )
-        return lake
+
+def lake_in(resources: object, resource_key: str) -> LakeResource:
+    if not isinstance(lake := getattr(resources, resource_key), LakeResource):
+        raise InputError(f"The resource {resource_key!r} is no LakeResource. Give its key as `resource_key`.")
+    return lake
 
 
 def _step_key(key: dg.AssetKey, suffix: str) -> dg.AssetKey:
@@ -105,7 +111,7 @@ def maintained_tables(
             "Maintenance needs a list of tables as `assets`. A selection of them goes in `policies`."
         )
     parse_policy(defaults)
-    specs = {spec.key: spec for asset in assets for spec in _specs(asset)}
+    specs = {spec.key: spec for asset in assets for spec in specs_of(asset)}
     settings = {key: dict(defaults) for key in specs}
     for chosen, overrides in policies.items() if isinstance(policies, Mapping) else policies:
         for key in _selected(chosen, specs):
@@ -115,14 +121,6 @@ def maintained_tables(
         with error_context(key.to_user_string()):
             tables.append(MaintainedTable(spec, parse_policy(settings[key]), resource_key))
     return tables
-
-
-def _specs(asset: AssetName) -> Iterable[dg.AssetSpec]:
-    if isinstance(asset, dg.AssetsDefinition):
-        return asset.specs
-    if isinstance(asset, dg.SourceAsset):
-        return [dg.AssetSpec(asset.key, metadata=asset.raw_metadata, group_name=asset.group_name)]
-    return [asset if isinstance(asset, dg.AssetSpec) else dg.AssetSpec(key_of(asset))]
 
 
 def _selected(
@@ -135,9 +133,9 @@ def _selected(
         if isinstance(chosen, str) and key_of(chosen) not in specs:
             chosen = dg.AssetSelection.from_string(chosen)
         if isinstance(chosen, dg.AssetSelection):
-            keys = chosen.resolve([_as_asset(number, spec) for number, spec in enumerate(specs.values())])
+            keys = chosen.resolve(as_assets(specs.values()))
         else:
-            keys = {spec.key for spec in _specs(chosen)}
+            keys = {spec.key for spec in specs_of(chosen)}
     except dg.DagsterError as error:
         raise refusal from error
     if not (found := specs.keys() & keys):
@@ -145,6 +143,6 @@ def _selected(
     return found
 
 
-def _as_asset(number: int, spec: dg.AssetSpec) -> dg.AssetsDefinition:
+def as_assets(specs: Iterable[dg.AssetSpec]) -> list[dg.AssetsDefinition]:
     """A selection passes over specs that nothing materializes."""
-    return dg.multi_asset(name=f"table_{number}", specs=[spec])(lambda: None)
+    return [dg.multi_asset(name=f"table_{at}", specs=[spec])(lambda: None) for at, spec in enumerate(specs)]

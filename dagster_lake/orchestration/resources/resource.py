@@ -1,7 +1,8 @@
 """The lake: where its tables live, and how to reach them."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
 
 import dagster as dg
@@ -16,11 +17,13 @@ from dagster_lake.orchestration.config.dagster_arguments import AssetName, key_o
 from dagster_lake.orchestration.config.locations import AssetTable, Lookups, cache_at, find_table
 from dagster_lake.orchestration.config.migration import LAYOUTS
 from dagster_lake.orchestration.config.options import InputOptions
-from dagster_lake.orchestration.config.settings import Lake
+from dagster_lake.orchestration.config.settings import Lake, LakePlace, Production
 from dagster_lake.orchestration.config.validation import check_names, suggestion
 from dagster_lake.orchestration.execution.inputs import Upstream, load_input
 from dagster_lake.orchestration.execution.outputs import store_output
-from dagster_lake.orchestration.execution.target import lookups_of
+from dagster_lake.orchestration.execution.rollback import roll_back_assets
+from dagster_lake.orchestration.execution.target import lookups_of, new_lookups
+from dagster_lake.rollback.execution import RollbackResult
 from dagster_lake.table.api.table import Table
 from dagster_lake.table.frames.source import Frame
 from dagster_lake.table.write.expectations import ExpectationValidator
@@ -46,6 +49,8 @@ class LakeResource(dg.ConfigurableResource, Lake):  # type: ignore[type-arg]
             }
             if type(fields.get("cache_size")) is int:
                 fields["cache_size"] = str(fields["cache_size"])
+            if fields.get("defer_to") is not None:
+                fields["defer_to"] = _production(fields)
             _check_settings(fields)
             super().__init__(**fields)
 
@@ -59,7 +64,7 @@ class LakeResource(dg.ConfigurableResource, Lake):  # type: ignore[type-arg]
 
             lake.table("orders").history()
         """
-        table = self._asset_table(asset_key, current_step(), Lookups())
+        table = self._asset_table(asset_key, step := current_step(), new_lookups(step))
         with error_context(table.handle.name):
             if table.handle.recent() is None:
                 raise table.not_materialized()
@@ -123,11 +128,57 @@ class LakeResource(dg.ConfigurableResource, Lake):  # type: ignore[type-arg]
             asset_key=spec.key, metadata=metadata, data_version=dg.DataVersion(data_version)
         )
 
+    def rollback(
+        self,
+        assets: Iterable[AssetName],
+        *,
+        before_run: str | None = None,
+        to: datetime | str | None = None,
+        exclude_files: bool | str | Sequence[str] = False,
+        dry_run: bool = False,
+    ) -> RollbackResult:
+        """Take tables back to one consistent point, with their cursors, state and quarantined rows.
+
+        All is checked before any table is changed. No history is deleted, and a rollback can be repeated.
+
+        Args:
+            assets: The tables, by their definitions or their keys.
+            before_run: The id of the first run to undo.
+            to: In place of `before_run`, a time. UTC unless it has a zone.
+            exclude_files: The files that ingest assets must not load again, as paths or patterns. True stands
+                for those of `before_run`, or for all since `to`.
+            dry_run: Only report what would be done.
+
+        Example::
+
+            plan = lake.rollback(["orders"], to=datetime.now(UTC), dry_run=True)
+            plan.tables, plan.left_out
+        """
+        return roll_back_assets(self, current_step(), assets, before_run, to, exclude_files, dry_run=dry_run)
+
     def _asset_table(self, asset: AssetName, step: Step | None, lookups: Lookups) -> AssetTable:
         key = key_of(asset)
         spec = asset.get_asset_spec() if isinstance(asset, dg.AssetsDefinition) else asset
         given = spec.metadata if isinstance(spec, dg.AssetSpec | dg.SourceAsset) else {}
         return find_table(self, key, given or (step.known_assets.metadata(key) if step else {}), lookups)
+
+
+def _production(fields: Mapping[str, Any]) -> Production:
+    given = fields["defer_to"]
+    if not fields.get("root"):
+        raise InputError("A LakeResource with `defer_to` writes only under its `root`. Give it one.")
+    if isinstance(given, str):  # All else is as in this lake.
+        given = {**{name: fields[name] for name in Production.model_fields if name in fields}, "root": given}
+    elif isinstance(given, LakePlace):
+        if getattr(given, "defer_to", None):
+            raise InputError("`defer_to` is itself a development lake. Give it production.")
+        given = {name: getattr(given, name) for name in Production.model_fields}
+    elif not isinstance(given, Mapping):
+        raise InputError(f"`defer_to` is a {type(given).__name__}. Give it a root, or a LakeResource.")
+    check_names(given, Production.model_fields, "setting of `defer_to`")
+    if not given.get("root") and not given.get("catalog"):
+        raise InputError("`defer_to` names no place. Give it production's root, or its LakeResource.")
+    return Production(**{name: value for name, value in given.items() if value is not None})
 
 
 def _check_settings(fields: Mapping[str, Any]) -> None:

@@ -28,6 +28,7 @@ from dagster_lake.table.api.changes import Changes
 from dagster_lake.table.api.rows import rows_of
 from dagster_lake.table.api.snapshot import Snapshot
 from dagster_lake.table.changes.commit_range import CommitRange
+from dagster_lake.table.changes.difference import Difference, Side
 from dagster_lake.table.changes.snapshot_feed import full_feed
 from dagster_lake.table.frames.source import Frame, table_schema
 from dagster_lake.table.maintenance.compaction import CompactionResult, compact
@@ -44,6 +45,7 @@ from dagster_lake.table.metadata.schema_compat import check_columns_carry_over
 from dagster_lake.table.metadata.schema_merge import SchemaMode
 from dagster_lake.table.metadata.spec import TableSpec
 from dagster_lake.table.metadata.time_travel import resolve_state, version_number
+from dagster_lake.table.scan.scan import scan_state
 from dagster_lake.table.spark.executor import Cluster
 from dagster_lake.table.state.tombstones import DEFAULT_RETENTION
 from dagster_lake.table.transaction.attempt import WriteResult
@@ -80,6 +82,8 @@ class HistoryEntry:
     rows_deleted: int | None
     state: str = "completed"
     """Or "requested" or "inflight", for a Hudi instant that no reader sees yet."""
+    run_id: str | None = None
+    """Of the Dagster run that made it, or of a rollback."""
 
 
 class Table:
@@ -561,6 +565,43 @@ class Table:
         return Changes(commits.feed("net" if net else "all", names))
 
     @_named_in_errors
+    def diff(
+        self,
+        other: "Table | Snapshot",
+        on: str | Sequence[str] | None = None,
+        *,
+        columns: Sequence[str] | None = None,
+    ) -> Changes:
+        """The changes that lead from the rows of `other` to this table's, in any two formats.
+
+        Args:
+            other: A table, or a snapshot. It has null in the columns that it lacks.
+            on: The key that pairs rows as updates. By default the primary key of either table. With no key,
+                there are only inserts and deletes.
+            columns: Compare only these columns and the key. By default all of this table's.
+
+        Example::
+
+            before = table.snapshot()
+            table.delete("amount < 5")
+            table.diff(before).frame.collect()
+        """
+        return Changes(self._difference(other, on, columns))
+
+    def _difference(
+        self, other: "Table | Snapshot", on: str | Sequence[str] | None, columns: Sequence[str] | None
+    ) -> Difference:
+        if not isinstance(other, Table | Snapshot):
+            raise InputError(
+                f"it cannot be compared with a {type(other).__name__}. Give a Table or a Snapshot."
+            )
+        old = other.snapshot() if isinstance(other, Table) else other
+        new = self._handle.head()
+        time = next((each.timestamp for each in self._handle.format.commits(new)), None)
+        sides = Side(old.scan(), old._state), Side(scan_state(self._handle.name, new), new)
+        return Difference(*sides, names_of(on), names_of(columns), time)
+
+    @_named_in_errors
     def history(self) -> list[HistoryEntry]:
         """The commits that have not expired, newest first. Unfinished commits come before them.
 
@@ -581,11 +622,10 @@ class Table:
                 each.timestamp,
                 each.operation.value,
                 each.changes_rows,
-                *(
-                    (each.info.inserted, each.info.updated, each.info.deleted)
-                    if each.info
-                    else (None, None, None)
-                ),
+                each.info.inserted if each.info else None,
+                each.info.updated if each.info else None,
+                each.info.deleted if each.info else None,
+                run_id=each.run_id,
             )
             for each in retained_commits(self._handle, head)
         ]

@@ -17,6 +17,7 @@ from dagster_lake.table.changes.feed import ChangeFeed
 from dagster_lake.table.changes.net_feed import NetFeed
 from dagster_lake.table.changes.position_delta import PositionDelta, fold
 from dagster_lake.table.changes.reader import ChangeReader
+from dagster_lake.table.changes.undone import with_undone_as_compactions
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.holds import min_retained_version
 from dagster_lake.table.scan.meter import ReadMeter
@@ -34,6 +35,7 @@ class CommitRange:
         """`is_retained` says that `since` was just found not to have expired."""
         self._handle = handle
         self.until = until
+        self._has_undone = False
         self.files = handle.format.commit_files(since, until)
         if (
             self.files
@@ -46,6 +48,11 @@ class CommitRange:
                 f"Versions {min_retained.version} to {handle.head().version} are available."
             )
 
+    def skip_undone(self, since: int) -> None:
+        """Leave out the commits that a restore among them has undone, and that restore."""
+        self.files, before = with_undone_as_compactions(self._handle, since, self.files), self.files
+        self._has_undone = any(now is not then for now, then in zip(self.files, before, strict=True))
+
     @property
     def changes_rows(self) -> bool:
         return any(files.commit.changes_rows for files in self.files)
@@ -53,7 +60,7 @@ class CommitRange:
     @property
     def rewrites_files(self) -> bool:
         """Whether some commit may have copied rows that it did not change."""
-        return any(
+        return self._has_undone or any(
             {each.path for each in files.removed} - {each.path for each in files.added}
             for files in self.files
             if files.commit.changes_rows

@@ -1,14 +1,15 @@
 """Cursors: which version of each source a target has consumed. They are records of the target's commits."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property, partial, reduce
 from itertools import takewhile
 from operator import and_
-from typing import Literal
-from urllib.parse import quote
+from typing import Literal, NamedTuple
+from urllib.parse import quote, unquote
 
 import polars as pl
 
@@ -68,6 +69,8 @@ class Source:
     matches_target: bool = False
     """Whether the keys of `scope` are the target's, each of which needs only its own."""
     meter: ReadMeter = field(default_factory=ReadMeter)
+    can_move: bool = False
+    """Between production and a development lake."""
     shared: SharedScan = field(default_factory=SharedScan)
     _identities: dict[int, int | None] = field(default_factory=dict)
 
@@ -96,6 +99,11 @@ class Source:
             self.columns,
             self.condition,
         )
+
+    @property
+    def origin(self) -> str:
+        """Of one that can move."""
+        return "production" if self.handle.store.is_read_only else "the development lake"
 
     @property
     def cursor_prefix(self) -> str:
@@ -200,6 +208,7 @@ class Cursors:
             since = self._position(source)
             until = self._reached[source.name] = since if is_behind(source, since) else source.state
             commits = CommitRange(source.handle, since.version, until, is_retained=not since.outlives_expiry)
+            commits.skip_undone(since.version)
             fields = [each for each in until.metadata.schema if consumed is None or each.name in consumed]
             consumed_schema = schema_with_id(source.state, self.stored.get(source.schema_name))
             check_columns_carry_over(consumed_schema or since.metadata.schema, fields, by_name_too=True)
@@ -208,9 +217,22 @@ class Cursors:
                 for files in commits.files
             ):
                 raise GapError(
-                    "it was restored, and `sequence_by` would ignore the older rows that came back."
+                    "it was restored, and `sequence_by` would ignore the older rows that came back. "
+                    "To take both back, use `lake.rollback`."
                 )
             return commits
+
+    def check_not_moved(self, source: Source) -> None:
+        if source.cursor_name in self.stored or not any(
+            each.startswith(source.cursor_prefix) for each in self.stored
+        ):
+            return
+        cause = "it was made anew or moved"
+        if source.can_move:
+            cause = (
+                f"the input {source.name!r} now comes from {source.origin}, and has moved or was made anew"
+            )
+        raise GapError(f"it is not the table that was consumed before: {cause}.", source.handle.name)
 
     @property
     def is_dry_run(self) -> bool:
@@ -316,8 +338,7 @@ class Cursors:
                 self._target.name,
             )
         if version is None:
-            if any(name.startswith(source.cursor_prefix) for name in self.stored):
-                raise GapError("it is not the table that was consumed before: it was made anew or moved.")
+            self.check_not_moved(source)
             raise GapError(f"it has rows but no cursor for the input {source.name!r}.", self._target.name)
         try:
             since = source.state if version == source.state.version else source.handle.format.state(version)
@@ -352,8 +373,7 @@ class Cursors:
         )
 
     def _holders(self, source: Source, target: str) -> list[str]:
-        partitions = ("" if key is None else f", partition {key}" for key in keys_of(self.scope))
-        return [f"{target} (input {source.name}{partition})" for partition in partitions]
+        return [_holder(target, source.name, key) for key in keys_of(self.scope)]
 
     def _partitions_digest(self, source: Source) -> int | None:
         """Of what decides which of the source's rows a cursor has passed."""
@@ -388,6 +408,34 @@ class Cursors:
                 or (external_changes != "none" and plain == QUERY)
             )
         ]
+
+
+class StoredCursor(NamedTuple):
+    input: str
+    table_id: str
+    version: int
+    partition: str | None
+
+    def holder(self, target: str) -> str:
+        return _holder(target, self.input, self.partition)
+
+
+def cursors_in(records: Records) -> Iterator[StoredCursor]:
+    for name, version in records.items():
+        if name.startswith(_CURSOR):
+            plain, partition = split_name(name.removeprefix(_CURSOR))
+            input, _, table_id = plain.partition("/")
+            yield StoredCursor(unquote(input), table_id, version, partition)
+
+
+def consumer_of(holder: str) -> str | None:
+    """The table whose cursor, or mirror, a hold is for."""
+    found = re.fullmatch(r"(.*?) \((input .*|mirror)\)", holder, re.DOTALL)
+    return found and found[1]
+
+
+def _holder(target: str, input: str, partition: str | None) -> str:
+    return f"{target} (input {input}{'' if partition is None else f', partition {partition}'})"
 
 
 def is_behind(source: Source, consumed: TableState) -> bool:

@@ -48,7 +48,7 @@ class Outcome:
 @dataclass(frozen=True)
 class RefreshPolicy:
     max_hold_age: timedelta
-    force_full: bool
+    reason_to_rebuild: str | None
     allows_full: bool
     rebuild_on_gap: bool
     is_sequenced: bool
@@ -74,7 +74,7 @@ class ChangeRefresh:
         self._target = target
         self._scope = scope
         self.base = base = target.recent()
-        groups = [scope] if policy.force_full else in_step(base, scope)
+        groups = [scope] if policy.reason_to_rebuild else in_step(base, scope)
         if len(groups) > 1 and (shared := [each.name for each in sources if not each.matches_target]):
             raise InputError(
                 f"the run's partitions have consumed different versions of the input {shared[0]!r}, whose "
@@ -167,8 +167,8 @@ class _Part:
     @cached_property
     def plan(self) -> _Plan:
         cursors = self.cursors
-        if self._policy.force_full:
-            return self._full("A full refresh was asked for.")
+        if self._policy.reason_to_rebuild:
+            return self._full(self._policy.reason_to_rebuild)
         empty = f"The {'partition' if cursors.scope else 'table'} was empty, so all input rows were read."
         if (
             cursors.external_changes in ("edited", "replaced")

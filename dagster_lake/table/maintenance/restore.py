@@ -1,21 +1,26 @@
 """Bring back an earlier version's rows, schema and cursors, as a new commit."""
 
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+import polars as pl
+
 from dagster_lake.model.commit import FileChanges, Operation
-from dagster_lake.model.errors import MissingFileError
+from dagster_lake.model.errors import ConstraintError, MissingFileError
 from dagster_lake.model.file_slice import FileSlice
-from dagster_lake.model.format import TableState
+from dagster_lake.model.format import NO_VERSION, TableState
+from dagster_lake.model.schema import FieldPath
+from dagster_lake.model.statistics import Bounds
 from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.storage.store import Store
 from dagster_lake.table.changes.position_delta import moved_rows
 from dagster_lake.table.metadata.handle import TableHandle
-from dagster_lake.table.metadata.history import external_changes_of
+from dagster_lake.table.metadata.history import external_changes_of, origin_of_rows
 from dagster_lake.table.metadata.holds import holding
 from dagster_lake.table.metadata.state_store import STATE
 from dagster_lake.table.scan.lookup import selections_of
 from dagster_lake.table.scan.reader import read_selections
-from dagster_lake.table.state.following import state_after_other_engines
+from dagster_lake.table.state.following import lost, state_after_other_engines
 from dagster_lake.table.state.kinds import kind_of
 from dagster_lake.table.transaction.attempt import Attempt, Write, WriteResult
 from dagster_lake.table.transaction.commit import checked_write_context, commit
@@ -24,7 +29,7 @@ from dagster_lake.table.transaction.row_deletes import remove_rows, with_row_lin
 
 def restore(handle: TableHandle, wanted: TableState) -> WriteResult:
     with holding(handle, "restore", wanted):
-        return commit(handle, _Restore(handle, wanted))
+        return commit(handle, Restore(handle, wanted))
 
 
 def restoration(handle: TableHandle, wanted: TableState) -> WriteResult:
@@ -34,7 +39,56 @@ def restoration(handle: TableHandle, wanted: TableState) -> WriteResult:
     return WriteResult(head.version, False, sum(map(len, added.values())), 0, sum(map(len, removed.values())))
 
 
-class _Restore(Write):
+def check_restorable(handle: TableHandle, head: TableState, wanted: TableState) -> None:
+    """Raises what the restore would, or the next write."""
+    checked_write_context(handle, head)
+    metadata = Restore(handle, wanted).updated_metadata(head.metadata)
+    context = handle.format.write_context(head, metadata, keeps_files=False)
+    if _differing(handle.store, head, wanted)[1] and context.features.append_only:
+        raise ConstraintError("it is append-only, and a restore takes rows away. Lift the rule.")
+    if lost(state_after_other_engines(handle, wanted)):
+        raise MissingFileError(f"a state file of version {wanted.version} is missing. Choose a later one.")
+
+
+def is_restored(handle: TableHandle, head: TableState, wanted: TableState, ignored: Collection[str]) -> bool:
+    """Whether it has the rows, columns and records of that version already."""
+    now, then = (
+        {
+            name: value
+            for name, value in each.records.items()
+            if name not in ignored and not kind_of(name).outlives_rows
+        }
+        for each in (head, wanted)
+    )
+    has_same_columns = head.metadata.schema.names == wanted.metadata.schema.names
+    return (
+        now == then
+        and has_same_columns
+        and origin_of_rows(handle, head.version) == origin_of_rows(handle, wanted.version)
+    )
+
+
+class BeforeFirstCommit(TableState):
+    """No rows and no records, with the columns that the table has now."""
+
+    def __init__(self, head: TableState) -> None:
+        self.table_id, self.metadata, self._head = head.table_id, head.metadata, head
+        self.version, self.order, self.records = NO_VERSION, NO_VERSION, {}
+
+    def row_count(self) -> int:
+        return 0
+
+    def slice_index(self) -> pl.DataFrame:
+        return self._head.slice_index().clear()
+
+    def bounds(self, paths: Sequence[FieldPath]) -> Bounds:
+        return replace(bounds := self._head.bounds(paths), frame=bounds.frame.clear())
+
+    def slices(self, chosen: pl.Series | None = None) -> list[FileSlice]:
+        return []
+
+
+class Restore(Write):
     replaces_rows = True
 
     def __init__(self, handle: TableHandle, wanted: TableState) -> None:
@@ -60,6 +114,7 @@ class _Restore(Write):
             inserted=sum(map(len, added_rows.values())),
             deleted=sum(map(len, removed_rows.values())),
             external_changes=self._external_changes,
+            restored=self._wanted.version,
         )
         if attempt.context.features.revives_files:
             changes.removed, changes.revived = removed, revived

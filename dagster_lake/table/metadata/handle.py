@@ -31,6 +31,8 @@ class TableHandle:
     format: LocatedFormat
     catalog: str | None = None
     _look: _Moment = field(default_factory=_Moment, compare=False)
+    run_id: str | None = field(default=None, compare=False)
+    """What its commits name as their run."""
 
     @classmethod
     def at(

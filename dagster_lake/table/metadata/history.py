@@ -1,7 +1,10 @@
 """What history says about a table's rows. Our own commits sum up what came before, so walks are short."""
 
-from dagster_lake.model.commit import ExternalChanges, Operation
-from dagster_lake.model.format import TableState
+from contextlib import suppress
+
+from dagster_lake.model.commit import ROLLBACK, ExternalChanges, Operation
+from dagster_lake.model.errors import VersionNotFoundError
+from dagster_lake.model.format import NO_VERSION, TableState
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.holds import min_retained_version
 from dagster_lake.table.metadata.state_store import digest
@@ -19,6 +22,33 @@ def rows_as_of(handle: TableHandle, state: TableState) -> int:
         if commit.info and commit.info.rows_as_of is not None:
             return commit.info.rows_as_of
     return version
+
+
+def origin_of_rows(handle: TableHandle, version: int) -> int:
+    """As `rows_as_of`, but through restores. Versions that have the same origin have the same rows."""
+    with suppress(VersionNotFoundError):
+        while version != NO_VERSION:
+            for commit in handle.format.commits(handle.format.state(version)):
+                if (earlier := commit.went_back_to) is not None:
+                    version = earlier
+                    break
+                version = commit.version
+                if commit.changes_rows:
+                    return version
+            else:
+                break
+    return version
+
+
+def is_rolled_back(handle: TableHandle, head: TableState, state: TableState) -> bool:
+    """Whether a rollback has undone that version."""
+    kept: int | None = None
+    for commit in handle.format.commits(head):
+        if commit.order <= state.order:
+            return kept is not None and kept != commit.version
+        if kept in (None, commit.version):
+            kept = commit.went_back_to if commit.info and commit.info.refresh == ROLLBACK else None
+    return False
 
 
 def commit_identity(handle: TableHandle, state: TableState) -> int | None:

@@ -78,7 +78,9 @@ class CommitOptions:
 def commit(handle: TableHandle, write: Write, options: CommitOptions | None = None) -> WriteResult:
     options, commit_id = options or CommitOptions(), uuid.uuid4().hex
     base = handle.recent() if options.identity else handle.format.latest()
-    if base is None and handle.format.catalog_name:
+    if base:
+        handle.store.check_writable()
+    elif handle.format.catalog_name:
         # A catalog says where a table's files go, and gives the credentials, only once the table exists.
         context = _write_context(handle, None, write, options)
         created = handle.format.publish(
@@ -182,6 +184,7 @@ def _duplicate_commit(
 
 def current_write_context(handle: TableHandle, state: TableState) -> WriteContext:
     """Refuses a table that we cannot write."""
+    handle.store.check_writable()
     return tuned(handle.format.write_context(state, state.metadata, keeps_files=True))
 
 
@@ -268,6 +271,8 @@ def _commit_info(
     return CommitInfo(
         id=commit_id,
         write_id=options.identity.id if options.identity else None,
+        run_id=handle.run_id,
+        restored=changes.restored,
         inserted=changes.inserted,
         updated=changes.updated,
         deleted=changes.deleted,

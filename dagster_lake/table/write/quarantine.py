@@ -35,7 +35,7 @@ from dagster_lake.table.transaction.progress import ProgressMovedError, commit_w
 from dagster_lake.table.write.expectations import VIOLATIONS
 from dagster_lake.table.write.lenient_append import LenientAppend, fitted
 
-QUARANTINED_AT = "_quarantined_at"
+QUARANTINE_SUFFIX, QUARANTINED_AT = "_quarantine", "_quarantined_at"
 _MARK = "quarantined"
 """In microseconds. The table has one, and so has each partition."""
 _MARKS = "_lake_marks"
@@ -135,6 +135,15 @@ class Quarantine:
         if QUARANTINED_AT not in head.metadata.schema.names:
             return rows.clear().with_columns(pl.lit(_EPOCH).alias(QUARANTINED_AT))
         return rows.filter(pl.col(QUARANTINED_AT) > _moment(time))
+
+
+def last_quarantined(source: TableState) -> int:
+    """The time of its last batch, or 0."""
+    return source.records.get(_MARK, 0)
+
+
+def last_delivered(source: TableState, quarantine: TableState) -> int:
+    return _receipts(source, quarantine).get(_MARK, 0)
 
 
 def has_outbox(source: TableHandle) -> bool:

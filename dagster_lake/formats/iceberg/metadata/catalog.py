@@ -101,6 +101,7 @@ class CatalogPointer(Pointer):
     def swap(self, old: IcebergMetadata | None, new: Json) -> bool:
         if old is None:
             return self._create(new)
+        self.store.check_writable()
         current = self.load()
         if current is None or self._table is None or current.path != old.path:
             return False

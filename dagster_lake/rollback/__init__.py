@@ -1,0 +1,1 @@
+"""Take several tables back to one consistent point."""
