@@ -90,7 +90,7 @@ class Pipeline:
 
 
 def compare(options, format, ticks, *, has_upkeep):
-    """The machine's speed drifts, so a young pipeline's second 100 ticks take turns with the old one's last."""
+    """A machine's speed drifts, so a young pipeline's second 100 ticks alternate with the old one's last."""
     with simulated_clock() as (clock, traffic):
         pipelines, costs = [Pipeline(options, format, traffic) for _ in ("old", "young")], [[], []]
         for tick in range(ticks):

@@ -27,9 +27,9 @@ PRINTED = {
     "docs/guides/tables.md": "update_postimage",
     "docs/guides/partitions.md": "(2, 2)",
     "docs/guides/ingest.md": "1299.50",
-    "docs/guides/audits.md": "would fail the audit 'unique_email'",
-    "docs/guides/rollback.md": "[(105,)]\n[(5,)]\n[(12,)]",
-    "docs/guides/development.md": "update_postimage",
+    "docs/production/audits.md": "would fail the audit 'unique_email'",
+    "docs/production/rollback.md": "[(105,)]\n[(5,)]\n[(12,)]",
+    "docs/production/development.md": "update_postimage",
     "docs/guides/mirrors.md": "lake/orders/part-",
 }
 """By the pages whose first example is a whole program."""
