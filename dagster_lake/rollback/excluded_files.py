@@ -13,7 +13,17 @@ from dagster_lake.table.state.kinds import FILE_LOG
 
 
 def excluded_files(course: Course, chosen: bool | Sequence[str], run_id: str | None) -> pl.DataFrame:
-    """Entries of the file log. True chooses the files of the run, or with no run all."""
+    """Entries of the file log. Those of an earlier rollback stay, unless the table gets their rows back."""
+    earlier = file_log_at(course, course.head).filter("is_excluded") if course.depth else None
+    entries = pl.concat([_chosen_files(course, chosen, run_id), *([] if earlier is None else [earlier])])
+    if entries.is_empty():
+        return entries
+    loaded = file_log_at(course, course.wanted).remove("is_excluded")
+    return entries.join(loaded, "path", "anti").unique("path", keep="last").sort("path")
+
+
+def _chosen_files(course: Course, chosen: bool | Sequence[str], run_id: str | None) -> pl.DataFrame:
+    """True chooses the files of the run, or with no run all."""
     loads = (
         each
         for each in course.undone
@@ -22,15 +32,15 @@ def excluded_files(course: Course, chosen: bool | Sequence[str], run_id: str | N
     )
     if not chosen or (last := next(loads, None)) is None:
         return pl.DataFrame(schema=COLUMNS)
-    loaded = file_log_at(course, course.handle.format.state(last.version))
-    undone = loaded.join(file_log_at(course, course.wanted).remove("is_excluded"), "path", "anti")
+    undone = file_log_at(course, course.handle.format.state(last.version))
     if chosen is not True:
         undone = undone.filter(
             pl.Series(
                 [any(matches(path, each) for each in chosen) for path in undone["path"]], dtype=pl.Boolean
             )
         )
-    return undone.with_columns(is_excluded=True, is_changed=False)
+    # With no size, the next ingest compares the content. The file may have been corrected already.
+    return undone.with_columns(size=pl.lit(None, pl.Int64), is_excluded=True, is_changed=False)
 
 
 def matches(path: str, pattern: str) -> bool:

@@ -48,8 +48,8 @@ class Course:
     def go_back(self, depth: int) -> None:
         self.depth, self.wanted = depth, self._state(depth)
 
-    def go_back_to_time(self, time: datetime) -> None:
-        self.go_back(sum(each.timestamp > time for each in self.commits))
+    def commits_after(self, time: datetime) -> int:
+        return sum(each.timestamp > time for each in self.commits)
 
     def follow_owner(self) -> bool:
         """Keep just the batches that the owner will have quarantined. True if that moves it."""
@@ -78,7 +78,7 @@ class Course:
 
 
 def before_run(courses: Sequence[Course], run_id: str) -> None:
-    """A table that the run did not write goes back to when it first wrote another."""
+    """All go back to when it first wrote any, since another run may have taken its rows from there."""
     firsts = {
         course: depths[-1]
         for course in courses
@@ -91,15 +91,12 @@ def before_run(courses: Sequence[Course], run_id: str) -> None:
         )
     time = min(course.commits[at].timestamp for course, at in firsts.items())
     for course in courses:
-        if course in firsts:
-            course.go_back(firsts[course] + 1)
-        else:
-            course.go_back_to_time(time)
+        course.go_back(max(firsts.get(course, -1) + 1, course.commits_after(time)))
 
 
 def at_time(courses: Sequence[Course], time: datetime) -> None:
     for course in courses:
-        course.go_back_to_time(time)
+        course.go_back(course.commits_after(time))
     if all(isinstance(each.wanted, BeforeFirstCommit) for each in courses):
         raise InputError(f"None of the tables existed at {time.isoformat()}. Give a later time.")
 

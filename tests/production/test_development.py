@@ -19,6 +19,7 @@ from dagster_lake import (
     TableNotFoundError,
     build_maintenance_defs,
     build_mirror_asset,
+    create_table,
     lake_asset,
     lake_source,
     lake_view,
@@ -155,6 +156,40 @@ def test_every_write_goes_under_the_development_root(tmp_path, instance, place, 
     upkeep()
     assert (dev.rows("orders", "id"), dev.rows("events_quarantine", "id")) == ([(3,)], [(10,)])
     assert contents(folder) == before
+
+
+def test_productions_start_version_and_quarantine_are_not_the_development_lakes(production, dev):
+    source = production.source("source", rows(1))
+    ins = {"source": dg.AssetIn(metadata={"start_version": source.version})}
+    source.append(rows(2, 9))
+
+    def copy(most):
+        @lake_asset(
+            mode="append", ins=ins, expect=[Expect("small", f"id < {most}", on_violation="quarantine")]
+        )
+        def copy(source: Changes):
+            return source.upserts
+
+        return copy
+
+    production.run(copy(5))
+    assert dev.rows("copy_quarantine", "id") == [(9,)]
+    dev.run(dg.AssetSpec("source"), changed := copy(10), select=[changed])
+    assert (dev.rows("copy", "id"), dev.rows("copy_quarantine")) == ([(1,), (2,), (9,)], None)
+
+
+def test_a_moved_lookup_that_is_loaded_too_late_is_an_error(production, dev):
+    @lake_asset(mode="append", deps=["rates"])
+    def priced(events: Changes, lake: LakeResource):
+        return events.upserts.join(lake.load("rates"), "id")
+
+    every = [*(dg.AssetSpec(name) for name in ("events", "rates")), priced]
+    for name in ("events", "rates"):
+        production.source(name, rows(1))
+    dev.run(*every, select=[priced])
+    create_table(f"{dev.lake.root}/rates", rows().schema)
+    with pytest.raises(InputError, match="'rates' now comes from the development lake"):
+        dev.run(*every, select=[priced])
 
 
 def test_an_outside_source_is_read_where_it_is_and_gets_no_hold(production, dev):

@@ -80,6 +80,11 @@ def test_types_that_cannot_be_compared_are_named(pair):
     assert new.diff(old, columns=["id"]).is_empty
 
 
+def test_a_number_that_a_new_type_rounds_has_changed(pair):
+    old, new = pair(pl.DataFrame({"v": [1, 2**53 + 1]}), pl.DataFrame({"v": [1.0, 2.0**53]}))
+    assert tuples(new.diff(old).upserts) == [(2.0**53,)]
+
+
 def test_the_command_shows_columns_counts_and_samples(pair):
     old, new = pair(OLD, NEW, primary_key="id")
     told = json.loads(

@@ -34,11 +34,20 @@ from tests.checks import assert_others_agree, files_of
 from tests.orchestration.execution.retry_jobs import lake
 from tests.orchestration.harness import QUIET
 from tests.parts import IS_THOROUGH
+from tests.state.machine import PROPERTIES
 
 pytestmark = pytest.mark.below_dagster
 NOW = {"older_than": timedelta(0), "force": True}
 CDC = {"primary_key": "id", "sequence_by": "at", "delete_when": "op = 'D'"}
 NAMES = ["events", "orders", "history", "totals", "copy"]
+
+
+def pause():
+    """A time that is clearly between two commits."""
+    time.sleep(0.05)
+    moment = datetime.now(UTC)
+    time.sleep(0.05)
+    return moment
 
 
 class Shop:
@@ -179,9 +188,7 @@ def test_consumers_that_lag_end_as_if_the_bad_runs_had_never_been(pipeline, twin
 
 def test_a_time_is_a_point_too(shop):
     shop.tick(*GOOD)
-    time.sleep(0.05)
-    good, moment = shop.rows(), datetime.now(UTC)
-    time.sleep(0.05)
+    good, moment = shop.rows(), pause()
     shop.tick(*BAD)
     with pytest.raises(InputError, match="None of the tables existed"):
         shop.lake.rollback(NAMES, to="2001-01-01")
@@ -193,7 +200,7 @@ def test_a_consumer_whose_clock_is_behind_goes_back_by_its_cursor(shop, monkeypa
     shop.tick(*GOOD)
     good, run = shop.rows(), shop.tick(*BAD, only=[0])
     shop.tick(only=[1, 2, 3, 4])
-    monkeypatch.setattr("dagster_lake.rollback.point.Course.go_back_to_time", lambda *_: None)
+    monkeypatch.setattr("dagster_lake.rollback.point.Course.commits_after", lambda *_: 0)
     shop.lake.rollback(NAMES, before_run=run)
     assert shop.rows() == good
 
@@ -299,15 +306,77 @@ def test_a_column_that_the_bad_load_added_goes(pipeline):
         return source.upserts
 
     pipeline.run(target)
-    time.sleep(0.05)
-    moment = datetime.now(UTC)
-    time.sleep(0.05)
+    moment = pause()
     source.append(pl.DataFrame({"id": [2], "junk": "x"}), schema_mode="merge")
     pipeline.run(target)
     pipeline.lake.rollback(["source", "target"], to=moment)
     source.append(pl.DataFrame({"id": [3]}))
     assert pipeline.run(target)["target"]["refresh"] == "incremental"
     assert pipeline.rows("target") == [(1,), (3,)]
+
+
+@pytest.mark.parametrize("format", ["delta", "iceberg"])
+def test_a_column_that_was_replaced_comes_back(pipeline, format):
+    table = pipeline.source("t", pl.DataFrame({"id": [1], "v": 1}), table_properties=PROPERTIES.get(format))
+    moment = pause()
+    table.drop_column("v")
+    table.add_columns({"v": pl.Int32})
+    for is_changed in (True, False):
+        assert pipeline.lake.rollback(["t"], to=moment).tables[0].is_changed == is_changed
+    assert pipeline.rows("t") == [(1, 1)]
+
+
+def test_a_consumer_of_appends_never_gets_undone_ones_and_never_misses_them_silently(pipeline):
+    @lake_asset(mode="append", ins={"source": dg.AssetIn(metadata={"changes": "appends"})})
+    def copy(source: Changes):
+        return source.upserts
+
+    source = pipeline.source("source", pl.DataFrame({"id": [1]}))
+    first, second = source.version, source.append(pl.DataFrame({"id": [2]})).version
+    for version in (second, first, second):  # Nothing was skipped, so nothing is missed.
+        source.restore(version)
+        pipeline.run(copy)
+    third = source.append(pl.DataFrame({"id": [3]})).version
+    source.restore(first)
+    pipeline.run(copy)
+    assert pipeline.rows("copy") == [(1,), (2,)]
+    source.restore(third)
+    with pytest.raises(GapError, match="brought back appends"):
+        pipeline.run(copy)
+
+
+@pytest.mark.through_dagster
+def test_what_another_run_took_from_the_bad_one_goes_too(pipeline):
+    @lake_asset(mode="append")
+    def first():
+        return pl.DataFrame({"id": [ids.pop()]})
+
+    @lake_asset
+    def second(first):
+        if not ids and (meanwhile := others.pop() if others else None):
+            time.sleep(0.05)
+            meanwhile.overwrite(first)
+        return first
+
+    ids, others = [666, 1], []
+    pipeline.run(first, second)
+    others.append(pipeline.lake.table("second"))
+    pipeline.run(first, second)
+    pipeline.lake.rollback([first, second], before_run=pipeline.lake.table("first").history()[0].run_id)
+    assert pipeline.rows("second") == [(1,)]
+
+
+@pytest.mark.through_dagster
+def test_exclusions_add_up_and_a_file_that_was_corrected_before_is_loaded(pipeline, tmp_path):
+    (landing := tmp_path / "landing").mkdir()
+    files = build_ingest_asset("files", landing)
+    for name, id in (("a", 1), ("b", 98), ("c", 99), ("b", 2)):
+        (landing / f"{name}.csv").write_text(f"id,x\n{id},0\n")
+        pipeline.run(files)
+    for commit in pipeline.lake.table("files").history()[1:3]:
+        pipeline.lake.rollback([files], before_run=commit.run_id, exclude_files=True)
+    pipeline.run(files)
+    assert pipeline.rows("files", "id") == [(1,), (2,)]
 
 
 def test_each_partition_goes_on_from_its_own_cursor(pipeline):
@@ -326,9 +395,7 @@ def test_each_partition_goes_on_from_its_own_cursor(pipeline):
         pipeline.run(daily, partition=day)
     source.append(pl.DataFrame({"id": [3, 4], "day": ["a", "b"]}))
     pipeline.run(daily, partition="a")
-    time.sleep(0.05)
-    moment = datetime.now(UTC)
-    time.sleep(0.05)
+    moment = pause()
     source.append(pl.DataFrame({"id": [98, 99], "day": ["a", "b"]}))
     for day in "ab":
         pipeline.run(daily, partition=day)

@@ -84,6 +84,10 @@ def find_table(
     with error_context(own.handle.name):
         if (production := production_of(lake)) is None or own.handle.recent():
             return own
+    if (name := key.to_user_string()).endswith(QUARANTINE_SUFFIX):  # It is made only with its first row.
+        owner = dg.AssetKey.from_user_string(name.removesuffix(QUARANTINE_SUFFIX))
+        if find_own_table(lake, owner, {}, lookups).handle.recent():
+            return own
     deferred = find_own_table(production, key, metadata, lookups)
     with error_context(deferred.handle.name):
         return deferred if deferred.handle.recent() else own

@@ -10,7 +10,7 @@ from dagster_lake.orchestration.config.table_options import history_rule, merge_
 from dagster_lake.orchestration.config.tags import FULL_REFRESH
 from dagster_lake.orchestration.execution.code_versions import CodeVersions
 from dagster_lake.orchestration.execution.idempotency import write_identity
-from dagster_lake.orchestration.execution.moved_lookups import lookup_places
+from dagster_lake.orchestration.execution.moved_lookups import lookup_places, why_to_rebuild
 from dagster_lake.orchestration.execution.step_state import StepState, planning, run_tags, state_of
 from dagster_lake.orchestration.execution.target import Target
 from dagster_lake.storage.best_effort import warn
@@ -117,6 +117,8 @@ def _apply_changes(
     inputs = state_of(step)
     [spec] = (each for each in step.outputs() if each.key == target.key)
     code = CodeVersions(spec.code_version, refresh, target.scope)
+    if refresh.kind != "full" and (moved := why_to_rebuild(refresh.base, inputs.lookups, target.scope)):
+        raise InputError(f"{moved} Load it before any changes are read, or run a full refresh.")
     if refresh.kind == "unchanged":
         outcome = refresh.commit(NoRows(), options)
         if outcome.reason == NOTHING_NEW and inputs.lookups:

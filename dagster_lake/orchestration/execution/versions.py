@@ -7,7 +7,7 @@ from functools import cache
 
 import dagster as dg
 
-from dagster_lake.model.commit import Commit
+from dagster_lake.model.commit import ROLLBACK, Commit
 from dagster_lake.model.errors import ConflictError, VersionNotFoundError
 from dagster_lake.model.format import TableState
 from dagster_lake.orchestration.compat.step import Step
@@ -16,7 +16,7 @@ from dagster_lake.orchestration.execution.reporting import VERSION
 from dagster_lake.orchestration.execution.step_state import run_tags
 from dagster_lake.table.incremental.cursors import PinnedBy
 from dagster_lake.table.metadata.handle import TableHandle
-from dagster_lake.table.metadata.history import is_rolled_back
+from dagster_lake.table.metadata.history import undoing_commit
 from dagster_lake.table.metadata.time_travel import resolve_state
 
 _PAGE = 50
@@ -37,7 +37,8 @@ def pinned_state(
     if event := _upstream_event(step, key):
         if (recorded := _version_of(event)) is not None:
             state = resolve_state(handle, recorded, None, head)
-            if state is not head and is_rolled_back(handle, head, state):
+            restore = None if state is head else undoing_commit(handle, head, recorded)
+            if restore and restore.info and restore.info.refresh == ROLLBACK:
                 raise ConflictError(
                     f"this run's version of it, {recorded}, was rolled back. Launch a new run."
                 )

@@ -35,7 +35,7 @@ class CommitRange:
         """`is_retained` says that `since` was just found not to have expired."""
         self._handle = handle
         self.until = until
-        self._has_undone = False
+        self.has_undone = False
         self.files = handle.format.commit_files(since, until)
         if (
             self.files
@@ -48,10 +48,11 @@ class CommitRange:
                 f"Versions {min_retained.version} to {handle.head().version} are available."
             )
 
-    def skip_undone(self, since: int) -> None:
+    def skip_undone(self, since: int, *, appends_only: bool) -> None:
         """Leave out the commits that a restore among them has undone, and that restore."""
-        self.files, before = with_undone_as_compactions(self._handle, since, self.files), self.files
-        self._has_undone = any(now is not then for now, then in zip(self.files, before, strict=True))
+        before = self.files
+        self.files = with_undone_as_compactions(self._handle, since, before, appends_only=appends_only)
+        self.has_undone = any(now is not then for now, then in zip(self.files, before, strict=True))
 
     @property
     def changes_rows(self) -> bool:
@@ -60,7 +61,7 @@ class CommitRange:
     @property
     def rewrites_files(self) -> bool:
         """Whether some commit may have copied rows that it did not change."""
-        return self._has_undone or any(
+        return self.has_undone or any(
             {each.path for each in files.removed} - {each.path for each in files.added}
             for files in self.files
             if files.commit.changes_rows

@@ -1,6 +1,7 @@
 """The changes that lead from one table's rows to another's, found by comparing them in pieces."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from dagster_lake.table.frames.multiset import paired, without
 from dagster_lake.table.scan.reader import lazy_frame
 from dagster_lake.table.scan.spool import Spool, by_key
 
-_PARTNER = "_lake_partner"
+_PARTNER, _ROUNDED = "_lake_partner", "_lake_rounded"
 
 
 class Side(NamedTuple):
@@ -58,11 +59,11 @@ class Difference(ChangeFeed):
 
     def pieces(self) -> Iterator[Piece]:
         names = list(self._dtypes)
-        sides = [Spool.of(self._typed(each.rows)) for each in (self.old, self.new)]
+        sides = [Spool.of(self._typed(each.rows, side)) for side, each in enumerate((self.old, self.new))]
         for old, new in (
             (each.whole() for each in piece) for piece in by_key(sides, [self.key or names] * 2)
         ):
-            gone, come = without(old, new, names), without(new, old, names)
+            gone, come = (without(*pair, old.columns).drop(_ROUNDED) for pair in ((old, new), (new, old)))
             if not self.key:
                 yield Piece(gone, gone.clear(), come.clear(), come)
                 continue
@@ -89,18 +90,27 @@ class Difference(ChangeFeed):
         )
         return Spool({**self._dtypes, **LABELS}, frames)
 
-    def _typed(self, rows: pl.LazyFrame) -> pl.LazyFrame:
-        absent = [name for name in self._dtypes if name not in rows.collect_schema()]
-        rows = rows.with_columns(pl.lit(None).alias(name) for name in absent)
-        return rows.select(column(name).cast(dtype) for name, dtype in self._dtypes.items())
+    def _typed(self, rows: pl.LazyFrame, side: int) -> pl.LazyFrame:
+        """A row with a number that the common type rounds is equal to none of the other side."""
+        own = rows.collect_schema()
+        is_rounded = (
+            column(name).cast(dtype).cast(own[name], strict=False).ne_missing(column(name))
+            for name, dtype in self._dtypes.items()
+            if own.get(name, dtype) != dtype and dtype.is_numeric()
+        )
+        rows = rows.with_columns(
+            *(pl.lit(None).alias(name) for name in self._dtypes if name not in own),
+            pl.when(pl.any_horizontal(False, *is_rounded)).then(side).alias(_ROUNDED),
+        )
+        return rows.select(*(column(name).cast(dtype) for name, dtype in self._dtypes.items()), _ROUNDED)
 
 
 def _common_type(name: str, old: pl.DataType, new: pl.DataType) -> pl.DataType:
-    try:
-        frames = [pl.DataFrame(schema={"value": each}) for each in (new, old)]
-        return pl.concat(frames, how="vertical_relaxed").schema["value"]
-    except PolarsError:
-        raise SchemaError(
-            f"its column {name!r} is {new}, and cannot be compared with the other table's {old}. "
-            "Name the other columns to compare."
-        ) from None
+    with suppress(PolarsError):
+        if old.is_temporal() == new.is_temporal() or pl.String in (old, new):
+            frames = [pl.DataFrame(schema={"value": each}) for each in (new, old)]
+            return pl.concat(frames, how="vertical_relaxed").schema["value"]
+    raise SchemaError(
+        f"its column {name!r} is {new}, and cannot be compared with the other table's {old}. "
+        "Name the other columns to compare."
+    )

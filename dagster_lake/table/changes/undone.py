@@ -9,7 +9,7 @@ from dagster_lake.table.metadata.history import origin_of_rows
 
 
 def with_undone_as_compactions(
-    handle: TableHandle, since: int, commits: Sequence[CommitFiles]
+    handle: TableHandle, since: int, commits: Sequence[CommitFiles], *, appends_only: bool
 ) -> list[CommitFiles]:
     """Together with their restore they leave the same rows, though maybe in other files."""
     result, end = list(commits), len(commits)
@@ -21,6 +21,8 @@ def with_undone_as_compactions(
                 start = places[wanted] + 1
             elif wanted == since or origin_of_rows(handle, wanted) == origin_of_rows(handle, since):
                 start = 0
+            elif appends_only:  # It went back past `since`, and has no inverse to give for them.
+                return [*map(_as_compaction, commits[: end - 1]), *result[end - 1 :]]
         result[start:end] = map(_as_compaction, commits[start:end])
         end = min(start, end - 1)
     return result

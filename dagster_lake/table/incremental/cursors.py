@@ -30,7 +30,7 @@ from dagster_lake.storage.best_effort import after_commit
 from dagster_lake.storage.parallel import started
 from dagster_lake.table.changes.commit_range import ChangeMode, CommitRange
 from dagster_lake.table.metadata.handle import TableHandle
-from dagster_lake.table.metadata.history import commit_identity, external_changes_of
+from dagster_lake.table.metadata.history import commit_identity, external_changes_of, undoing_commit
 from dagster_lake.table.metadata.holds import check_not_expired, hold_if_writable, release_holds
 from dagster_lake.table.metadata.partition_scope import Scope, by_partition, for_each, keys_of, split_name
 from dagster_lake.table.metadata.schema_compat import check_columns_carry_over
@@ -138,6 +138,10 @@ class Source:
         return f"{_START}{quote(self.name, safe='')}"
 
     @property
+    def skipped_name(self) -> str:
+        return f"skipped/{quote(self.name, safe='')}"
+
+    @property
     def keys_name(self) -> str:
         return f"{_KEYS}{quote(self.name, safe='')}"
 
@@ -160,6 +164,7 @@ class Cursors:
         self._max_hold_age = max_hold_age
         self._reached = {source.name: source.state for source in sources}
         self._restarted: set[str] = set()
+        self._skipping: set[str] = set()
         self._is_full = self._needs_empty = False
         self.base = base
         self._found = self._own(base)
@@ -175,9 +180,14 @@ class Cursors:
     def restart(self, source: Source) -> bool:
         """Put the source's `start_version` in place of a cursor that cannot be trusted, if it may be.
 
-        It acts once, so that one left in the code cannot replay anything at a later gap.
+        It acts once, so that one left in the code cannot replay anything at a later gap. It speaks of
+        production's table, and so never acts in a development lake.
         """
-        if source.start_version is None or self.stored.get(source.start_name) == source.start_version:
+        if (
+            source.start_version is None
+            or source.can_move
+            or self.stored.get(source.start_name) == source.start_version
+        ):
             return False
         self._restarted.add(source.name)
         return True
@@ -208,7 +218,9 @@ class Cursors:
             since = self._position(source)
             until = self._reached[source.name] = since if is_behind(source, since) else source.state
             commits = CommitRange(source.handle, since.version, until, is_retained=not since.outlives_expiry)
-            commits.skip_undone(since.version)
+            commits.skip_undone(since.version, appends_only=source.mode == "appends")
+            if source.mode == "appends":
+                self._check_no_append_returns(source, since, commits)
             fields = [each for each in until.metadata.schema if consumed is None or each.name in consumed]
             consumed_schema = schema_with_id(source.state, self.stored.get(source.schema_name))
             check_columns_carry_over(consumed_schema or since.metadata.schema, fields, by_name_too=True)
@@ -221,6 +233,16 @@ class Cursors:
                     "To take both back, use `lake.rollback`."
                 )
             return commits
+
+    def _check_no_append_returns(self, source: Source, since: TableState, commits: CommitRange) -> None:
+        """A restore is no append, so the rows of skipped appends that it brings back would never come."""
+        if commits.has_undone:
+            self._skipping.add(source.name)
+        versions = {each.commit.went_back_to for each in commits.files}
+        if any(source.skipped_name in each for each in self.records_found) and any(
+            version is not None and undoing_commit(source.handle, since, version) for version in versions
+        ):
+            raise GapError("a restore has brought back appends that were undone, and may have been skipped.")
 
     def check_not_moved(self, source: Source) -> None:
         if source.cursor_name in self.stored or not any(
@@ -287,6 +309,8 @@ class Cursors:
                 or self.stored.get(source.cursor_name) != reached.version
             ):
                 own[source.commit_name] = source.identity_of(reached)
+            if self._is_full or source.name in self._skipping:
+                own[source.skipped_name] = None if self._is_full else 1
             own[source.keys_name] = self._partitions_digest(source)
             if source.start_version is not None:
                 own[source.start_name] = source.start_version

@@ -8,7 +8,7 @@ import polars as pl
 from dagster_lake.model.commit import FileChanges, Operation
 from dagster_lake.model.errors import ConstraintError, MissingFileError
 from dagster_lake.model.file_slice import FileSlice
-from dagster_lake.model.format import NO_VERSION, TableState
+from dagster_lake.model.format import NO_VERSION, TableState, WriteContext
 from dagster_lake.model.schema import FieldPath
 from dagster_lake.model.statistics import Bounds
 from dagster_lake.model.table_metadata import TableMetadata
@@ -42,8 +42,7 @@ def restoration(handle: TableHandle, wanted: TableState) -> WriteResult:
 def check_restorable(handle: TableHandle, head: TableState, wanted: TableState) -> None:
     """Raises what the restore would, or the next write."""
     checked_write_context(handle, head)
-    metadata = Restore(handle, wanted).updated_metadata(head.metadata)
-    context = handle.format.write_context(head, metadata, keeps_files=False)
+    context = _context(handle, head, wanted)
     if _differing(handle.store, head, wanted)[1] and context.features.append_only:
         raise ConstraintError("it is append-only, and a restore takes rows away. Lift the rule.")
     if lost(state_after_other_engines(handle, wanted)):
@@ -60,12 +59,16 @@ def is_restored(handle: TableHandle, head: TableState, wanted: TableState, ignor
         }
         for each in (head, wanted)
     )
-    has_same_columns = head.metadata.schema.names == wanted.metadata.schema.names
-    return (
+    return wanted is head or (
         now == then
-        and has_same_columns
         and origin_of_rows(handle, head.version) == origin_of_rows(handle, wanted.version)
+        and _context(handle, head, wanted).metadata.schema.equals(head.metadata.schema, check_metadata=True)
     )
+
+
+def _context(handle: TableHandle, head: TableState, wanted: TableState) -> WriteContext:
+    metadata = Restore(handle, wanted).updated_metadata(head.metadata)
+    return handle.format.write_context(head, metadata, keeps_files=False)
 
 
 class BeforeFirstCommit(TableState):

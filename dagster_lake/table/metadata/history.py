@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from dagster_lake.model.commit import ROLLBACK, ExternalChanges, Operation
+from dagster_lake.model.commit import Commit, ExternalChanges, Operation
 from dagster_lake.model.errors import VersionNotFoundError
 from dagster_lake.model.format import NO_VERSION, TableState
 from dagster_lake.table.metadata.handle import TableHandle
@@ -40,15 +40,17 @@ def origin_of_rows(handle: TableHandle, version: int) -> int:
     return version
 
 
-def is_rolled_back(handle: TableHandle, head: TableState, state: TableState) -> bool:
-    """Whether a rollback has undone that version."""
-    kept: int | None = None
+def undoing_commit(handle: TableHandle, head: TableState, version: int) -> Commit | None:
+    """The restore by which that version is undone, as of `head`."""
+    restore = None
     for commit in handle.format.commits(head):
-        if commit.order <= state.order:
-            return kept is not None and kept != commit.version
-        if kept in (None, commit.version):
-            kept = commit.went_back_to if commit.info and commit.info.refresh == ROLLBACK else None
-    return False
+        if restore and restore.went_back_to == commit.version:
+            restore = None
+        if commit.version == version:
+            return restore
+        if restore is None and commit.went_back_to is not None:
+            restore = commit
+    return None
 
 
 def commit_identity(handle: TableHandle, state: TableState) -> int | None:
