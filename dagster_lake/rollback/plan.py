@@ -61,6 +61,8 @@ class Plan:
         point.make_consistent(self.courses)
         self.steps = [self._step(each, request) for each in point.consumers_first(self.courses)]
         paths = [path for each in self.steps for path in each.excluded["path"]]
+        if request.exclude_files is True and not paths:
+            self.warnings.append("No file is excluded, since none of the undone commits has loaded one.")
         for pattern in () if isinstance(request.exclude_files, bool) else request.exclude_files:
             if not any(matches(path, pattern) for path in paths):
                 raise InputError(

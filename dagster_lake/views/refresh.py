@@ -170,7 +170,7 @@ class ViewRefresh:
             return self._obstacle
         if self._policy.force_full:
             return "A full refresh was asked for."
-        if cursors.base is None:
+        if cursors.base is None or not (cursors.base.records or cursors.base.row_count()):
             return f"The view is new. {self._obstacle}".strip()
         if cursors.scope and QUERY not in cursors.stored:
             return f"The partition is new, or was last computed with others. {self._obstacle}".strip()

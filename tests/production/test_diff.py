@@ -47,7 +47,7 @@ def test_rows_are_paired_by_their_key_across_columns_and_types(pair):
     assert (tuples(changes.upserts, "id"), tuples(changes.deletes)) == ([(3,), (4,), (5,)], [(1, 1.0, None)])
     assert tuples(new.diff(old, columns=["v"]).upserts) == [(3, 3.0), (5, 5.0)]
     assert new.diff(new.snapshot()).is_empty
-    with pytest.raises(SchemaError, match="note"):
+    with pytest.raises(SchemaError, match=r"/old: .*note"):
         new.diff(old, on="note")
     with pytest.raises(InputError, match="Give a Table"):
         new.diff(old.uri)
@@ -83,6 +83,12 @@ def test_types_that_cannot_be_compared_are_named(pair):
 def test_a_number_that_a_new_type_rounds_has_changed(pair):
     old, new = pair(pl.DataFrame({"v": [1, 2**53 + 1]}), pl.DataFrame({"v": [1.0, 2.0**53]}))
     assert tuples(new.diff(old).upserts) == [(2.0**53,)]
+
+
+def test_the_fields_of_a_struct_are_matched_by_name(pair):
+    before = pl.DataFrame({"s": [{"a": 1, "b": 2}, {"a": 3, "b": 4}]})
+    old, new = pair(before, pl.DataFrame({"s": [{"b": 2, "c": None, "a": 1}, {"b": 4, "c": 5, "a": 3}]}))
+    assert tuples(new.diff(old).upserts) == [({"b": 4, "c": 5, "a": 3},)]
 
 
 def test_the_command_shows_columns_counts_and_samples(pair):

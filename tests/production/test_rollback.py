@@ -448,7 +448,7 @@ def test_the_job_takes_a_selection(shop):
 
     planned = launch(assets="events", before_run=run, dry_run=True)
     [output] = (each for each in planned.all_events if each.is_successful_output)
-    assert output.step_output_data.metadata["lake/left_out"].value.startswith("history, orders")
+    assert output.step_output_data.metadata["lake/left_out"].value == "history, orders"
     with pytest.raises(InputError, match="no selection"):
         launch(assets="event+", before_run=run)
     result = launch(assets="events+", before_run=run)

@@ -51,7 +51,9 @@ class Audit:
         try:
             self._rule = _rule_of(query)
         except InputError as error:
-            raise InputError(f"The audit {name!r}: {error.message}") from None
+            raise InputError(
+                f"The audit {name!r}: {error.message} For a condition on each row, use `Expect`."
+            ) from None
 
     @classmethod
     def unique(
@@ -125,9 +127,7 @@ def _rule_of(query: Any) -> Rule:
     if isinstance(query, str):
         return SqlQuery(query)
     if not callable(query):
-        raise InputError(
-            "its query is neither SQL nor a function. For a rule about single rows, use `Expect`."
-        )
+        raise InputError("its query is neither SQL nor a function.")
     return FrameQuery(query)
 
 

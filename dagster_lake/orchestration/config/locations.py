@@ -4,7 +4,7 @@ import os
 import posixpath
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -43,10 +43,13 @@ class AssetTable:
     options: ParsedTableOptions
     is_elsewhere: bool
     """Than where its key alone would put it."""
+    in_production: str | None = field(default=None, kw_only=True)
+    """Where else it was looked for."""
 
     def not_materialized(self) -> TableNotFoundError:
         name = self.key.to_user_string()
         hint = " A quarantine table is made with its first row." if name.endswith(QUARANTINE_SUFFIX) else ""
+        hint += f" Production has none at {self.in_production} either." if self.in_production else ""
         return TableNotFoundError(
             f"it does not exist yet. Materialize the asset {name.removesuffix(QUARANTINE_SUFFIX)}.{hint}",
             self.handle.name,
@@ -90,7 +93,7 @@ def find_table(
             return own
     deferred = find_own_table(production, key, metadata, lookups)
     with error_context(deferred.handle.name):
-        return deferred if deferred.handle.recent() else own
+        return deferred if deferred.handle.recent() else replace(own, in_production=deferred.handle.name)
 
 
 def find_own_table(
@@ -268,7 +271,7 @@ def _handle(lake: Lake, path: list[str], options: TableOptions) -> TableHandle:
             raise InputError(f"the asset key {path} cannot be a path under the root. Give the asset a `uri`.")
         uri = uri_under_root(lake, path)
     if production := production_of(lake):
-        _check_apart(lake, production)
+        check_apart(lake, production)
     elif lake.catalog is not None and options["uri"] is None:
         location = Store(uri, storage_options).url if uri else None
         listed = TableHandle.in_catalog(_all_resolved(lake.catalog), path, storage_options, location)
@@ -285,10 +288,12 @@ def _handle(lake: Lake, path: list[str], options: TableOptions) -> TableHandle:
     return TableHandle.at(uri, storage_options, new_format)
 
 
-def _check_apart(lake: Lake, production: Lake) -> None:
+def check_apart(lake: Lake, production: Lake) -> None:
     own, other = (each.root and folder_name(_resolved(os.fspath(each.root))) for each in (lake, production))
     if not own or (other and (own.startswith(other) or other.startswith(own))):
-        raise InputError("a lake with `defer_to` needs a `root` apart from production's. Give it one.")
+        raise InputError(
+            "a lake with `defer_to` needs a `root` apart from production's, with neither inside the other."
+        )
 
 
 def folder_name(uri: str) -> str:

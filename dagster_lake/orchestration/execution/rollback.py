@@ -1,5 +1,6 @@
 """The tables of some assets, as a rollback needs them."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -34,11 +35,13 @@ def roll_back_assets(
     *,
     dry_run: bool,
 ) -> RollbackResult:
-    if isinstance(assets, str | dg.AssetsDefinition | dg.AssetSelection):
+    listed = [] if isinstance(assets, str | dg.AssetsDefinition | dg.AssetSelection) else list(assets)
+    if not listed or any(isinstance(each, str) and each.endswith(("+", "*")) for each in listed):
         raise InputError("A rollback needs a list of assets. For a selection, use the rollback job.")
-    patterns = [exclude_files] if isinstance(exclude_files, str) else exclude_files
+    given = [exclude_files] if isinstance(exclude_files, str | os.PathLike) else exclude_files or False
+    patterns = given if isinstance(given, bool) else list(map(os.fspath, given))
     request, members = Request(before_run, None if to is None else parse_timestamp(to), patterns), []
-    for asset in assets:
+    for asset in listed:
         is_only_named = not isinstance(asset, dg.AssetsDefinition | dg.AssetSpec)  # And maybe misspelt.
         for spec in specs_of(asset):
             metadata = spec.metadata or (step.known_assets.metadata(spec.key) if step else {})

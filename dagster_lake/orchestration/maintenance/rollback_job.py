@@ -37,6 +37,11 @@ def rollback_job(tables: Sequence[MaintainedTable], name: str, resource_key: str
         if not any(known.materializable()):
             known = KnownAssets.of(as_assets(each.spec for each in tables))
         specs, later = known.selected(config.assets)
+        unselected = {
+            find_own_table(lake, each.key, each.metadata).handle.full_name: each.key.to_user_string()
+            for each in later
+            if MAINTENANCE_TAG not in each.tags
+        }
         result = roll_back_assets(
             lake,
             step,
@@ -46,8 +51,11 @@ def rollback_job(tables: Sequence[MaintainedTable], name: str, resource_key: str
             config.exclude_loaded_files or config.exclude_files,
             dry_run=config.dry_run,
         )
-        unselected = [each.key.to_user_string() for each in later if MAINTENANCE_TAG not in each.tags]
-        _report(context, result, unselected)
+        _report(
+            context,
+            result,
+            [*unselected.values(), *(each for each in result.left_out if each not in unselected)],
+        )
         metadata = {each.key.to_user_string(): each.metadata for each in specs}
         for each in () if config.dry_run else result.tables:
             if each.is_changed:
@@ -70,10 +78,10 @@ def rollback_job(tables: Sequence[MaintainedTable], name: str, resource_key: str
     return job
 
 
-def _report(context: dg.OpExecutionContext, result: RollbackResult, unselected: Sequence[str]) -> None:
+def _report(context: dg.OpExecutionContext, result: RollbackResult, consumers: Sequence[str]) -> None:
     for text in result.warnings:
         context.log.warning(text)
-    if left_out := ", ".join([*unselected, *result.left_out]):
+    if left_out := ", ".join(consumers):
         context.log.warning(f"These consumers do not go back, and may keep what is undone: {left_out}.")
     plan = pl.DataFrame(
         [{name: str(value) for name, value in asdict(each).items()} for each in result.tables]

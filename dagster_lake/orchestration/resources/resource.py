@@ -14,7 +14,7 @@ from dagster_lake.model.keyword_options import options_of, showing_options
 from dagster_lake.model.schema import listed
 from dagster_lake.orchestration.compat.step import Step, current_step
 from dagster_lake.orchestration.config.dagster_arguments import AssetName, key_of
-from dagster_lake.orchestration.config.locations import AssetTable, Lookups, cache_at, find_table
+from dagster_lake.orchestration.config.locations import AssetTable, Lookups, cache_at, check_apart, find_table
 from dagster_lake.orchestration.config.migration import LAYOUTS
 from dagster_lake.orchestration.config.options import InputOptions
 from dagster_lake.orchestration.config.settings import Lake, LakePlace, Production
@@ -53,6 +53,8 @@ class LakeResource(dg.ConfigurableResource, Lake):  # type: ignore[type-arg]
                 fields["defer_to"] = _production(fields)
             _check_settings(fields)
             super().__init__(**fields)
+            if self.defer_to and type(self.root) is type(self.defer_to.root) is str:  # Not an EnvVar.
+                check_apart(self, self.defer_to)
 
     def table(self, asset_key: AssetName) -> Table:
         """Open the table of an asset.

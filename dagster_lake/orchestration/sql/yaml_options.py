@@ -35,11 +35,18 @@ def _partitions(given: Mapping[str, Any]) -> Any:
 
 def _audit(given: Mapping[str, Any]) -> Audit:
     settings = dict(given)
-    if "unique" in settings:
+    if (names := given.keys() - {"name", "on_violation"}) == {"unique"}:
         return Audit.unique(settings.pop("unique"), **settings)
-    if "references" in settings:
+    if names == {"references", "asset", "its_columns"}:
         return Audit.references(settings.pop("references"), **settings)
-    return Audit.row_count(**settings) if "max_drop" in settings else Audit(**settings)
+    if names == {"max_drop"}:
+        return Audit.row_count(**settings)
+    if names == {"query"} and "name" in given:
+        return Audit(**settings)
+    raise InputError(
+        f"an audit is {settings}. Give it `unique`, or `max_drop`, or `name` and `query`, or `references`, "
+        "`asset` and `its_columns`."
+    )
 
 
 def _inputs(given: Mapping[str, Mapping[str, Any]]) -> dict[str, dg.AssetIn]:

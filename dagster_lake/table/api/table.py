@@ -45,7 +45,6 @@ from dagster_lake.table.metadata.schema_compat import check_columns_carry_over
 from dagster_lake.table.metadata.schema_merge import SchemaMode
 from dagster_lake.table.metadata.spec import TableSpec
 from dagster_lake.table.metadata.time_travel import resolve_state, version_number
-from dagster_lake.table.scan.scan import scan_state
 from dagster_lake.table.spark.executor import Cluster
 from dagster_lake.table.state.tombstones import DEFAULT_RETENTION
 from dagster_lake.table.transaction.attempt import WriteResult
@@ -598,7 +597,7 @@ class Table:
         old = other.snapshot() if isinstance(other, Table) else other
         new = self._handle.head()
         time = next((each.timestamp for each in self._handle.format.commits(new)), None)
-        sides = Side(old.scan(), old._state), Side(scan_state(self._handle.name, new), new)
+        sides = Side(old._uri, old._state, old._partitions), Side(self._handle.name, new)
         return Difference(*sides, names_of(on), names_of(columns), time)
 
     @_named_in_errors

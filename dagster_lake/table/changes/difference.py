@@ -9,20 +9,25 @@ from typing import NamedTuple
 import polars as pl
 from polars.exceptions import PolarsError
 
-from dagster_lake.model.errors import SchemaError
+from dagster_lake.model.errors import SchemaError, error_context
 from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import column, columns, polars_schema, project
 from dagster_lake.table.changes.feed import LABELS, ChangeFeed, labels
 from dagster_lake.table.frames.multiset import paired, without
 from dagster_lake.table.scan.reader import lazy_frame
+from dagster_lake.table.scan.scan import narrowed, scan_state
 from dagster_lake.table.scan.spool import Spool, by_key
 
 _PARTNER, _ROUNDED = "_lake_partner", "_lake_rounded"
 
 
 class Side(NamedTuple):
-    rows: pl.LazyFrame
+    name: str
     state: TableState
+    partitions: pl.Expr | None = None
+
+    def scan(self) -> pl.LazyFrame:
+        return narrowed(scan_state(self.name, self.state), self.state.metadata.schema, None, self.partitions)
 
 
 class Piece(NamedTuple):
@@ -48,10 +53,11 @@ class Difference(ChangeFeed):
         keys = (side.state.metadata.primary_key for side in (new, old))
         shared = (each for each in keys if each and all(set(each) <= set(schema.names) for schema in schemas))
         self.key = next(shared, ()) if key is None else key
-        project(schemas[1], self.key)
         compared = polars_schema(
             project(schemas[0], [*self.key, *names] if names else [*schemas[0].names, *self.key])
         )
+        with error_context(old.name):
+            project(schemas[1], self.key)
         before = polars_schema(schemas[1])
         self._dtypes = {
             name: _common_type(name, before.get(name, each), each) for name, each in compared.items()
@@ -59,7 +65,7 @@ class Difference(ChangeFeed):
 
     def pieces(self) -> Iterator[Piece]:
         names = list(self._dtypes)
-        sides = [Spool.of(self._typed(each.rows, side)) for side, each in enumerate((self.old, self.new))]
+        sides = [Spool.of(self._typed(each.scan(), side)) for side, each in enumerate((self.old, self.new))]
         for old, new in (
             (each.whole() for each in piece) for piece in by_key(sides, [self.key or names] * 2)
         ):
@@ -102,7 +108,9 @@ class Difference(ChangeFeed):
             *(pl.lit(None).alias(name) for name in self._dtypes if name not in own),
             pl.when(pl.any_horizontal(False, *is_rounded)).then(side).alias(_ROUNDED),
         )
-        return rows.select(*(column(name).cast(dtype) for name, dtype in self._dtypes.items()), _ROUNDED)
+        # Unlike a cast, this matches the fields of structs by name.
+        common = pl.LazyFrame(schema={**self._dtypes, _ROUNDED: pl.Int32()})
+        return pl.concat([common, rows.select(columns(common.collect_schema()))], how="vertical_relaxed")
 
 
 def _common_type(name: str, old: pl.DataType, new: pl.DataType) -> pl.DataType:
