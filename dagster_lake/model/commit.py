@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 
 import polars as pl
 import pyarrow as pa
+from pydantic import SerializerFunctionWrapHandler, model_serializer
 from pyroaring import BitMap
 
 from dagster_lake.model.file_slice import FileSlice
@@ -59,6 +60,12 @@ class CommitInfo(StoredRecord):
     rows_as_of: int | None = None
     """For a commit that changes no rows, the last version that did."""
     external_changes: Annotated[ExternalChanges, stored_as("drift")] = "none"
+
+    @model_serializer(mode="wrap")
+    def _without_unused_keys(self, serialize: SerializerFunctionWrapHandler) -> dict[str, object]:
+        """Those that the first release wrote are always there."""
+        later = ("run_id", "restored", "audited")
+        return {key: value for key, value in serialize(self).items() if value is not None or key not in later}
 
 
 @dataclass(frozen=True)

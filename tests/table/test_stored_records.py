@@ -19,6 +19,7 @@ INFO = {
     "rows_as_of": 4,
     "drift": "replaced",
 }
+LATER = {**INFO, "run_id": "c", "restored": 0, "audited": {"d": [1, 2]}}
 FLOOR = {"format_version": 1, "table_id": "t", "version": 5, "order": 6, "drift": "edited"}
 FACTS = {
     "format_version": 1,
@@ -35,7 +36,8 @@ FACTS = {
 
 
 @pytest.mark.parametrize(
-    ("record", "stored"), [(CommitInfo, INFO), (MinRetainedVersion, FLOOR), (CommitFacts, FACTS)]
+    ("record", "stored"),
+    [(CommitInfo, INFO), (CommitInfo, LATER), (MinRetainedVersion, FLOOR), (CommitFacts, FACTS)],
 )
 def test_a_record_is_written_as_format_version_1_spells_it(record, stored):
     parsed = record.parse(json.dumps(stored), "a test")
