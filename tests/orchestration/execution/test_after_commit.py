@@ -42,7 +42,8 @@ def test_a_failure_after_the_commit_is_a_warning(pipeline, function, error):
     patches = patch(f"dagster_lake.{function}", side_effect=error)
     if function.endswith("_hold"):  # Only the hold that is renewed after the commit.
         patches = patch(
-            f"dagster_lake.{function}", lambda *_, releases_older=False: releases_older and _raise(error)
+            f"dagster_lake.{function}",
+            lambda *_, releases_older=False, **__: releases_older and _raise(error),
         )
     try:
         told = pipeline.run(out, report)["out"]

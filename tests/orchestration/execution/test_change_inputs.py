@@ -222,6 +222,7 @@ def lose_the_cursor(pipeline, source):
 def restore_the_source(pipeline, source):
     before = source.version
     source.merge(rows(1, v="z"))
+    pipeline.run(follower(sequence_by="v"))
     source.restore(before)
 
 
@@ -348,6 +349,8 @@ def test_appends_leaves_out_updates_and_restores(pipeline, source):
     pipeline.run(target)
     source.merge(pl.concat([rows(1, v="updated"), rows(3, v="new")]))
     source.update({"v": "updated"}, "id = 2")
+    pipeline.run(target)
+    source.append(rows(4, v="undone before it was read"))
     source.restore(first)
     pipeline.run(target)
     assert pipeline.rows("target") == [("a",), ("a",), ("new",)]
