@@ -12,6 +12,7 @@ from unittest.mock import patch
 import dagster as dg
 import polars as pl
 import time_machine
+from fsspec.asyn import sync_wrapper
 from s3fs import S3FileSystem
 
 from benchmarks.soak import BATCH, QUIET, expected_orders, pipeline, totals
@@ -38,7 +39,8 @@ def simulated_clock():
         if method in ("put_object", "complete_multipart_upload"):
             written[asked["Key"]] = datetime.now(UTC)
         for each in reply.get("Contents", [reply] if method == "head_object" else []):
-            each["LastModified"] = written[each.get("Key") or asked["Key"]]
+            # A listing can show a file before its put has returned.
+            each["LastModified"] = written.get(each.get("Key") or asked["Key"], datetime.now(UTC))
         return reply
 
     def true_time():
@@ -47,6 +49,7 @@ def simulated_clock():
     with (
         time_machine.travel(datetime.now(UTC)) as clock,
         patch.object(S3FileSystem, "_call_s3", timed),
+        patch.object(S3FileSystem, "call_s3", sync_wrapper(timed)),  # It wraps the method as it was defined.
         patch("botocore.auth.get_current_datetime", true_time),
     ):
         yield clock, traffic
