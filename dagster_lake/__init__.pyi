@@ -42,5 +42,6 @@ from dagster_lake.table.api.open import create_table as create_table
 from dagster_lake.table.api.open import open_table as open_table
 from dagster_lake.table.api.snapshot import Snapshot as Snapshot
 from dagster_lake.table.api.table import Table as Table
+from dagster_lake.table.incremental.source_cursor import Cursor as Cursor
 from dagster_lake.table.write.expectations import Expect as Expect
 from dagster_lake.views.lowering.recording import union as union

@@ -14,6 +14,7 @@ from click.testing import CliRunner
 
 from dagster_lake import create_table
 from dagster_lake.cli.main import main
+from dagster_lake.cli.output import show
 from dagster_lake.table.metadata.holds import place_hold
 from tests.checks import tuples, untouched
 
@@ -177,3 +178,23 @@ def test_the_program_reads_a_bucket_and_draws_progress_on_a_terminal(buckets, fo
     )
     assert json.loads(printed)["files_removed"] == 2
     assert b"Compacting" in os.read(screen, 2**16)
+
+
+def test_text_is_exact_in_a_pipe_and_harmless_on_a_terminal_and_in_a_spreadsheet(
+    tmp_path, monkeypatch, capfdbinary
+):
+    rows = pl.DataFrame({"=name": ["=1+1", " @x", "\x1b[2J\u009b", "plain"], "n": -1})
+
+    def shown(output, is_terminal=False):
+        monkeypatch.setattr(sys.stdout, "isatty", lambda: is_terminal, raising=False)
+        show(rows, output)
+        return capfdbinary.readouterr().out
+
+    assert pl.read_csv(shown("csv")).equals(rows)
+    assert json.loads(text := shown("json", is_terminal=True).decode()) == rows.to_dicts()
+    assert not {"\x1b", "\u009b"} & set(text + shown("csv", is_terminal=True).decode())
+    assert shown("spreadsheet").decode().splitlines()[:3] == [
+        '\ufeff"\'=name","n"',
+        '"\'=1+1",-1',
+        '"\' @x",-1',
+    ]

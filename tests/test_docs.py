@@ -61,6 +61,7 @@ def test_a_whole_example_runs(page, capsys):
         pytest.param(page, marks=pytest.mark.part("spark")) if page == "docs/guides/spark.md" else page
         for page in PAGES
         if blocks(page)[page in PRINTED :]
+        and not page.endswith("databases-and-apis.md")  # It has its own tests.
     ],
 )
 def test_the_other_examples_load_beside_the_readmes(page):

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 
 import click
 import polars as pl
@@ -17,9 +18,10 @@ from dagster_lake.model.schema import column
 from dagster_lake.storage.parallel import repeating
 from dagster_lake.table.frames.display import as_json, spelled_time, texts, with_leaves, writable
 
-OUTPUTS = ("table", "csv", "json")
+OUTPUTS = ("table", "csv", "json", "spreadsheet")
 
 _MOST_TABLE_ROWS = 1_000
+_FORMULA = r"^(\s*[-=+@＝＋－＠]|[\t\r\n])"  # noqa: RUF001
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 
 
@@ -28,29 +30,54 @@ def show(rows: pl.DataFrame | pl.LazyFrame, output: str) -> None:
     if output == "table":
         _show_table(rows.head(_MOST_TABLE_ROWS + 1).collect())
         return
-    schema, stream = rows.collect_schema(), sys.stdout.buffer
-    if output == "csv":
-        times = {name: dtype for name, dtype in schema.items() if isinstance(dtype, pl.Datetime)}
-        rows = rows.with_columns(_csv_time(column(name), dtype).alias(name) for name, dtype in times.items())
-    rows = with_leaves(rows, writable)
-    if output == "csv":
-        rows = rows.with_columns(as_json(name) for name, dtype in schema.items() if dtype.is_nested())
-    batches = filter(len, rows.collect_batches())
-    first = next(batches, rows.clear().collect())  # Before any output, since a query may fail.
-    if output == "csv":
-        stream.write(first.write_csv().encode())
-        stream.writelines(each.write_csv(include_header=False).encode() for each in batches)
-    else:
-        stream.write(first.write_json().removesuffix("]").encode())
-        stream.writelines(f",{each.write_json()[1:-1]}".encode() for each in batches)
-        stream.write(b"]\n")
+    stream = sys.stdout.buffer
+    for text in _json(rows) if output == "json" else _csv(rows, is_for_spreadsheet=output == "spreadsheet"):
+        stream.write((_for_terminal(text, output) if sys.stdout.isatty() else text).encode())
     stream.flush()
+
+
+def _json(rows: pl.LazyFrame) -> Iterator[str]:
+    first, others = _batches(with_leaves(rows, writable))
+    yield first.write_json().removesuffix("]")
+    yield from (f",{each.write_json()[1:-1]}" for each in others)
+    yield "]\n"
+
+
+def _csv(rows: pl.LazyFrame, *, is_for_spreadsheet: bool) -> Iterator[str]:
+    schema = rows.collect_schema()
+    times = {name: dtype for name, dtype in schema.items() if isinstance(dtype, pl.Datetime)}
+    rows = rows.with_columns(_csv_time(column(name), dtype).alias(name) for name, dtype in times.items())
+    rows = with_leaves(rows, writable).with_columns(
+        as_json(name) for name, dtype in schema.items() if dtype.is_nested()
+    )
+    first, others = _batches(rows)
+    if not is_for_spreadsheet:
+        yield first.write_csv()
+        yield from (each.write_csv(include_header=False) for each in others)
+        return
+    header = pl.DataFrame([schema.names()], orient="row")
+    for at, each in enumerate(chain([header, first], others)):
+        texts = each.with_columns(pl.col(pl.String).str.replace(_FORMULA, "'$0"))
+        # Without the mark, Excel takes UTF-8 for a code page.
+        yield "\ufeff" * (not at) + texts.write_csv(include_header=False, quote_style="non_numeric")
+
+
+def _batches(rows: pl.LazyFrame) -> tuple[pl.DataFrame, Iterator[pl.DataFrame]]:
+    """The first is read before any output, since a query may fail."""
+    batches = filter(len, rows.collect_batches())
+    return next(batches, rows.clear().collect()), batches
+
+
+def _for_terminal(text: str, output: str) -> str:
+    if output == "json":
+        return _CONTROLS.sub(lambda found: "\n" if found[0] == "\n" else f"\\u{ord(found[0]):04x}", text)
+    return "\n".join(map(printable, text.split("\n")))
 
 
 def show_record(record: dict[str, object], output: str) -> None:
     if output == "json":
         click.echo(json.dumps(record, default=str))
-    elif output == "csv":
+    elif output != "table":
         values = {k: json.dumps(v) if isinstance(v, list | dict) else v for k, v in record.items()}
         show(pl.DataFrame([values]), output)
     else:
@@ -66,7 +93,7 @@ def show_summary(record: dict[str, object], sample: pl.DataFrame, output: str) -
     """CSV has room for only the record."""
     if output == "json":
         rows = with_leaves(sample.lazy(), writable).collect().write_json()
-        click.echo(f'{json.dumps(record).removesuffix("}")}, "sample": {rows}}}')
+        click.echo(f'{json.dumps(record).removesuffix("}")}, "sample": {_for_terminal(rows, output)}}}')
         return
     show_record(record, output)
     if output == "table" and sample.height:

@@ -23,7 +23,9 @@ def read_json_lines(path: Path, settings: ReadSettings, known: Collection[str]) 
         first = 1
         while texts := file.readlines(_CHUNK_BYTES):
             lines = pl.DataFrame({"text": texts}).with_row_index(LINE, first).cast({LINE: pl.Int64})
-            lines = lines.with_columns(pl.col("text").str.strip_chars()).remove(pl.col("text") == "")
+            lines = lines.with_columns(pl.col("text").str.strip_chars()).remove(
+                pl.col("text").is_in(["", "null"])
+            )
             first += len(texts)
             if lines.height:
                 yield _chunk(lines, known)

@@ -1,5 +1,6 @@
 """A remembered delete outlasts changes of its columns, and goes with the rows that it belongs to."""
 
+import random
 import shutil
 from pathlib import Path
 
@@ -150,3 +151,14 @@ def test_they_go_back_with_another_engines_restore(make_table, format, then):
         table.restore(version)
     table.merge(events((1, "a", 4, "U"), (2, "a", 4, "U")), on="id", **CDC)
     assert tuples(table.scan(), "id") == [(0,), (2,), (4,)]
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_sequence_of_several_columns_orders_as_tuples_do(make_table, seed):
+    dice, table = random.Random(seed), make_table(events(), primary_key="id")
+    places = dice.sample([(shop, at) for shop in "abcd" for at in range(10)], 40)
+    given = [(dice.randrange(5), *place, dice.choice("UD")) for place in places]
+    for start in range(0, 40, 5):
+        table.merge(events(*given[start : start + 5]), sequence_by=["shop", "at"], delete_when="op = 'D'")
+        last = {each[0]: each for each in sorted(given[: start + 5])}
+        assert tuples(table.scan()) == [each for each in last.values() if each[3] == "U"]

@@ -8,9 +8,10 @@ from typing import Any, Unpack, overload
 import dagster as dg
 
 from dagster_lake.formats.registry import format_icon
-from dagster_lake.model.errors import error_context
+from dagster_lake.model.errors import InputError, error_context
 from dagster_lake.model.keyword_options import options_of, showing_options
 from dagster_lake.orchestration.assets.checks import audited_deps, check_specs, rules_of, with_checks
+from dagster_lake.orchestration.assets.outside_sources import cursor_parameter, with_outside_source
 from dagster_lake.orchestration.config import migration
 from dagster_lake.orchestration.config.dagster_arguments import AssetArguments
 from dagster_lake.orchestration.config.options import (
@@ -120,6 +121,11 @@ def define_asset(
         kinds = set(arguments.get("kinds") or ())
         if options["format"] and len(kinds) < MOST_KINDS and not arguments.get("compute_kind"):
             passed["kinds"] = {*kinds, format_icon(options["format"])}
+        cursor = cursor_parameter(function, options)
+        if not options["incremental"]:
+            function = with_outside_source(
+                function, cursor, may_skip=not arguments.get("output_required", True)
+            )
         if any(rules := rules_of(arguments)):
             if passed.get("deps") is not None:
                 passed["deps"] = list(passed["deps"])
@@ -134,4 +140,8 @@ def define_asset(
             parse_input_options(each.metadata)
             if wanted_form(each.dagster_type.typing_type) is Changes:
                 check_takes_changes(options, each.name, name)
+                if cursor:
+                    raise InputError(
+                        f"it has a cursor, and the `Changes` input {each.name!r}. Make two assets of it."
+                    )
     return definition

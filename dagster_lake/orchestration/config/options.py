@@ -89,8 +89,8 @@ class TableOptions(ViewOptions, total=False):
 
     mode: Annotated[Literal["overwrite", "append", "merge", "scd2"], Default("overwrite")]
     """How the rows are written. "merge" keeps one row for each key, and "scd2" each version of a key."""
-    sequence_by: str | None
-    """The column that orders a key's events. A merge ignores an event that is older than the stored row."""
+    sequence_by: Names
+    """The columns that order a key's events. A merge ignores an event that is older than the stored row."""
     delete_when: Where | None
     """A condition for the rows that delete their key."""
     tombstone_retention: Annotated[timedelta, Default(DEFAULT_RETENTION)]

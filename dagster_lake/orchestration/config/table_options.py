@@ -47,6 +47,10 @@ def parse_table_options(metadata: Mapping[str, Any] | None) -> ParsedTableOption
         raise InputError("`key_index` needs a key. Give `primary_key`.")
     if mode == "scd2" and (not options["sequence_by"] or options["partition_expr"]):
         raise InputError('mode="scd2" needs `sequence_by`, and takes no Dagster partitions.')
+    if mode == "scd2" and len(options["sequence_by"] or ()) > 1:
+        raise InputError(
+            'mode="scd2" makes `valid_from` of its `sequence_by`, so that is one column. Name one.'
+        )
     for name in sorted(given.keys() & _OF_MODES):
         if mode not in (modes := _OF_MODES[name]):
             raise InputError(f'{name!r} can only be used with mode="{modes[0]}". Add that, or drop it.')
@@ -85,7 +89,7 @@ def table_spec(options: TableOptions) -> TableSpec:
 def merge_rule(options: TableOptions) -> MergeRule:
     return MergeRule(
         options["primary_key"],
-        options["sequence_by"],
+        options["sequence_by"] or (),
         options["delete_when"],
         options["skip_unchanged"],
         options["tombstone_retention"],
@@ -99,7 +103,7 @@ def history_rule(options: TableOptions) -> HistoryRule:
     assert options["sequence_by"] is not None
     return HistoryRule(
         options["primary_key"],
-        options["sequence_by"],
+        options["sequence_by"][0],
         options["delete_when"],
         options["track_columns"],
         options["tombstone_retention"],

@@ -1,5 +1,6 @@
 """The run tags that steer a refresh."""
 
+import json
 from collections.abc import Collection, Mapping, Set
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -9,11 +10,12 @@ import dagster as dg
 
 from dagster_lake.model.errors import InputError
 from dagster_lake.orchestration.config.validation import check_names, suggestion
+from dagster_lake.table.incremental.source_cursor import Cursor
 from dagster_lake.table.metadata.time_travel import parse_timestamp
 
 FULL_REFRESH, AS_OF, VERSIONS = "lake/full_refresh", "lake/as_of", "lake/versions"
-WAIVE_AUDITS = "lake/waive_audits"
-RUN_TAGS = FULL_REFRESH, AS_OF, VERSIONS, WAIVE_AUDITS
+WAIVE_AUDITS, START_CURSOR = "lake/waive_audits", "lake/start_cursor"
+RUN_TAGS = FULL_REFRESH, AS_OF, VERSIONS, WAIVE_AUDITS, START_CURSOR
 _FULL_REFRESH_VALUES = "Set it to 'true', 'false', or asset keys as in 'orders,shop/items'."
 
 
@@ -25,6 +27,7 @@ class RunTags:
     versions: Mapping[str, str] = field(default_factory=dict)
     waivers: frozenset[tuple[str, str]] = frozenset()
     """Each an asset's key, or "" for any, and the name of an audit."""
+    start_cursors: Mapping[str, Cursor] = field(default_factory=dict)
 
     @classmethod
     def of(cls, tags: Mapping[str, str]) -> Self:
@@ -51,6 +54,7 @@ class RunTags:
             as_of,
             {key.strip(): version.strip() for key, _, version in pairs},
             frozenset((key.strip(), name.strip()) for key, _, name in waivers),
+            _start_cursors(tags.get(START_CURSOR, "{}")),
         )
 
     def waived_audits(self, key: dg.AssetKey, known: Collection[str]) -> set[str]:
@@ -67,7 +71,11 @@ class RunTags:
 
     def check_assets(self, known: Set[str], *, is_whole: bool) -> None:
         """A misspelt key would do nothing. Unless `known` is whole, only a likely misspelling is refused."""
-        for tag, names in ((VERSIONS, self.versions.keys()), (FULL_REFRESH, self.refreshed_assets)):
+        for tag, names in (
+            (VERSIONS, self.versions.keys()),
+            (START_CURSOR, self.start_cursors.keys()),
+            (FULL_REFRESH, self.refreshed_assets),
+        ):
             for name in sorted(names - known):
                 longer = [each for each in known if each.endswith(f"/{name}")]
                 hint = suggestion(name, longer, cutoff=0) or suggestion(name, known - names, cutoff=0.8)
@@ -77,3 +85,12 @@ class RunTags:
                     raise InputError(
                         f"the run tag {tag} names {name!r}, which is no asset.{hint or ' Correct it.'}"
                     )
+
+
+def _start_cursors(text: str) -> dict[str, Cursor]:
+    try:
+        return {key: Cursor(value) for key, value in json.loads(text).items()}
+    except (ValueError, AttributeError):
+        raise InputError(
+            f"""the run tag {START_CURSOR} is not a JSON object by asset. Write it like {{"tickets": 42}}."""
+        ) from None

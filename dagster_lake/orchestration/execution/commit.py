@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import polars as pl
+
 from dagster_lake.model.errors import InputError
 from dagster_lake.model.schema import listed
 from dagster_lake.orchestration.compat.step import Step
@@ -25,6 +27,7 @@ from dagster_lake.table.incremental.refresh import (
     RefreshKind,
     earlier_outcome,
 )
+from dagster_lake.table.incremental.source_cursor import CursorRefresh
 from dagster_lake.table.merge.scd2 import HistoryMerge
 from dagster_lake.table.merge.upsert import Merge
 from dagster_lake.table.metadata.partition_scope import Scope
@@ -32,6 +35,7 @@ from dagster_lake.table.transaction.attempt import Write
 from dagster_lake.table.transaction.commit import CommitOptions, commit
 from dagster_lake.table.write.append import Append, ReplaceWhere
 from dagster_lake.table.write.expectations import ExpectationValidator
+from dagster_lake.table.write.pages import Pages, is_paged
 from dagster_lake.table.write.quarantine import Quarantine
 
 _ONLY_LOOKUPS = (
@@ -56,8 +60,9 @@ def commit_result(
 ) -> Outcome | None:
     """None if nothing was written and there is no table."""
     options, inputs = target.options, state_of(step)
+    result = Pages(result) if is_paged(result) and not isinstance(result, Pages) else result
     is_asked_in_full = run_tags(step).asks_full_refresh(target.key)
-    follows_changes = target.key in inputs.followers
+    follows_changes = target.key in inputs.followers or inputs.cursor is not None
     is_repeatable = follows_changes or options["mode"] == "overwrite" or isinstance(result, OwnRefresh)
     identity, is_retry = write_identity(step, target.key, target.scope, is_repeatable=is_repeatable)
     if is_retry and (earlier := earlier_outcome(target.handle, identity, is_repeatable=is_repeatable)):
@@ -91,7 +96,12 @@ def commit_result(
             )
             inputs.origins = view.origins()
         return view.run()
+    if inputs.cursor:
+        return _read_on(target, result, inputs.cursor, validator, commit_options)
     if not follows_changes:
+        if isinstance(result, Pages) and _adds_nothing(target, result):
+            head = target.handle.recent()
+            return Outcome.unchanged(head, "The function gave no page to write.") if head else None
         return _store_whole(target, result, validator, commit_options)
     return _apply_changes(target, step, result, planned(), validator, commit_options)
 
@@ -102,7 +112,7 @@ def _why_not_in_full(target: Target, result: Frame, *, follows_changes: bool) ->
     if target.options["mode"] == "overwrite":
         return None
     if not follows_changes:
-        return "it has no `Changes` input from which a full refresh could compute them again"
+        return "it has no `Changes` input or `Cursor` from which a full refresh could compute them again"
     return None if target.options["allow_full_refresh"] else "it has allow_full_refresh=False"
 
 
@@ -126,7 +136,8 @@ def _apply_changes(
     else:
         logs = [refresh.log(name) for name in inputs.changes if inputs.sources[name].mode == "all"]
         replaces = refresh.rebuilt if target.scope else refresh.kind == "full"
-        write = _write(target, result, validator, replaces, logs)
+        is_blank = not replaces and isinstance(result, Pages) and _adds_nothing(target, result)
+        write = NoRows() if is_blank else _write(target, result, validator, replaces, logs)
         _check_nothing_overlooked(target, inputs)
         options = replace(
             options,
@@ -140,6 +151,28 @@ def _apply_changes(
         outcome = refresh.commit(write, options)
     code.warn_if_mixed(refresh.base)
     return outcome
+
+
+def _read_on(
+    target: Target,
+    result: Frame,
+    refresh: CursorRefresh,
+    validator: ExpectationValidator,
+    options: CommitOptions,
+) -> Outcome | None:
+    if refresh.kind == "full":
+        write = _write(target, result, validator, target.scope or True)
+        return refresh.commit(write, replace(options, gives_up_lost_state=True))
+    if not _adds_nothing(target, result):
+        return refresh.commit(_write(target, result, validator, False), options)
+    return refresh.commit(NoRows(), options) if target.handle.recent() else None
+
+
+def _adds_nothing(target: Target, result: Frame) -> bool:
+    """Whether it has not even a column, as an empty page of an API, and would not replace rows."""
+    if target.options["mode"] == "overwrite" or target.options["delete_missing"]:
+        return False
+    return isinstance(result, Pages | pl.DataFrame) and not result.schema
 
 
 def _store_whole(

@@ -15,6 +15,7 @@ from dagster_lake.orchestration.execution.target import Target
 from dagster_lake.table.api.changes import Changes
 from dagster_lake.table.incremental.cursors import Source
 from dagster_lake.table.incremental.refresh import ChangeRefresh
+from dagster_lake.table.incremental.source_cursor import CursorRefresh
 
 
 class Stored(NamedTuple):
@@ -35,6 +36,7 @@ class StepState:
     origins: Mapping[str, set[tuple[str, str]]] = field(default_factory=dict)
     """For a view: by column, the inputs and their columns that it comes from."""
     stored: dict[dg.AssetKey, Stored] = field(default_factory=dict)
+    cursor: CursorRefresh | None = None
     auditor: Auditor | None = None
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
@@ -55,7 +57,7 @@ def planning(step: Step | None) -> AbstractContextManager[None]:
 def run_tags(step: Step) -> RunTags:
     def checked() -> RunTags:
         tags = RunTags.of(step.context.run.tags)
-        if tags.versions or tags.refreshed_assets:
+        if tags.versions or tags.refreshed_assets or tags.start_cursors:
             known, is_whole = step.asset_names()
             tags.check_assets(known, is_whole=is_whole)
         return tags

@@ -51,7 +51,7 @@ class Target(AssetTable):
             reason_to_rebuild=reason,
             allows_full=options["allow_full_refresh"],
             rebuild_on_gap=self.rebuilds_on_gap,
-            is_sequenced=options["sequence_by"] is not None,
+            is_sequenced=bool(options["sequence_by"]),
             appends=options["mode"] == "append",
         )
         return ChangeRefresh(self.handle, sources, policy, self.scope)

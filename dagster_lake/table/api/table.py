@@ -241,7 +241,7 @@ class Table:
         self,
         rows: Frame,
         on: str | Sequence[str] | None = None,
-        sequence_by: str | None = None,
+        sequence_by: str | Sequence[str] | None = None,
         delete_when: Where | None = None,
         *,
         skip_unchanged: bool = False,
@@ -256,7 +256,7 @@ class Table:
         Args:
             rows: A Polars, Arrow, pandas or Spark frame.
             on: The key. By default the table's primary key.
-            sequence_by: The column that orders a key's events. An event older than the stored row is ignored.
+            sequence_by: The columns that order a key's events. One older than the stored row is ignored.
             delete_when: The rows that meet this condition delete their key.
             skip_unchanged: Compare whole rows, and leave equal ones alone.
             tombstone_retention: With `sequence_by`, how long a delete is remembered, so that an older event
@@ -272,7 +272,7 @@ class Table:
         """
         rule = MergeRule(
             names_of(on),
-            sequence_by,
+            names_of(sequence_by) or (),
             delete_when,
             skip_unchanged,
             tombstone_retention,

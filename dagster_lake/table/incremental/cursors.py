@@ -200,13 +200,7 @@ class Cursors:
         return bool(_progress(self.stored))
 
     def holds_rows(self, state: TableState | None) -> bool:
-        if state is None or not state.row_count():
-            return False
-        if self.scope is None or not set(self.scope.columns) <= set(state.metadata.schema.names):
-            return True
-        return has_rows(
-            scan_state(self._target.name, state).filter(self.scope.condition(state.metadata.schema))
-        )
+        return holds_rows(self._target, state, self.scope)
 
     def pending(
         self, source: Source, consumed: Sequence[str] | None, *, may_be_restored: bool = True
@@ -460,6 +454,14 @@ def consumer_of(holder: str) -> str | None:
 
 def _holder(target: str, input: str, partition: str | None) -> str:
     return f"{target} (input {input}{'' if partition is None else f', partition {partition}'})"
+
+
+def holds_rows(table: TableHandle, state: TableState | None, scope: Scope | None) -> bool:
+    if state is None or not state.row_count():
+        return False
+    if scope is None or not set(scope.columns) <= set(state.metadata.schema.names):
+        return True
+    return has_rows(scan_state(table.name, state).filter(scope.condition(state.metadata.schema)))
 
 
 def is_behind(source: Source, consumed: TableState) -> bool:

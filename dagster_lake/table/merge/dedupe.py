@@ -19,7 +19,7 @@ def one_event_a_key(
     is_delete: pl.Series,
     control: pl.DataFrame,
     key: Sequence[str],
-    sequence: str | None,
+    sequence: Sequence[str],
     *,
     keeps_first: bool,
 ) -> pl.DataFrame:
@@ -28,20 +28,20 @@ def one_event_a_key(
     if CHANGE_TYPE in control.columns:
         events = _apply_change_types(events, control, key)
     keys = pl.struct(columns(key)) if len(key) > 1 else column(key[0])
-    if sequence is not None:
-        check_ordered(events, key, sequence)
+    for name in sequence:
+        check_ordered(events, key, name)
     if keeps_first:
-        events = events if sequence is None else events.sort(column(sequence), maintain_order=True)
+        events = events.sort(columns(sequence), maintain_order=True) if sequence else events
         return events.filter(keys.is_first_distinct())
     if events.select(keys.n_unique()).item() == events.height:
         return events
-    if sequence is None:
+    if not sequence:
         repeated = events.filter(keys.is_duplicated())
         raise InputError(
             f"the source has several rows for the keys {_some(repeated, key)} of {listed(key)}. "
             "Keep one row a key, or name the column that orders them in `sequence_by`."
         )
-    ordered = events.with_row_index(_INDEX).sort(column(sequence), maintain_order=True)
+    ordered = events.with_row_index(_INDEX).sort(columns(sequence), maintain_order=True)
     return ordered.filter(keys.is_last_distinct()).sort(_INDEX).drop(_INDEX)
 
 

@@ -186,7 +186,7 @@ class _HistoryPlan(KeyedPlan):
             return rows.with_columns(moment, pl.lit(False).alias(IS_DELETE)).drop(VALID_FROM, VALID_TO)
 
         # A row tells of its first and last events, and of its end unless the next row starts there.
-        tombstones = Tombstones(self.state, key, VALID_FROM, self.rule.retention).of(fresh)
+        tombstones = Tombstones(self.state, key, [VALID_FROM], self.rule.retention).of(fresh)
         deletes = [
             rows.select(*columns(key), pl.col(VALID_TO).alias(AT)),
             tombstones.select(*columns(key), pl.col(SEQUENCE).alias(AT)),

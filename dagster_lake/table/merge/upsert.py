@@ -11,9 +11,10 @@ from pyroaring import BitMap
 from dagster_lake.model.errors import InputError, SchemaError
 from dagster_lake.model.file_slice import FileSlice
 from dagster_lake.model.filters.predicate import Where
-from dagster_lake.model.schema import CHANGE_COLUMNS, CHANGE_TYPE, ROW_ID, column, columns, listed, project
+from dagster_lake.model.schema import CHANGE_COLUMNS, CHANGE_TYPE, ROW_ID, columns, listed, project
 from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.table.frames.multiset import join_on
+from dagster_lake.table.frames.sequences import is_earlier, latest, numbered
 from dagster_lake.table.frames.source import Rows
 from dagster_lake.table.merge.base import Find, KeyedPlan, KeyedWrite
 from dagster_lake.table.merge.dedupe import of_last_commit, one_event_a_key
@@ -23,7 +24,7 @@ from dagster_lake.table.scan.lookup import RowPositions, by_path, positions_of, 
 from dagster_lake.table.scan.reader import collect, read_selections
 from dagster_lake.table.state.events import IS_DELETE
 from dagster_lake.table.state.kinds import FIRST_PARTITION, LAST_PARTITION
-from dagster_lake.table.state.tombstones import DEFAULT_RETENTION, SEQUENCE, Tombstones
+from dagster_lake.table.state.tombstones import DEFAULT_RETENTION, Tombstones
 from dagster_lake.table.transaction.attempt import Attempt
 from dagster_lake.table.transaction.constraints import check_rows, completed, typed
 from dagster_lake.table.transaction.row_delta import RowChanges, WrittenChanges, joined_positions
@@ -34,7 +35,7 @@ _IS_STORED, _STORED_SEQUENCE = "_lake_is_stored", "_lake_stored_sequence"
 @dataclass(frozen=True)
 class MergeRule:
     on: Sequence[str] | None = None
-    sequence_by: str | None = None
+    sequence_by: Sequence[str] = ()
     delete_when: Where | None = None
     skip_unchanged: bool = False
     tombstone_retention: timedelta = DEFAULT_RETENTION
@@ -90,7 +91,7 @@ class Merge(KeyedWrite):
             raise InputError(
                 "a merge needs a key, and the table has no primary key. Name the columns in `on`."
             )
-        guiding = [*key, *filter(None, [rule.sequence_by]), *(self._within.columns if self._within else ())]
+        guiding = [*key, *rule.sequence_by, *(self._within.columns if self._within else ())]
         needed = project(metadata.schema, [*guiding, *(rule.update_columns or ())])
         if absent := [name for name in needed.names if name not in self._frame_schema.names]:
             raise SchemaError(
@@ -152,24 +153,24 @@ class _MergePlan(KeyedPlan):
         slices, named = find(pl.concat([events.select(columns(key)), *spared]))
         stored = self._in_reach(named, events, CHANGE_TYPE in source.columns) if self.bounds else named
 
-        sequence = pl.lit(None) if rule.sequence_by is None else column(rule.sequence_by).max()
-        newest = stored.group_by(columns(key)).agg(
-            sequence.alias(_STORED_SEQUENCE), pl.lit(True).alias(_IS_STORED)
-        )
+        sequence, stored_sequence = rule.sequence_by, numbered(_STORED_SEQUENCE, len(rule.sequence_by))
+        values = (each.alias(name) for each, name in zip(columns(sequence), stored_sequence, strict=True))
+        newest = latest(stored.select(*columns(key), *values), key, stored_sequence)
+        newest = newest.with_columns(pl.lit(True).alias(_IS_STORED))
         events = join_on(events, newest, key, "left").with_columns(pl.col(_IS_STORED).fill_null(False))
         state_updates = None
         if rule.insert_only:
             events = events.remove(pl.col(_IS_STORED) | pl.col(IS_DELETE))
-        if rule.sequence_by is not None:
+        if sequence:
             tombstones = self._tombstones()
             deletes = events.filter(IS_DELETE)
-            events = events.remove(column(rule.sequence_by) < pl.col(_STORED_SEQUENCE))
-            events = events.remove(~pl.col(_IS_STORED) & tombstones.outrank(events, rule.sequence_by))
+            events = events.remove(is_earlier(sequence, stored_sequence))
+            events = events.remove(~pl.col(_IS_STORED) & tombstones.outrank(events))
             # What outranks a delete may go with another partition, and then the delete counts again.
             deletes = deletes if self.origin else events.filter(IS_DELETE)
-            state_updates = tombstones.new(deletes, column(rule.sequence_by).alias(SEQUENCE), *self.origin)
+            state_updates = tombstones.new(deletes, *tombstones.sequence_values, *self.origin)
 
-        upserts = events.remove(IS_DELETE).drop(IS_DELETE, _STORED_SEQUENCE)
+        upserts = events.remove(IS_DELETE).drop(IS_DELETE, *stored_sequence)
         inserts = upserts.remove(_IS_STORED).drop(_IS_STORED)
         updates = upserts.filter(_IS_STORED).drop(_IS_STORED)
         if rule.update_columns is not None:
@@ -199,7 +200,6 @@ class _MergePlan(KeyedPlan):
         return tombstones.record, tombstones.latest_after(state_updates)
 
     def _tombstones(self) -> Tombstones:
-        assert self.rule.sequence_by is not None
         return Tombstones(self.state, self.key, self.rule.sequence_by, self.rule.tombstone_retention)
 
     def _events(self, source: pl.DataFrame) -> pl.DataFrame:
@@ -229,7 +229,7 @@ class _MergePlan(KeyedPlan):
         )
         if self.replaced is not None:
             stored = stored.remove(self.replaced)
-        if self.rule.sequence_by is not None and not has_change_types:
+        if self.rule.sequence_by and not has_change_types:
             return stored  # These are events, and their sequence decides.
         outside = join_on(stored.remove(is_within), events.remove(IS_DELETE), self.key, "semi")
         return pl.concat([stored.filter(is_within), outside])

@@ -28,7 +28,7 @@ def remembered(state: State, key: Sequence[str], retention: timedelta) -> pl.Dat
     dtypes = polars_schema(state.schema)
     own = {AT: dtypes[VALID_FROM], IS_DELETE: pl.Boolean(), ARRIVED: pl.Datetime("us", "UTC")}
     empty = pl.DataFrame(schema={**dtypes, **own}).drop(VALID_FROM, VALID_TO)
-    events = state.recent(EVENTS.record, retention, arrived=ARRIVED, at=AT, sequence=VALID_FROM)
+    events = state.recent(EVENTS.record, retention, arrived=ARRIVED, sequence={AT: VALID_FROM})
     if events is None or not set(key) <= set(events.columns):
         return empty
     return pl.concat([empty, events], how="diagonal").select(columns(empty.columns))
@@ -110,7 +110,7 @@ def purge_events(state: State, stored: Iterable[pl.DataFrame]) -> None:
     if (kept := join_on(as_rows_tell(events, rows, key), rows, key, "semi")).equals(events):
         return
     state.put(with_key(kept, key), EVENTS.record)
-    tombstones = Tombstones(state, key, VALID_FROM, _FOR_GOOD)
+    tombstones = Tombstones(state, key, [VALID_FROM], _FOR_GOOD)
     deletes = join_on(events.filter(IS_DELETE), rows, key, "anti")
     new = tombstones.new(deletes, pl.col(AT).alias(SEQUENCE), pl.col(ARRIVED).alias(DELETED_AT))
     if new is not None:

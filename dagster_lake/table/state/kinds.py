@@ -23,6 +23,8 @@ EVENTS = StateKind(f"{STATE}events", has_table_columns=True)
 OUTBOX = StateKind(f"{STATE}quarantine/", outlives_rows=True)
 FILE_LOG = StateKind(f"{STATE}landed", outlives_overwrite=True)
 GROUPS = StateKind(f"{STATE}groups")
+POSITION = StateKind(f"{STATE}position", outlives_overwrite=True)
+"""The value of a `Cursor`."""
 
 KEY_NAMES = "_lake_key_names"
 """A column of state that lists columns of the table."""
@@ -31,5 +33,5 @@ FIRST_PARTITION, LAST_PARTITION = "_lake_first_partition", "_lake_last_partition
 
 
 def kind_of(record: str) -> StateKind:
-    kinds = TOMBSTONES, EVENTS, OUTBOX, FILE_LOG, GROUPS
+    kinds = TOMBSTONES, EVENTS, OUTBOX, FILE_LOG, GROUPS, POSITION
     return next((kind for kind in kinds if record.startswith(kind.record)), StateKind(record))

@@ -43,7 +43,7 @@ def migrate(state: State, handle: TableHandle, base: TableState, schema: pa.Sche
 def adopt_hashed_deletes(state: State, key: Sequence[str]) -> None:
     """A history kept them apart from tombstones, and did not say of which key they are."""
     if (deletes := state.read(_HASHED_DELETES)) is not None:
-        record = tombstone_record(state.schema, sorted(key), VALID_FROM)
+        record = tombstone_record(state.schema, sorted(key), [VALID_FROM])
         state.put(deletes.rename({AT: SEQUENCE, ARRIVED: DELETED_AT}), record)
         state.drop([_HASHED_DELETES])
 

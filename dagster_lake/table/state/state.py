@@ -1,6 +1,6 @@
 """A table's state, as one commit finds it and leaves it. Every kind is read and written through here."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Self
@@ -55,15 +55,16 @@ class State:
         return as_now(entries, names or dict(names_by_identity(self.schema)), self.schema)
 
     def recent(
-        self, record: str, retention: timedelta, *, arrived: str, at: str, sequence: str
+        self, record: str, retention: timedelta, *, arrived: str, sequence: Mapping[str, str]
     ) -> pl.DataFrame | None:
-        """The entries that have not lapsed. Their column `at` has values of the table's column `sequence`."""
+        """The entries that have not lapsed. `sequence` tells whose values some of their columns have."""
         if (entries := self.read(record)) is None:
             return None
-        held = storable(entries.select(at).clear().to_arrow().schema.field(at).type)
-        if not widens(held, storable(self.schema.field(sequence).type)):
-            return None  # Another engine has replaced the column, and the old values order nothing.
-        entries = entries.with_columns(column(at).cast(polars_schema(self.schema)[sequence]))
+        for at, name in sequence.items():
+            held = storable(entries.select(at).clear().to_arrow().schema.field(at).type)
+            if not widens(held, storable(self.schema.field(name).type)):
+                return None  # Another engine has replaced the column, and the old values order nothing.
+            entries = entries.with_columns(column(at).cast(polars_schema(self.schema)[name]))
         return entries.filter(pl.col(arrived) > datetime.now(UTC) - retention)
 
     def put(self, entries: pl.DataFrame, *records: str) -> None:
