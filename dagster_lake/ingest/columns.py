@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
+from dagster_lake.ingest.blank_columns import clashes
 from dagster_lake.ingest.parsed import LINE, Chunk, Spelling
 from dagster_lake.ingest.settings import BadFileError, ReadSettings
 from dagster_lake.ingest.spellings import (
@@ -33,6 +34,7 @@ class _Text:
     readings: list[Reading] | None = None
     """Those that every value fits. None until there is a value."""
     has_values: bool = False
+    has_both_marks: bool = False
 
 
 class ColumnReader:
@@ -58,6 +60,8 @@ class ColumnReader:
                     else text.readings
                 )
                 text.readings = _fitting(readings, values, spelling, is_guess=name not in self._known)
+                if {each.way for each in text.readings} == {","}:
+                    text.has_both_marks |= values.str.contains(r"\.[0-9]{3},").any()
 
     def is_empty(self, name: str) -> bool:
         return name in self._texts and not self._texts[name].has_values
@@ -121,6 +125,14 @@ class ColumnReader:
             if other in wanted and setting_of(wanted[other]) == setting
             if len(ways := self._ways(other, wanted[other])) == 1
         }
+        if setting == "day_first" and not shown and text.str.contains(r"^\d\d?\.\d").all():
+            shown = {True}
+        # Elsewhere, "1,2" may as well be a list.
+        is_proven = "continental" in self._texts[name].spellings or any(
+            each.has_both_marks for each in self._texts.values()
+        )
+        if shown == {","} and not is_proven:
+            shown = {",", "."}
         if not shown and setting == "decimal" and "standard" in self._texts[name].spellings:
             shown = set() if text.str.contains(",", literal=True).any() else {"."}
         if len(shown) == 1:
@@ -158,6 +170,11 @@ def _loosest(dtype: pl.DataType) -> pl.DataType:
 
 
 def _as_wide(values: pl.Series, dtype: pl.DataType) -> pl.Series:
+    if any(True for _ in clashes(column(values.name), values.dtype, dtype)):  # Polars would spell it as text.
+        raise BadFileError(
+            f"column {values.name!r} has objects, lists and plain values in one place. Give it one kind, or "
+            "declare it as pl.String in `schema_overrides`."
+        )
     return pl.concat(
         [pl.DataFrame(schema={values.name: dtype}), values.to_frame()], how="vertical_relaxed"
     ).to_series()

@@ -2,19 +2,25 @@
 
 import csv
 import io
+import mmap
 import re
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from itertools import islice
+from functools import partial
+from itertools import islice, takewhile
 from pathlib import Path
+from typing import TextIO
 
 import polars as pl
 import pyarrow as pa
 from clevercsv import Detector
 from pyarrow import csv as arrow_csv
 
+from dagster_lake.ingest import limits
 from dagster_lake.ingest.parsed import LINE, Chunk, Chunks, Spelling, column_names, name_key
+from dagster_lake.ingest.quoting import with_plain_quotes
 from dagster_lake.ingest.settings import BadFileError, ReadSettings
+from dagster_lake.ingest.totals import check_no_total
 from dagster_lake.model.schema import column
 
 UNNAMED = "column_"
@@ -22,24 +28,30 @@ UNNAMED = "column_"
 
 _DELIMITERS = [",", ";", "\t", "|"]
 _SAMPLE_LINES, _MOST_NOTES = 60, 12
-_BLOCK_BYTES = 16 * 2**20
 _VALUE = re.compile(r"[-+]?\d[\d .,:/+-]*(T[\d:.+-]+Z?)?")
-_TOTAL = r"(?i)^((grand |sub)?totals?|sum|summe|gesamt|totale|totaal):?$"
+_COMMENT = re.compile(r"#([ #]|[^,;\t|]*$)")
+_SPELLINGS: dict[str, Spelling] = {",": "standard", ";": "continental"}
+_TOO_LONG = f"a row is longer than its limit of {limits.LINE_BYTES:,} bytes. Shorten it."
 
 _Row = tuple[int, list[str]]
 
 
-def read_delimited(path: Path, settings: ReadSettings, known: Collection[str]) -> Chunks:
+def read_delimited(
+    path: Path, settings: ReadSettings, known: Collection[str], *, is_sheet: bool = False
+) -> Chunks:
     with path.open(encoding="utf-8", newline="\n") as file:
-        lines = list(islice(file, (settings.header_line or 0) + _SAMPLE_LINES))
+        lines = list(islice(_limited(file), (settings.header_line or 0) + _SAMPLE_LINES))
+    if not lines:
+        return
     start = (settings.header_line or 1) - 1
     if said := re.fullmatch(r'"?sep=(.)"?\n', lines[0], re.IGNORECASE):
         start = max(start, 1)
+    start += 0 if settings.header_line else _comment_count(lines[start:], known, start)
     delimiter = settings.delimiter or (said[1] if said else _delimiter_of("".join(lines[start:])))
-    is_header = settings.header_line or name_key(lines[0]) in map(name_key, known)
+    is_header = settings.header_line or name_key(lines[min(start, len(lines) - 1)]) in map(name_key, known)
     if is_header and not settings.delimiter and delimiter == "," not in "".join(lines[start : start + 1]):
         delimiter = ";"  # It has one column, and the commas are its values' own.
-    sample = list(_rows(io.StringIO("".join(lines[start:])), delimiter, start, strict=False))
+    sample = list(_rows(io.StringIO("".join(lines[start:])), delimiter, start))
     if not sample:
         return
     at = 0 if settings.header_line else _header_at(sample, known)
@@ -48,13 +60,46 @@ def read_delimited(path: Path, settings: ReadSettings, known: Collection[str]) -
     width = max(named, _usual_width(below) if below else 0)
     if width > len(headings) + 1 or any(any(map(str.strip, cells[len(headings) :])) for _, cells in below):
         width = len(headings)  # Not a separator at the end of each row, so the longer rows are wrong.
+    if width > limits.COLUMNS:
+        raise BadFileError(f"it has {width:,} columns, and may have {limits.COLUMNS:,}. Split it.", line)
     headings = [*headings, ""][:width]
     names = column_names(
         (each.strip() or f"{UNNAMED}{number}" for number, each in enumerate(headings, 1)), known, line
     )
-    is_spaced = any(re.search(f'{re.escape(delimiter)} +"[^"]', each) for each in lines[line - 1 :])
     header_end = line + sum(each.count("\n") for each in headings)
-    yield from _cells(_without_spaces(path, delimiter) if is_spaced else path, delimiter, header_end, names)
+    spelling = _SPELLINGS.get(delimiter, "local") if names[1:] or is_sheet else "local"
+    yield from _cells(path, delimiter, header_end, names, spelling)
+
+
+def _limited(file: TextIO) -> Iterator[str]:
+    for number, line in enumerate(iter(partial(file.readline, limits.LINE_BYTES + 1), ""), 1):
+        if len(line) > limits.LINE_BYTES:
+            raise BadFileError(_TOO_LONG, number)
+        yield line
+
+
+def _comment_count(lines: Sequence[str], known: Collection[str], skipped: int) -> int:
+    """A header can start with # too, as in "#order" or "# of items", and so can a row."""
+    count = len(list(takewhile(_COMMENT.match, lines)))
+    if not 0 < count < len(lines):
+        return 0
+    cells = [
+        [each.strip() for each in re.split(r"[,;\t|]", re.sub('"[^"]*"', "text", line))]
+        for line in [*lines, ""][: count + 2]
+    ]
+    for at in range(count + 1):
+        if {*map(name_key, cells[at])} <= {*map(name_key, known)}:
+            return at
+    last, first, second = cells[-3:]
+    if any(map(_VALUE.fullmatch, first)):
+        return count - 1
+    if len(first) != len(last):
+        return count
+    if count == 1 and not any(map(_VALUE.fullmatch, second)):
+        return 0
+    raise BadFileError(
+        "it is unclear whether this is a comment or the header. Set `header_line`.", skipped + count
+    )
 
 
 def _delimiter_of(sample: str) -> str:
@@ -66,17 +111,13 @@ def _delimiter_of(sample: str) -> str:
     return dialect.delimiter or ","
 
 
-def _rows(file: Iterator[str], delimiter: str, skipped: int, *, strict: bool) -> Iterator[_Row]:
-    """Those that are not empty, each with its first line."""
-    reader, line = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=strict), skipped + 1
-    try:
-        for cells in reader:
-            yield from [(line, cells)] if any(map(str.strip, cells)) else []
-            line = skipped + reader.line_num + 1
-    except csv.Error as error:
-        raise BadFileError(
-            f"a quote is not closed where it should be ({error}). Correct it.", line
-        ) from error
+def _rows(file: Iterator[str], delimiter: str, skipped: int) -> Iterator[_Row]:
+    """Of the first lines, in which titles make rows ragged. Those that are not empty, each with its line."""
+    csv.field_size_limit(max(csv.field_size_limit(), _SAMPLE_LINES * limits.LINE_BYTES))
+    reader, line = csv.reader(file, delimiter=delimiter, skipinitialspace=True), skipped + 1
+    for cells in reader:
+        yield from [(line, cells)] if any(map(str.strip, cells)) else []
+        line = skipped + reader.line_num + 1
 
 
 def _usual_width(rows: Sequence[_Row]) -> int:
@@ -113,31 +154,27 @@ def _header_at(sample: Sequence[_Row], known: Collection[str]) -> int:
     return at
 
 
-def _without_spaces(path: Path, delimiter: str) -> Path:
-    """Arrow takes a quote after a space for text."""
-    with path.open(encoding="utf-8", newline="\n") as source:
-        deque(_rows(source, delimiter, 0, strict=True), 0)
-        source.seek(0)
-        with (tight := path.with_name("tight")).open("w", encoding="utf-8", newline="") as file:
-            rows = csv.reader(source, delimiter=delimiter, skipinitialspace=True)
-            csv.writer(file, delimiter=delimiter, lineterminator="\n").writerows(rows)
-    return tight
-
-
-def _cells(path: Path, delimiter: str, skipped: int, names: list[str]) -> Chunks:
+def _cells(path: Path, delimiter: str, skipped: int, names: list[str], spelling: Spelling) -> Chunks:
     blank: list[int] = []
     """The numbers of empty rows that have too few or too many cells."""
 
-    def on_ragged(row: arrow_csv.InvalidRow) -> str:
-        blank.append(row.number - skipped - 1)
-        return "error" if row.text.replace(delimiter, "").replace('""', "").strip() else "skip"
+    ragged: list[arrow_csv.InvalidRow] = []
 
-    spelling: Spelling = "standard" if delimiter == "," and names[1:] else "local"
+    def on_ragged(row: arrow_csv.InvalidRow) -> str:
+        if row.text.replace(delimiter, "").replace('""', "").strip():
+            ragged.append(row)
+            return "error"
+        blank.append(row.number - skipped - 1)
+        return "skip"
+
     spellings, count, breaks = dict.fromkeys(names, spelling), 0, 0
     last = pl.DataFrame(schema={**dict.fromkeys(names, pl.String), LINE: pl.Int64})
-    yield Chunk(last, spellings)
     with path.open("rb") as file:
         start = sum(map(len, islice(file, skipped)))
+    path, is_escaped = with_plain_quotes(path, delimiter, start)
+    yield Chunk(
+        last, spellings, f"delimiter {delimiter!r}, header on line {skipped}{', backslashes' * is_escaped}"
+    )
     if start == path.stat().st_size:
         return
     try:
@@ -145,7 +182,10 @@ def _cells(path: Path, delimiter: str, skipped: int, names: list[str]) -> Chunks
             for batch in arrow_csv.open_csv(
                 file,
                 arrow_csv.ReadOptions(
-                    use_threads=False, block_size=_BLOCK_BYTES, skip_rows=skipped, column_names=names
+                    use_threads=False,
+                    block_size=min(limits.LINE_BYTES, path.stat().st_size),
+                    skip_rows=skipped,
+                    column_names=names,
                 ),
                 arrow_csv.ParseOptions(
                     delimiter=delimiter,
@@ -166,26 +206,26 @@ def _cells(path: Path, delimiter: str, skipped: int, names: list[str]) -> Chunks
                 rows = rows.remove(pl.all_horizontal(pl.exclude(LINE).is_null()))
                 _check_no_header(rows, names)
                 count, breaks = count + batch.num_rows, breaks + int(inner_breaks.sum())
-                last = rows.tail(1) if rows.height else last
+                if rows.height:
+                    check_no_total(last, is_last=False)
+                    last = rows
                 yield Chunk(rows, spellings)
     except pa.ArrowInvalid as error:
-        _check_strictly(path, delimiter, skipped, len(names))
-        raise BadFileError(f"it cannot be read as CSV ({str(error)[:200]}). Correct it.") from error
-    if breaks:  # Arrow lets a stray quote swallow the rows after it.
-        _check_strictly(path, delimiter, skipped, len(names))
-    _check_no_total(last)
+        if ragged:
+            raise _ragged(path, start, delimiter, ragged[0]) from error
+        cause = f"it cannot be read as CSV ({str(error)[:200]}). Correct it."
+        raise BadFileError(_TOO_LONG if "straddl" in str(error) else cause) from error
+    check_no_total(last, is_last=True)
 
 
-def _check_strictly(path: Path, delimiter: str, skipped: int, width: int) -> None:
-    csv.field_size_limit(max(csv.field_size_limit(), _BLOCK_BYTES))
-    with path.open(encoding="utf-8", newline="\n") as file:
-        for line, cells in _rows(islice(file, skipped, None), delimiter, skipped, strict=True):
-            if len(cells) != width:
-                raise BadFileError(
-                    f"the row has {len(cells)} cells between {delimiter!r}, and should have {width}. "
-                    "Correct it, or set `delimiter` or `header_line`.",
-                    line,
-                )
+def _ragged(path: Path, start: int, delimiter: str, row: arrow_csv.InvalidRow) -> BadFileError:
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+        line = text[: text.find(f"\n{row.text}\n".encode(), start - 1) + 1].count(b"\n") + 1
+    return BadFileError(
+        f"the row has {row.actual_columns} cells between {delimiter!r}, and should have "
+        f"{row.expected_columns}. Correct it, or set `delimiter` or `header_line`.",
+        line,
+    )
 
 
 def _check_no_header(rows: pl.DataFrame, names: Sequence[str]) -> None:
@@ -194,12 +234,3 @@ def _check_no_header(rows: pl.DataFrame, names: Sequence[str]) -> None:
         rows = rows.filter(column(name).str.to_lowercase().str.replace_all(r"[\W_]", "") == name_key(name))
     if names[1:] and rows.height:
         raise BadFileError("the header comes again. Remove it.", rows[LINE][0])
-
-
-def _check_no_total(last: pl.DataFrame) -> None:
-    for *cells, line in last.iter_rows():
-        label, *rest = filter(None, cells)
-        if re.match(_TOTAL, label) and rest and all(map(_VALUE.fullmatch, rest)):
-            raise BadFileError(
-                f"the last row, {label!r}, seems to sum up the others. Remove it, or move it up.", line
-            )

@@ -1,14 +1,18 @@
 """Load the new files of a folder into a table, each exactly once."""
 
+from collections import Counter
 from dataclasses import replace
+from datetime import UTC, datetime
 
 import polars as pl
 
-from dagster_lake.ingest.batch import Batch, reader_of
+from dagster_lake.ingest.batch import Batch, kind_of_file
+from dagster_lake.ingest.blank_columns import after_stored_rows, is_blank, retyped_columns
 from dagster_lake.ingest.fetching import download
 from dagster_lake.ingest.file_log import COLUMNS, landed_files, read_file_log, stored_file_log
 from dagster_lake.ingest.settings import ReadSettings
 from dagster_lake.model.errors import InputError
+from dagster_lake.model.schema import listed
 from dagster_lake.storage.best_effort import warn
 from dagster_lake.storage.store import Store
 from dagster_lake.table.incremental.refresh import NoRows, Outcome
@@ -16,7 +20,7 @@ from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.schema_merge import SchemaMode
 from dagster_lake.table.state.following import lost
 from dagster_lake.table.state.kinds import FILE_LOG
-from dagster_lake.table.transaction.attempt import Attempt
+from dagster_lake.table.transaction.attempt import Attempt, Write
 from dagster_lake.table.transaction.commit import CommitOptions
 from dagster_lake.table.transaction.progress import ProgressMovedError, commit_with_progress
 from dagster_lake.table.write.append import Append
@@ -42,13 +46,23 @@ class Ingestion:
         touched, is_corrected = self._looked_at_again(landed), pl.col("is_changed") & pl.col("is_excluded")
         known = self._before.join(touched.filter(is_corrected), "path", "anti")
         is_known = landed["path"].is_in(known["path"].implode())
-        is_readable = pl.Series([reader_of(path) is not None for path in landed["path"]], dtype=pl.Boolean)
+        is_readable = pl.Series([kind_of_file(path) is not None for path in landed["path"]], dtype=pl.Boolean)
         self.ignored: list[str] = landed.filter(~is_readable & ~is_known)["path"].to_list()
 
-        batch = Batch(settings, head and head.metadata.schema, may_grow=schema_mode == "merge")
+        is_young = landed["modified"] > datetime.now(UTC) - settings.min_age if settings.min_age else False
+        self.waiting: list[str] = landed.filter(is_readable & ~is_known & is_young)["path"].to_list()
+
+        batch = Batch(
+            settings,
+            head and head.metadata.schema,
+            may_grow=schema_mode == "merge",
+            is_blank=lambda name, given: head is not None and is_blank(table.name, head, name, given),
+        )
         new = [
             (path, size, modified, batch.add(folder, path, size), False, False)
-            for path, size, modified in landed.filter(is_readable & ~is_known).iter_rows()
+            for path, size, modified in landed.filter(
+                is_readable & ~is_known, ~pl.col("path").is_in(self.waiting)
+            ).iter_rows()
         ]
         # One that grew while it was read is still being written.
         unfinished = [path for path, size, *_ in new if (now := folder.entry(path)) and now.size != size]
@@ -63,6 +77,7 @@ class Ingestion:
         good = [each for each in new if each[0] not in batch.bad and each[0] not in unfinished]
         good = good if self._rows else []
         self.loaded = [path for path, *_ in good]
+        self.read_as = Counter(batch.read_as[path] for path in self.loaded)
         entries = pl.concat([touched.remove(is_corrected), pl.DataFrame(good, COLUMNS, orient="row")])
         self._after = pl.concat([self._before.join(entries, "path", "anti"), entries]).sort("path")
         present = self._after.join(landed, "path", "semi")
@@ -77,6 +92,8 @@ class Ingestion:
         if head and self._is_logged and self._rows is None and self._after.equals(self._before):
             return Outcome.unchanged(head, "No file is new.")
 
+        retyped = retyped_columns(head, self._rows) if head and self._rows else []
+
         def records(attempt: Attempt) -> dict[str, int]:
             if (attempt.base.records.get(FILE_LOG.record) if attempt.base else None) != number:
                 theirs = stored_file_log(self._table, attempt.base) if attempt.base else None
@@ -84,12 +101,21 @@ class Ingestion:
                     covers_ours=set(self.loaded)
                     <= set(() if theirs is None else theirs.remove("is_excluded")["path"])
                 )
+            if retyped and attempt.base and head and attempt.base.version != head.version:
+                raise ProgressMovedError(covers_ours=False)
             if not self._is_logged and FILE_LOG.record in lost(attempt.state):
                 warn("Its list of loaded files was lost, so any file that has no row left is loaded again.")
             attempt.state.put(self._after, FILE_LOG.record)
             return {}
 
-        write = NoRows() if self._rows is None else Append(validator.checked(self._rows), self._schema_mode)
+        write: Write = NoRows()
+        if self._rows is not None:
+            write = Append(rows := validator.checked(self._rows), self._schema_mode)
+            if head and retyped:
+                warn(f"{listed(retyped)} got its type from its first values, so all rows were written anew.")
+                write = Append(
+                    after_stored_rows(self._table.name, head, rows), "overwrite", replaces_rows=True
+                )
         result = commit_with_progress(
             self._table, write, replace(options, records=records, refresh="incremental")
         )

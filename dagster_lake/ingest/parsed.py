@@ -16,8 +16,8 @@ LINE = "_lake_line"
 _UNITS = "$€£¥%#"
 """They tell columns apart."""
 
-Spelling = Literal["standard", "local", "literal", "quoted"]
-"""CSV with commas, whose points are decimal; other CSV; JSON's numbers and truth values; and its strings."""
+Spelling = Literal["standard", "continental", "local", "literal", "quoted"]
+"""CSV with commas, whose points are decimal; with semicolons; other CSV; JSON's literals; and its strings."""
 
 
 class Chunk(NamedTuple):
@@ -25,6 +25,8 @@ class Chunk(NamedTuple):
     """With LINE. Values that a text file spells are still text."""
     spellings: Mapping[str, Spelling]
     """Of those columns."""
+    dialect: str = ""
+    """In words."""
 
 
 Chunks = Iterator[Chunk]
@@ -37,15 +39,22 @@ def name_key(name: str) -> str:
 
 def column_names(headings: Iterable[str], known: Iterable[str], line: int | None) -> list[str]:
     """Those that the table has, and for the rest their words in lower case."""
-    known, seen = list(known), dict[str, str]()
-    by_key = {name_key(name): name for name in known}
+    headings, known, seen = list(headings), list(known), dict[str, str]()
+    by_key = {name_key(name): name for name in known} | {_words(name): name for name in known}
     for heading in headings:
-        words = re.sub(f"[^\\w{_UNITS}]+", "_", unicodedata.normalize("NFKC", heading).lower().strip()).strip(
-            "_"
-        )
-        name = heading if heading in known else by_key.get(name_key(heading), words or heading.strip())
+        words = _words(heading)
+        name = heading if heading in known else by_key.get(words) or by_key.get(name_key(heading), words)
+        if heading not in known and heading != heading.strip("_") and heading.strip("_") in headings:
+            name = heading.lower()  # As `_id` beside `id`.
         if name in seen or not name:
             cause = f"{seen[name]!r} and {heading!r} are one name" if name else "a column has no name"
             raise BadFileError(f"{cause}. Rename it in the file.", line)
         seen[name] = heading
     return list(seen)
+
+
+def _words(heading: str) -> str:
+    """Marks, such as the vowel signs of Indic scripts, belong to their words."""
+    text = unicodedata.normalize("NFKC", heading).lower().strip()
+    marks = "".join(each for each in text if unicodedata.category(each) in ("Mn", "Mc"))
+    return re.sub(f"[^\\w{_UNITS}{marks}]+", "_", text).strip("_") or heading.strip()

@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import Any, Literal
 from zoneinfo import available_timezones
 
@@ -25,6 +26,8 @@ class ReadSettings(BaseModel):
     decimal: Literal[".", ","] | None = None
     day_first: bool | None = None
     time_zone: str | None = None
+    sheet: str | None = None
+    min_age: timedelta = Field(timedelta(0), ge=timedelta(0))
 
     @field_validator("encoding")
     @classmethod

@@ -11,6 +11,8 @@ MISSING = ["", "NA", "N/A", "n/a", "NULL", "null", "\\N"]
 
 _TRUTH = {"true": True, "false": False}
 _DECLARED_TRUTH = {**_TRUTH, "yes": True, "no": False, "y": True, "n": False, "1": True, "0": False}
+_DECLARED_TRUTH |= {"t": True, "f": False}
+_CURRENCY = "[$€£¥₹]"
 _GAPS = " \u00a0\u202f'\u2019"
 _MONTHS = "january february march april may june july august september october november december"
 _MONTH_NUMBERS = {
@@ -49,6 +51,11 @@ class Reading:
         return self._time(text) if self.dtype == pl.Time else self._moment(text)
 
     def _number(self, text: pl.Series) -> pl.Series:
+        if (values := self._plain_number(text)) is not None:
+            return values
+        if not self.is_guess and (signs := text.str.extract(f"({_CURRENCY})").drop_nulls()).len():
+            sign = f"[{signs[0]}]"  # Amounts in another currency do not add up with these.
+            text = text.str.replace(f"^([-+]?){sign}[{_GAPS}]?|[{_GAPS}]?{sign}$", "${1}")
         point, other = (r"\.", ",") if self.way == "." else (",", r"\.")
         first = "[1-9][0-9]{0,2}"
         grouped = f"{first}(?:(?:{other}[0-9]{{3}})+|(?:[{_GAPS}][0-9]{{3}})+)"
@@ -75,16 +82,36 @@ class Reading:
             is_exact = plain.str.contains("[.eE]") | (
                 values.abs() <= 2 ** (53 if self.dtype == pl.Float64 else 24) - 1
             )
+            # An amount must keep its cents. A long fraction is taken to be a float that was printed.
+            is_amount = (digits > 15) & ~plain.str.contains(r"[eE]|\.[0-9]{5}") & (self.dtype == pl.Float64)
+            is_exact &= (
+                ~is_amount
+                | (values.cast(pl.String).str.strip_chars_end("0") == plain.str.strip_chars_end("0"))
+                | ~plain.str.contains(".", literal=True)
+            )
             is_number &= is_exact & values.is_finite()
             is_number &= digits <= 17 if self.is_guess else is_number
             is_number |= text.str.contains(r"^(?:NaN|nan|-?(?:inf|Inf|Infinity))$")
         return _where(is_number, values)
+
+    def _plain_number(self, text: pl.Series) -> pl.Series | None:
+        """The values, if all are short and as programs write them."""
+        is_whole = self.dtype == pl.Int64
+        if (
+            not (is_whole or self.dtype == pl.Float64)
+            or (text.str.len_bytes() > (18 if is_whole else 15)).any()
+        ):
+            return None
+        shape = "-?(?:0|[1-9][0-9]*)" + (r"(?:\.[0-9]+)?" if self.way == "." and not is_whole else "")
+        return text.cast(self.dtype) if text.str.contains(f"^{shape}$").all() else None
 
     def _time(self, text: pl.Series) -> pl.Series:
         moments = Reading(pl.Datetime("us"), True)._moment("2000-01-01 " + text)
         return moments.dt.time().alias(text.name)
 
     def _moment(self, text: pl.Series) -> pl.Series:
+        if not self.is_guess:
+            text = text.str.replace(r"^(\d{4})(\d\d)(\d\d)$", "${1}-${2}-${3}")
         if text.str.contains(_ISO).all():
             whole = text.zip_with(text.str.len_bytes() > 10, text + " 00:00:00")
             times = whole.str.to_datetime("%Y-%m-%d %H:%M:%S%.f", time_unit="us", strict=False)
@@ -162,8 +189,8 @@ def depends_on_way(text: pl.Series, dtype: pl.DataType) -> bool:
 
 
 def has_short_year(text: pl.Series) -> pl.Series:
-    """Then the year could as well come first."""
-    return text.str.contains(r"^\d\d?[-/.]\d\d?[-/.]\d\d(?:\D|$)").fill_null(False)
+    """Then the year could as well come first, unless there are dots."""
+    return text.str.contains(r"^\d\d?[-/]\d\d?[-/]\d\d(?:\D|$)").fill_null(False)
 
 
 def _where(keep: pl.Series, values: pl.Series) -> pl.Series:

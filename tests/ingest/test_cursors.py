@@ -244,3 +244,44 @@ def with_cursor(cursor: Cursor): ...
 def test_a_misuse_is_refused(use, message):
     with pytest.raises(InputError, match=message):
         use()
+
+
+def test_a_cursor_that_moves_after_a_yielded_output_is_committed(pipeline):
+    @lake_asset(mode="append")
+    def numbers(cursor: Cursor):
+        start = cursor.value or 0
+        yield dg.Output(pl.DataFrame({"n": [start]}), metadata={"start": start})
+        cursor.advance(start + 1)
+
+    pipeline.run(numbers)
+    pipeline.run(numbers)
+    assert stored(pipeline) == [0, 1]
+
+
+def test_a_cursor_without_a_value_never_starts_over_silently(pipeline):
+    @lake_asset(mode="append")
+    def numbers(cursor: Cursor):
+        return pl.DataFrame({"n": [1]})
+
+    with pytest.raises(InputError, match="cannot advance to None"):
+        Cursor(1).advance(None)
+    for tags in ({}, {"full_refresh": "true"}):
+        pipeline.run(numbers, **tags)
+        with pytest.raises(GapError, match="rows, but no cursor"):
+            pipeline.run(numbers)
+    assert stored(pipeline) == [1]
+
+
+@pytest.mark.parametrize(
+    "pages",
+    [
+        [[{"n": 2**53 + 1}, {"n": 0.5}]],
+        [[{"n": 3}, {"n": True}]],
+        [[{"n": 1}, {"n": "x"}]],
+        [[{"n": {"k": [2**53 + 1]}}], [{"n": {"k": [0.5]}}]],
+    ],
+)
+def test_records_are_never_converted_to_fit_together(pipeline, pages):
+    with pytest.raises(SchemaError, match="page"):
+        pipeline.run(lake_asset(name="numbers")(lambda: iter(pages)))
+    assert pipeline.rows("numbers") is None

@@ -10,7 +10,7 @@ import polars as pl
 import pytest
 from deltalake import DeltaTable
 
-from dagster_lake import Changes, ConflictError, Expect, InputError, build_ingest_asset, lake_asset
+from dagster_lake import Changes, ConflictError, Expect, GapError, InputError, build_ingest_asset, lake_asset
 from dagster_lake.ingest.ingestion import Ingestion
 from tests.checks import assert_others_agree, files_of, untouched
 from tests.orchestration.harness import QUIET
@@ -75,7 +75,7 @@ def test_a_changed_file_is_reported_and_one_that_was_sent_again_is_not(pipeline,
 def test_a_bad_file_fails_the_run_or_is_set_aside_until_it_is_mended(pipeline, landing):
     drop(landing, "a.csv", 1)
     drop(landing, "b.csv", 2, "3,4")
-    (landing / "c.xlsx").touch()
+    (landing / "c.pdf").touch()
     with pytest.raises(InputError, match=r"bronze: 'b.csv', line 3: .*Nothing was loaded"):
         pipeline.run(build_ingest_asset("bronze", landing))
     assert pipeline.rows("bronze") is None
@@ -86,7 +86,7 @@ def test_a_bad_file_fails_the_run_or_is_set_aside_until_it_is_mended(pipeline, l
     assert not check.passed
     assert [line[:15] for line in check.metadata["lake/file_problems"].value.splitlines()] == [
         "'b.csv', line 3",
-        "'c.xlsx' is not",
+        "'c.pdf' is not",
     ]
     assert pipeline.rows("bronze", "id") == [(1,)]
     drop(landing, "b.csv", 2, 3)
@@ -226,3 +226,57 @@ def test_a_lost_list_of_files_is_reported(pipeline, landing):
             path.unlink()
     assert "list of loaded files was lost" in pipeline.run(bronze)["bronze"]["warnings"]
     assert "warnings" not in pipeline.run(bronze)["bronze"]
+
+
+def test_a_young_file_waits_and_the_run_says_how_it_read_the_others(pipeline, landing):
+    bronze = build_ingest_asset("bronze", landing, min_age=timedelta(minutes=5))
+    (old := landing / "old.csv").write_bytes("id;name\n1;Zoë\n".encode("cp1252"))
+    os.utime(old, (1, 1))
+    young = drop(landing, "young.csv", 2)
+    told = pipeline.run(bronze)["bronze"]
+    assert (told["files_loaded"], told["files_waiting"]) == (1, 1)
+    assert told["files_read_as"] == "1 as CSV, cp1252, delimiter ';', header on line 1"
+    os.utime(young, (1, 1))
+    assert pipeline.run(bronze)["bronze"]["files_waiting"] == 0
+    assert pipeline.rows("bronze", "id", "name") == [(1, "Zoë"), (2, "n2")]
+
+
+def test_a_column_without_values_takes_the_type_of_its_first_objects(pipeline, landing):
+    bronze = build_ingest_asset("bronze", landing, partition_by="shop")
+
+    @lake_asset(mode="merge", primary_key="id")
+    def silver(bronze: Changes):
+        return bronze.upserts.select("id")
+
+    (landing / "a.jsonl").write_text(
+        '{"id": 1, "shop": 1, "items": [], "old": null, "to": {"geo": null, "n": 1}}'
+    )
+    first = pipeline.run(bronze, silver)["bronze"]["version"]
+    (landing / "b.jsonl").write_text(
+        '{"id": 2, "shop": 2, "items": [{"sku": "A", "qty": 3}], "old": {"id": 1}, '
+        '"to": {"geo": [1.5], "n": 2}}'
+    )
+    table = pipeline.lake.table("bronze")
+    with pytest.raises(GapError, match="'items' changed from string"):
+        pipeline.run(bronze, silver)
+    for _ in ("first", "after a restore"):
+        pipeline.run(bronze, silver, full_refresh="true")
+        assert table.scan().sort("id").drop("source_file").collect().rows() == [
+            (1, 1, [], None, {"geo": None, "n": 1}),
+            (2, 2, [{"sku": "A", "qty": 3}], {"id": 1}, {"geo": [1.5], "n": 2}),
+        ]
+        assert pipeline.rows("silver", "id") == [(1,), (2,)]
+        assert pipeline.run(bronze)["bronze"]["files_loaded"] == 0
+        assert table.partition_by == ["shop"]
+        assert_others_agree(table)
+        table.restore(first)
+
+
+def test_objects_in_a_column_that_holds_text_are_refused(pipeline, landing):
+    bronze = build_ingest_asset("bronze", landing)
+    (landing / "a.jsonl").write_text('{"id": 1, "items": ["A"]}')
+    pipeline.run(bronze)
+    (landing / "b.jsonl").write_text('{"id": 2, "items": [{"sku": "A"}]}')
+    with pytest.raises(InputError, match=r"'b\.jsonl'.*'items'"):
+        pipeline.run(bronze)
+    assert pipeline.rows("bronze", "id") == [(1,)]

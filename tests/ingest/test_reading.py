@@ -2,11 +2,15 @@
 
 import gzip
 import io
+import json
 import re
+import zipfile
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
 
+import openpyxl
 import polars as pl
+import pyarrow as pa
 import pytest
 
 from dagster_lake import InputError
@@ -42,6 +46,29 @@ def parquet(rows):
     return content.getvalue()
 
 
+def zipped(files):
+    with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, text in files.items():
+            archive.writestr(zipfile.ZipInfo(name), text, zipfile.ZIP_DEFLATED)
+    return content.getvalue()
+
+
+def zstd(text):
+    return pa.compress(text.encode(), "zstd", asbytes=True)
+
+
+def workbook(**sheets):
+    book = openpyxl.Workbook(write_only=True)
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(content := io.BytesIO())
+    return content.getvalue()
+
+
+# Excel keeps 15 digits of a number, so a long id is text there.
+CELLS = [ROWS.columns, *ROWS.cast({"order_id": pl.String}).rows()]
 GERMAN = ROWS.write_csv(separator=";", decimal_comma=True, date_format="%d.%m.%Y")
 SAVED = {
     "clean.csv": CLEAN,
@@ -75,6 +102,13 @@ SAVED = {
     "month name first.csv": dated('"%B %-d, %Y"'),
     "lines.jsonl": ROWS.write_ndjson(),
     "lines.ndjson.gz": gzip.compress(ROWS.write_ndjson().replace("\n", "\r\n\r\n").encode("utf-8-sig")),
+    "array.json": ROWS.write_json(),
+    "indented.json": json.dumps(json.loads(ROWS.write_json()), indent=2),
+    "packed.csv.zst": zstd(CLEAN),
+    "from a mac.zip": zipped({"export/a.csv": CLEAN, "__MACOSX/export/._a.csv": "\0"}),
+    "comments.csv": f"# made by the till, v2\n# for May\n{CLEAN}",
+    "sheet.xlsx": workbook(orders=CELLS, notes=[["Ask Ann"]]),
+    "titled sheet.xlsx": workbook(orders=[["Orders"], [], *CELLS, []]),
     "typed.parquet": parquet(ROWS.rename(str.upper)),
 }
 
@@ -264,7 +298,20 @@ def test_a_single_column_keeps_its_commas(read):
         ("a.parquet", parquet(ROWS)[:-9], "cannot be read as Parquet"),
         ("a.jsonl", '{"a": 1}\n\n{"a": 2\n', "line 3: it is not JSON"),
         ("a.jsonl", '{"a": 01}\n', "line 1: it is not JSON"),
-        ("a.json", '[{"a": 1}]\n', "line 1: it is not an object"),
+        ("a.json", '[{"a": 1},\n2]\n', "line 2: it is not an object"),
+        ("a.json", '[{"a": 1},\n{"a": 2}', "array is not closed"),
+        ("a.jsonl", '{"text": "cut \\ud83d"}\n', "line 1: it has half of a character"),
+        ("a.jsonl", '{"a": {"b": 18446744073709551615}}\n', "over 63 bits"),
+        ("a.csv", "region,amount,share\nNorth,5,45%\nSouth,6,55%\nTotal,11,100%\n", "line 4: .*sum up"),
+        ("a.csv", "r,n\nA,5\nB,6\nSubtotal,11\nC,1\n", "line 4: .*sum up"),
+        ("a.csv", "r,n,m\nA,5,1\nB,6,2\n,11,3\n", "line 4: .*sum up"),
+        ("a.zip", zipped({"a.csv": "a\n1\n", "b.csv": "a\n2\n"}), "holds 2 files"),
+        ("a.zip", zipped({"a.pdf": "%PDF"}), "not named as CSV"),
+        ("a.zip", zipped({"a.csv": CLEAN})[:-30], "cut short"),
+        ("a.csv.zst", zstd(CLEAN * 99)[:-9], "cut short"),
+        ("a.xlsx", CLEAN, "no workbook"),
+        ("a.parquet", parquet(ROWS)[:-9], "end is missing"),
+        ("a.parquet", parquet(ROWS)[:-200] + bytes(192) + parquet(ROWS)[-8:], "If other programs read it"),
         ("a.jsonl", '{"a": [0.5]}\n{"a": [9007199254740993]}\n', "line 2: .*too long"),
     ],
 )
@@ -296,3 +343,108 @@ def test_columns_must_be_the_tables_unless_it_may_grow(read):
     assert "'b.y'" in read(grown, table)
     assert read(grown, table, may_grow=True).rows() == [(None, {"x": 1.0, "y": True})]
     assert "'a' is int64" in read({"a.parquet": parquet(pl.DataFrame({"a": [0.5]}))}, {"a": pl.Int64})
+
+
+def test_a_sheet_is_chosen_by_name(read):
+    files = {"a.xlsx": workbook(notes=[["Ask Ann"]], orders=CELLS)}
+    assert read(files, sheet="orders").equals(ROWS)
+    assert "'notes', 'orders'" in read(files, sheet="sales")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "words"),
+    [
+        *(("cp1252", [word]) for word in ("Zoë", "Müller", "café", "São Paulo", "Ærø", "5 €", "Größe", "à")),
+        ("cp1251", ["Москва", "Иван Петров", "Новосибирск"]),
+        ("koi8-r", ["Москва", "Иван Петров", "Новосибирск"]),
+        ("utf-8", ["Ж"]),
+        ("utf-16", ["Жук"]),
+    ],
+)
+def test_short_text_keeps_its_letters(read, encoding, words):
+    assert read("\n".join(["name", *words, ""]).encode(encoding))["name"].to_list() == words
+
+
+@pytest.mark.parametrize("word", ["Жилищ", "Иван", "да", "Москва", "Ёж"])
+def test_one_cyrillic_word_is_right_or_asks_for_its_encoding(read, word):
+    rows = read(f"id,name\n1,{word}\n".encode("cp1251"))
+    assert "`encoding`" in rows if isinstance(rows, str) else rows["name"].item() == word
+
+
+def test_ordinary_text_is_not_misread(read):
+    ids = 'id,rooms,weight\n1,"1,2",1.250\n2,"3,10",2.500\n'
+    assert "`decimal`" in read(ids)
+    assert read(ids, decimal=".")["rooms", "weight"].rows() == [("1,2", 1.25), ("3,10", 2.5)]
+    assert read('id,text\n1,"say \\"hi\\" now"\n')["text"].item() == 'say "hi" now'
+    assert read('id,path\n1,"C:\\temp\\"\n')["path"].item() == "C:\\temp\\"
+    assert read("firm,staff\nShell,5\nTotal,7\nBP,6\n").height == 3
+    assert read("नाम,कीमत\nक,1\n").columns == ["नाम", "कीमत"]
+    assert read({"a.jsonl": '{"_id": "x", "id": 1, "orderId": NaN}\n'}).columns == ["_id", "id", "orderid"]
+    assert read("day\n01.02.2025\n").item() == date(2025, 2, 1)
+    assert "'notes.txt': it has none" in read({"notes.txt": "Drop files here\nAsk Ann\n", "a.csv": CLEAN})
+
+
+def test_a_declared_type_takes_more_spellings(read):
+    types = {"ok": pl.Boolean, "price": pl.Decimal(9, 2), "day": pl.Date}
+    rows = read('ok,price,day\nt,"$1,299.50",20250131\nf,-$2.00,20250201\n', schema_overrides=types)
+    assert rows.rows() == [
+        (True, Decimal("1299.50"), date(2025, 1, 31)),
+        (False, Decimal(-2), date(2025, 2, 1)),
+    ]
+    assert "€3" in read("ok,price,day\nt,$2,\nt,€3,\n", schema_overrides=types)
+
+
+def test_nested_json_is_kept_as_text_where_that_is_declared(read):
+    values = [json.dumps({f"user {number}": [number, 1.50, None, 'é"']}) for number in range(5000)]
+    files = {"a.jsonl": "".join(f'{{"id": 1, "by_user": {each}}}\n' for each in values)}
+    assert re.search("5,002 different keys.*schema_overrides", read(files))
+    assert read(files, schema_overrides={"by_user": pl.String})["by_user"].to_list() == values
+
+
+def test_limits_are_above_a_long_cell_and_refuse_what_is_beyond_them(read, monkeypatch):
+    assert len(read(f'id,text\n1,"{"x" * 200_000}"\n')["text"].item()) == 200_000
+    assert "2,001 columns" in read(",".join(f"c{number}" for number in range(2001)) + "\n")
+    for name, text in {"a.jsonl": '{"a":' * 33 + "1" + "}" * 33, "a.json": "[" * 100_000}.items():
+        assert "nested more than 32" in read({name: text})
+    monkeypatch.setattr("dagster_lake.ingest.limits.LINE_BYTES", 1000)
+    long = "x" * 3000
+    for name, text in {
+        "first.csv": f"a,b\n1,{long}\n",
+        "late.csv": "a,b\n" + "1,x\n" * 500 + f"1,{long}\n",
+        "a.jsonl": f'{{"a": "{long}"}}\n',
+        "a.json": f'[{{"a": "{long}"}}]',
+    }.items():
+        assert "longer than its limit" in read({name: text}), name
+    monkeypatch.setattr("dagster_lake.ingest.limits.ALWAYS_UNPACKED_BYTES", 1000)
+    text = "a\n" * 2**20
+    packed = {
+        "a.csv.gz": gzip.compress(text.encode()),
+        "a.csv.zst": zstd(text),
+        "a.zip": zipped({"a.csv": text}),
+    }
+    assert read(packed).count("unpacks to more than its limit") == 3
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '#order,customer\nA-1,"Smith, J"\nA-2,Lee\nA-3,Kim\n',
+        "#sku,name\nabc,foo\n123,bar\nx,y\n",
+        "#channel,owner\n#general,ann\n#dev,bob\nrandom,cy\n",
+        '# of items,name\nfew,"Smith, J"\nmany,Lee\nnone,Kim\n',
+        "id,title,year\n1,Alien,1979\n2,Heat,1995\n3,Total Recall,1990\n4,Up,2009\n",
+        "coupon,item,qty\nA,x,1\nB,y,1\n,z,2\n",
+    ],
+)
+def test_a_row_that_looks_like_a_comment_or_a_total_is_loaded(read, text):
+    assert read(text).shape == pl.read_csv(text.encode()).shape
+
+
+def test_one_spelling_does_not_change_other_cells(read):
+    assert "`header_line`" in read("# made by the till, v2\nid,name\n1,Ann\n")
+    assert read({"a.xlsx": workbook(a=[["kg", "n"], [1.234, "1,5"]])}, decimal=",").row(0) == (1.234, 1.5)
+    escaped = 'q,path,n\n"say \\"hi\\" \\\\",C:\\temp\\new,\\N\nb,x,5\n'
+    assert read(escaped).rows() == [('say "hi" \\', "C:\\temp\\new", None), ("b", "x", 5)]
+    words = ["Müller", "çà", "Zoë", "café"]
+    assert read("\n".join(["name", *words]).encode("cp1252"))["name"].to_list() == words
+    assert read({"a.csv.gz": gzip.compress(CLEAN.encode()) + bytes(9)}).equals(ROWS)

@@ -1,6 +1,7 @@
 """An asset that loads the files which land in a folder."""
 
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import Any, Literal, Unpack
 
 import dagster as dg
@@ -44,10 +45,12 @@ def build_ingest_asset(
     decimal: Literal[".", ","] | None = None,
     day_first: bool | None = None,
     time_zone: str | None = None,
+    sheet: str | None = None,
+    min_age: timedelta = timedelta(0),
     source_options: Mapping[str, str] | None = None,
     **options: Unpack[IngestOptions],
 ) -> dg.AssetsDefinition:
-    """Define an asset that appends the new CSV, JSON Lines and Parquet files of a folder, each exactly once.
+    """Define an asset that appends the new CSV, JSON, Excel and Parquet files of a folder, each once.
 
     A setting that is left out is worked out from each file. If a file could be read in two ways, the error
     names the setting that decides. It also takes the options of `lake_asset` that suit an append.
@@ -65,6 +68,8 @@ def build_ingest_asset(
         decimal: The decimal mark.
         day_first: Whether 01/02/2025 is in February.
         time_zone: The zone of times that name none.
+        sheet: The sheet of an Excel workbook. By default the first.
+        min_age: How long a file must have been unchanged, so that a half-written one waits.
         source_options: The `storage_options` of `source`, if they are not the lake's.
 
     Example::
@@ -86,6 +91,8 @@ def build_ingest_asset(
                 decimal=decimal,
                 day_first=day_first,
                 time_zone=time_zone,
+                sheet=sheet,
+                min_age=min_age,
             )
         except ValidationError as error:
             raise invalid_option(error) from None
@@ -109,7 +116,7 @@ def build_ingest_asset(
             *run.set_aside.values(),
             *(f"{path!r} has changed since it was loaded, and was not loaded again." for path in run.changed),
             *(
-                f"{path!r} is not named as CSV, JSON Lines or Parquet, and was left out."
+                f"{path!r} is not named as a CSV, JSON, Excel or Parquet table, and was left out."
                 for path in run.ignored
             ),
         ]
@@ -121,8 +128,12 @@ def build_ingest_asset(
             "changed": run.changed,
             "ignored": run.ignored,
             "excluded": run.excluded,
+            "waiting": run.waiting,
         }
         metadata: dict[str, Any] = {f"lake/files_{name}": len(files) for name, files in counts.items()}
+        if run.read_as:
+            ways = (f"{count:,} as {way}" for way, count in run.read_as.most_common(_MOST_FILES_SHOWN))
+            metadata["lake/files_read_as"] = dg.MetadataValue.text("\n".join(ways))
         if problems:
             metadata["lake/file_problems"] = dg.MetadataValue.text("\n".join(problems[:_MOST_FILES_SHOWN]))
         check = dg.AssetCheckResult(

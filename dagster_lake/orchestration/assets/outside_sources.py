@@ -53,7 +53,8 @@ def with_outside_source(
         first = list(islice(items, 1))
         if gives_pages or (is_page(*first) if first else cursor or not may_skip):
             return Pages(chain(first, items))
-        return (each for each in chain(first, items))
+        # An output is committed as it is yielded, and the cursor may move after that.
+        return (each for each in ([*first, *items] if cursor else chain(first, items)))
 
     if cursor or gives_pages:
         kept = [each for each in signature.parameters.values() if each.name != cursor]

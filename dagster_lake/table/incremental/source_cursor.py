@@ -51,12 +51,17 @@ class Cursor:
         """Move it. That counts only if the run commits.
 
         Args:
-            value: Any JSON value of up to 64 KiB.
+            value: Any JSON value of up to 64 KiB, except None.
 
         Example::
 
             Cursor().advance({"page": 2})
         """
+        if value is None:
+            raise InputError(
+                "a cursor cannot advance to None, since the next run would read everything again. Give it "
+                "the position of the last row."
+            )
         self._text = _as_json(value)
 
     def __repr__(self) -> str:
@@ -123,7 +128,7 @@ class CursorRefresh:
             return {}
 
         def store(attempt: Attempt) -> Mapping[str, int]:
-            if self.cursor._text != self._stored:
+            if self.kind == "full" or self.cursor._text != (self._stored or "null"):
                 attempt.state.put(pl.DataFrame({"value": [self.cursor._text]}), *self._records)
             return {}
 
@@ -154,6 +159,8 @@ class CursorRefresh:
                 "the run's partitions have different cursors. Run them one by one, or with the tag "
                 "lake/full_refresh=true."
             )
-        if (text := texts.pop()) is None and holds_rows(self._target, state, self._scope):
+        if (text := texts.pop()) not in (None, "null"):
+            return text
+        if holds_rows(self._target, state, self._scope):
             raise GapError("it has rows, but no cursor.")
-        return text
+        return None

@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import Any
 
 import polars as pl
+import pyarrow as pa
 from polars.exceptions import PolarsError
 
 from dagster_lake.model.batching import batched_by_size
@@ -68,13 +69,23 @@ def _frames(pages: Iterable[Any]) -> Iterator[pl.DataFrame]:
                 isinstance(page, list) and not all(isinstance(each, Mapping) for each in page)
             ):
                 raise InputError(f"a page is a {type(page).__name__}. Give frames, dicts, or lists of dicts.")
-            frame = pl.DataFrame(page, infer_schema_length=None) if isinstance(page, list) else page
+            frame = _of_records(page) if isinstance(page, list) else page
             if isinstance(frame, pl.DataFrame):
                 yield frame
             else:
                 rows = Rows.of(frame)
                 yield pl.DataFrame(schema=polars_schema(rows.schema))
                 yield from typed(rows.batches, rows.schema)
+
+
+def _of_records(records: list[Mapping[str, Any]]) -> pl.DataFrame:
+    """Arrow refuses the mixed values that Polars would convert."""
+    if not records:
+        return pl.DataFrame()
+    try:
+        return pl.DataFrame(pa.RecordBatch.from_struct_array(pa.array(list(map(dict, records)))))
+    except (pa.ArrowException, OverflowError) as error:
+        raise SchemaError(f"a page has values that no column can keep ({error}). Convert them.") from error
 
 
 def _joint(name: str, one: pl.DataType, other: pl.DataType) -> pl.DataType:
@@ -100,11 +111,20 @@ def _joint(name: str, one: pl.DataType, other: pl.DataType) -> pl.DataType:
 def _as_wide(empty: pl.DataFrame, frame: pl.DataFrame) -> pl.DataFrame:
     wide = pl.concat([empty, frame], how="diagonal_relaxed")
     for values in frame:
-        after = wide.get_column(values.name)
-        may_round = after.dtype.is_float() and values.dtype.is_numeric() and not values.dtype.is_float()
-        if may_round and after.cast(values.dtype, strict=False).ne_missing(values).any():
+        if _is_rounded(values, wide.get_column(values.name)):
             raise SchemaError(
                 f"column {values.name!r} is a float in some pages, and has numbers in another that this "
                 "would round. Give all pages one schema."
             )
     return wide
+
+
+def _is_rounded(before: pl.Series, after: pl.Series) -> bool:
+    if before.dtype == after.dtype:
+        return False
+    if isinstance(before.dtype, pl.Struct):
+        return any(_is_rounded(each, after.struct.field(each.name)) for each in before.struct.unnest())
+    if isinstance(before.dtype, pl.List):
+        return _is_rounded(before.explode(empty_as_null=False), after.explode(empty_as_null=False))
+    may_round = after.dtype.is_float() and before.dtype.is_numeric() and not before.dtype.is_float()
+    return may_round and after.cast(before.dtype, strict=False).ne_missing(before).any()
