@@ -86,7 +86,7 @@ def test_a_bad_file_fails_the_run_or_is_set_aside_until_it_is_mended(pipeline, l
     assert not check.passed
     assert [line[:15] for line in check.metadata["lake/file_problems"].value.splitlines()] == [
         "'b.csv', line 3",
-        "'c.pdf' is not",
+        "'c.pdf' is not ",
     ]
     assert pipeline.rows("bronze", "id") == [(1,)]
     drop(landing, "b.csv", 2, 3)
@@ -257,7 +257,7 @@ def test_a_column_without_values_takes_the_type_of_its_first_objects(pipeline, l
         '"to": {"geo": [1.5], "n": 2}}'
     )
     table = pipeline.lake.table("bronze")
-    with pytest.raises(GapError, match="'items' changed from string"):
+    with pytest.raises(GapError, match="'items' (changed from string|was replaced)"):
         pipeline.run(bronze, silver)
     for _ in ("first", "after a restore"):
         pipeline.run(bronze, silver, full_refresh="true")

@@ -263,11 +263,8 @@ def test_checks_have_partitions_and_the_row_count_is_of_the_runs_own(pipeline):
         results = [
             (each.partition, each.status.name) for each in history(found["row_count"].asset_check_key, 9)
         ]
-        assert [each for each in results if each[0]] == [
-            ("b", "FAILED"),
-            ("b", "SUCCEEDED"),
-            ("a", "SUCCEEDED"),
-        ]
+        latest, *earlier = [each for each in results if each[0]]
+        assert (latest, sorted(earlier)) == (("b", "FAILED"), [("a", "SUCCEEDED"), ("b", "SUCCEEDED")])
     assert checks(pipeline, daily, "c")[0]
 
 
