@@ -257,7 +257,7 @@ def test_a_column_without_values_takes_the_type_of_its_first_objects(pipeline, l
         '"to": {"geo": [1.5], "n": 2}}'
     )
     table = pipeline.lake.table("bronze")
-    with pytest.raises(GapError, match="'items' (changed from string|was replaced)"):
+    with pytest.raises(GapError, match=r"'items' (changed from string|was replaced)"):
         pipeline.run(bronze, silver)
     for _ in ("first", "after a restore"):
         pipeline.run(bronze, silver, full_refresh="true")
