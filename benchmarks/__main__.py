@@ -5,11 +5,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import buckets, bulk, large_change, merge, metadata, on_spark, pipelines, tpch, zorder
+from benchmarks import buckets, bulk, ingest, large_change, merge, metadata, on_spark, pipelines, tpch, zorder
 
 CASES = {
     case.__name__: case
-    for module in (merge, pipelines, tpch, large_change, bulk, metadata, buckets, zorder, on_spark)
+    for module in (merge, pipelines, tpch, large_change, bulk, ingest, metadata, buckets, zorder, on_spark)
     for case in module.CASES
 }
 

@@ -2,10 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cache
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal
@@ -14,7 +14,7 @@ import polars as pl
 import pyarrow as pa
 from polars.exceptions import PolarsError
 
-from dagster_lake.ingest.blank_columns import clashes, retyped
+from dagster_lake.ingest.blank_columns import BlankColumns, clashes, places
 from dagster_lake.ingest.columns import ColumnReader, widest
 from dagster_lake.ingest.decoding import as_utf8
 from dagster_lake.ingest.delimited import UNNAMED, read_delimited
@@ -25,12 +25,13 @@ from dagster_lake.ingest.parsed import Chunks
 from dagster_lake.ingest.settings import BadFileError, ReadSettings
 from dagster_lake.ingest.workbooks import sheet_as_csv
 from dagster_lake.model.errors import InputError, SchemaError
-from dagster_lake.model.schema import listed, map_fields, plain, polars_schema, walk
+from dagster_lake.model.schema import FieldPath, listed, map_fields, plain, polars_schema, walk
 from dagster_lake.storage.store import Store
 from dagster_lake.table.frames.source import Rows, table_schema
 from dagster_lake.table.frames.spill import SpillFile
 from dagster_lake.table.metadata.schema_merge import fit_schema, way_out_of_other_columns
 from dagster_lake.table.scan.reader import in_batches
+from dagster_lake.table.scan.spool import Spool
 from dagster_lake.table.transaction.constraints import typed
 
 _Kind = Literal["CSV", "JSON", "Parquet", "Excel", "zip"]
@@ -51,12 +52,15 @@ def kind_of_file(path: str) -> _Kind | None:
 
 @dataclass
 class _File:
+    path: str
+    member: str | None
+    """Its name in an archive."""
     columns: ColumnReader
     names_all_columns: bool
     """JSON leaves out a key that has no value."""
     may_be_prose: bool
     rows: int = 0
-    pages: list[int] = field(default_factory=list)
+    pages: list[Spool] = field(default_factory=list)
 
 
 class Batch:
@@ -66,48 +70,65 @@ class Batch:
         table: pa.Schema | None,
         *,
         may_grow: bool,
-        is_blank: Callable[[str, pl.DataType], bool] = lambda *_: False,
+        blanks: BlankColumns | None = None,
     ) -> None:
-        """`is_blank` tells whether a column has no value where a type has objects or lists."""
-        self._settings, self._may_grow, self._is_blank = settings, may_grow, cache(is_blank)
+        self._settings, self._may_grow, self._blanks = settings, may_grow, blanks or BlankColumns("", None)
         self.read_as: dict[str, str] = {}
         """By file, in words."""
         self._table = table and pa.schema(each for each in plain(table) if each.name != settings.file_column)
-        declared = polars_schema(table_schema(settings.schema_overrides))
-        self._known = {**polars_schema(self._table or pa.schema([])), **declared}
-        self._files: dict[str, _File] = {}
+        self._declared = polars_schema(table_schema(settings.schema_overrides))
+        stored = polars_schema(self._table or pa.schema([]))
+        self._known = {**stored, **self._declared}
+        self._typed = {
+            n: each for n, each in stored.items() if not self._blanks.is_untyped(n)
+        } | self._declared
+        self._files: list[_File] = []
         self._seen: dict[str, None] = {}
-        self._read = SpillFile()
+        self._spill = SpillFile()
         self.bad: dict[str, BadFileError] = {}
 
     def add(self, store: Store, path: str, size: int) -> str:
         """Gives the digest of the file."""
         with TemporaryDirectory() as folder:
-            (local := Path(folder, "landed")).touch()
-            digest = download(store, path, size, local)
-            with self._judging(path):
-                local, name = unpacked(local, path)
-                kind, told = kind_of_file(name), list[str]()
-                file = _File(
-                    ColumnReader(self._settings, self._known), kind != "JSON", name.lower().endswith(".txt")
-                )
-                for chunk in self._chunks(local, kind, told):
-                    file.columns.note(chunk)
-                    file.rows += chunk.rows.height
-                    file.pages.append(self._read.write(chunk.rows))
-                    told += filter(None, [chunk.dialect])
-                self.read_as[path] = ", ".join([str(kind), *told])
-                if not file.pages:
-                    raise BadFileError("it is empty, as after a failed export. Send it again, or remove it.")
-                self._check_storable(file)
-                self._files[path] = file
-                self._seen |= dict.fromkeys(self._held(file))
+            (landed := Path(folder, "landed")).touch()
+            digest, files, told = download(store, path, size, landed), list[_File](), list[str]()
+            with self._judging(path), closing(unpacked(landed, path)) as contents:
+                for local, name in contents:
+                    if (kind := kind_of_file(name)) in (None, "zip"):
+                        told.append(f"without {name!r}")
+                        continue
+                    reader, member = ColumnReader(self._settings, self._typed), None if name == path else name
+                    files.append(
+                        file := _File(path, member, reader, kind != "JSON", name.lower().endswith(".txt"))
+                    )
+                    with self._judging(path, member):
+                        told.append(self._read(file, local, kind))
+                    if path in self.bad:
+                        return digest
+                if not files:
+                    raise BadFileError(
+                        "what it holds is not named as CSV, JSON, Excel or Parquet. Pack such a file."
+                    )
+                self.read_as[path] = "; ".join(dict.fromkeys(told))
+                self._files += files
+                self._seen |= dict.fromkeys(name for file in files for name in self._held(file))
         return digest
 
-    def _chunks(self, local: Path, kind: _Kind | None, told: list[str]) -> Chunks:
+    def _read(self, file: _File, local: Path, kind: _Kind) -> str:
+        """Says how."""
+        told: list[str] = [kind]
+        for chunk in self._chunks(local, kind, told):
+            file.columns.note(chunk)
+            file.rows += chunk.rows.height
+            file.pages.append(self._kept(chunk.rows))
+            told += filter(None, [chunk.dialect])
+        if not file.pages:
+            raise BadFileError("it is empty, as after a failed export. Send it again, or remove it.")
+        self._check_storable(file)
+        return ", ".join(told)
+
+    def _chunks(self, local: Path, kind: _Kind, told: list[str]) -> Chunks:
         settings, known = self._settings, [*self._known, *self._seen]
-        if kind in (None, "zip"):
-            raise BadFileError("what it holds is not named as CSV, JSON, Excel or Parquet. Pack such a file.")
         if kind == "Parquet":
             return read_parquet(local, settings, known)
         if kind == "Excel":
@@ -119,48 +140,62 @@ class Batch:
         return (read_json_lines if kind == "JSON" else read_delimited)(local, settings, known)
 
     def drop(self, paths: Collection[str]) -> None:
+        self._files = [file for file in self._files if file.path not in paths]
         for path in paths:
-            self._files.pop(path, None)
             self.bad.pop(path, None)
 
     def rows(self) -> Rows | None:
         """Of the files that are not bad. None if there is no such file, or no row to make a table by."""
         self._set_prose_aside()
         wanted = self._wanted_columns()
-        for path, file in list(self._files.items()) if wanted else ():
-            with self._judging(path):
+        for file in self._files if wanted else ():
+            with self._judging(file.path, file.member):
                 self._check_columns(file, wanted or ())
-        if self._table is None and not any(file.rows for file in self._files.values()):
+        self._drop_bad_files()
+        if self._table is None and not any(file.rows for file in self._files):
             return None
         while self._files:
-            schema, spill, count = self._schema(), SpillFile(), len(self._files)
-            pages = {path: self._converted(path, schema, spill) for path in list(self._files)}
+            schema = self._schema()
+            pages = [(file.path, self._converted(file, schema)) for file in self._files]
+            self._drop_bad_files()
             # A bad file must have no say in the columns of the others.
-            if len(self._files) == count or (self._files and self._schema() == schema):
+            if len(self._files) == len(pages) or (self._files and self._schema() == schema):
+                dtypes, own = polars_schema(schema), self._settings.file_column
                 frames = (
-                    spill.read(page).with_columns(pl.lit(path).alias(self._settings.file_column))
-                    for path in self._files
-                    for page in pages[path]
+                    _filled(each, dtypes, own, path)
+                    for path, rows in pages
+                    if path not in self.bad
+                    for each in rows
                 )
-                return Rows(
-                    schema.append(pa.field(self._settings.file_column, pa.string())), in_batches(frames)
-                )
+                return Rows(schema.append(pa.field(own, pa.string())), in_batches(frames))
         return None
 
+    def typed_places(self) -> set[FieldPath]:
+        """Those that were declared, or to which the files gave a value."""
+        given = (
+            {n: own for n, own in f.columns.dtypes.items() if not f.columns.is_empty(n)} for f in self._files
+        )
+        return {(self._settings.file_column,), *chain(*map(places, [self._declared, *given]))}
+
+    def _drop_bad_files(self) -> None:
+        """An archive is loaded whole or not at all."""
+        self._files = [file for file in self._files if file.path not in self.bad]
+
     @contextmanager
-    def _judging(self, path: str) -> Iterator[None]:
+    def _judging(self, path: str, member: str | None = None) -> Iterator[None]:
         try:
             yield
+            return
         except BadFileError as error:
-            self.bad[path] = error
+            fault = error
         except SchemaError as error:
             cause = error.message.replace("the frame", "the file").partition(". ")[0]
-            self.bad[path] = BadFileError(f"{cause}. Correct the file, or change the table's columns to fit.")
+            fault = BadFileError(f"{cause}. Correct the file, or change the table's columns to fit.")
         except PolarsError as error:
             cause = str(error).partition("\n")[0]
-            self.bad[path] = BadFileError(f"a column mixes kinds of values ({cause}). Give it one kind.")
-        if path in self.bad:
-            self._files.pop(path, None)
+            fault = BadFileError(f"a column mixes kinds of values ({cause}). Give it one kind.")
+        fault.member = member
+        self.bad.setdefault(path, fault)
 
     def _held(self, file: _File) -> list[str]:
         columns = file.columns
@@ -169,7 +204,8 @@ class Batch:
     def _check_storable(self, file: _File) -> None:
         if (own := self._settings.file_column) in file.columns.dtypes:
             raise BadFileError(f"it has a column {own!r}, which is to hold its name. Set `file_column`.")
-        for path, each in walk(table_schema(file.columns.dtypes)):
+        others = {name: dtype for name, dtype in file.columns.dtypes.items() if dtype != pl.String}
+        for path, each in walk(table_schema(others)) if others else ():
             if each.type == pa.struct([]) and path[0] not in self._known:
                 raise BadFileError(
                     f"{'.'.join(path)!r} is an empty object. Give its type in `schema_overrides`."
@@ -177,14 +213,13 @@ class Batch:
 
     def _set_prose_aside(self) -> None:
         """A note that was left in the folder must not give the table its columns."""
-        others = {name for file in self._files.values() if not file.may_be_prose for name in self._held(file)}
+        others = {name for file in self._files if not file.may_be_prose for name in self._held(file)}
         others |= set(self._table.names if self._table else ())
-        for path, file in list(self._files.items()):
-            if others and file.may_be_prose and others.isdisjoint(self._held(file)):
-                self.drop([path])
-                self.bad[path] = BadFileError(
-                    "it has none of the table's columns. Remove it, or set `pattern`."
-                )
+        for file in self._files:
+            with self._judging(file.path, file.member):
+                if others and file.may_be_prose and others.isdisjoint(self._held(file)):
+                    raise BadFileError("it has none of the table's columns. Remove it, or set `pattern`.")
+        self._drop_bad_files()
 
     def _wanted_columns(self) -> list[str] | None:
         """The table's, or those that most files have. None if any will do."""
@@ -192,7 +227,7 @@ class Batch:
             return None
         if self._table:
             return self._table.names
-        held = Counter(frozenset(self._held(each)) for each in self._files.values() if each.names_all_columns)
+        held = Counter(frozenset(self._held(each)) for each in self._files if each.names_all_columns)
         return sorted(held.most_common(1)[0][0]) if held else None
 
     def _check_columns(self, file: _File, wanted: Collection[str]) -> None:
@@ -207,7 +242,7 @@ class Batch:
             raise BadFileError(f"it {' and '.join(causes)}. {way_out}")
 
     def _schema(self) -> pa.Schema:
-        files = list(self._files.values())
+        files = self._files
         names = [
             *(self._table.names if self._table else ()),
             *(n for file in files for n in self._held(file)),
@@ -224,39 +259,52 @@ class Batch:
     def _dtype(self, name: str, files: list[_File]) -> pl.DataType:
         options = [each.columns.possible_dtypes(name) for each in files if name in each.columns.dtypes]
         choices = [each for each in options if each is not None]
-        if (known := self._known.get(name)) is not None:
-            new = (each[0] for each in choices if retyped(known, each[0]) != known)
-            given = next(new, None) if name not in self._settings.schema_overrides else None
-            if given is not None and self._is_blank(name, given):
-                known = retyped(known, given)
-            elif not (self._may_grow and known.is_nested()):
-                return known
         if shared := [dtype for dtype in next(iter(choices), []) if all(dtype in each for each in choices)]:
             choices = [shared]
-        dtype = known or (choices[0][0] if choices else pl.String())
-        for each in choices:
-            if known and any(True for _ in clashes(pl.first(), dtype, each[0])):
-                continue
-            try:
-                dtype = widest({name: dtype}, {name: each[0]})[name]
-            except PolarsError:
-                continue  # That file is found out when it is converted.
-        return dtype
+        given = list(dict.fromkeys(each[0] for each in choices))
+        if (known := self._known.get(name)) is None:
+            return _widened(given[0], given) if given else pl.String()
+        if given and name not in self._declared:
+            known = self._blanks.with_first_types(name, known, _widened(given[0], given))
+        if not (self._may_grow and known.is_nested()):
+            return known
+        return _widened(
+            known, [each for each in given if not any(True for _ in clashes(pl.first(), known, each))]
+        )
 
-    def _converted(self, path: str, schema: pa.Schema, spill: SpillFile) -> list[int]:
-        file, dtypes = self._files[path], polars_schema(schema)
-        with self._judging(path):
-            return [spill.write(_fitted(each, schema, dtypes)) for each in self._frames(file, dtypes)]
-        return []
+    def _converted(self, file: _File, schema: pa.Schema) -> Iterable[pl.DataFrame]:
+        dtypes = polars_schema(schema)
+        frames = (file.columns.converted(each, dtypes) for each in chain(*file.pages))
+        if file.columns.is_sure(dtypes):
+            return frames
+        with self._judging(file.path, file.member):
+            return chain(*(self._kept(_fitted(each, schema)) for each in frames))
+        return ()
 
-    def _frames(self, file: _File, dtypes: Mapping[str, pl.DataType]) -> Iterator[pl.DataFrame]:
-        pages = filter(len, map(self._read.read, file.pages))
-        return (file.columns.converted(each, dtypes) for each in pages)
+    def _kept(self, rows: pl.DataFrame) -> Spool:
+        (spool := Spool(rows.schema, file=self._spill)).add(rows)
+        return spool
 
 
-def _fitted(frame: pl.DataFrame, schema: pa.Schema, dtypes: Mapping[str, pl.DataType]) -> pl.DataFrame:
+def _widened(dtype: pl.DataType, others: Iterable[pl.DataType]) -> pl.DataType:
+    for each in others:
+        with suppress(PolarsError):  # That file is found out when it is converted.
+            dtype = widest({"own": dtype}, {"own": each})["own"]
+    return dtype
+
+
+def _fitted(frame: pl.DataFrame, schema: pa.Schema) -> pl.DataFrame:
     rows = Rows.of(frame)
     fit_schema(schema, rows.schema, "strict", schema.names)
-    fitted = pl.concat(typed(rows.batches, schema))
-    absent = {name: pl.lit(None, dtype) for name, dtype in dtypes.items() if name not in fitted.columns}
-    return fitted.with_columns(**absent).select(pl.selectors.by_name(*dtypes))
+    return pl.concat(typed(rows.batches, schema))
+
+
+def _filled(
+    rows: pl.DataFrame, dtypes: Mapping[str, pl.DataType], file_column: str, path: str
+) -> pl.DataFrame:
+    held = rows.to_dict()
+    values = [
+        held[name] if name in held else pl.Series(name, [], dtype).clear(rows.height)
+        for name, dtype in dtypes.items()
+    ]
+    return pl.DataFrame([*values, pl.Series(file_column, [path]).new_from_index(0, rows.height)])

@@ -1,14 +1,75 @@
-"""A column that has held no value was stored as text. Its first object or list gives it its real type."""
+"""A column that has held no value was stored as text. Its first value gives it its real type."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import cache
 from itertools import chain
 
 import polars as pl
 
 from dagster_lake.model.format import TableState
-from dagster_lake.model.schema import column, polars_schema
+from dagster_lake.model.schema import FieldPath, column, polars_schema
 from dagster_lake.table.frames.source import Rows
+from dagster_lake.table.metadata.state_store import digest
 from dagster_lake.table.scan.scan import has_rows, scan_state
+
+_UNTYPED = "untyped/"
+"""A record for each place that is text only for want of a value. Declared text has none, even while blank."""
+_ITEMS = ""
+"""In a path, the step into a list."""
+
+
+class BlankColumns:
+    def __init__(self, table: str, state: TableState | None) -> None:
+        self._table, self._state, self._records = table, state, state.records if state else {}
+        self._is_blank = cache(self._has_no_value)
+
+    def is_untyped(self, *path: str) -> bool:
+        return _record(path) in self._records
+
+    def with_first_types(self, name: str, stored: pl.DataType, given: pl.DataType) -> pl.DataType:
+        """Objects and lists cannot be stored as text, so they need no record to take a blank place."""
+        return _retyped(
+            stored,
+            given,
+            (name,),
+            lambda path, own: (own.is_nested() or self.is_untyped(*path)) and self._is_blank(path),
+        )
+
+    def records(
+        self, schema: Mapping[str, pl.DataType], typed: Collection[FieldPath]
+    ) -> dict[str, int | None]:
+        """For a commit of that schema, in which these places were given a value or a type."""
+        stored = set(places(polars_schema(self._state.metadata.schema))) if self._state else set()
+        untyped = (each for each in places(schema) if each not in stored or self.is_untyped(*each))
+        before = dict.fromkeys(name for name in self._records if name.startswith(_UNTYPED))
+        return before | {_record(each): 1 for each in untyped if each not in typed}
+
+    def _has_no_value(self, path: FieldPath) -> bool:
+        def has_value(value: pl.Expr, steps: FieldPath) -> pl.Expr:
+            if not steps:
+                return value.is_not_null()
+            if steps[0] == _ITEMS:
+                return value.list.eval(has_value(pl.element(), steps[1:])).list.any()
+            return has_value(value.struct.field(steps[0]), steps[1:])
+
+        return self._state is not None and not has_rows(
+            scan_state(self._table, self._state).filter(has_value(column(path[0]), path[1:]))
+        )
+
+
+def places(dtypes: Mapping[str, pl.DataType], parent: FieldPath = ()) -> Iterator[FieldPath]:
+    """Where plain values of some type can stand, at any depth."""
+    for name, dtype in dtypes.items():
+        if isinstance(dtype, pl.Struct):
+            yield from places(pl.Schema(dtype.to_schema()), (*parent, name))
+        elif isinstance(dtype, pl.List):
+            yield from places(pl.Schema({_ITEMS: dtype.inner}), (*parent, name))
+        elif dtype != pl.Null:
+            yield (*parent, name)
+
+
+def _record(path: FieldPath) -> str:
+    return f"{_UNTYPED}{digest(chr(0).join(path))}"
 
 
 def clashes(value: pl.Expr, stored: pl.DataType, given: pl.DataType) -> Iterator[pl.Expr]:
@@ -28,27 +89,30 @@ def _kind(dtype: pl.DataType) -> str:
     return "list" if dtype in (pl.List, pl.Array) else "object" if dtype.is_nested() else "plain"
 
 
-def retyped(stored: pl.DataType, given: pl.DataType) -> pl.DataType:
-    """With the objects and lists of `given` in the places of text."""
+def _retyped(
+    stored: pl.DataType,
+    given: pl.DataType,
+    path: FieldPath = (),
+    is_free: Callable[[FieldPath, pl.DataType], bool] = lambda *_: True,
+) -> pl.DataType:
+    """With the types of `given` in those places of text that are free for them."""
     if isinstance(stored, pl.Struct) and isinstance(given, pl.Struct):
-        fields = pl.Schema(given.to_schema())
-        own = pl.Schema(stored.to_schema())
-        return pl.Struct({name: retyped(each, fields.get(name, each)) for name, each in own.items()})
+        fields, own = pl.Schema(given.to_schema()), pl.Schema(stored.to_schema())
+        return pl.Struct(
+            {n: _retyped(each, fields.get(n, each), (*path, n), is_free) for n, each in own.items()}
+        )
     if isinstance(stored, pl.List) and isinstance(given, pl.List):
-        return pl.List(retyped(stored.inner, given.inner))  # type: ignore[arg-type]
-    return given if stored == pl.String and given.is_nested() else stored
-
-
-def is_blank(table: str, state: TableState, name: str, given: pl.DataType) -> bool:
-    """Whether no stored row has a value where `given` would change the column's type."""
-    rows = scan_state(table, state)
-    tests = clashes(column(name), rows.collect_schema()[name], given)
-    return not has_rows(rows.filter(pl.any_horizontal(False, *tests)))
+        return pl.List(_retyped(stored.inner, given.inner, (*path, _ITEMS), is_free))  # type: ignore[arg-type]
+    return (
+        given
+        if stored == pl.String and given not in (pl.String, pl.Null) and is_free(path, given)
+        else stored
+    )
 
 
 def retyped_columns(state: TableState, new: Rows) -> list[str]:
     stored, given = polars_schema(state.metadata.schema), polars_schema(new.schema)
-    return [name for name, own in stored.items() if retyped(own, given.get(name, own)) != own]
+    return [name for name, own in stored.items() if _retyped(own, given.get(name, own)) != own]
 
 
 def after_stored_rows(table: str, state: TableState, new: Rows) -> Rows:
@@ -63,7 +127,7 @@ def after_stored_rows(table: str, state: TableState, new: Rows) -> Rows:
 
 
 def _emptied(value: pl.Expr, stored: pl.DataType, wanted: pl.DataType) -> pl.Expr:
-    if retyped(stored, wanted) == stored:
+    if _retyped(stored, wanted) == stored:
         return value
     if isinstance(stored, pl.Struct) and isinstance(wanted, pl.Struct):
         fields = pl.Schema(wanted.to_schema())

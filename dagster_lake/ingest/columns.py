@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import polars as pl
 
 from dagster_lake.ingest.blank_columns import clashes
 from dagster_lake.ingest.parsed import LINE, Chunk, Spelling
+from dagster_lake.ingest.plain_forms import WHOLE, Form, cast_plain, form_of
 from dagster_lake.ingest.settings import BadFileError, ReadSettings
 from dagster_lake.ingest.spellings import (
     GUESSED,
@@ -35,6 +37,9 @@ class _Text:
     """Those that every value fits. None until there is a value."""
     has_values: bool = False
     has_both_marks: bool = False
+    forms: set[Form | None] = field(default_factory=set)
+    """None stands for values of no plain form."""
+    has_missing: bool = False
 
 
 class ColumnReader:
@@ -47,24 +52,62 @@ class ColumnReader:
         """As the file has them."""
 
     def note(self, chunk: Chunk) -> None:
-        self.dtypes = dict(widest(self.dtypes, chunk.rows.drop(LINE).schema))
+        if (dtypes := {n: each for n, each in chunk.rows.schema.items() if n != LINE}) != self.dtypes:
+            self.dtypes = dict(widest(self.dtypes, dtypes)) if self.dtypes else dtypes
         for name, spelling in chunk.spellings.items():
-            text, values = self._texts.setdefault(name, _Text()), chunk.rows.get_column(name).drop_nulls()
-            known = self._known.get(name)
-            text.has_values |= not values.is_empty()
-            text.spellings |= set() if values.is_empty() else {spelling}
-            if not (values := values.filter(~values.is_in(MISSING))).is_empty():
-                readings = (
-                    self._readings(name, known and _loosest(known))
-                    if text.readings is None
-                    else text.readings
-                )
-                text.readings = _fitting(readings, values, spelling, is_guess=name not in self._known)
+            text = self._texts.setdefault(name, _Text())
+            if len(values := chunk.rows.get_column(name).drop_nulls()):
+                text.has_values = True
+                text.spellings.add(spelling)
+                self._narrow(name, values, spelling)
+
+    def _narrow(self, name: str, values: pl.Series, spelling: Spelling) -> None:
+        """Keep the readings that these values fit too."""
+        text, known = self._texts[name], self._known.get(name)
+        while len(values):
+            first = values[0]
+            if first in MISSING:
+                text.has_missing, values = True, values.filter(~values.is_in(MISSING))
+                continue
+            if text.readings is None:
+                text.readings = self._readings(name, known and _loosest(known))
+            if known is None and spelling == "quoted":  # JSON has numbers and truth values, but no dates.
+                text.readings = [each for each in text.readings if each.dtype.is_temporal()]
+            text.readings = [each for each in text.readings if each.may_fit(first)]
+            form = form_of(first) if text.readings else None
+            if form and (known is None or _loosest(known) in map(_loosest, form.dtypes)):
+                text.forms.add(form)
+                text.readings = [each for each in text.readings if _fits_example(each, form)]
+                values = values.filter(~form.has(values))
+                continue
+            text.forms.add(None)
+            if text.readings:
+                text.readings = _fitting(text.readings, values.filter(~values.is_in(MISSING)))
                 if {each.way for each in text.readings} == {","}:
                     text.has_both_marks |= values.str.contains(r"\.[0-9]{3},").any()
+            return
+
+    def is_sure(self, wanted: Mapping[str, pl.DataType]) -> bool:
+        """Whether converting cannot fail, and gives just those types."""
+        return all(
+            self.is_empty(name)
+            or (dtype == pl.String and wanted[name] == dtype)
+            or self._is_plain(name, wanted[name])
+            for name, dtype in self.dtypes.items()
+            if name in wanted
+        )
+
+    def _is_plain(self, name: str, dtype: pl.DataType) -> bool:
+        if name not in self._texts or self.dtypes[name] != pl.String or not can_be_spelled(dtype):
+            return False
+        forms = self._texts[name].forms
+        has_mark = dtype == pl.Float64 and not forms <= {WHOLE}
+        return all(each and dtype in each.dtypes for each in forms) and (
+            not has_mark or self._ways(name, dtype) == ["."]
+        )
 
     def is_empty(self, name: str) -> bool:
-        return name in self._texts and not self._texts[name].has_values
+        return name in self._texts and not self._texts[name].has_values and self.dtypes[name] == pl.String
 
     def possible_dtypes(self, name: str) -> list[pl.DataType] | None:
         """For a new column of text. None if it has no value to go by."""
@@ -80,12 +123,16 @@ class ColumnReader:
     def converted(self, rows: pl.DataFrame, wanted: Mapping[str, pl.DataType]) -> pl.DataFrame:
         """Text becomes the wanted type. Other values are left for the table to widen."""
         done = []
-        for values in rows.drop(LINE):
+        for values in rows:
             dtype = wanted.get(values.name)
-            if dtype is None:
+            if dtype is None or values.name == LINE:
                 continue
             if values.null_count() == len(values):
                 values = pl.Series(values.name, [], dtype).clear(len(values))
+            elif self._is_plain(values.name, dtype):
+                values = cast_plain(
+                    _present(values) if self._texts[values.name].has_missing else values, dtype
+                )
             elif values.dtype == pl.String and values.name in self._texts and can_be_spelled(dtype):
                 values = self._read(rows, values.name, wanted)
             elif values.dtype.is_nested() and dtype.is_nested():
@@ -115,7 +162,7 @@ class ColumnReader:
 
     def _read(self, rows: pl.DataFrame, name: str, wanted: Mapping[str, pl.DataType]) -> pl.Series:
         dtype, setting = wanted[name], setting_of(wanted[name])
-        text = rows.select(pl.when(~column(name).is_in(MISSING)).then(column(name))).to_series()
+        text = _present(rows.get_column(name))
         readings = self._readings(name, dtype)
         readings = [each for each in readings if each.way in self._ways(name, dtype)] or readings
         # The file's other columns may show its way.
@@ -180,11 +227,16 @@ def _as_wide(values: pl.Series, dtype: pl.DataType) -> pl.Series:
     ).to_series()
 
 
-def _fitting(
-    readings: list[Reading], values: pl.Series, spelling: Spelling, *, is_guess: bool
-) -> list[Reading]:
-    if is_guess and spelling == "quoted":  # JSON has numbers and truth values of its own, but no dates.
-        readings = [each for each in readings if each.dtype.is_temporal()]
+def _present(text: pl.Series) -> pl.Series:
+    return text.set(text.is_in(MISSING), None)
+
+
+@lru_cache(maxsize=1024)
+def _fits_example(reading: Reading, form: Form) -> bool:
+    return not reading.of(pl.Series([form.example])).has_nulls()
+
+
+def _fitting(readings: list[Reading], values: pl.Series) -> list[Reading]:
     for part in filter(len, (values.head(_GLANCE_ROWS), values.slice(_GLANCE_ROWS))):
         firsts = {each.dtype: each for each in reversed(readings)}
         # Where the way makes no difference, one reading stands for its type.

@@ -1,8 +1,5 @@
-"""Split CSV into cells: find the separator and the header, and pass over empty rows."""
+"""Find the layout of a CSV file: its separator and its header."""
 
-import csv
-import io
-import mmap
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -11,17 +8,12 @@ from itertools import islice, takewhile
 from pathlib import Path
 from typing import TextIO
 
-import polars as pl
-import pyarrow as pa
 from clevercsv import Detector
-from pyarrow import csv as arrow_csv
 
 from dagster_lake.ingest import limits
-from dagster_lake.ingest.parsed import LINE, Chunk, Chunks, Spelling, column_names, name_key
-from dagster_lake.ingest.quoting import with_plain_quotes
+from dagster_lake.ingest.cells import TOO_LONG, body_chunks, ragged_rows
+from dagster_lake.ingest.parsed import Chunks, Spelling, column_names, name_key
 from dagster_lake.ingest.settings import BadFileError, ReadSettings
-from dagster_lake.ingest.totals import check_no_total
-from dagster_lake.model.schema import column
 
 UNNAMED = "column_"
 """With its number, the name of a column that has no heading."""
@@ -31,7 +23,6 @@ _SAMPLE_LINES, _MOST_NOTES = 60, 12
 _VALUE = re.compile(r"[-+]?\d[\d .,:/+-]*(T[\d:.+-]+Z?)?")
 _COMMENT = re.compile(r"#([ #]|[^,;\t|]*$)")
 _SPELLINGS: dict[str, Spelling] = {",": "standard", ";": "continental"}
-_TOO_LONG = f"a row is longer than its limit of {limits.LINE_BYTES:,} bytes. Shorten it."
 
 _Row = tuple[int, list[str]]
 
@@ -51,7 +42,7 @@ def read_delimited(
     is_header = settings.header_line or name_key(lines[min(start, len(lines) - 1)]) in map(name_key, known)
     if is_header and not settings.delimiter and delimiter == "," not in "".join(lines[start : start + 1]):
         delimiter = ";"  # It has one column, and the commas are its values' own.
-    sample = list(_rows(io.StringIO("".join(lines[start:])), delimiter, start))
+    sample = list(_rows("".join(lines[start:]), delimiter, start))
     if not sample:
         return
     at = 0 if settings.header_line else _header_at(sample, known)
@@ -68,13 +59,13 @@ def read_delimited(
     )
     header_end = line + sum(each.count("\n") for each in headings)
     spelling = _SPELLINGS.get(delimiter, "local") if names[1:] or is_sheet else "local"
-    yield from _cells(path, delimiter, header_end, names, spelling)
+    yield from body_chunks(path, delimiter, header_end, names, spelling)
 
 
 def _limited(file: TextIO) -> Iterator[str]:
     for number, line in enumerate(iter(partial(file.readline, limits.LINE_BYTES + 1), ""), 1):
         if len(line) > limits.LINE_BYTES:
-            raise BadFileError(_TOO_LONG, number)
+            raise BadFileError(TOO_LONG, number)
         yield line
 
 
@@ -111,13 +102,12 @@ def _delimiter_of(sample: str) -> str:
     return dialect.delimiter or ","
 
 
-def _rows(file: Iterator[str], delimiter: str, skipped: int) -> Iterator[_Row]:
+def _rows(text: str, delimiter: str, skipped: int) -> Iterator[_Row]:
     """Of the first lines, in which titles make rows ragged. Those that are not empty, each with its line."""
-    csv.field_size_limit(max(csv.field_size_limit(), _SAMPLE_LINES * limits.LINE_BYTES))
-    reader, line = csv.reader(file, delimiter=delimiter, skipinitialspace=True), skipped + 1
-    for cells in reader:
+    line = skipped + 1
+    for cells in ragged_rows(text, delimiter):
         yield from [(line, cells)] if any(map(str.strip, cells)) else []
-        line = skipped + reader.line_num + 1
+        line += 1 + sum(each.count("\n") for each in cells)
 
 
 def _usual_width(rows: Sequence[_Row]) -> int:
@@ -152,85 +142,3 @@ def _header_at(sample: Sequence[_Row], known: Collection[str]) -> int:
             sample[at][0],
         )
     return at
-
-
-def _cells(path: Path, delimiter: str, skipped: int, names: list[str], spelling: Spelling) -> Chunks:
-    blank: list[int] = []
-    """The numbers of empty rows that have too few or too many cells."""
-
-    ragged: list[arrow_csv.InvalidRow] = []
-
-    def on_ragged(row: arrow_csv.InvalidRow) -> str:
-        if row.text.replace(delimiter, "").replace('""', "").strip():
-            ragged.append(row)
-            return "error"
-        blank.append(row.number - skipped - 1)
-        return "skip"
-
-    spellings, count, breaks = dict.fromkeys(names, spelling), 0, 0
-    last = pl.DataFrame(schema={**dict.fromkeys(names, pl.String), LINE: pl.Int64})
-    with path.open("rb") as file:
-        start = sum(map(len, islice(file, skipped)))
-    path, is_escaped = with_plain_quotes(path, delimiter, start)
-    yield Chunk(
-        last, spellings, f"delimiter {delimiter!r}, header on line {skipped}{', backslashes' * is_escaped}"
-    )
-    if start == path.stat().st_size:
-        return
-    try:
-        with pa.OSFile(str(path)) as file:
-            for batch in arrow_csv.open_csv(
-                file,
-                arrow_csv.ReadOptions(
-                    use_threads=False,
-                    block_size=min(limits.LINE_BYTES, path.stat().st_size),
-                    skip_rows=skipped,
-                    column_names=names,
-                ),
-                arrow_csv.ParseOptions(
-                    delimiter=delimiter,
-                    newlines_in_values=True,
-                    ignore_empty_lines=False,
-                    invalid_row_handler=on_ragged,
-                ),
-                arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
-            ):
-                rows = pl.DataFrame(batch)
-                inner = rows.select(pl.sum_horizontal(pl.all().str.count_matches("\n", literal=True)))
-                inner_breaks = inner.to_series().cast(pl.Int64)
-                kept = pl.int_range(count, count + rows.height, eager=True)
-                passed = (pl.Series(blank, dtype=pl.Int64) - pl.int_range(len(blank), eager=True)).sort()
-                lines = kept + passed.search_sorted(kept, "right") + inner_breaks.cum_sum() - inner_breaks
-                rows = rows.select(pl.all().str.strip_chars().replace("", None))
-                rows = rows.with_columns((lines + skipped + breaks + 1).alias(LINE))
-                rows = rows.remove(pl.all_horizontal(pl.exclude(LINE).is_null()))
-                _check_no_header(rows, names)
-                count, breaks = count + batch.num_rows, breaks + int(inner_breaks.sum())
-                if rows.height:
-                    check_no_total(last, is_last=False)
-                    last = rows
-                yield Chunk(rows, spellings)
-    except pa.ArrowInvalid as error:
-        if ragged:
-            raise _ragged(path, start, delimiter, ragged[0]) from error
-        cause = f"it cannot be read as CSV ({str(error)[:200]}). Correct it."
-        raise BadFileError(_TOO_LONG if "straddl" in str(error) else cause) from error
-    check_no_total(last, is_last=True)
-
-
-def _ragged(path: Path, start: int, delimiter: str, row: arrow_csv.InvalidRow) -> BadFileError:
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
-        line = text[: text.find(f"\n{row.text}\n".encode(), start - 1) + 1].count(b"\n") + 1
-    return BadFileError(
-        f"the row has {row.actual_columns} cells between {delimiter!r}, and should have "
-        f"{row.expected_columns}. Correct it, or set `delimiter` or `header_line`.",
-        line,
-    )
-
-
-def _check_no_header(rows: pl.DataFrame, names: Sequence[str]) -> None:
-    """As where files were joined."""
-    for name in names if names[1:] else ():
-        rows = rows.filter(column(name).str.to_lowercase().str.replace_all(r"[\W_]", "") == name_key(name))
-    if names[1:] and rows.height:
-        raise BadFileError("the header comes again. Remove it.", rows[LINE][0])

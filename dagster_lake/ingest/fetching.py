@@ -4,7 +4,7 @@ import gzip
 import hashlib
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -36,18 +36,21 @@ def download(store: Store, path: str, size: int, to: Path | None) -> str:
     return digest.hexdigest()
 
 
-def unpacked(path: Path, name: str) -> tuple[Path, str]:
-    """With the name that tells its kind."""
+def unpacked(path: Path, name: str) -> Generator[tuple[Path, str], None, None]:
+    """What it holds, each with the name that tells its kind. One takes the place of the one before."""
     with path.open("rb") as file:
         opener = _OPENERS.get(file.read(2))
-    with _unless_damaged():
-        if name.lower().endswith(".zip"):
-            with zipfile.ZipFile(path) as archive, archive.open(member := _only_member(archive)) as stream:
-                return _copied(stream, path), member
-        if opener:
-            with opener(path) as stream:
-                return _copied(stream, path), name
-    return path, name
+    if name.lower().endswith(".zip"):
+        with _unless_damaged(), zipfile.ZipFile(path) as archive:
+            check_unpacked_size(sum(each.file_size for each in archive.infolist()), path)
+            for member in filter(_is_visible, archive.infolist()):
+                with archive.open(member) as stream:
+                    yield _copied(stream, path), member.filename
+    elif opener:
+        with _unless_damaged(), opener(path) as stream:
+            yield _copied(stream, path), name
+    else:
+        yield path, name
 
 
 def check_unpacked_size(size: int, packed: Path) -> None:
@@ -55,14 +58,9 @@ def check_unpacked_size(size: int, packed: Path) -> None:
         raise BadFileError(f"it unpacks to more than its limit of {most:,} bytes. Send it unpacked.")
 
 
-def _only_member(archive: zipfile.ZipFile) -> str:
-    names = [each.filename for each in archive.infolist() if not each.is_dir()]
-    names = [
-        name for name in names if not any(part.startswith((".", "__")) for part in PurePosixPath(name).parts)
-    ]
-    if len(names) != 1:
-        raise BadFileError(f"it holds {len(names):,} files. Pack each by itself, or send them unpacked.")
-    return names[0]
+def _is_visible(member: zipfile.ZipInfo) -> bool:
+    parts = PurePosixPath(member.filename).parts
+    return not member.is_dir() and not any(part.startswith((".", "__", "~$")) for part in parts)
 
 
 def _copied(stream: IO[bytes], packed: Path) -> Path:

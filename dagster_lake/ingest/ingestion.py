@@ -7,12 +7,12 @@ from datetime import UTC, datetime
 import polars as pl
 
 from dagster_lake.ingest.batch import Batch, kind_of_file
-from dagster_lake.ingest.blank_columns import after_stored_rows, is_blank, retyped_columns
+from dagster_lake.ingest.blank_columns import BlankColumns, after_stored_rows, retyped_columns
 from dagster_lake.ingest.fetching import download
 from dagster_lake.ingest.file_log import COLUMNS, landed_files, read_file_log, stored_file_log
 from dagster_lake.ingest.settings import ReadSettings
 from dagster_lake.model.errors import InputError
-from dagster_lake.model.schema import listed
+from dagster_lake.model.schema import listed, polars_schema
 from dagster_lake.storage.best_effort import warn
 from dagster_lake.storage.store import Store
 from dagster_lake.table.incremental.refresh import NoRows, Outcome
@@ -52,12 +52,8 @@ class Ingestion:
         is_young = landed["modified"] > datetime.now(UTC) - settings.min_age if settings.min_age else False
         self.waiting: list[str] = landed.filter(is_readable & ~is_known & is_young)["path"].to_list()
 
-        batch = Batch(
-            settings,
-            head and head.metadata.schema,
-            may_grow=schema_mode == "merge",
-            is_blank=lambda name, given: head is not None and is_blank(table.name, head, name, given),
-        )
+        blanks = BlankColumns(table.name, head)
+        batch = Batch(settings, head and head.metadata.schema, may_grow=schema_mode == "merge", blanks=blanks)
         new = [
             (path, size, modified, batch.add(folder, path, size), False, False)
             for path, size, modified in landed.filter(
@@ -68,6 +64,9 @@ class Ingestion:
         unfinished = [path for path, size, *_ in new if (now := folder.entry(path)) and now.size != size]
         batch.drop(unfinished)
         self._rows = batch.rows()
+        self._untyped = (
+            blanks.records(polars_schema(self._rows.schema), batch.typed_places()) if self._rows else {}
+        )
         self.set_aside = {path: batch.bad[path].about(path) for path in sorted(batch.bad)}
         if self.set_aside and settings.on_bad_file == "fail":
             raise InputError(
@@ -94,7 +93,7 @@ class Ingestion:
 
         retyped = retyped_columns(head, self._rows) if head and self._rows else []
 
-        def records(attempt: Attempt) -> dict[str, int]:
+        def records(attempt: Attempt) -> dict[str, int | None]:
             if (attempt.base.records.get(FILE_LOG.record) if attempt.base else None) != number:
                 theirs = stored_file_log(self._table, attempt.base) if attempt.base else None
                 raise ProgressMovedError(
@@ -106,7 +105,7 @@ class Ingestion:
             if not self._is_logged and FILE_LOG.record in lost(attempt.state):
                 warn("Its list of loaded files was lost, so any file that has no row left is loaded again.")
             attempt.state.put(self._after, FILE_LOG.record)
-            return {}
+            return self._untyped
 
         write: Write = NoRows()
         if self._rows is not None:

@@ -3,22 +3,23 @@
 import mmap
 import re
 from pathlib import Path
+from typing import Literal
 
 from dagster_lake.ingest.settings import BadFileError
+
+Quotes = Literal["none", "doubled", "backslashes"]
 
 _DOUBLED, _ESCAPED = r'"[^"]*+(?:""[^"]*+)*+"', r'"[^"\\]*+(?:\\["\\][^"\\]*+)*+"'
 _ESCAPE = re.compile(rb'\\(?:(")|(\\))')
 
 
-def with_plain_quotes(path: Path, delimiter: str, start: int) -> tuple[Path, bool]:
-    """From the byte `start` on, with quoted cells as RFC 4180 has them. Then whether backslashes escaped."""
+def with_plain_quotes(path: Path, delimiter: str, start: int) -> tuple[Path, Quotes]:
+    """From the byte `start` on, with quoted cells as RFC 4180 has them. Then how the file had them."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
         if text.find(b'"', start) < 0:
-            return path, False
+            return path, "none"
         edge, spaces, reached = f"{re.escape(delimiter)}\n", "" if delimiter == " " else " *+", []
-        is_tight = not spaces or all(
-            text.find(f"{each} ".encode(), start - 1) < 0 for each in (delimiter, "\n")
-        )
+        is_tight = not spaces or text.find(b' "', start) < 0
         is_tight = is_tight or not re.compile(f'[{edge}] ++"'.encode()).search(text, start - 1)
         for quoted in (_DOUBLED, _ESCAPED):
             cell = f"(?<![^{edge}]){spaces}({quoted}){spaces}(?=[{edge}])"
@@ -45,4 +46,4 @@ def with_plain_quotes(path: Path, delimiter: str, start: int) -> tuple[Path, boo
                     tight.writelines([text[start : found.start()], plain])
                     start = found.end()
                 tight.write(text[start:])
-        return path, is_escaped
+        return path, "backslashes" if is_escaped else "doubled"

@@ -49,6 +49,9 @@ class BadFileError(InputError):
     def __init__(self, cause: str, line: int | None = None) -> None:
         super().__init__(cause)
         self.line = line
+        self.member: str | None = None
+        """Of an archive."""
 
     def about(self, path: str) -> str:
-        return f"{path!r}{'' if self.line is None else f', line {self.line}'}: {self.message}"
+        member = "" if self.member is None else f", in {self.member!r}"
+        return f"{path!r}{member}{'' if self.line is None else f', line {self.line}'}: {self.message}"

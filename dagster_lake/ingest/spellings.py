@@ -1,8 +1,11 @@
 """Read text as numbers, dates and truth values. What a reading cannot keep exactly, it leaves null."""
 
+import re
 from dataclasses import dataclass
 
 import polars as pl
+
+from dagster_lake.ingest.plain_forms import WHOLE, cast_plain, form_of
 
 GUESSED = (pl.Boolean(), pl.Int64(), pl.Float64(), pl.Date(), pl.Datetime("us"), pl.Datetime("us", "UTC"))
 """The types that a new column may get, in the order in which they are tried."""
@@ -19,15 +22,15 @@ _MONTH_NUMBERS = {
     **{name[:size]: at for at, name in enumerate(_MONTHS.split(), 1) for size in (3, None)},
     "sept": 9,
 }
-_ISO = r"^\d{4}-\d\d-\d\d( \d\d:\d\d:\d\d(\.\d{1,6})?)?$"
+_NUMBER_LIKE = f"[-+0-9.,eE{_GAPS}{_CURRENCY[1:-1]}]+|NaN|nan|-?(?:inf|Inf|Infinity)"
 _MOMENT = (
-    r"^(?:(?<y1>\d{4})[-/.](?<m1>\d\d?)[-/.](?<d1>\d\d?)"
-    r"|(?<a>\d\d?)(?<mark>[-/.])(?<b>\d\d?)[-/.](?<y2>\d{4}|\d\d)"
-    r"|(?<d3>\d\d?)\.?[- ](?<m3>[A-Za-z]{3,9})\.?,?[- ](?<y3>\d{4}|\d\d)"
-    r"|(?<m4>[A-Za-z]{3,9})\.? (?<d4>\d\d?)(?:st|nd|rd|th)?,? (?<y4>\d{4}))"
-    r"(?:(?:T|,? +)(?<h>\d\d?):(?<min>[0-5]\d)(?::(?<s>[0-5]\d)(?:[.,](?<f>\d{1,6})0*)?)?"
-    r"(?:[ \u202f]?(?<half>[AaPp])\.?[Mm]\.?)?"
-    r" ?(?<zone>Z|UTC|GMT|(?<sign>[+-])(?<zh>[01]\d)(?::?(?<zm>[0-5]\d))?)?)?$"
+    r"^(?:(?P<y1>\d{4})[-/.](?P<m1>\d\d?)[-/.](?P<d1>\d\d?)"
+    r"|(?P<a>\d\d?)(?P<mark>[-/.])(?P<b>\d\d?)[-/.](?P<y2>\d{4}|\d\d)"
+    r"|(?P<d3>\d\d?)\.?[- ](?P<m3>[A-Za-z]{3,9})\.?,?[- ](?P<y3>\d{4}|\d\d)"
+    r"|(?P<m4>[A-Za-z]{3,9})\.? (?P<d4>\d\d?)(?:st|nd|rd|th)?,? (?P<y4>\d{4}))"
+    r"(?:(?:T|,? +)(?P<h>\d\d?):(?P<min>[0-5]\d)(?::(?P<s>[0-5]\d)(?:[.,](?P<f>\d{1,6})0*)?)?"
+    r"(?:[ \u202f]?(?P<half>[AaPp])\.?[Mm]\.?)?"
+    r" ?(?P<zone>Z|UTC|GMT|(?P<sign>[+-])(?P<zh>[01]\d)(?::?(?P<zm>[0-5]\d))?)?)?$"
 )
 
 
@@ -42,7 +45,26 @@ class Reading:
     """For a column with no type yet, where a code must not pass for a number."""
     time_zone: str | None = None
 
+    def may_fit(self, value: str) -> bool:
+        """A glance that spares most text the work of `of`."""
+        if self.dtype == pl.Boolean:
+            return value.lower() in (_TRUTH if self.is_guess else _DECLARED_TRUTH)
+        if self.dtype.is_numeric():
+            return re.fullmatch(_NUMBER_LIKE, value) is not None
+        return not self.is_guess or re.match(_MOMENT, value) is not None
+
     def of(self, text: pl.Series) -> pl.Series:
+        first = text.drop_nulls().first()
+        form = form_of(first) if isinstance(first, str) else None
+        is_exact = self.way != "," or form == WHOLE
+        # A time zone changes what a time without one means.
+        if not (form and self.dtype in form.dtypes and is_exact and not self.time_zone):
+            return self._spelled(text)
+        values = cast_plain(_where(is_plain := form.has(text), text), self.dtype)
+        others = (~is_plain).arg_true()
+        return values.scatter(others, self._spelled(text[others])) if len(others) else values
+
+    def _spelled(self, text: pl.Series) -> pl.Series:
         if self.dtype == pl.Boolean:
             known = _TRUTH if self.is_guess else _DECLARED_TRUTH
             return text.str.to_lowercase().replace_strict(known, default=None, return_dtype=pl.Boolean)
@@ -51,8 +73,6 @@ class Reading:
         return self._time(text) if self.dtype == pl.Time else self._moment(text)
 
     def _number(self, text: pl.Series) -> pl.Series:
-        if (values := self._plain_number(text)) is not None:
-            return values
         if not self.is_guess and (signs := text.str.extract(f"({_CURRENCY})").drop_nulls()).len():
             sign = f"[{signs[0]}]"  # Amounts in another currency do not add up with these.
             text = text.str.replace(f"^([-+]?){sign}[{_GAPS}]?|[{_GAPS}]?{sign}$", "${1}")
@@ -94,17 +114,6 @@ class Reading:
             is_number |= text.str.contains(r"^(?:NaN|nan|-?(?:inf|Inf|Infinity))$")
         return _where(is_number, values)
 
-    def _plain_number(self, text: pl.Series) -> pl.Series | None:
-        """The values, if all are short and as programs write them."""
-        is_whole = self.dtype == pl.Int64
-        if (
-            not (is_whole or self.dtype == pl.Float64)
-            or (text.str.len_bytes() > (18 if is_whole else 15)).any()
-        ):
-            return None
-        shape = "-?(?:0|[1-9][0-9]*)" + (r"(?:\.[0-9]+)?" if self.way == "." and not is_whole else "")
-        return text.cast(self.dtype) if text.str.contains(f"^{shape}$").all() else None
-
     def _time(self, text: pl.Series) -> pl.Series:
         moments = Reading(pl.Datetime("us"), True)._moment("2000-01-01 " + text)
         return moments.dt.time().alias(text.name)
@@ -112,13 +121,7 @@ class Reading:
     def _moment(self, text: pl.Series) -> pl.Series:
         if not self.is_guess:
             text = text.str.replace(r"^(\d{4})(\d\d)(\d\d)$", "${1}-${2}-${3}")
-        if text.str.contains(_ISO).all():
-            whole = text.zip_with(text.str.len_bytes() > 10, text + " 00:00:00")
-            times = whole.str.to_datetime("%Y-%m-%d %H:%M:%S%.f", time_unit="us", strict=False)
-            found = pl.DataFrame({"local": times, "has_time": text.str.len_bytes() > 10})
-            found = found.with_columns(offset=pl.lit(None, pl.Duration("us")))
-        else:
-            found = self._parts(text.str.extract_groups(_MOMENT).struct.unnest())
+        found = self._parts(text.str.extract_groups(_MOMENT).struct.unnest())
         local, offset = pl.col("local"), pl.col("offset")
         value: pl.Expr
         if self.dtype == pl.Date:

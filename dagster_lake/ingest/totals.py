@@ -4,7 +4,7 @@ import polars as pl
 
 from dagster_lake.ingest.parsed import LINE
 from dagster_lake.ingest.settings import BadFileError
-from dagster_lake.model.schema import column, columns
+from dagster_lake.model.schema import columns
 
 _WORD = "(grand |sub-? ?|zwischen)?(totals?|sum|summe|gesamt(summe)?|totale|totaal|totalt|suma|итого|всего)"
 _LABEL, _MENTION = rf"(?i)^{_WORD}\s*:?$", rf"(?i)(^|\W){_WORD}(\W|$)"
@@ -14,15 +14,15 @@ _MOST_CANDIDATES, _MOST_COLUMNS = 200, 30
 
 def check_no_total(rows: pl.DataFrame, *, is_last: bool) -> None:
     """A company may be called Total, so in the middle of a file only arithmetic tells."""
-    names = rows.drop(LINE).columns[:_MOST_COLUMNS]
+    names = [name for name in rows.columns if name != LINE][:_MOST_COLUMNS]
+    if rows.is_empty() or not names[1:]:
+        return
     labels = pl.any_horizontal(each.str.contains(_MENTION) for each in columns(names[:3]))
-    is_unlabelled_end = column(names[0]).is_null() & (pl.int_range(pl.len()) == pl.len() - 1) & is_last
+    candidates = rows.select(labels).to_series().arg_true()[:_MOST_CANDIDATES].to_list()
+    if is_last and rows[names[0]][-1] is None and rows.height - 1 not in candidates:
+        candidates.append(rows.height - 1)
     start = 0
-    for at in (
-        rows.select(pl.arg_where(labels | is_unlabelled_end)).to_series()[:_MOST_CANDIDATES]
-        if names[1:]
-        else ()
-    ):
+    for at in candidates:
         row = rows[at]
         cells = pl.Series(list(filter(None, row.select(columns(names)).row(0))) or [""])
         label, is_label, is_amount = cells[0], cells.str.contains(_LABEL), cells.str.contains(_AMOUNT)

@@ -2,7 +2,7 @@
 
 import os
 from contextlib import nullcontext
-from datetime import timedelta
+from datetime import date, timedelta
 from unittest.mock import patch
 
 import dagster as dg
@@ -10,7 +10,16 @@ import polars as pl
 import pytest
 from deltalake import DeltaTable
 
-from dagster_lake import Changes, ConflictError, Expect, GapError, InputError, build_ingest_asset, lake_asset
+from dagster_lake import (
+    Changes,
+    ConflictError,
+    Expect,
+    GapError,
+    InputError,
+    build_ingest_asset,
+    create_table,
+    lake_asset,
+)
 from dagster_lake.ingest.ingestion import Ingestion
 from tests.checks import assert_others_agree, files_of, untouched
 from tests.orchestration.harness import QUIET
@@ -270,6 +279,46 @@ def test_a_column_without_values_takes_the_type_of_its_first_objects(pipeline, l
         assert table.partition_by == ["shop"]
         assert_others_agree(table)
         table.restore(first)
+
+
+def test_a_column_without_values_takes_the_type_of_its_first_numbers_and_dates(pipeline, landing):
+    bronze = build_ingest_asset("bronze", landing)
+    (landing / "a.jsonl").write_text(
+        '{"id": 1, "n": null, "day": null, "ids": [], "to": {"a": null, "b": "x"}}'
+    )
+    first = pipeline.run(bronze)["bronze"]["version"]
+    (landing / "b.csv").write_text("id,n,day,ids,to\n2,,31.01.2025,,\n")
+    pipeline.run(bronze)
+    (landing / "c.jsonl").write_text('{"id": 3, "n": 1.5, "ids": [7], "to": {"a": true, "b": 5}}')
+    table = pipeline.lake.table("bronze")
+    for _ in ("first", "after a restore"):
+        pipeline.run(bronze)
+        assert table.scan().sort("id").drop("source_file").collect().rows() == [
+            (1, None, None, [], {"a": None, "b": "x"}),
+            (2, None, date(2025, 1, 31), None, None),
+            (3, 1.5, None, [7], {"a": True, "b": "5"}),
+        ]
+        assert_others_agree(table)
+        table.restore(first)
+
+
+@pytest.mark.parametrize("story", ["declared", "created", "emptied", "filled by hand"])
+def test_a_column_that_is_meant_as_text_stays_text(pipeline, landing, story):
+    bronze = build_ingest_asset("bronze", landing)
+    if story == "created":
+        create_table(
+            f"{pipeline.lake.root}/bronze", {"id": int, "zip": str, "source_file": str}, pipeline.lake.format
+        )
+    (landing / "a.csv").write_text(f"id,zip\n1,{'01234' * (story == 'emptied')}\n")
+    declared = {"zip": pl.String} if story == "declared" else {}
+    pipeline.run(build_ingest_asset("bronze", landing, schema_overrides=declared))
+    if story in ("emptied", "filled by hand"):
+        pipeline.lake.table("bronze").update(
+            {"zip": pl.lit(None if story == "emptied" else "x", str)}, "id = 1"
+        )
+    (landing / "b.csv").write_text("id,zip\n2,90210\n")
+    pipeline.run(bronze)
+    assert pipeline.rows("bronze", "id", "zip")[-1] == (2, "90210")
 
 
 def test_objects_in_a_column_that_holds_text_are_refused(pipeline, landing):

@@ -7,6 +7,8 @@ import re
 import zipfile
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
+from itertools import product
+from random import Random
 
 import openpyxl
 import polars as pl
@@ -15,7 +17,9 @@ import pytest
 
 from dagster_lake import InputError
 from dagster_lake.ingest.batch import Batch
+from dagster_lake.ingest.plain_forms import FORMS
 from dagster_lake.ingest.settings import ReadSettings
+from dagster_lake.ingest.spellings import GUESSED, Reading, setting_of
 from dagster_lake.storage.store import Store
 from dagster_lake.table.frames.source import table_schema
 
@@ -106,6 +110,14 @@ SAVED = {
     "indented.json": json.dumps(json.loads(ROWS.write_json()), indent=2),
     "packed.csv.zst": zstd(CLEAN),
     "from a mac.zip": zipped({"export/a.csv": CLEAN, "__MACOSX/export/._a.csv": "\0"}),
+    "in parts.zip": zipped(
+        {
+            "README.txt": "Ask Ann",
+            "1.csv": ROWS[:1].write_csv(),
+            "2.jsonl": ROWS[1:].write_ndjson(),
+            "logo.png": "",
+        }
+    ),
     "comments.csv": f"# made by the till, v2\n# for May\n{CLEAN}",
     "sheet.xlsx": workbook(orders=CELLS, notes=[["Ask Ann"]]),
     "titled sheet.xlsx": workbook(orders=[["Orders"], [], *CELLS, []]),
@@ -305,7 +317,8 @@ def test_a_single_column_keeps_its_commas(read):
         ("a.csv", "region,amount,share\nNorth,5,45%\nSouth,6,55%\nTotal,11,100%\n", "line 4: .*sum up"),
         ("a.csv", "r,n\nA,5\nB,6\nSubtotal,11\nC,1\n", "line 4: .*sum up"),
         ("a.csv", "r,n,m\nA,5,1\nB,6,2\n,11,3\n", "line 4: .*sum up"),
-        ("a.zip", zipped({"a.csv": "a\n1\n", "b.csv": "a\n2\n"}), "holds 2 files"),
+        ("a.zip", zipped({"a.csv": "a\n1\n", "b.csv": "b\n2\n"}), "in 'b.csv': it adds 'b'"),
+        ("a.zip", zipped({"a.csv": "a,b\n1,2\n", "b.csv": 'a,b\n1,"2\n'}), "in 'b.csv', line 2: a quote"),
         ("a.zip", zipped({"a.pdf": "%PDF"}), "not named as CSV"),
         ("a.zip", zipped({"a.csv": CLEAN})[:-30], "cut short"),
         ("a.csv.zst", zstd(CLEAN * 99)[:-9], "cut short"),
@@ -448,3 +461,37 @@ def test_one_spelling_does_not_change_other_cells(read):
     words = ["Müller", "çà", "Zoë", "café"]
     assert read("\n".join(["name", *words]).encode("cp1252"))["name"].to_list() == words
     assert read({"a.csv.gz": gzip.compress(CLEAN.encode()) + bytes(9)}).equals(ROWS)
+
+
+def near(seed, example):
+    """Text that differs from the example in a few digits, marks and its length."""
+    random, letters = Random(seed), list(example)
+    for _ in range(random.randrange(6)):
+        at = random.randrange(len(letters))
+        if letters[at].isdigit() and random.random() < 0.6:
+            letters[at] = random.choice("0012345699")
+        else:
+            letters[at] += random.choice([*"0123-.,", "0" * 4, "123456", "e-07"])
+    return "".join(letters)
+
+
+@pytest.mark.parametrize("form", FORMS, ids=lambda form: form.example)
+def test_each_value_of_a_plain_form_is_read_as_its_example_is(form):
+    examples = [form.example, "2024-02-29T23:59:59.123456+05:30", "1999-12-31", "90071992547.4099", "FALSE"]
+    text = pl.Series([near(seed, each) for each in examples for seed in range(3000)])
+    text = text.filter(form.has(text))
+    assert text.n_unique() > 1
+    for dtype, is_guess in product(GUESSED, (True, False)):
+        for way in {"decimal": ".,", "day_first": (True, False), None: [None]}[setting_of(dtype)]:
+            reading = Reading(dtype, way, is_guess)
+            slow = reading._spelled(text)
+            assert reading.of(text).equals(slow), reading
+            if is_guess or dtype in form.dtypes:
+                fits = not reading._spelled(pl.Series([form.example])).has_nulls()
+                assert text.filter(slow.is_null() == fits).to_list() == [], reading
+
+
+def test_a_few_odd_values_among_plain_ones_count(read):
+    rows = read("n,x,at\n" + "1,0.5,2025-01-31\n" * 100 + 'NA,1e-7,2025-02-01 10:00\n"1,234,567",2,\n')
+    assert rows[-2:].rows() == [(None, 1e-7, datetime(2025, 2, 1, 10)), (1234567, 2.0, None)]
+    assert read("a,b\n" + "1,2\n" * 100 + "1,x\n")["b"][0] == "2"
