@@ -42,11 +42,12 @@ _KINDS: dict[str, _Kind] = {
     ".xlsx": "Excel",
     ".zip": "zip",
 }
+_PACKED = re.compile(r"\.(gz|zstd?)$")
 _NOTES = re.compile(r"(read[-_ ]?me|license|liesmich|lisez[-_ ]?moi)([-_ .].*)?\.txt")
 
 
 def kind_of_file(path: str) -> _Kind | None:
-    name = Path(re.sub(r"\.(gz|zstd?)$", "", path.lower()))
+    name = Path(_PACKED.sub("", path.lower()))
     return None if _NOTES.fullmatch(name.name) else _KINDS.get(name.suffix)
 
 
@@ -94,7 +95,10 @@ class Batch:
             digest, files, told = download(store, path, size, landed), list[_File](), list[str]()
             with self._judging(path), closing(unpacked(landed, path)) as contents:
                 for local, name in contents:
-                    if (kind := kind_of_file(name)) in (None, "zip"):
+                    kind = kind_of_file(name)
+                    if kind and name != path and (kind == "zip" or _PACKED.search(name.lower())):
+                        raise BadFileError(f"it holds {name!r}, which is packed too. Pack it only once.")
+                    if kind is None:
                         told.append(f"without {name!r}")
                         continue
                     reader, member = ColumnReader(self._settings, self._typed), None if name == path else name
@@ -199,7 +203,9 @@ class Batch:
 
     def _held(self, file: _File) -> list[str]:
         columns = file.columns
-        return [name for name in columns.dtypes if not (name.startswith(UNNAMED) and columns.is_empty(name))]
+        return [
+            name for name in columns.dtypes if not (name.startswith(UNNAMED) and columns.is_empty_text(name))
+        ]
 
     def _check_storable(self, file: _File) -> None:
         if (own := self._settings.file_column) in file.columns.dtypes:
@@ -257,15 +263,13 @@ class Batch:
         return pa.schema(map_fields(fields, lambda f: f.with_type(pa.string()) if f.type == pa.null() else f))
 
     def _dtype(self, name: str, files: list[_File]) -> pl.DataType:
-        options = [each.columns.possible_dtypes(name) for each in files if name in each.columns.dtypes]
-        choices = [each for each in options if each is not None]
-        if shared := [dtype for dtype in next(iter(choices), []) if all(dtype in each for each in choices)]:
-            choices = [shared]
-        given = list(dict.fromkeys(each[0] for each in choices))
+        readers = [each.columns for each in files if name in each.columns.dtypes]
+        given = _likeliest(name, readers)
         if (known := self._known.get(name)) is None:
             return _widened(given[0], given) if given else pl.String()
-        if given and name not in self._declared:
-            known = self._blanks.with_first_types(name, known, _widened(given[0], given))
+        shown = _likeliest(name, [each for each in readers if not each.is_empty(name)])
+        if shown and name not in self._declared:
+            known = self._blanks.with_first_types(name, known, _widened(shown[0], shown))
         if not (self._may_grow and known.is_nested()):
             return known
         return _widened(
@@ -284,6 +288,13 @@ class Batch:
     def _kept(self, rows: pl.DataFrame) -> Spool:
         (spool := Spool(rows.schema, file=self._spill)).add(rows)
         return spool
+
+
+def _likeliest(name: str, readers: Iterable[ColumnReader]) -> list[pl.DataType]:
+    """The first type that suits a column in all files, or else each file's own."""
+    choices = [each for reader in readers if (each := reader.possible_dtypes(name)) is not None]
+    shared = [dtype for dtype in next(iter(choices), []) if all(dtype in each for each in choices)]
+    return shared[:1] or list(dict.fromkeys(each[0] for each in choices))
 
 
 def _widened(dtype: pl.DataType, others: Iterable[pl.DataType]) -> pl.DataType:

@@ -21,10 +21,11 @@ _ITEMS = ""
 class BlankColumns:
     def __init__(self, table: str, state: TableState | None) -> None:
         self._table, self._state, self._records = table, state, state.records if state else {}
+        self._stored = places(polars_schema(state.metadata.schema)) if state else {}
         self._is_blank = cache(self._has_no_value)
 
     def is_untyped(self, *path: str) -> bool:
-        return _record(path) in self._records
+        return self._stored.get(path) == pl.String and _record(path) in self._records
 
     def with_first_types(self, name: str, stored: pl.DataType, given: pl.DataType) -> pl.DataType:
         """Objects and lists cannot be stored as text, so they need no record to take a blank place."""
@@ -39,10 +40,18 @@ class BlankColumns:
         self, schema: Mapping[str, pl.DataType], typed: Collection[FieldPath]
     ) -> dict[str, int | None]:
         """For a commit of that schema, in which these places were given a value or a type."""
-        stored = set(places(polars_schema(self._state.metadata.schema))) if self._state else set()
-        untyped = (each for each in places(schema) if each not in stored or self.is_untyped(*each))
+        texts = (path for path, dtype in places(schema).items() if dtype == pl.String and path not in typed)
         before = dict.fromkeys(name for name in self._records if name.startswith(_UNTYPED))
-        return before | {_record(each): 1 for each in untyped if each not in typed}
+        return before | {
+            _record(each): 1 for each in texts if each not in self._stored or self.is_untyped(*each)
+        }
+
+    def retyped(self, schema: Mapping[str, pl.DataType]) -> list[str]:
+        """The columns that get their types in that schema. None do if it changes a place that has values."""
+        new = places(schema)
+        changed = [path for path, own in self._stored.items() if not _is_alike(own, new.get(path))]
+        is_safe = all(self._stored[path] == pl.String and self._is_blank(path) for path in changed)
+        return list(dict.fromkeys(path[0] for path in changed)) if is_safe else []
 
     def _has_no_value(self, path: FieldPath) -> bool:
         def has_value(value: pl.Expr, steps: FieldPath) -> pl.Expr:
@@ -57,15 +66,22 @@ class BlankColumns:
         )
 
 
-def places(dtypes: Mapping[str, pl.DataType], parent: FieldPath = ()) -> Iterator[FieldPath]:
+def places(dtypes: Mapping[str, pl.DataType], parent: FieldPath = ()) -> dict[FieldPath, pl.DataType]:
     """Where plain values of some type can stand, at any depth."""
+    found: dict[FieldPath, pl.DataType] = {}
     for name, dtype in dtypes.items():
         if isinstance(dtype, pl.Struct):
-            yield from places(pl.Schema(dtype.to_schema()), (*parent, name))
+            found |= places(pl.Schema(dtype.to_schema()), (*parent, name))
         elif isinstance(dtype, pl.List):
-            yield from places(pl.Schema({_ITEMS: dtype.inner}), (*parent, name))
+            found |= places(pl.Schema({_ITEMS: dtype.inner}), (*parent, name))
         elif dtype != pl.Null:
-            yield (*parent, name)
+            found[*parent, name] = dtype
+    return found
+
+
+def _is_alike(stored: pl.DataType, new: pl.DataType | None) -> bool:
+    """A format may store a declared integer as a wider one."""
+    return stored == new or (new is not None and stored.is_integer() and new.is_integer())
 
 
 def _record(path: FieldPath) -> str:
@@ -73,7 +89,7 @@ def _record(path: FieldPath) -> str:
 
 
 def clashes(value: pl.Expr, stored: pl.DataType, given: pl.DataType) -> Iterator[pl.Expr]:
-    """For each place where one type has a plain value and the other none, whether `value` has any there."""
+    """For each place where the types have values of kinds that do not mix, whether `value` has any there."""
     if isinstance(stored, pl.Struct) and isinstance(given, pl.Struct):
         fields = pl.Schema(given.to_schema())
         for name, own in pl.Schema(stored.to_schema()).items():
@@ -81,7 +97,10 @@ def clashes(value: pl.Expr, stored: pl.DataType, given: pl.DataType) -> Iterator
     elif isinstance(stored, pl.List) and isinstance(given, pl.List):
         for each in clashes(pl.element(), stored.inner, given.inner):  # type: ignore[arg-type]
             yield value.list.eval(each).list.any()
-    elif pl.Null not in (stored, given) and _kind(stored) != _kind(given):
+    elif pl.Null not in (stored, given) and (
+        _kind(stored) != _kind(given)
+        or (pl.Boolean in (stored, given) and (stored.is_numeric() or given.is_numeric()))
+    ):
         yield value.is_not_null()
 
 
@@ -108,11 +127,6 @@ def _retyped(
         if stored == pl.String and given not in (pl.String, pl.Null) and is_free(path, given)
         else stored
     )
-
-
-def retyped_columns(state: TableState, new: Rows) -> list[str]:
-    stored, given = polars_schema(state.metadata.schema), polars_schema(new.schema)
-    return [name for name, own in stored.items() if _retyped(own, given.get(name, own)) != own]
 
 
 def after_stored_rows(table: str, state: TableState, new: Rows) -> Rows:

@@ -35,7 +35,6 @@ class _Text:
     spellings: set[Spelling] = field(default_factory=set)
     readings: list[Reading] | None = None
     """Those that every value fits. None until there is a value."""
-    has_values: bool = False
     has_both_marks: bool = False
     forms: set[Form | None] = field(default_factory=set)
     """None stands for values of no plain form."""
@@ -48,16 +47,17 @@ class ColumnReader:
     def __init__(self, settings: ReadSettings, known: Mapping[str, pl.DataType]) -> None:
         self._settings, self._known = settings, known
         self._texts: dict[str, _Text] = {}
+        self._filled: set[str] = set()
         self.dtypes: dict[str, pl.DataType] = {}
         """As the file has them."""
 
     def note(self, chunk: Chunk) -> None:
         if (dtypes := {n: each for n, each in chunk.rows.schema.items() if n != LINE}) != self.dtypes:
             self.dtypes = dict(widest(self.dtypes, dtypes)) if self.dtypes else dtypes
+        self._filled |= {each.name for each in chunk.rows if each.null_count() < len(each)}
         for name, spelling in chunk.spellings.items():
             text = self._texts.setdefault(name, _Text())
             if len(values := chunk.rows.get_column(name).drop_nulls()):
-                text.has_values = True
                 text.spellings.add(spelling)
                 self._narrow(name, values, spelling)
 
@@ -89,7 +89,7 @@ class ColumnReader:
 
     def is_sure(self, wanted: Mapping[str, pl.DataType]) -> bool:
         """Whether converting cannot fail, and gives just those types."""
-        return all(
+        return not wanted.keys().isdisjoint(self.dtypes) and all(
             self.is_empty(name)
             or (dtype == pl.String and wanted[name] == dtype)
             or self._is_plain(name, wanted[name])
@@ -102,12 +102,17 @@ class ColumnReader:
             return False
         forms = self._texts[name].forms
         has_mark = dtype == pl.Float64 and not forms <= {WHOLE}
-        return all(each and dtype in each.dtypes for each in forms) and (
-            not has_mark or self._ways(name, dtype) == ["."]
+        return (
+            bool(forms)
+            and all(each and dtype in each.dtypes for each in forms)
+            and (not has_mark or self._ways(name, dtype) == ["."])
         )
 
     def is_empty(self, name: str) -> bool:
-        return name in self._texts and not self._texts[name].has_values and self.dtypes[name] == pl.String
+        return name not in self._filled
+
+    def is_empty_text(self, name: str) -> bool:
+        return name in self._texts and self.is_empty(name)
 
     def possible_dtypes(self, name: str) -> list[pl.DataType] | None:
         """For a new column of text. None if it has no value to go by."""
@@ -219,7 +224,7 @@ def _loosest(dtype: pl.DataType) -> pl.DataType:
 def _as_wide(values: pl.Series, dtype: pl.DataType) -> pl.Series:
     if any(True for _ in clashes(column(values.name), values.dtype, dtype)):  # Polars would spell it as text.
         raise BadFileError(
-            f"column {values.name!r} has objects, lists and plain values in one place. Give it one kind, or "
+            f"column {values.name!r} has values of different kinds in one place. Give it one kind, or "
             "declare it as pl.String in `schema_overrides`."
         )
     return pl.concat(

@@ -58,9 +58,13 @@ def check_unpacked_size(size: int, packed: Path) -> None:
         raise BadFileError(f"it unpacks to more than its limit of {most:,} bytes. Send it unpacked.")
 
 
+def is_hidden(name: str) -> bool:
+    return name.startswith((".", "_", "~$"))
+
+
 def _is_visible(member: zipfile.ZipInfo) -> bool:
     parts = PurePosixPath(member.filename).parts
-    return not member.is_dir() and not any(part.startswith((".", "__", "~$")) for part in parts)
+    return not member.is_dir() and not any(map(is_hidden, parts))
 
 
 def _copied(stream: IO[bytes], packed: Path) -> Path:

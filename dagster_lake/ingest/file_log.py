@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 
 import polars as pl
 
+from dagster_lake.ingest.fetching import is_hidden
 from dagster_lake.model.errors import GapError, InputError
 from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import column
@@ -28,9 +29,9 @@ def landed_files(store: Store, pattern: str) -> pl.DataFrame:
     store.check_bucket()
     files = [
         (path, entry.size, entry.modified)
-        for folder in store.walk(lambda parent, name: not parent.is_link and not _is_hidden(name))
+        for folder in store.walk(lambda parent, name: not parent.is_link and not is_hidden(name))
         for entry in folder.files
-        if not _is_hidden(entry.name)
+        if not is_hidden(entry.name)
         and fnmatchcase((path := folder.child(entry.name)).lower(), pattern.lower())
     ]
     return pl.DataFrame(files, _SEEN, orient="row").sort("path")
@@ -62,7 +63,3 @@ def read_file_log(table: TableHandle, head: TableState | None, file_column: str)
     )
     told = paths.collect(engine="streaming").join(file_log, "path", "full", coalesce=True)
     return told.fill_null(False).sort("path"), False
-
-
-def _is_hidden(name: str) -> bool:
-    return name.startswith((".", "_", "~$"))

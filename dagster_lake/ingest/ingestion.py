@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 import polars as pl
 
 from dagster_lake.ingest.batch import Batch, kind_of_file
-from dagster_lake.ingest.blank_columns import BlankColumns, after_stored_rows, retyped_columns
+from dagster_lake.ingest.blank_columns import BlankColumns, after_stored_rows
 from dagster_lake.ingest.fetching import download
 from dagster_lake.ingest.file_log import COLUMNS, landed_files, read_file_log, stored_file_log
 from dagster_lake.ingest.settings import ReadSettings
@@ -64,9 +64,9 @@ class Ingestion:
         unfinished = [path for path, size, *_ in new if (now := folder.entry(path)) and now.size != size]
         batch.drop(unfinished)
         self._rows = batch.rows()
-        self._untyped = (
-            blanks.records(polars_schema(self._rows.schema), batch.typed_places()) if self._rows else {}
-        )
+        dtypes = polars_schema(self._rows.schema) if self._rows else None
+        self._untyped = blanks.records(dtypes, batch.typed_places()) if dtypes else {}
+        self._retyped = blanks.retyped(dtypes) if dtypes else []
         self.set_aside = {path: batch.bad[path].about(path) for path in sorted(batch.bad)}
         if self.set_aside and settings.on_bad_file == "fail":
             raise InputError(
@@ -91,7 +91,7 @@ class Ingestion:
         if head and self._is_logged and self._rows is None and self._after.equals(self._before):
             return Outcome.unchanged(head, "No file is new.")
 
-        retyped = retyped_columns(head, self._rows) if head and self._rows else []
+        retyped = self._retyped
 
         def records(attempt: Attempt) -> dict[str, int | None]:
             if (attempt.base.records.get(FILE_LOG.record) if attempt.base else None) != number:

@@ -27,6 +27,8 @@ def record_chunks(path: Path) -> Iterator[pl.DataFrame]:
     with path.open(encoding="utf-8", newline="\n") as file:
         is_spread = _SPREAD.match(file.read(2**16))
         file.seek(0)
+        if is_spread:  # An array may be empty.
+            yield pl.DataFrame(schema={LINE: pl.Int64, "text": pl.String})
         for records in _spread(file) if is_spread else _lines(file):
             records = records.with_columns(pl.col("text").str.strip_chars()).remove(pl.col("text") == "")
             if (long := records.filter(pl.col("text").str.len_bytes() > limits.LINE_BYTES)).height:

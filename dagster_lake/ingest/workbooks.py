@@ -1,6 +1,7 @@
 """Write a sheet of an Excel workbook as CSV, so that it is read as any other table that people lay out."""
 
 import csv
+import re
 import warnings
 import zipfile
 from datetime import datetime, time
@@ -50,7 +51,8 @@ def _filled(row: tuple[object, ...]) -> int:
 
 def _spelled(value: object, decimal: str) -> object:
     if isinstance(value, float):
-        return str(value).replace(".", decimal)
+        # With a fourth place, 1.234 cannot be taken for a thousand.
+        return re.sub(r"\.\d{3}$", r"\g<0>0", str(value)).replace(".", decimal)
     if isinstance(value, datetime) and value.time() == time():  # Excel has no type for a day.
         return value.date()
     return value.replace("\r\n", "\n") if isinstance(value, str) else value

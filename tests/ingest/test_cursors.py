@@ -1,7 +1,8 @@
 """An outside source is read exactly once, by a cursor that is committed with the rows."""
 
 from collections.abc import Iterator
-from datetime import datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
 
 import dagster as dg
 import pandas as pd
@@ -278,6 +279,8 @@ def test_a_cursor_without_a_value_never_starts_over_silently(pipeline):
         [[{"n": 2**53 + 1}, {"n": 0.5}]],
         [[{"n": 3}, {"n": True}]],
         [[{"n": 1}, {"n": "x"}]],
+        [[{"n": date(2025, 1, 1)}, {"n": datetime(2025, 1, 1, 5)}]],
+        [[{"n": datetime(2025, 1, 1)}, {"n": datetime(2025, 1, 1, tzinfo=UTC)}]],
         [[{"n": {"k": [2**53 + 1]}}], [{"n": {"k": [0.5]}}]],
     ],
 )
@@ -285,3 +288,25 @@ def test_records_are_never_converted_to_fit_together(pipeline, pages):
     with pytest.raises(SchemaError, match="page"):
         pipeline.run(lake_asset(name="numbers")(lambda: iter(pages)))
     assert pipeline.rows("numbers") is None
+
+
+def test_records_keep_their_values_from_run_to_run(pipeline):
+    def reused(record={}):  # noqa: B006
+        for number in (1, 2):
+            record |= {"id": number, "kg": 1.5, "price": Decimal("9.99")}
+            yield record
+
+    results = [reused(), [{"id": 3, "kg": 2, "price": Decimal("10.00")}]]
+
+    @lake_asset(mode="append")
+    def parcels(cursor: Cursor):
+        cursor.advance(len(results))
+        return results.pop(0)
+
+    for _ in range(2):
+        pipeline.run(parcels)
+    assert pipeline.rows("parcels", "id", "kg", "price") == [
+        (1, 1.5, Decimal("9.99")),
+        (2, 1.5, Decimal("9.99")),
+        (3, 2.0, Decimal(10)),
+    ]

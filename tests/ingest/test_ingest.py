@@ -321,6 +321,32 @@ def test_a_column_that_is_meant_as_text_stays_text(pipeline, landing, story):
     assert pipeline.rows("bronze", "id", "zip")[-1] == (2, "90210")
 
 
+@pytest.mark.parametrize(
+    ("first", "later", "dtype"), [('"007"', "5", pl.Int64), ('"x"', '{"a": 1}', pl.Struct({"a": pl.Int64}))]
+)
+def test_a_type_that_is_declared_late_takes_only_a_blank_column(pipeline, landing, first, later, dtype):
+    (landing / "a.jsonl").write_text(f'{{"id": 1, "n": {first}, "blank": null}}')
+    pipeline.run(build_ingest_asset("bronze", landing))
+    (landing / "b.jsonl").write_text(f'{{"id": 2, "n": {later}, "blank": 1}}')
+    with pytest.raises(InputError, match="'n'"):
+        pipeline.run(build_ingest_asset("bronze", landing, schema_overrides={"n": dtype}))
+    assert pipeline.rows("bronze", "n") == [(first.strip('"'),)]
+    (landing / "b.jsonl").write_text('{"id": 2, "blank": 1}')
+    pipeline.run(build_ingest_asset("bronze", landing, schema_overrides={"blank": pl.Float64}))
+    assert pipeline.rows("bronze", "id", "n", "blank") == [(1, first.strip('"'), None), (2, None, 1.0)]
+
+
+def test_a_type_without_values_does_not_settle_a_blank_column(pipeline, landing):
+    bronze = build_ingest_asset("bronze", landing)
+    (landing / "a.csv").write_text("id,n\n1,\n")
+    pipeline.run(bronze)
+    pl.DataFrame({"id": [2], "n": [None]}, {"id": int, "n": float}).write_parquet(landing / "b.parquet")
+    pipeline.run(bronze)
+    (landing / "c.csv").write_text("id,n\n3,true\n")
+    pipeline.run(bronze)
+    assert pipeline.rows("bronze", "id", "n") == [(1, None), (2, None), (3, True)]
+
+
 def test_objects_in_a_column_that_holds_text_are_refused(pipeline, landing):
     bronze = build_ingest_asset("bronze", landing)
     (landing / "a.jsonl").write_text('{"id": 1, "items": ["A"]}')

@@ -319,6 +319,10 @@ def test_a_single_column_keeps_its_commas(read):
         ("a.csv", "r,n,m\nA,5,1\nB,6,2\n,11,3\n", "line 4: .*sum up"),
         ("a.zip", zipped({"a.csv": "a\n1\n", "b.csv": "b\n2\n"}), "in 'b.csv': it adds 'b'"),
         ("a.zip", zipped({"a.csv": "a,b\n1,2\n", "b.csv": 'a,b\n1,"2\n'}), "in 'b.csv', line 2: a quote"),
+        ("a.zip", zipped({"a.csv": CLEAN, "b.csv.gz": gzip.compress(CLEAN.encode())}), "packed too"),
+        ("a.csv", "r,n\nTotal,30\na,10\nb,20\n", "line 2: .*sum up"),
+        ("a.csv", "r,n,m\na,10,1\nb,20,2\nNULL,30,3\n", "line 4: .*sum up"),
+        ("a.csv", "r;n\na;10\nb;20\nGesamtergebnis;30\n", "line 4: .*sum up"),
         ("a.zip", zipped({"a.pdf": "%PDF"}), "not named as CSV"),
         ("a.zip", zipped({"a.csv": CLEAN})[:-30], "cut short"),
         ("a.csv.zst", zstd(CLEAN * 99)[:-9], "cut short"),
@@ -495,3 +499,19 @@ def test_a_few_odd_values_among_plain_ones_count(read):
     rows = read("n,x,at\n" + "1,0.5,2025-01-31\n" * 100 + 'NA,1e-7,2025-02-01 10:00\n"1,234,567",2,\n')
     assert rows[-2:].rows() == [(None, 1e-7, datetime(2025, 2, 1, 10)), (1234567, 2.0, None)]
     assert read("a,b\n" + "1,2\n" * 100 + "1,x\n")["b"][0] == "2"
+
+
+def test_what_has_no_values_changes_no_others(read):
+    assert read({"a.csv": "id,n\n1,NA\n", "b.csv": "id,n\n2,10:00\n"}, {"id": int, "n": pl.Time}).rows() == [
+        (1, None),
+        (2, time(10)),
+    ]
+    assert read({"a.json": "[]", "b.json": '[{"id": 1}]'}).rows() == [(1,)]
+    assert "no columns" in read({"a.jsonl": "{}\n{}\n"}, {"id": int})
+    assert read({"a.zip": zipped({"a.csv": "id\n1\n", "_manifest.json": '{"id": 99}'})}).rows() == [(1,)]
+
+
+def test_a_value_is_not_bent_to_fit_its_neighbours(read):
+    assert read({"a.xlsx": workbook(a=[["kg", "price"], [1.234, "1.299,50"]])}).row(0) == (1.234, 1299.5)
+    files = {"a.jsonl": '{"o": {"a": true}}', "b.jsonl": '{"o": {"a": 5}}'}
+    assert "'a.jsonl': column 'o' has values of different kinds" in read(files)

@@ -47,7 +47,9 @@ def with_outside_source(
     def reading(*args: Any, **kwargs: Any) -> Any:
         if cursor:
             kwargs[cursor] = _cursor_of(step) if (step := current_step()) else Cursor()
-        if not is_paged(result := function(*args, **kwargs)):
+        if isinstance(result := function(*args, **kwargs), list) and cursor:
+            return Pages(result)
+        if not is_paged(result):
             return result
         items = iter(result)
         first = list(islice(items, 1))

@@ -163,6 +163,8 @@ def _read_on(
     if refresh.kind == "full":
         write = _write(target, result, validator, target.scope or True)
         return refresh.commit(write, replace(options, gives_up_lost_state=True))
+    if isinstance(result, Pages) and (head := target.handle.recent()):
+        result.floats = [each.name for each in head.metadata.schema if each.type == "double"]
     if not _adds_nothing(target, result):
         return refresh.commit(_write(target, result, validator, False), options)
     return refresh.commit(NoRows(), options) if target.handle.recent() else None

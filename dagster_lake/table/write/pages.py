@@ -1,7 +1,8 @@
 """Rows that come page by page. They wait on disk, since only the last page settles their columns."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
+from datetime import datetime
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -35,6 +36,8 @@ class Pages:
 
     def __init__(self, pages: Iterable[Any]) -> None:
         self._pages, self._file = pages, SpillFile()
+        self.floats: Collection[str] = ()
+        """The columns that earlier pages have made floats, though these may have only whole numbers."""
 
     @cached_property
     def schema(self) -> pl.Schema:
@@ -53,7 +56,8 @@ class Pages:
         return iter(self._pages)
 
     def rows(self) -> Rows:
-        empty = pl.DataFrame(schema=self.schema)
+        floats = {n: pl.Float64() for n, own in self.schema.items() if n in self.floats and own.is_integer()}
+        empty = pl.DataFrame(schema={**self.schema, **floats})
         schema = Rows.of(empty).schema
         return Rows(schema, in_batches(_as_wide(empty, frame) for frame in self._file))
 
@@ -63,12 +67,19 @@ def _is_frame(item: object) -> bool:
 
 
 def _frames(pages: Iterable[Any]) -> Iterator[pl.DataFrame]:
+    """Records are copied as they come, since a source may fill one dict again and again."""
     for is_record, group in groupby(pages, lambda each: isinstance(each, Mapping)):
-        for page in batched_by_size(group, lambda _: 1, _RECORDS_A_PAGE) if is_record else group:
-            if not is_page(page) or (
-                isinstance(page, list) and not all(isinstance(each, Mapping) for each in page)
+        for page in batched_by_size(map(dict, group), lambda _: 1, _RECORDS_A_PAGE) if is_record else group:
+            items = page if isinstance(page, list) else []
+            if (
+                odd := [page]
+                if not is_page(page)
+                else [each for each in items if not isinstance(each, Mapping)]
             ):
-                raise InputError(f"a page is a {type(page).__name__}. Give frames, dicts, or lists of dicts.")
+                verb = "holds" if items else "is"
+                raise InputError(
+                    f"a page {verb} a {type(odd[0]).__name__}. Give frames, dicts, or lists of dicts."
+                )
             frame = _of_records(page) if isinstance(page, list) else page
             if isinstance(frame, pl.DataFrame):
                 yield frame
@@ -83,9 +94,19 @@ def _of_records(records: list[Mapping[str, Any]]) -> pl.DataFrame:
     if not records:
         return pl.DataFrame()
     try:
-        return pl.DataFrame(pa.RecordBatch.from_struct_array(pa.array(list(map(dict, records)))))
+        rows = pl.DataFrame(pa.RecordBatch.from_struct_array(pa.array(list(map(dict, records)))))
     except (pa.ArrowException, OverflowError) as error:
         raise SchemaError(f"a page has values that no column can keep ({error}). Convert them.") from error
+    for name in (name for name, dtype in rows.schema.items() if dtype in (pl.Date, pl.Datetime)):
+        values = filter(None, (each.get(name) for each in records))
+        if len({(isinstance(each, datetime), not getattr(each, "tzinfo", None)) for each in values}) > 1:
+            raise SchemaError(
+                f"a page mixes dates, times and times with a zone in column {name!r}. Convert them."
+            )
+    # A later page may have more digits.
+    return rows.cast(
+        {n: pl.Decimal(38, own.scale) for n, own in rows.schema.items() if isinstance(own, pl.Decimal)}
+    )
 
 
 def _joint(name: str, one: pl.DataType, other: pl.DataType) -> pl.DataType:
