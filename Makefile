@@ -16,7 +16,7 @@ WITH_SERVERS := PATH="$$PATH:$(dir $(SEAWEEDFS)):$(dir $(POSTGRESQL)):$(dir $(AZ
 # docs/contributing/testing.md says what each part covers and needs.
 PLAIN_PARTS := test-formats test-pipelines test-processes test-stores test-catalogs test-interop test-neighbours test-browser test-typing
 PARTS := $(PLAIN_PARTS) test-spark test-install test-oldest
-TOOLS := spark-jars spark-hudi neighbours sail
+TOOLS := rest-server spark-jars spark-hudi neighbours sail
 
 # Python compiles a module when it is first imported, and not again in each process that a test starts.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
@@ -43,8 +43,8 @@ $(PLAIN_PARTS): test-%:
 test-formats test-processes: $(VENV)/.test
 test-pipelines test-browser test-typing: $(VENV)/.ci
 test-stores: $(VENV)/.ci $(SEAWEEDFS) $(AZURITE)
-test-catalogs: $(VENV)/.ci $(SEAWEEDFS) $(POSTGRESQL)
-test-interop: $(VENV)/.ci spark-jars spark-hudi
+test-catalogs: $(VENV)/.ci $(SEAWEEDFS) $(POSTGRESQL) rest-server
+test-interop: $(VENV)/.ci rest-server spark-jars spark-hudi
 test-neighbours: $(VENV)/.ci neighbours
 
 test-spark: $(VENV)/.ci $(SEAWEEDFS) sail
@@ -67,7 +67,7 @@ test-smoke: smoke-tools
 smoke-tools: $(VENV)/.ci $(SEAWEEDFS) spark-jars
 
 # The longest forms, with the table suite on each store. It needs fake-gcs-server on the PATH.
-stress: $(VENV)/.ci $(SEAWEEDFS) $(POSTGRESQL) $(AZURITE)
+stress: $(VENV)/.ci $(SEAWEEDFS) $(POSTGRESQL) $(AZURITE) rest-server
 	$(WITH_SERVERS) LAKE_TEST_PART=all LAKE_STRESS=1 $(BIN)/pytest --capture=no tests/safety tests/test_example.py
 	$(BIN)/python -m tests.state.machine 1000
 	$(BIN)/python -m tests.views.histories 5000
@@ -115,6 +115,11 @@ $(VENV)/.oldest: pyproject.toml constraints.txt .ci/oldest-pins | $(BIN)/python
 	touch $@
 
 $(TOOLS): %: $(VENV)/.%
+
+$(VENV)/.rest-server: tests/catalogs/pom.xml | $(BIN)/python
+	rm -rf $(VENV)/rest-server
+	mvn --quiet --batch-mode --file $< dependency:copy-dependencies -DoutputDirectory="$(abspath $(VENV))/rest-server"
+	touch $@
 
 $(VENV)/.spark-jars: tests/interop/pom.xml | $(BIN)/python
 	rm -rf $(VENV)/jars

@@ -129,6 +129,20 @@ def moto():
 
 
 @contextmanager
+def iceberg_rest(warehouse):
+    """Yields the endpoint of Iceberg's own REST catalog. For a bucket, it keeps metadata files in memory."""
+    [port], source = free_ports(1), Path(__file__).parent / "catalogs" / "RestServer.java"
+    files = "inmemory.InMemoryFileIO" if warehouse.startswith("s3:") else "hadoop.HadoopFileIO"
+    java = [program("java"), "-XX:TieredStopAtLevel=1", "-cp", Path(sys.prefix, "rest-server", "*"), source]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        running([*java, str(port), f"{folder}/catalog.db", warehouse, f"org.apache.iceberg.{files}"]),
+    ):
+        eventually(lambda: socket.create_connection(("127.0.0.1", port)).close())
+        yield f"http://127.0.0.1:{port}"
+
+
+@contextmanager
 def azurite():
     """Yields a connection string."""
     [port], key = free_ports(1), base64.b64encode(SECRET.encode()).decode()

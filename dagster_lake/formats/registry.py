@@ -4,7 +4,9 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dagster_lake.formats.delta.format import DeltaFormat
+from dagster_lake.formats.catalogs.directory import Directory
+from dagster_lake.formats.catalogs.glue import GlueDirectory
+from dagster_lake.formats.delta.format import DeltaFormat, NamedDeltaFormat, delta_registration
 from dagster_lake.formats.hudi.format import HudiFormat
 from dagster_lake.formats.iceberg.format import IcebergFormat
 from dagster_lake.formats.located import LocatedFormat
@@ -15,8 +17,7 @@ from dagster_lake.storage.parallel import started
 from dagster_lake.storage.store import Location, Store
 
 DEFAULT_FORMAT = DeltaFormat.name
-CATALOG_FORMAT = IcebergFormat.name
-"""The format of the tables that a catalog keeps."""
+_CATALOG_FORMATS = {"unity": (DeltaFormat.name,), "glue": (IcebergFormat.name, DeltaFormat.name)}
 
 _FORMATS: dict[str, type[DeltaFormat | IcebergFormat | HudiFormat]] = {
     format_class.name: format_class for format_class in (DeltaFormat, IcebergFormat, HudiFormat)
@@ -60,10 +61,37 @@ def plain_folder(store: Store) -> LocatedFormat:
     return FolderFormat(store, METADATA_FOLDERS.keys())
 
 
+def catalog_formats(catalog: Mapping[str, str]) -> Sequence[str]:
+    """Those of the tables that it keeps. The first is the default."""
+    return _CATALOG_FORMATS.get(catalog.get("type", "").lower(), (IcebergFormat.name,))
+
+
+def needs_place(new_format: str) -> bool:
+    """Whether a catalog must be told where to put a new table."""
+    return new_format != IcebergFormat.name
+
+
 def format_in(
     catalog: Mapping[str, str],
     name: Sequence[str],
     location: str | None,
-    storage_options: Mapping[str, Any] | None,
+    storage_options: Mapping[str, Any],
+    new_format: str | None,
 ) -> LocatedFormat:
-    return IcebergFormat.in_catalog(catalog, name, location, storage_options or {})
+    """The table of that name, or else the one of `new_format` that a write would create."""
+    formats = catalog_formats(catalog)
+    if DeltaFormat.name in formats:
+        found = (directory := _directory(catalog, name)).find()
+        kind = found.format if found else new_format if new_format in formats else formats[0]
+        if kind != IcebergFormat.name or kind not in formats:
+            found = found and delta_registration(directory, found)
+            return NamedDeltaFormat(directory, found, location, storage_options)
+    return IcebergFormat.in_catalog(catalog, name, location, storage_options)
+
+
+def _directory(catalog: Mapping[str, str], name: Sequence[str]) -> Directory:
+    if catalog["type"].lower() == "glue":
+        return GlueDirectory.of(catalog, name)
+    from dagster_lake.formats.catalogs.unity import UnityDirectory  # Its client is an extra.
+
+    return UnityDirectory.of(catalog, name)

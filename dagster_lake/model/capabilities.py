@@ -1,7 +1,7 @@
 """What only some formats can do. A format, its states and its slices inherit the capabilities they have."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import polars as pl
@@ -57,6 +57,18 @@ class SupportsRecovery(TableFormat):
     @abstractmethod
     def recover(self) -> None:
         """Finish that step. It is called by a write that has nothing to publish."""
+
+
+class SupportsAttachments(TableFormat):
+    """Other engines delete the files that its metadata does not name, and it can name ours."""
+
+    @abstractmethod
+    def attachments(self) -> Collection[str] | None:
+        """As of the last look. None if only other engines have written the table."""
+
+    @abstractmethod
+    def attach(self, paths: Collection[str], detached: Collection[str] = ()) -> None:
+        """It makes no version."""
 
 
 class SupportsSchemaIds(TableState):

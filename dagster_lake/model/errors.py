@@ -73,6 +73,14 @@ class AccessDeniedError(StorageError):
     """The credentials do not allow the request."""
 
 
+class RefusedError(StorageError):
+    """A catalog turned a request down, so it had no effect."""
+
+
+class NoListingError(UnsupportedError):
+    """The storage neither lists nor deletes files, as in S3 Tables, which cleans up by itself."""
+
+
 class ClusterError(LakeError):
     """Spark could not do its part."""
 

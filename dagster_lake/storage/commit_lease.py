@@ -26,6 +26,9 @@ class CommitLease(FileLease):
 
     def acquire(self, seconds: float, deadline: float) -> None:
         """Wait for the lease until `deadline`, or renew it. Others may break it after `seconds`."""
+        with best_effort(_CONSEQUENCE):
+            if self._deadline is None and not self._store.can_list():
+                return  # Nor could it delete the file.
         self._seconds, self._deadline = int(min(max(seconds, _SHORTEST_SECONDS), _LONGEST_SECONDS)), deadline
         with best_effort(_CONSEQUENCE):
             self._acquire()

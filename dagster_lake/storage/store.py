@@ -1,6 +1,7 @@
 """A table's folder. All IO goes through here."""
 
 import errno
+import hashlib
 import os
 import re
 from collections import defaultdict
@@ -21,16 +22,20 @@ from dagster_lake.model.errors import (
     InputError,
     LakeError,
     MissingFileError,
+    NoListingError,
     StorageError,
     UnsupportedError,
 )
 from dagster_lake.model.format import STAGING_FOLDER
+from dagster_lake.model.state_paths import STATE_FOLDER
 from dagster_lake.storage.cache.folder import Cache
 from dagster_lake.storage.cache.memory import MEMORY, Piece
 from dagster_lake.storage.clients.connecting import connect
+from dagster_lake.storage.clients.generic import Client
 from dagster_lake.storage.clients.generic import Entry as Entry
 from dagster_lake.storage.clients.generic import Names as Names
 from dagster_lake.storage.clients.local import LocalClient
+from dagster_lake.storage.clients.paths import canonical, is_absolute, scheme_of
 from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.ranges import Range, RangeFile
 from dagster_lake.storage.redaction import redacted
@@ -71,12 +76,12 @@ class Folder:
 
 
 class Store:
-    """Paths are relative to the folder, or absolute on the same file system. Only the folder is changed."""
+    """Paths are relative to the folder, or absolute on one file system. Only its own files are changed."""
 
     def __init__(
-        self, uri: Location, storage_options: Mapping[str, Any] | None = None, filesystem: Any = None
+        self, uri: Location, storage_options: Mapping[str, Any] | None = None, client: Client | None = None
     ) -> None:
-        """`filesystem` is one that is set up already, with the credentials that a catalog gave."""
+        """`client` is one that is set up already, with the credentials that a catalog gave."""
         uri = os.fspath(uri)
         is_url = "://" in uri and not uri.startswith("file://")
         if not uri or (is_url and (urlsplit(uri).password or urlsplit(uri).query)):
@@ -93,10 +98,12 @@ class Store:
         self._unsent: dict[str, bytes] = {}
         """Small staged files, which only their writer reads."""
         self._unsent_room = _UNSENT_BYTES
-        self._settings = {**getattr(filesystem, "storage_options", {}), **storage_options}
+        self._sizes: dict[str, int] = {}
+        """Of the state files that it has written."""
+        self._options = storage_options
         with self._attempt("connect to", "its storage"):
-            self._client = connect(uri, storage_options, filesystem)
-        self._root: str = self._client.fs._strip_protocol(uri).rstrip("/")
+            self._client = client or connect(canonical(uri), storage_options)
+            self._root: str = self._client.fs._strip_protocol(canonical(uri)).rstrip("/")
         self.uri = self.uri if is_url else self._root
         self.bytes_written = 0
         """Roughly: only for telling progress."""
@@ -107,12 +114,21 @@ class Store:
 
     @property
     def url(self) -> str:
-        return self.uri if "://" in self.uri else f"file://{self.uri}"
+        return self.uri if "://" in self.uri else _file_url(self.uri)
+
+    @property
+    def mark(self) -> str:
+        """A file outside the folder is the table's own only if its name has this."""
+        return f"-{hashlib.sha256(self._root.encode()).hexdigest()[:16]}"
+
+    @property
+    def lists_in_order(self) -> bool:
+        return self._client.lists_in_order(self._root)
 
     def url_of(self, path: str) -> str:
-        if not _is_absolute(path):
+        if not is_absolute(path):
             return f"{self.url}/{path}"
-        return f"file://{self._resolve(path)}" if self._client.is_local else path
+        return _file_url(self._resolve(path)) if self._client.is_local else path
 
     @property
     def is_local(self) -> bool:
@@ -128,11 +144,11 @@ class Store:
 
     def hint(self, name: str) -> Any:
         """What this process last noted about the folder, if it is remote. It may be out of date."""
-        return MEMORY.hint((self._client.fs, self._root, name))
+        return MEMORY.hint((self._client.identity, self._root, name))
 
     def set_hint(self, name: str, value: Any) -> None:
         if not self.is_local:
-            MEMORY.set_hint((self._client.fs, self._root, name), value)
+            MEMORY.set_hint((self._client.identity, self._root, name), value)
 
     def read(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
         with self._attempt("read", path):
@@ -178,8 +194,8 @@ class Store:
         return self._tags.get(path, NAMED_ONCE if _UNIQUE_NAME.search(path) else None)
 
     def _file(self, path: str) -> tuple[Any, str]:
-        """With the file system, so that what one key has read is not shown to another."""
-        return self._client.fs, self._resolve(path)
+        """With the client, so that what one key has read is not shown to another."""
+        return self._client.identity, self._resolve(path)
 
     def read_if_any(self, path: str) -> bytes | None:
         with suppress(MissingFileError):
@@ -200,13 +216,18 @@ class Store:
         """Those that exist now. A remote folder that has several of them is listed."""
         paths, folders = list(paths), defaultdict[str, list[str]](list)
         for path in () if self.is_local else paths:
-            if path not in self._unsent and not _is_absolute(path):
+            if path not in self._unsent and not is_absolute(path):
                 folders[path.rpartition("/")[0]].append(path)
 
         def listed(folder: str) -> dict[str, bool]:
             names = {path.rpartition("/")[2]: path for path in folders[folder]}
             enough = _LISTED_A_FILE * len(names)
-            found = self.list(folder, Names(after=min(names)[:-1], before=f"{max(names)} ", enough=enough))
+            try:
+                found = self.list(
+                    folder, Names(after=min(names)[:-1], before=f"{max(names)} ", enough=enough)
+                )
+            except NoListingError:
+                return {}
             there, last = (
                 {each.name for each in found},
                 found[-1].name if len(found) == enough else max(names),
@@ -225,6 +246,15 @@ class Store:
         with suppress(MissingFileError), self._attempt("look for", path):
             return self._client.entry(self._resolve(path))
         return None
+
+    def sizes(self, paths: Iterable[str]) -> dict[str, int]:
+        """Of those that exist."""
+
+        def size(path: str) -> int | None:
+            return self._sizes.get(path) or (entry.size if (entry := self.entry(path)) else None)
+
+        found = zip(paths := list(paths), ordered_map(size, paths, self.io_concurrency), strict=True)
+        return {path: each for path, each in found if each is not None}
 
     def entry_of_written(self, path: str, size: int) -> Entry | None:
         """Of a file that it has just put. If the reply told enough, it makes no request."""
@@ -259,6 +289,19 @@ class Store:
             names = [*(each.name for each in found.files), *(() if wanted else found.folders)]
         return [name for name in names if wanted.has(name)] if wanted else names
 
+    def names_if_listable(self, folder: str, wanted: Names | None = None) -> Sequence[str]:
+        """For files that we keep only where they can be listed."""
+        with suppress(NoListingError):
+            return self.names(folder, wanted)
+        return []
+
+    def can_list(self) -> bool:
+        """It costs a request."""
+        with suppress(NoListingError):
+            self._folder("_lake", Names(enough=1))
+            return True
+        return False
+
     def create(self, path: str) -> "Upload":
         """Start a file under a name that nobody else uses."""
         return Upload(self, path)
@@ -283,6 +326,8 @@ class Store:
         with self._attempt("write", path):
             tag = self._client.put(self._own(path), data)
         self._wrote(path, data, content_id or tag)
+        if path.startswith(STATE_FOLDER):
+            self._sizes[path] = len(data)
 
     def _wrote(self, path: str, data: bytes, tag: str | None) -> None:
         if not self.is_local:
@@ -310,7 +355,7 @@ class Store:
 
     def check_exclusive(self) -> None:
         """Some stores take a conditional write for a plain one, and racing commits would be lost there."""
-        bucket = self._client.fs, self._root.partition("/")[0]
+        bucket = self._client.identity, self._root.partition("/")[0]
         if self._client.is_local or bucket in _exclusive_buckets:
             return
         if self._put_if_absent(_PROBE, b"1") and self._put_if_absent(_PROBE, b"1"):
@@ -333,22 +378,23 @@ class Store:
             ) from None
 
     def delete(self, paths: Iterable[str]) -> None:
-        """A bucket deletes them in any order, many in one request."""
+        """A bucket deletes them in any order, many in one request. A table bucket does so later, unasked."""
         stored = [path for path in paths if self._unsent.pop(path, None) is None]
         for path in stored:
             self._own(path)
             self._forget(path)
+            self._sizes.pop(path, None)
             if self.cache:
                 self.cache.forget(self.url_of(path))
         if stored:
             with (
-                suppress(MissingFileError),
+                suppress(MissingFileError, NoListingError),
                 self._attempt("delete", f"{stored[0]}{', or a file with it' * (len(stored) > 1)}"),
             ):
                 self._client.delete(list(map(self._resolve, stored)))
 
     def delete_folder(self, path: str) -> None:
-        with suppress(MissingFileError), self._attempt("delete", path):
+        with suppress(MissingFileError, NoListingError), self._attempt("delete", path):
             self._client.delete_folder(self._own(path))
 
     def purge(self, paths: Sequence[str], *, dry_run: bool = False) -> Sequence[str]:
@@ -359,7 +405,7 @@ class Store:
         return present
 
     def drop_emptied_folders(self, deleted: Iterable[str]) -> None:
-        for folder in {os.path.dirname(path) for path in deleted}:
+        for folder in {os.path.dirname(path) for path in deleted if not is_absolute(path)}:
             while (
                 folder
                 and not folder.startswith("_lake")
@@ -369,16 +415,20 @@ class Store:
 
     def inside(self, path: str) -> str | None:
         """The path relative to the folder, or None if it leads out of it."""
-        if _is_absolute(path):
+        if is_absolute(path):
             if not self.reaches(path) or not self._resolve(path).startswith(f"{self._root}/"):
                 return None
             path = self._resolve(path).removeprefix(f"{self._root}/")
         return None if ".." in path.split("/") else path
 
+    def owned(self, path: str) -> str | None:
+        """As `inside`, or the path itself if the file is the table's own elsewhere."""
+        is_marked = is_absolute(path) and self.mark in path.rpartition("/")[2] and self.reaches(path)
+        return self.inside(path) or (path if is_marked else None)
+
     def reaches(self, path: str) -> bool:
         known = self._client.fs.protocol
-        scheme = "file" if path.startswith("/") else path.partition(":")[0].lower()
-        return scheme in ([known] if isinstance(known, str) else known)
+        return scheme_of(path) in ([known] if isinstance(known, str) else known)
 
     def _put_if_absent(self, path: str, data: bytes) -> bool:
         with self._attempt("write", path), suppress(FileExistsError):
@@ -404,7 +454,7 @@ class Store:
 
     def _own(self, path: str) -> str:
         self.check_writable()
-        if not self.inside(path):
+        if not self.owned(path):
             raise DamagedTableError(
                 f"its metadata leads to {path}, outside its folder, which is never changed. Correct it.",
                 self.uri,
@@ -412,7 +462,7 @@ class Store:
         return self._resolve(path)
 
     def _resolve(self, path: str) -> str:
-        if not _is_absolute(path):
+        if not is_absolute(path):
             return f"{self._root}/{path}"
         if not self.reaches(path):
             raise StorageError(
@@ -420,7 +470,7 @@ class Store:
                 "Copy the file into the table with its own engine.",
                 self.uri,
             )
-        return self._client.fs._strip_protocol(path)
+        return self._client.fs._strip_protocol(canonical(path))
 
     @contextmanager
     def _attempt(self, action: str, path: str) -> Iterator[None]:
@@ -435,7 +485,8 @@ class Store:
                     "read a newer version, or restore the file from a backup.",
                     self.uri,
                 ) from None
-            words, cause = redacted(error, self._settings)
+            fs = None if action == "connect to" else self._client.fs
+            words, cause = redacted(error, {**getattr(fs, "storage_options", {}), **self._options})
             raise (AccessDeniedError if _is_denial(error) else StorageError)(
                 f"could not {action} {path} ({words}). Check the storage and its credentials, and retry.",
                 self.uri,
@@ -502,8 +553,8 @@ class Upload:
             return self._store._client.create(self._store._own(self.path))
 
 
-def _is_absolute(path: str) -> bool:
-    return path.startswith(("/", "file:/")) or "://" in path
+def _file_url(path: str) -> str:
+    return f"file:///{path.removeprefix('/')}"
 
 
 def _is_denial(error: Exception) -> bool:

@@ -25,8 +25,8 @@ class _Server(ThreadingHTTPServer):
 
 
 @contextmanager
-def proxy(options, tamper=lambda method, path, forward: forward(), delay=0):
-    """Yields storage options and the requests. `tamper` gives a status, headers and a body."""
+def proxy(options, tamper=lambda method, path, forward: forward(), delay=0, admit=lambda headers: None):
+    """Yields options and the requests. `tamper` gives a status, headers and a body, as may `admit`."""
     requests = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -41,7 +41,8 @@ def proxy(options, tamper=lambda method, path, forward: forward(), delay=0):
                 with server.getresponse() as reply:
                     return reply.status, dict(reply.headers), reply.read()
 
-            status, headers, content = tamper(self.command, self.path, forward)
+            forward.body = body
+            status, headers, content = admit(self.headers) or tamper(self.command, self.path, forward)
             time.sleep(max(0, start + delay - time.monotonic()))
             asked = self.command, unquote(self.path), self.headers.get("Range")
             requests.append(Request(*asked, status, len(body), len(content), start, time.monotonic()))

@@ -65,7 +65,10 @@ def read(where, finished):
     [
         *(pytest.param(each, "disk", marks=pytest.mark.part("processes")) for each in FORMATS),
         *(pytest.param(each, "s3", marks=pytest.mark.part("stores")) for each in FORMATS),
-        pytest.param("iceberg", "postgresql", marks=pytest.mark.part("catalogs")),
+        *(
+            pytest.param("iceberg", each, marks=pytest.mark.part("catalogs"))
+            for each in ("postgresql", "rest", "rest 3")
+        ),
     ],
 )
 def test_racing_writers_end_as_if_they_had_taken_turns(format, store, place, tmp_path):
@@ -74,7 +77,15 @@ def test_racing_writers_end_as_if_they_had_taken_turns(format, store, place, tmp
         if store == "postgresql":
             url = stack.enter_context(services.postgresql())
             uri, catalog = "races.table", {"type": "sql", "uri": url, "warehouse": f"file://{tmp_path}"}
-        table = create_table(uri, rows([0], 0).schema, format, "id", catalog=catalog)
+        if store.startswith("rest"):
+            uri, catalog = (
+                "races.table",
+                {"type": "rest", "uri": stack.enter_context(services.iceberg_rest(f"file://{tmp_path}"))},
+            )
+        properties = {"format-version": "3"} if store == "rest 3" else None
+        table = create_table(
+            uri, rows([0], 0).schema, format, "id", table_properties=properties, catalog=catalog
+        )
         table.append(rows(range(200), 0))
         first, where, started = (
             table._handle.head().order,

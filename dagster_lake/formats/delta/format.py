@@ -1,14 +1,18 @@
 """Delta Lake behind the format interface."""
 
+import json
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
-from functools import partial
+from functools import cached_property, partial
 
+from dagster_lake.formats.catalogs.access import Settings
+from dagster_lake.formats.catalogs.directory import Directory, Registration
 from dagster_lake.formats.delta.maintenance import expire
 from dagster_lake.formats.delta.maintenance.orphans import unnamed_files
 from dagster_lake.formats.delta.metadata.listing import LOG, Listing
+from dagster_lake.formats.delta.metadata.schemas import serialize_schema
 from dagster_lake.formats.delta.metadata.table import FILE_RETENTION, LOG_RETENTION
 from dagster_lake.formats.delta.snapshot.changed_files import changed_files
 from dagster_lake.formats.delta.snapshot.checkpoints import write_checkpoint
@@ -24,7 +28,14 @@ from dagster_lake.formats.delta.write.publish import publish
 from dagster_lake.formats.located import LocatedFormat
 from dagster_lake.model.capabilities import SupportsAddFiles
 from dagster_lake.model.commit import Commit, CommitFiles, CommitInfo, FileChanges, Landmark
-from dagster_lake.model.errors import MissingFileError, VersionNotFoundError
+from dagster_lake.model.errors import (
+    DamagedTableError,
+    MissingFileError,
+    TableExistsError,
+    TableNotFoundError,
+    UnsupportedError,
+    VersionNotFoundError,
+)
 from dagster_lake.model.format import Retention, TableState, WriteContext
 from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.model.workers import Workers
@@ -153,3 +164,92 @@ class DeltaFormat(LocatedFormat, SupportsAddFiles):
 
     def orphans(self, paths: Sequence[str], before: datetime, *, dry_run: bool) -> Sequence[str]:
         return unnamed_files(self._log, paths)
+
+
+class NamedDeltaFormat(DeltaFormat):
+    """In a catalog that says where it is."""
+
+    def __init__(
+        self,
+        directory: Directory,
+        found: Registration | None,
+        location: str | None,
+        storage_options: Settings,
+    ) -> None:
+        """`location` is for a new table."""
+        self.catalog_name = directory.label
+        self._directory, self._found, self._location = directory, found, location
+        self._storage_options = storage_options
+
+    @cached_property
+    def _log(self) -> Log:  # type: ignore[override]
+        if (location := self._found.location if self._found else self._location) is None:
+            raise TableNotFoundError(
+                "the catalog has no such table. Check the name. To create it, give the resource a `root`, "
+                "or `create_table` a `location`.",
+                self.catalog_name,
+            )
+        return Log(self._directory.store(location, self._found, self._storage_options))
+
+    def latest(self) -> TableState | None:
+        if self._found is None and (found := self._directory.find()):
+            self._found = delta_registration(self._directory, found)
+            vars(self).pop("_log", None)
+        return self._checked(super().latest()) if self._found else None
+
+    def current(self) -> TableState | None:
+        return self._checked(super().current()) if self._found else None
+
+    def write_context(
+        self, base: TableState | None, wanted: TableMetadata, *, keeps_files: bool
+    ) -> WriteContext:
+        if self._found and self._found.is_managed:
+            raise UnsupportedError(
+                "it is managed by its catalog, so we only read it. Write an external table."
+            )
+        return super().write_context(base, wanted, keeps_files=keeps_files)
+
+    def publish(
+        self,
+        base: TableState | None,
+        context: WriteContext,
+        changes: FileChanges,
+        info: CommitInfo,
+        workers: Workers,
+    ) -> int | None:
+        if base is not None:
+            return super().publish(base, context, changes, info, workers)
+        if self._found:
+            return None
+        # The log comes first, since a catalog may read it. One with no rows is left from a try that failed.
+        if self._log.latest() is None:
+            super().publish(None, context, changes, info, workers)
+        if (first := self._log.latest()) is None or first.version > 0 or first.row_count():
+            if self._directory.find():
+                return None
+            raise TableExistsError(
+                f"{self.store.uri} holds a table that the catalog does not know. Register it there, or "
+                "choose another place."
+            )
+        fields = json.loads(serialize_schema(first.metadata.schema))["fields"]
+        is_new = self._directory.register(self.store.url, fields, first.metadata.partition_by)
+        self.latest()
+        return first.version if is_new else None
+
+    def _checked(self, state: TableState | None) -> TableState:
+        if state is None:
+            raise DamagedTableError(
+                f"the catalog has it at {self.store.uri}, which has no Delta log. Correct its entry.",
+                self.catalog_name,
+            )
+        return state
+
+
+def delta_registration(directory: Directory, found: Registration) -> Registration:
+    if found.format != DeltaFormat.name or not found.location:
+        raise UnsupportedError(
+            f"the catalog has it as {found.format}, which cannot be opened through it. Open the table's "
+            "folder, or for Iceberg use the catalog's REST endpoint.",
+            directory.label,
+        )
+    return found

@@ -1,32 +1,51 @@
 """Apache Iceberg behind the format interface."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime, timedelta
 from itertools import compress, count
 from typing import Any, Self
 
 from dagster_lake.formats.iceberg.maintenance.expire import unreachable_files, without_expired
 from dagster_lake.formats.iceberg.maintenance.orphans import unreached_files
+from dagster_lake.formats.iceberg.metadata.attachments import (
+    attached_paths,
+    spent_state,
+    unattached_state,
+    with_attachments,
+)
 from dagster_lake.formats.iceberg.metadata.manifests import Files, Manifests
 from dagster_lake.formats.iceberg.metadata.pointers import METADATA_FILE, FolderPointer, Pointer
 from dagster_lake.formats.iceberg.metadata.schemas import Json
-from dagster_lake.formats.iceberg.metadata.snapshots import commit_of, is_first, moment, order_of
-from dagster_lake.formats.iceberg.metadata.table import DELETE_AFTER_COMMIT, IcebergMetadata
+from dagster_lake.formats.iceberg.metadata.snapshots import INFO, commit_of, is_first, moment, order_of
+from dagster_lake.formats.iceberg.metadata.table import (
+    DEFAULTED,
+    DELETE_AFTER_COMMIT,
+    RECORDS,
+    IcebergMetadata,
+)
 from dagster_lake.formats.iceberg.snapshot.changed_files import changed_files
 from dagster_lake.formats.iceberg.snapshot.state import IcebergState, iceberg_state
 from dagster_lake.formats.iceberg.write.add_files import for_added_files
 from dagster_lake.formats.iceberg.write.context import IcebergWriteContext, iceberg_write_context
 from dagster_lake.formats.iceberg.write.evolution import blank_metadata, evolve_metadata
+from dagster_lake.formats.iceberg.write.places import Places
 from dagster_lake.formats.iceberg.write.publish import with_snapshot
 from dagster_lake.formats.located import LocatedFormat
-from dagster_lake.model.capabilities import SupportsAddFiles, SupportsRecovery, SupportsRefs
+from dagster_lake.model.capabilities import (
+    SupportsAddFiles,
+    SupportsAttachments,
+    SupportsRecovery,
+    SupportsRefs,
+)
 from dagster_lake.model.commit import Commit, CommitFiles, CommitInfo, FileChanges, Operation
 from dagster_lake.model.errors import (
     ConflictError,
     GapError,
     InputError,
     MissingFileError,
+    RefusedError,
     StorageError,
     TableNotFoundError,
     UnsupportedError,
@@ -41,7 +60,7 @@ from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.store import Store
 
 
-class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsRecovery, SupportsRefs):
+class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsAttachments, SupportsRecovery, SupportsRefs):
     name = "iceberg"
     icon = "iceberg"
     folder = "metadata"
@@ -173,7 +192,9 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsRecovery, SupportsR
             self._check_writable(before)
         metadata = evolve_metadata(before, base.metadata if base else None, wanted, keeps_files=keeps_files)
         self._pointer.check_writable(metadata)
-        return iceberg_write_context(metadata, is_changed=metadata is not before)
+        is_placed = base is not None or not self.catalog_name
+        places = Places.of(self._reader(metadata).files, metadata) if is_placed else Places()
+        return iceberg_write_context(metadata, places, is_changed=metadata is not before)
 
     def publish(
         self,
@@ -198,7 +219,13 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsRecovery, SupportsR
             if old is None or self._metadata().path == old.path:
                 raise
             return None  # The base was superseded and expired while we worked.
-        if self._pointer.swap(old, new):
+        try:
+            has_won = self._pointer.swap(old, new)
+        except RefusedError:
+            with best_effort(LEFT_BEHIND):
+                self.store.delete(written)
+            raise
+        if has_won:
             self._drop_previous_files(old)
             return new["current-snapshot-id"]
         # A catalog's client that retries can lose to its own first attempt.
@@ -215,6 +242,27 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsRecovery, SupportsR
 
     def recover(self) -> None:
         self._pointer.recover()
+        with best_effort("Another engine's removal of orphans may delete its state."):
+            if (head := self.current()) and self.attachments() is not None:
+                state = iceberg_state(head)
+                # An earlier release named none.
+                if sizes := unattached_state(state.reader.files, state.native, state.records):
+                    self.attach(sizes)
+
+    def attachments(self) -> Collection[str] | None:
+        if (metadata := self._pointer.seen()) is None:
+            return None
+        if attached := attached_paths(metadata):
+            return attached
+        is_ours = {DEFAULTED, RECORDS} & metadata.properties.keys() or any(
+            INFO in (each.get("summary") or {}) for each in metadata.snapshots.values()
+        )
+        return attached if is_ours and self._pointer.takes_attachments else None
+
+    def attach(self, paths: Collection[str], detached: Collection[str] = ()) -> None:
+        sizes = self.store.sizes(paths)
+        with suppress(UnsupportedError):  # Then it is not we who expire it.
+            self._swap(lambda now: with_attachments(self._reader(now).files, now.json, sizes, detached))
 
     def retention(self, state: TableState) -> Retention:
         properties = iceberg_state(state).native.properties
@@ -238,14 +286,15 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsRecovery, SupportsR
         def trimmed(metadata: IcebergMetadata) -> Json:
             after = without_expired(metadata, snapshot, 1 if force else self.retention(min_retained).versions)
             to_delete[:] = unreachable_files(self._reader(metadata), metadata, IcebergMetadata(after))
-            return (
-                after if len(after["snapshots"]) < len(metadata.snapshots) and not dry_run else metadata.json
-            )
+            if len(after["snapshots"]) == len(metadata.snapshots) or dry_run:
+                return metadata.json
+            files = self._reader(metadata).files
+            return with_attachments(files, after, {}, spent_state(files, IcebergMetadata(after)))
 
         # The metadata goes first, so that no snapshot that an engine can see lacks a file.
         self._swap(trimmed)
         if not dry_run:
-            self.recover()  # The hint must not name a file that goes.
+            self._pointer.recover()  # The hint must not name a file that goes.
         deleted = self.store.purge(to_delete[0], dry_run=dry_run)
         if not dry_run:
             self.store.delete(to_delete[1])
@@ -319,7 +368,7 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsRecovery, SupportsR
     def _swap_once(self, change: Callable[[IcebergMetadata], Json]) -> bool:
         metadata = self._metadata()
         self._check_writable(metadata)
-        iceberg_write_context(metadata, is_changed=False)
+        iceberg_write_context(metadata, Places(), is_changed=False)
         try:
             if (new := change(metadata)) != metadata.json and not self._pointer.swap(metadata, new):
                 return False

@@ -10,7 +10,7 @@ from dagster_lake.model.errors import InputError, error_context
 from dagster_lake.orchestration.compat.known_assets import EXPECTATIONS
 from dagster_lake.orchestration.config.locations import AssetTable, asset_table
 from dagster_lake.orchestration.config.partitions import Partitioning
-from dagster_lake.orchestration.config.table_options import VIEW, parse_input_options, table_spec
+from dagster_lake.orchestration.config.table_options import VIEW, parse_input_options
 from dagster_lake.orchestration.execution.target import Target
 from dagster_lake.orchestration.resources.resource import LakeResource
 from dagster_lake.table.incremental.cursors import Source
@@ -65,7 +65,7 @@ def explain_view(
         refresh = target.view_refresh(
             sources,
             result,
-            CommitOptions(table_spec(target.options), scope=target.scope),
+            CommitOptions(target.spec, scope=target.scope),
             ExpectationValidator(expectations),
             force_full=False,
             is_dry_run=True,

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 from urllib.parse import quote
 
 import dagster as dg
 from fsspec.registry import known_implementations
 
-from dagster_lake.formats.registry import CATALOG_FORMAT, DEFAULT_FORMAT
+from dagster_lake.formats.registry import DEFAULT_FORMAT, catalog_formats, needs_place
 from dagster_lake.model.commit import Commit
 from dagster_lake.model.errors import InputError, LakeError, TableNotFoundError, error_context
 from dagster_lake.model.sizes import parsed_size
@@ -26,6 +26,7 @@ from dagster_lake.storage.cache.folder import Cache
 from dagster_lake.storage.parallel import started
 from dagster_lake.storage.store import CACHE_OPTION, READ_ONLY_OPTION, Location, Store
 from dagster_lake.table.metadata.handle import TableHandle
+from dagster_lake.table.metadata.spec import RowUpdates
 from dagster_lake.table.metadata.state_store import digest
 from dagster_lake.table.write.quarantine import QUARANTINE_SUFFIX
 
@@ -250,7 +251,15 @@ def lake_name(lake: Lake) -> str:
 def default_format(lake: Lake) -> str:
     if not lake.format and (production := production_of(lake)):
         return default_format(production)
-    return _resolved(lake.format or (DEFAULT_FORMAT if lake.catalog is None else CATALOG_FORMAT))
+    return _resolved(
+        lake.format
+        or (DEFAULT_FORMAT if lake.catalog is None else catalog_formats(_all_resolved(lake.catalog))[0])
+    )
+
+
+def default_row_updates(lake: Lake) -> RowUpdates | None:
+    """A spec checks it."""
+    return cast(RowUpdates | None, lake.row_updates and _resolved(lake.row_updates))
 
 
 def uri_under_root(lake: Lake, path: list[str]) -> str | None:
@@ -263,9 +272,9 @@ def _handle(lake: Lake, path: list[str], options: TableOptions) -> TableHandle:
     if options["catalog_table"] is not None:
         if lake.catalog is None:
             raise InputError("`catalog_table` names a table in a catalog. Give the LakeResource a `catalog`.")
-        return TableHandle.in_catalog(
-            _all_resolved(lake.catalog), options["catalog_table"].split("."), storage_options
-        )
+        catalog, name = _all_resolved(lake.catalog), options["catalog_table"].split(".")
+        place = uri_under_root(lake, name) if needs_place(new_format) else None
+        return TableHandle.in_catalog(catalog, name, storage_options, place, new_format)
     if uri is None and lake.root is not None:
         if any(part in {"", ".", ".."} or {"/", "\\"} & set(part) for part in path):
             raise InputError(f"the asset key {path} cannot be a path under the root. Give the asset a `uri`.")
@@ -274,11 +283,11 @@ def _handle(lake: Lake, path: list[str], options: TableOptions) -> TableHandle:
         check_apart(lake, production)
     elif lake.catalog is not None and options["uri"] is None:
         location = Store(uri, storage_options).url if uri else None
-        listed = TableHandle.in_catalog(_all_resolved(lake.catalog), path, storage_options, location)
+        catalog = _all_resolved(lake.catalog)
+        listed = TableHandle.in_catalog(catalog, path, storage_options, location, new_format)
         # `lake.table(key)` does not know the asset's format, so a table that exists decides.
         if listed.recent() is not None or (
-            new_format == CATALOG_FORMAT
-            and (uri is None or TableHandle.at(uri, storage_options).recent() is None)
+            new_format in catalog_formats(catalog) and (uri is None or _is_free(uri, storage_options))
         ):
             return listed
     if uri is None:
@@ -286,6 +295,12 @@ def _handle(lake: Lake, path: list[str], options: TableOptions) -> TableHandle:
             f"the catalog cannot hold a {new_format} table. Give the resource a `root` or the asset a `uri`."
         )
     return TableHandle.at(uri, storage_options, new_format)
+
+
+def _is_free(uri: Location, storage_options: Mapping[str, Any]) -> bool:
+    """A first version with no rows is what a failure to register a new table leaves."""
+    found = TableHandle.at(uri, storage_options).recent()
+    return found is None or (found.version == 0 and not found.row_count() and not found.records)
 
 
 def check_apart(lake: Lake, production: Lake) -> None:

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import dagster as dg
 
-from dagster_lake.formats.registry import CATALOG_FORMAT
+from dagster_lake.formats.registry import catalog_formats
 from dagster_lake.orchestration.config import migration
 from dagster_lake.orchestration.config.locations import (
     default_format,
@@ -41,7 +41,8 @@ def table_places(lake: Lake, key: dg.AssetKey, metadata: Mapping[str, Any]) -> l
         return [own, _in_catalog(str(options["catalog_table"]).split("."))]
     path = migration.table_path(lake.layout, lake.namespace, key, options)
     places = [own, _at(uri)] if (uri := uri_under_root(lake, path)) else [own]
-    if lake.catalog and (plain_values(metadata).get("format") or default_format(lake)) == CATALOG_FORMAT:
+    format = plain_values(metadata).get("format") or default_format(lake)
+    if lake.catalog and format in catalog_formats(lake.catalog):
         places.append(_in_catalog(path))
     return places
 

@@ -23,9 +23,11 @@ class LakePlace(BaseModel):
     format: str | None = Field(
         default=None,
         description="The format of new tables whose asset names none: delta, iceberg or hudi. "
-        "By default iceberg with a catalog, and otherwise delta.",
+        "By default iceberg with a PyIceberg catalog, and otherwise delta.",
     )
-    catalog: dict[str, str] | None = Field(default=None, description="The settings of a PyIceberg catalog.")
+    catalog: dict[str, str] | None = Field(
+        default=None, description="The settings of a PyIceberg catalog, or of Unity Catalog."
+    )
     storage_options: dict[str, str] = Field(default={}, description="Passed to fsspec.")
     layout: str | None = Field(
         default=None, description="The name of another integration, to use its tables where it put them."
@@ -50,6 +52,11 @@ class Lake(LakePlace):
         default=None,
         description="Makes this a development lake, which writes only under its root, and reads the tables "
         "that it lacks from that root or LakeResource.",
+    )
+    row_updates: str | None = Field(
+        default=None,
+        description="How the stored rows of new tables are changed, unless their asset says: "
+        "merge_on_read or copy_on_write. By default it depends on the table.",
     )
     spark_remote: str | None = Field(
         default=None, description="A Spark Connect URL. By default the active Spark session is used."

@@ -8,7 +8,7 @@ import polars as pl
 from dagster_lake.model.errors import InputError
 from dagster_lake.model.schema import listed
 from dagster_lake.orchestration.compat.step import Step
-from dagster_lake.orchestration.config.table_options import history_rule, merge_rule, table_spec
+from dagster_lake.orchestration.config.table_options import history_rule, merge_rule
 from dagster_lake.orchestration.config.tags import FULL_REFRESH
 from dagster_lake.orchestration.execution.code_versions import CodeVersions
 from dagster_lake.orchestration.execution.idempotency import write_identity
@@ -75,9 +75,8 @@ def commit_result(
         if (head := target.handle.format.latest()) is None:
             return None
         return Outcome.unchanged(head, "The function returned None, so nothing was written or consumed.")
-    spec = replace(table_spec(options), prefers_partition_by=target.scope.columns if target.scope else ())
     commit_options = CommitOptions(
-        spec,
+        target.spec,
         identity=identity,
         scope=target.scope,
         late_records=[lambda attempt: quarantine.records(attempt, validator.quarantined, target.scope)]

@@ -1,7 +1,7 @@
 """The table that a step writes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import dagster as dg
@@ -13,9 +13,11 @@ from dagster_lake.orchestration.config.locations import (
     Lookups,
     asset_table,
     begin_reading_pointer,
+    default_row_updates,
 )
 from dagster_lake.orchestration.config.partitions import Partitioning
 from dagster_lake.orchestration.config.settings import Lake
+from dagster_lake.orchestration.config.table_options import table_spec
 from dagster_lake.orchestration.config.tags import RunTags
 from dagster_lake.orchestration.execution.clashes import check_table_is_its_own
 from dagster_lake.orchestration.execution.moved_lookups import why_to_rebuild
@@ -23,6 +25,7 @@ from dagster_lake.table.frames.source import Frame
 from dagster_lake.table.incremental.cursors import Source
 from dagster_lake.table.incremental.refresh import ChangeRefresh, RefreshPolicy
 from dagster_lake.table.metadata.partition_scope import Scope
+from dagster_lake.table.metadata.spec import RowUpdates, TableSpec
 from dagster_lake.table.transaction.commit import CommitOptions
 from dagster_lake.table.write.expectations import ExpectationValidator
 from dagster_lake.views.refresh import ViewPolicy, ViewRefresh
@@ -35,6 +38,15 @@ class Target(AssetTable):
     scope: Scope | None
     is_in_development: bool = False
     """Its inputs have no holds and can move, so it rebuilds at a gap."""
+    default_row_updates: RowUpdates | None = None
+
+    @property
+    def spec(self) -> TableSpec:
+        return replace(
+            table_spec(self.options),
+            prefers_partition_by=self.scope.columns if self.scope else (),
+            default_row_updates=self.default_row_updates,
+        )
 
     @property
     def rebuilds_on_gap(self) -> bool:
@@ -98,10 +110,16 @@ def target_of(lake: Lake, step: Step, spec: dg.AssetSpec) -> Target:
     table = asset_table(lake, spec.key, spec.metadata, lookups_of(step))
     with error_context(table.handle.name):
         check_table_is_its_own(lake, step, spec)
+    target = Target(
+        **vars(table),
+        scope=None,
+        is_in_development=bool(lake.defer_to),
+        default_row_updates=default_row_updates(lake),
+    )
     if spec.partitions_def is None:
-        return Target(**vars(table), scope=None, is_in_development=bool(lake.defer_to))
+        return target
     with error_context(table.handle.name):
         partitioning = Partitioning.of(spec.partitions_def, table.options["partition_expr"])
         if (own := step.partitions()) is None:
             raise InputError("the asset is partitioned, and the run has no partition. Give it one.")
-    return Target(**vars(table), scope=partitioning.scope(own[1]), is_in_development=bool(lake.defer_to))
+    return replace(target, scope=partitioning.scope(own[1]))

@@ -48,6 +48,8 @@ def _compact(table: Table, maintained: MaintainedTable, context: dg.AssetExecuti
 
 
 def _expire(table: Table, maintained: MaintainedTable, context: dg.AssetExecutionContext) -> dict[str, Any]:
+    if not table._handle.store.can_list():
+        return {"lake/skipped": "Its storage neither lists nor deletes files, and cleans up by itself."}
     policy, log = maintained.policy, context.log
     before = [entry.size for entry in stored_files(table._handle)]
     result, orphans = table.expire(policy["older_than"], policy["keep_last"], force=policy["force"]), []

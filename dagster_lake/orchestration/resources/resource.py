@@ -26,6 +26,7 @@ from dagster_lake.orchestration.execution.target import lookups_of, new_lookups
 from dagster_lake.rollback.execution import RollbackResult
 from dagster_lake.table.api.table import Table
 from dagster_lake.table.frames.source import Frame
+from dagster_lake.table.metadata.spec import check_row_updates
 from dagster_lake.table.write.expectations import ExpectationValidator
 
 _Form = TypeVar("_Form")
@@ -188,6 +189,8 @@ def _check_settings(fields: Mapping[str, Any]) -> None:
         raise InputError("A LakeResource needs a `root`, a `catalog`, or both.")
     if type(fields.get("format")) is str:  # Not an EnvVar.
         check_format(fields["format"])
+    if type(fields.get("row_updates")) is not dg.EnvVar:
+        check_row_updates(fields.get("row_updates"))
     size = fields.get("cache_size", Lake().cache_size)
     if type(folder := fields.get("cache_dir")) is str and type(size) is str:
         cache_at(folder, size)

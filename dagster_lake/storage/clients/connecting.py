@@ -22,7 +22,7 @@ _EXTRAS = {
 }
 
 
-def connect(uri: str, options: Mapping[str, Any], filesystem: Any) -> Client:
+def connect(uri: str, options: Mapping[str, Any]) -> Client:
     protocol = uri.partition("://")[0] if "://" in uri else "file"
     # Not `url_to_fs`, which takes `::` in a path for a chain of file systems.
     try:
@@ -41,10 +41,13 @@ def connect(uri: str, options: Mapping[str, Any], filesystem: Any) -> Client:
         configured = fsspec.config.apply_config(filesystem_class, given).get("config_kwargs") or {}
         given["config_kwargs"] = {"max_pool_connections": 2 * Client.io_concurrency, **configured}
     # Another writer's commit must never hide behind a cached listing.
-    fs = filesystem or filesystem_class(**given | {"use_listings_cache": False})
+    return client_of(protocol, filesystem_class(**given | {"use_listings_cache": False}))
+
+
+def client_of(protocol: str, fs: Any) -> Client:
     fs.dircache.use_listings_cache = False  # A catalog's file system is made without that option.
     fs.dircache.clear()
-    return S3Client(fs) if is_s3 else Client(fs)
+    return S3Client(fs) if _EXTRAS.get(protocol) == "s3" else Client(fs)
 
 
 def _typed(name: str, value: Any) -> Any:

@@ -1,6 +1,6 @@
 """Any fsspec file system whose puts are atomic, as an object store's are."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -44,7 +44,16 @@ class Client:
     is_local = False
 
     def __init__(self, fs: Any) -> None:
-        self.fs = fs
+        self._fs = fs
+
+    @property
+    def fs(self) -> Any:
+        return self._fs
+
+    @property
+    def identity(self) -> Hashable:
+        """Clients that share it may see the same files."""
+        return self.fs
 
     def read(self, path: str, start: int | None, end: int | None) -> bytes:
         return self.fs.cat_file(path, start=start, end=end)
@@ -66,6 +75,9 @@ class Client:
             [each for each in files if wanted.has(each.name)],
             [info["name"].rstrip("/").rpartition("/")[2] for info in found if info["type"] == "directory"],
         )
+
+    def lists_in_order(self, path: str) -> bool:
+        return not self.is_local
 
     def create(self, path: str) -> Any:
         return self.fs.open(path, "wb", block_size=_UPLOAD_PART_BYTES)

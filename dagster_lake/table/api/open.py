@@ -6,7 +6,7 @@ from typing import Any, Unpack
 
 import pyarrow as pa
 
-from dagster_lake.formats.registry import CATALOG_FORMAT, DEFAULT_FORMAT, plain_folder
+from dagster_lake.formats.registry import DEFAULT_FORMAT, catalog_formats, plain_folder
 from dagster_lake.model.column_names import names_of
 from dagster_lake.model.errors import InputError, TableExistsError, error_context
 from dagster_lake.model.keyword_options import showing_options
@@ -34,7 +34,7 @@ def open_table(
     Args:
         uri: The table's folder or URL. With a `catalog`, its name, as in "sales.orders".
         storage_options: Passed to fsspec, such as a bucket's credentials.
-        catalog: The settings of a PyIceberg catalog.
+        catalog: The settings of a PyIceberg catalog, or of Unity Catalog.
 
     Example::
 
@@ -105,7 +105,7 @@ def create_table(
     Args:
         uri: The table's folder or URL. With a `catalog`, its name, as in "sales.orders".
         schema: A Polars or Arrow schema.
-        format: "delta", "iceberg" or "hudi". By default "delta", or "iceberg" in a `catalog`.
+        format: "delta", "iceberg" or "hudi". By default "delta", or the one that a `catalog` keeps.
         primary_key: The columns that identify a row.
         partition_by: The columns by which files are partitioned.
         sort_by: The order of the rows in each file, in formats that keep one.
@@ -113,7 +113,7 @@ def create_table(
             and otherwise "copy_on_write".
         table_properties: Properties of the table's format, as text.
         storage_options: Passed to fsspec, such as a bucket's credentials.
-        catalog: The settings of a PyIceberg catalog.
+        catalog: The settings of a PyIceberg catalog, or of Unity Catalog.
         location: Where a catalog's table is stored. By default the catalog chooses.
 
     Example::
@@ -150,9 +150,9 @@ def _handle(
         raise InputError("`location` is for a table in a catalog. Give the place as `uri`.", os.fspath(uri))
     if catalog is None:
         return TableHandle.at(uri, storage_options, format or DEFAULT_FORMAT)
-    if format not in (None, CATALOG_FORMAT):
+    if format not in (None, *(formats := catalog_formats(catalog))):
         raise InputError(
-            f"a catalog keeps {CATALOG_FORMAT} tables, not {format}. Leave one of the two out.",
+            f"the catalog keeps {' and '.join(formats)} tables, not {format}. Leave one of the two out.",
             os.fspath(uri),
         )
-    return TableHandle.in_catalog(catalog, os.fspath(uri).split("."), storage_options, location)
+    return TableHandle.in_catalog(catalog, os.fspath(uri).split("."), storage_options, location, format)

@@ -26,6 +26,7 @@ from dagster_lake.model.errors import (
 from dagster_lake.model.filters.predicate import condition
 from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import polars_schema
+from dagster_lake.model.state_paths import STATE
 from dagster_lake.storage.best_effort import after_commit
 from dagster_lake.storage.parallel import started
 from dagster_lake.table.changes.commit_range import ChangeMode, CommitRange
@@ -34,7 +35,7 @@ from dagster_lake.table.metadata.history import commit_identity, external_change
 from dagster_lake.table.metadata.holds import check_not_expired, hold_if_writable, release_holds
 from dagster_lake.table.metadata.partition_scope import Scope, by_partition, for_each, keys_of, split_name
 from dagster_lake.table.metadata.schema_compat import check_columns_carry_over
-from dagster_lake.table.metadata.state_store import STATE, digest
+from dagster_lake.table.metadata.state_store import digest
 from dagster_lake.table.scan.meter import ReadMeter
 from dagster_lake.table.scan.scan import has_rows, narrowed, scan_state
 from dagster_lake.table.scan.shared_scan import SharedScan

@@ -14,6 +14,8 @@ from dagster_lake.model.capabilities import named_versions
 from dagster_lake.model.commit import Commit, Landmark
 from dagster_lake.model.errors import DamagedTableError, InputError, VersionNotFoundError
 from dagster_lake.model.format import TableState
+from dagster_lake.model.state_paths import STATE_FOLDER, state_paths
+from dagster_lake.storage.store import Names
 from dagster_lake.table.incremental.refresh import NoRows
 from dagster_lake.table.maintenance.purge import still_stored
 from dagster_lake.table.metadata.handle import TableHandle
@@ -26,7 +28,6 @@ from dagster_lake.table.metadata.holds import (
     publish_min_retained,
     withdraw_min_retained,
 )
-from dagster_lake.table.metadata.state_store import STATE_FOLDER, state_paths
 from dagster_lake.table.scan.key_index import outdated_segments
 from dagster_lake.table.state.following import state_after_other_engines
 from dagster_lake.table.state.state import State
@@ -88,6 +89,7 @@ def expire(
     handle: TableHandle, older_than: timedelta, keep_last: int, dry_run: bool, force: bool
 ) -> ExpiryResult:
     head = head_to_delete_from(handle, _checked(older_than, keep_last), force)
+    handle.store.list(STATE_FOLDER, Names(enough=1))  # Refuses a store that cannot list or delete.
     if not dry_run and state_after_other_engines(handle, head) != State.of(handle.store, head):
         commit(handle, NoRows())  # It stores that state, before the history that tells it is gone.
 

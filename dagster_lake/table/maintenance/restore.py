@@ -10,6 +10,7 @@ from dagster_lake.model.errors import ConstraintError, MissingFileError
 from dagster_lake.model.file_slice import FileSlice
 from dagster_lake.model.format import NO_VERSION, TableState, WriteContext
 from dagster_lake.model.schema import FieldPath
+from dagster_lake.model.state_paths import STATE
 from dagster_lake.model.statistics import Bounds
 from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.storage.store import Store
@@ -17,7 +18,6 @@ from dagster_lake.table.changes.position_delta import moved_rows
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.history import external_changes_of, origin_of_rows
 from dagster_lake.table.metadata.holds import holding
-from dagster_lake.table.metadata.state_store import STATE
 from dagster_lake.table.scan.lookup import selections_of
 from dagster_lake.table.scan.reader import read_selections
 from dagster_lake.table.state.following import lost, state_after_other_engines

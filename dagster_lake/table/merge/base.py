@@ -16,13 +16,14 @@ from dagster_lake.model.file_slice import FileSlice
 from dagster_lake.model.filters.predicate import Where, condition
 from dagster_lake.model.format import SortKey, TableState, WriteContext
 from dagster_lake.model.schema import CHANGE_COLUMNS, column, columns, polars_schema
+from dagster_lake.model.state_paths import state_path
 from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.storage.store import Store
 from dagster_lake.table.frames import external_sort
 from dagster_lake.table.frames.source import Rows
 from dagster_lake.table.frames.spill import SpillFile
 from dagster_lake.table.metadata.schema_merge import SchemaMode
-from dagster_lake.table.metadata.state_store import read_state, state_path
+from dagster_lake.table.metadata.state_store import read_state
 from dagster_lake.table.scan.lookup import POSITION_COLUMNS, KeyFinder, RowPositions
 from dagster_lake.table.scan.reader import collect
 from dagster_lake.table.state.state import State

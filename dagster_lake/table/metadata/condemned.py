@@ -30,6 +30,8 @@ def condemning(store: Store, paths: Sequence[str]) -> Iterator[None]:
 
 
 def condemned(store: Store) -> set[str]:
-    lists = (f"{CONDEMNED_FOLDER}/{name}" for name in store.names(CONDEMNED_FOLDER) if name[0] != ".")
+    lists = (
+        f"{CONDEMNED_FOLDER}/{name}" for name in store.names_if_listable(CONDEMNED_FOLDER) if name[0] != "."
+    )
     texts = {path: text for path in lists if (text := store.read_if_any(path)) is not None}
     return {each for path, text in texts.items() for each in _Condemned.parse(text, path).paths}

@@ -48,8 +48,10 @@ class TableHandle:
         name: Sequence[str],
         storage_options: Mapping[str, Any] | None,
         location: str | None = None,
+        new_format: str | None = None,
     ) -> Self:
-        return cls(format_in(catalog, name, location, storage_options), catalog_label(catalog))
+        found = format_in(catalog, name, location, storage_options or {}, new_format)
+        return cls(found, catalog_label(catalog))
 
     @property
     def store(self) -> Store:

@@ -2,12 +2,15 @@
 
 Expiry publishes its minimum and then reads the holds; a reader writes its hold and then reads the minimums.
 Whichever way they interleave, one of the two sees the other.
+
+Where other engines delete what the metadata does not name, each holder's last hold has a lasting copy.
+Its path never changes, so the metadata has to name it only once.
 """
 
 import hashlib
 import logging
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -15,22 +18,27 @@ from typing import Annotated, TypeVar
 
 from pydantic import AwareDatetime
 
+from dagster_lake.model.capabilities import SupportsAttachments
 from dagster_lake.model.commit import ExternalChanges
 from dagster_lake.model.errors import (
     AccessDeniedError,
     CommitUnknownError,
+    ConflictError,
     MissingFileError,
+    StorageError,
     VersionNotFoundError,
 )
 from dagster_lake.model.format import TableState
 from dagster_lake.model.stored import StoredRecord, stored_as
-from dagster_lake.storage.best_effort import best_effort
+from dagster_lake.storage.best_effort import best_effort, warn
 from dagster_lake.storage.parallel import ordered_map, started
 from dagster_lake.storage.store import Names, Store
 from dagster_lake.table.metadata.handle import TableHandle
 
 DEFAULT_HOLD_AGE = timedelta(days=30)
+_LONG_AGO = datetime.fromtimestamp(0, UTC)
 _HOLDS = "_lake/holds"
+_LASTING = "_lake/lasting-holds"
 _MIN_RETAINED = "_lake/floors"
 
 
@@ -66,7 +74,7 @@ _Kind = TypeVar("_Kind", bound=_Mark)
 
 def place_hold(handle: TableHandle, holder: str, state: TableState, max_age: timedelta | None) -> None:
     """Raises VersionNotFoundError if expiry was first. The holder's other holds stay."""
-    _check_held(handle, _put_holds(handle, [holder], state, max_age), state)
+    _check_held(handle, _put(handle, _by_path([holder], state, max_age)), state)
 
 
 def hold_if_writable(
@@ -81,34 +89,45 @@ def hold_if_writable(
     """`is_retained` says that the version cannot have expired, as when an older hold has kept it."""
     store = handle.store
     older = started(partial(_held, store, holders, state.order), store.io_concurrency * releases_older)
+    holds, attached = _by_path(holders, state, max_age), _attachments(handle)
+    copies = {} if attached is None else {_lasting_path(each.holder): each for each in holds.values()}
+    unattached = copies.keys() - (attached or ())
+    # A hold on the newest version is only being renewed, and no expiry can race that.
+    is_renewal = bool(copies) and not unattached and is_retained and not releases_older
     try:
-        paths = _put_holds(handle, holders, state, max_age)
+        paths = _put(handle, copies if is_renewal else holds | copies)
     except AccessDeniedError:
         logging.getLogger(__name__).info("%s is read-only, so nothing keeps it from expiring.", handle.name)
         paths = []
     if not is_retained:
         _check_held(handle, paths, state)
+    if paths and unattached:
+        try:
+            _attach(handle, unattached)
+        except (StorageError, ConflictError, CommitUnknownError) as error:
+            warn(f"Another engine's removal of orphans may delete its hold on {handle.name}. {error}")
     if paths and releases_older:
         store.delete(older())
 
 
 def release_holds(handle: TableHandle, holders: Sequence[str], before: int | None = None) -> None:
     handle.store.delete(_held(handle.store, holders, before))
+    if before is None:
+        _drop(handle, {*map(_lasting_path, holders)}.intersection(_attachments(handle) or ()))
 
 
 def oldest_hold(handle: TableHandle, holder: str) -> Hold | None:
     path = min(_held(handle.store, [holder], None), key=_order_in, default=None)
+    if path is None and _lasting_path(holder) in (_attachments(handle) or ()):
+        path = _lasting_path(holder)
     text = path and handle.store.read_if_any(path)
     return Hold.parse(text, path) if path and text else None
 
 
-def _put_holds(
-    handle: TableHandle, holders: Sequence[str], state: TableState, max_age: timedelta | None
-) -> Sequence[str]:
+def _by_path(holders: Sequence[str], state: TableState, max_age: timedelta | None) -> dict[str, Hold]:
     now = datetime.now(UTC)
-
-    def put(holder: str) -> str:
-        hold = Hold(
+    return {
+        f"{_HOLDS}/{_prefix(holder)}{state.order}.json": Hold(
             table_id=state.table_id,
             version=state.version,
             order=state.order,
@@ -116,12 +135,34 @@ def _put_holds(
             lapses_at=None if max_age is None else now + max_age,
             renewed_at=now,
         )
-        handle.store.put(
-            path := f"{_HOLDS}/{_prefix(holder)}{state.order}.json", hold.model_dump_json().encode()
-        )
-        return path
+        for holder in holders
+    }
 
-    return list(ordered_map(put, holders, handle.store.io_concurrency))
+
+def _put(handle: TableHandle, holds: Mapping[str, Hold]) -> list[str]:
+    store = handle.store
+    store.together(
+        *(partial(store.put, path, hold.model_dump_json().encode()) for path, hold in holds.items())
+    )
+    return list(holds)
+
+
+def _attachments(handle: TableHandle) -> Collection[str] | None:
+    return handle.format.attachments() if isinstance(handle.format, SupportsAttachments) else None
+
+
+def _attach(handle: TableHandle, paths: Collection[str], detached: Collection[str] = ()) -> None:
+    if isinstance(handle.format, SupportsAttachments) and (paths or detached):
+        handle.format.attach(paths, detached)
+
+
+def _drop(handle: TableHandle, paths: Collection[str]) -> None:
+    _attach(handle, (), [path for path in paths if path.startswith(_LASTING)])
+    handle.store.delete(paths)
+
+
+def _lasting_path(holder: str) -> str:
+    return f"{_LASTING}/{_prefix(holder)}last.json"
 
 
 def _check_held(handle: TableHandle, paths: Sequence[str], state: TableState) -> None:
@@ -135,7 +176,7 @@ def _check_held(handle: TableHandle, paths: Sequence[str], state: TableState) ->
 def _held(store: Store, holders: Sequence[str], before: int | None) -> list[str]:
     """The paths of their holds."""
     prefixes = set(map(_prefix, holders))
-    names = store.names(_HOLDS, Names(min(prefixes) if len(prefixes) == 1 else ""))
+    names = store.names_if_listable(_HOLDS, Names(min(prefixes) if len(prefixes) == 1 else ""))
     own = (name for name in names if f"{name.partition('-')[0]}-" in prefixes)
     return [f"{_HOLDS}/{name}" for name in own if before is None or _order_in(name) < before]
 
@@ -161,8 +202,20 @@ def holding(handle: TableHandle, purpose: str, state: TableState) -> Iterator[No
 
 def active_holds(handle: TableHandle, table_id: str) -> list[Hold]:
     now = datetime.now(UTC)
-    holds = _read(handle, _HOLDS, Hold, table_id).values()
+    oldest_first = sorted(_holds(handle, table_id).values(), key=lambda hold: hold.renewed_at or _LONG_AGO)
+    holds = {(hold.holder, hold.order): hold for hold in oldest_first}.values()
     return [hold for hold in holds if hold.lapses_at is None or hold.lapses_at > now]
+
+
+def _holds(handle: TableHandle, table_id: str) -> dict[str, Hold]:
+    def read(path: str) -> dict[str, Hold]:
+        text = handle.store.read_if_any(path)
+        return {path: Hold.parse(text, path)} if text else {}
+
+    paths = [path for path in _attachments(handle) or () if path.startswith(_LASTING)]
+    listed = partial(_read, handle, _HOLDS, Hold, table_id)
+    found = handle.store.together(listed, *(partial(read, path) for path in paths))
+    return {path: hold for each in found for path, hold in each.items() if hold.table_id == table_id}
 
 
 def publish_min_retained(
@@ -183,10 +236,10 @@ def withdraw_min_retained(handle: TableHandle, claim: str) -> None:
 def drop_marks_below(handle: TableHandle, min_retained: TableState) -> None:
     """A lapsed hold above the minimum stays, since its holder may be renewing it."""
     marks, now = _read(handle, _MIN_RETAINED, MinRetainedVersion, min_retained.table_id), datetime.now(UTC)
-    holds = _read(handle, _HOLDS, Hold, min_retained.table_id).items()
+    holds = _holds(handle, min_retained.table_id).items()
     lapsed = {path: hold for path, hold in holds if hold.lapses_at and hold.lapses_at <= now}
     order = handle.format.order_now(min_retained.version, min_retained.order)
-    handle.store.delete(path for path, mark in {**marks, **lapsed}.items() if mark.order < order)
+    _drop(handle, [path for path, mark in {**marks, **lapsed}.items() if mark.order < order])
 
 
 def min_retained_version(handle: TableHandle, table_id: str) -> MinRetainedVersion | None:
@@ -215,7 +268,7 @@ def _read(handle: TableHandle, folder: str, record_class: type[_Kind], table_id:
     store = handle.store
 
     def paths() -> list[str]:
-        names = sorted(store.names(folder))
+        names = sorted(store.names_if_listable(folder))
         return [f"{folder}/{name}" for name in names if name.endswith(".json") and not name.startswith(".")]
 
     def read(path: str) -> dict[str, _Kind]:
@@ -224,8 +277,8 @@ def _read(handle: TableHandle, folder: str, record_class: type[_Kind], table_id:
         return {}
 
     # A mark moves by a write and then a delete, and one listing can miss both files.
-    # Not in a bucket, which lists by name, if the new file's name comes later.
-    is_in_order = folder == _MIN_RETAINED and not store.is_local
+    # Not in a bucket that lists by name, if the new file's name comes later.
+    is_in_order = folder == _MIN_RETAINED and store.lists_in_order
     marks: dict[str, _Kind] = {}
     listed, seen = paths(), None
     while listed != seen:

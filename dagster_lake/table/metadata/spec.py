@@ -30,15 +30,15 @@ class TableSpec:
     files: FileOptions = field(default_factory=FileOptions)
     prefers_merge_on_read: bool = False
     """For a new table whose rows will change although it has no key."""
+    default_row_updates: RowUpdates | None = None
+    """For a new table, whatever it prefers."""
     key_is_derived: bool = False
     prefers_partition_by: Sequence[str] = ()
     """For a new table. Columns with too many values, or that are all it has, are left out."""
 
     def __post_init__(self) -> None:
-        if self.row_updates not in (None, *get_args(RowUpdates)):
-            raise InputError(
-                f"row_updates is {self.row_updates!r}. Choose from {listed(get_args(RowUpdates))}."
-            )
+        check_row_updates(self.row_updates)
+        check_row_updates(self.default_row_updates)
         check_properties(self.properties)
 
     def new(self, schema: pa.Schema) -> TableMetadata:
@@ -46,10 +46,13 @@ class TableSpec:
             field.name for field in schema if types.is_integer(field.type) or field.type in _COARSE_TYPES
         }
         partition_by = tuple(name for name in self.prefers_partition_by if name in coarse)
+        is_updated = bool(self.primary_key) or self.prefers_merge_on_read
         blank = TableMetadata(
             schema,
             partition_by if len(partition_by) < len(schema) else (),
-            merge_on_read=bool(self.primary_key) or self.prefers_merge_on_read,
+            merge_on_read=self.default_row_updates == "merge_on_read"
+            if self.default_row_updates
+            else is_updated,
         )
         return self.over(blank, replaces_rows=True)
 
@@ -70,6 +73,11 @@ class TableSpec:
             properties={**existing.properties, **self.properties},
         )
         return self.files.over(declared)
+
+
+def check_row_updates(given: object) -> None:
+    if given not in (None, *get_args(RowUpdates)):
+        raise InputError(f"row_updates is {given!r}. Choose from {listed(get_args(RowUpdates))}.")
 
 
 def check_properties(properties: Mapping[str, str]) -> None:

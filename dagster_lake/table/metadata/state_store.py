@@ -1,4 +1,4 @@
-"""State too large for a commit: immutable files, each named by a record whose name starts with `state/`."""
+"""Read and write state files."""
 
 import hashlib
 import io
@@ -8,17 +8,12 @@ from collections.abc import Mapping
 
 import polars as pl
 
-from dagster_lake.model.commit import Records
 from dagster_lake.model.errors import GapError, MissingFileError
+from dagster_lake.model.state_paths import FORMER_SUFFIX, state_path
 from dagster_lake.model.stored import FORMAT_VERSION, check_format_version
 from dagster_lake.storage.store import Store
 
-STATE = "state/"
-STATE_FOLDER = "_lake/state"
-
 _VERSION_KEY, _NAMES_KEY = "dagster_lake.format_version", "dagster_lake.names"
-# They are Parquet, but a reader that lists the table's folder takes any file of that suffix for data.
-_SUFFIX, _FORMER_SUFFIX = ".state", ".parquet"
 
 
 def write_state(store: Store, entries: pl.DataFrame, names: Mapping[str, str] | None = None) -> int:
@@ -41,7 +36,7 @@ def read_state(store: Store, number: int) -> tuple[pl.DataFrame, Mapping[str, st
         try:
             content = store.read_immutable(path)
         except MissingFileError:
-            content = store.read_immutable(state_path(number, _FORMER_SUFFIX))
+            content = store.read_immutable(state_path(number, FORMER_SUFFIX))
         metadata = pl.read_parquet_metadata(io.BytesIO(content))
         check_format_version(int(metadata[_VERSION_KEY]), path)
         return pl.read_parquet(content), json.loads(metadata.get(_NAMES_KEY, "null"))
@@ -51,15 +46,6 @@ def read_state(store: Store, number: int) -> tuple[pl.DataFrame, Mapping[str, st
             "it remembered: run the asset with the tag lake/full_refresh=true, or without Dagster call "
             "`table.overwrite(table.scan())`."
         ) from error
-
-
-def state_path(number: int, suffix: str = _SUFFIX) -> str:
-    return f"{STATE_FOLDER}/{number:016x}{suffix}"
-
-
-def state_paths(records: Records) -> set[str]:
-    numbers = [number for name, number in records.items() if name.startswith(STATE)]
-    return {state_path(number, suffix) for number in numbers for suffix in (_SUFFIX, _FORMER_SUFFIX)}
 
 
 def digest(text: str) -> int:

@@ -15,7 +15,7 @@ import pyarrow as pa
 from pyroaring import BitMap
 
 from dagster_lake.model.batching import batched_by_size
-from dagster_lake.model.errors import DamagedTableError, MissingFileError
+from dagster_lake.model.errors import DamagedTableError, MissingFileError, NoListingError
 from dagster_lake.model.file_slice import FileSlice
 from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import columns, identity, project
@@ -83,7 +83,10 @@ def update_key_index(store: Store, state: TableState, workers: Workers) -> None:
 
     if _are_few_and_remote(store, slices.values()):
         return
-    names = store.names(_FOLDER)
+    try:
+        names = store.names(_FOLDER)
+    except NoListingError:
+        return  # No merge could find its segments.
     segments = sorted(_segments(store, table), key=live_rows, reverse=True)
     kept = [each for each in segments if 2 * live_rows(each) > sum(each.rows.values())]
     if due_rows() >= FEWEST_ROWS:
@@ -131,7 +134,10 @@ def _segments(store: Store, table: TableMetadata) -> list[Segment]:
             return [Segment(store, f"{_FOLDER}/{entry.name}", entry.size)]
         return []
 
-    entries = store.list(_FOLDER, Names(_prefix(table)))
+    try:
+        entries = store.list(_FOLDER, Names(_prefix(table)))
+    except NoListingError:
+        return []
     return [each for found in ordered_map(opened, entries, store.io_concurrency) for each in found]
 
 

@@ -10,10 +10,10 @@ from dagster_lake.model.commit import Commit, Operation
 from dagster_lake.model.errors import GapError, VersionNotFoundError
 from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import column
+from dagster_lake.model.state_paths import state_path
 from dagster_lake.storage.best_effort import warn
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.partition_scope import Scope
-from dagster_lake.table.metadata.state_store import state_path
 from dagster_lake.table.state.events import key_of
 from dagster_lake.table.state.kinds import FIRST_PARTITION, GROUPS, KEY_NAMES, LAST_PARTITION, OUTBOX, kind_of
 from dagster_lake.table.state.migration import forget_unmarked_tombstones, migrate

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dagster_lake.table.metadata.state_store import STATE
+from dagster_lake.model.state_paths import STATE
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,11 @@ from dagster_lake.model.commit import Records
 from dagster_lake.model.errors import GapError, VersionNotFoundError
 from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import polars_schema
+from dagster_lake.model.state_paths import STATE
 from dagster_lake.table.frames.stable_hash import HASH
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.partition_scope import Scope, by_partition
-from dagster_lake.table.metadata.state_store import STATE, read_state
+from dagster_lake.table.metadata.state_store import read_state
 from dagster_lake.table.state.columns import as_now, names_by_identity
 from dagster_lake.table.state.events import ARRIVED, AT, VALID_FROM, key_of
 from dagster_lake.table.state.kinds import EVENTS, FIRST_PARTITION, TOMBSTONES

@@ -15,11 +15,11 @@ import polars as pl
 from dagster_lake.model.batching import batched_by_size
 from dagster_lake.model.errors import GapError, MissingFileError
 from dagster_lake.model.schema import column, columns
+from dagster_lake.model.state_paths import state_path
 from dagster_lake.model.stored import FORMAT_VERSION, check_format_version
 from dagster_lake.storage.parallel import fetched_property, ordered_map
 from dagster_lake.storage.store import Store
 from dagster_lake.table.frames.spill import packed_frame, unpacked_frame
-from dagster_lake.table.metadata.state_store import state_path
 from dagster_lake.table.scan.spool import size_of
 
 BLOCK_ROWS = 8192

@@ -10,15 +10,10 @@ import pyarrow as pa
 
 from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import column, polars_schema
+from dagster_lake.model.state_paths import STATE, state_path
 from dagster_lake.model.types import storable, widens
 from dagster_lake.storage.store import Store
-from dagster_lake.table.metadata.state_store import (
-    STATE,
-    read_state,
-    state_path,
-    write_state,
-    write_state_file,
-)
+from dagster_lake.table.metadata.state_store import read_state, write_state, write_state_file
 from dagster_lake.table.state.columns import as_now, names_by_identity
 from dagster_lake.table.state.kinds import StateKind, kind_of
 

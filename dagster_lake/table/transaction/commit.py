@@ -18,9 +18,11 @@ from dagster_lake.model.errors import (
     ConstraintError,
     GapError,
     MissingFileError,
+    RefusedError,
     UnsupportedError,
 )
 from dagster_lake.model.format import TableState, WriteContext
+from dagster_lake.model.state_paths import STATE, state_path
 from dagster_lake.model.stopwatch import phase
 from dagster_lake.model.table_metadata import MIRROR_OF
 from dagster_lake.storage.best_effort import after_commit
@@ -32,7 +34,7 @@ from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.history import external_changes_from, external_changes_of, rows_as_of, worse
 from dagster_lake.table.metadata.partition_scope import Scope
 from dagster_lake.table.metadata.spec import TableSpec, check_metadata
-from dagster_lake.table.metadata.state_store import STATE, digest, state_path
+from dagster_lake.table.metadata.state_store import digest
 from dagster_lake.table.scan.key_index import update_key_index
 from dagster_lake.table.state.following import follow
 from dagster_lake.table.transaction.attempt import Attempt, Write, WriteResult
@@ -141,6 +143,9 @@ def _try_until_it_lands(
                 try:
                     with phase("committing"):
                         version = publish(handle, attempt, changes, info)
+                except RefusedError:
+                    keep = set()
+                    raise
                 except MissingFileError:  # A format that places rows reads the staged files again.
                     _check_files_remain(attempt, write, changes)
                     raise

@@ -5,7 +5,7 @@ from itertools import takewhile
 
 from dagster_lake.model.capabilities import SupportsRecovery
 from dagster_lake.model.commit import Commit, CommitInfo, FileChanges
-from dagster_lake.model.errors import CommitUnknownError, StorageError
+from dagster_lake.model.errors import CommitUnknownError, RefusedError, StorageError
 from dagster_lake.model.format import TableState
 from dagster_lake.storage.best_effort import after_commit
 from dagster_lake.table.metadata.handle import TableHandle
@@ -30,6 +30,8 @@ def publish(handle: TableHandle, attempt: Attempt, changes: FileChanges, info: C
                 return version
             has_lost = True
         except StorageError as error:
+            if isinstance(error, RefusedError) and failure is None:
+                raise
             failure = error
         try:
             later = _commits_after(handle, attempt.base)

@@ -11,9 +11,10 @@ from pyroaring import BitMap
 from dagster_lake.model.commit import FileChanges, NewFile, Operation, RowPlacement
 from dagster_lake.model.file_slice import FileSlice
 from dagster_lake.model.format import WriteContext
+from dagster_lake.model.state_paths import state_path
 from dagster_lake.storage.store import Store
 from dagster_lake.table.frames.multiset import without
-from dagster_lake.table.metadata.state_store import state_path, write_state
+from dagster_lake.table.metadata.state_store import write_state
 from dagster_lake.table.scan.lookup import POSITION_COLUMNS, RowPositions, positions_of
 from dagster_lake.table.transaction.attempt import Attempt
 from dagster_lake.table.transaction.constraints import completed

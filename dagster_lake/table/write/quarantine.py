@@ -20,12 +20,12 @@ from dagster_lake.model.commit import Operation, Records
 from dagster_lake.model.errors import GapError, error_context
 from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import columns
+from dagster_lake.model.state_paths import state_path, state_paths
 from dagster_lake.storage.best_effort import warn
 from dagster_lake.table.frames.multiset import without
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.partition_scope import Scope, for_each
 from dagster_lake.table.metadata.spec import TableSpec
-from dagster_lake.table.metadata.state_store import state_paths
 from dagster_lake.table.scan.scan import has_rows, scan_state
 from dagster_lake.table.state.kinds import OUTBOX
 from dagster_lake.table.state.state import State
@@ -91,7 +91,10 @@ class Quarantine:
             for batch in _batches(State.of(self.source.store, source)):
                 with error_context(self.table.name):
                     self._deliver(source, batch)
-                self.source.store.delete(state_paths({batch.slot: source.records[batch.slot]}))
+                store, number = self.source.store, source.records[batch.slot]
+                store.delete(state_paths({batch.slot: number}))
+                if not store.can_list():  # Nor has it deleted the file.
+                    store.put(state_path(number), b"")
 
     def _deliver(self, source: TableState, batch: _Batch) -> None:
         def records(attempt: Attempt) -> Records:

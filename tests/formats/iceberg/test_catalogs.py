@@ -57,6 +57,7 @@ def s3_options(endpoint):
         "sqlite",
         pytest.param("postgresql", marks=needs_server),
         pytest.param("rest", marks=[needs_server, pytest.mark.smoke]),
+        pytest.param("iceberg's rest", marks=needs_server),
         pytest.param("glue", marks=needs_server),
     ],
 )
@@ -67,6 +68,9 @@ def lake(request, tmp_path_factory):
     elif request.param == "postgresql":
         with services.postgresql() as url:
             yield LakeResource(catalog={**sqlite(folder), "uri": url})
+    elif request.param == "iceberg's rest":
+        with services.iceberg_rest(f"file://{folder}") as endpoint:
+            yield LakeResource(catalog={"type": "rest", "uri": endpoint})
     elif request.param == "rest":
         with services.seaweedfs() as (s3, rest):
             # Its table buckets refuse a `_lake/` folder, so the tables go in an ordinary one.
@@ -220,26 +224,6 @@ def test_a_catalog_that_fails_is_not_taken_for_no_table_and_keeps_its_secrets(tm
     with pytest.raises(StorageError, match="the catalog could not load it") as raised:
         open_table("ns.table", catalog=settings)
     assert "hunter2" not in str(raised.value)
-
-
-@needs_server
-def test_the_credentials_that_a_catalog_vends_are_used(tmp_path):
-    """No server at hand vends any, so the catalog's answer is given them on its way to us."""
-    with services.moto() as endpoint:
-        catalog = {**sqlite(tmp_path), "warehouse": "s3://lake", **on_s3(endpoint)}
-        create_table("ns.table", rows([1], "a").schema, catalog=catalog).append(rows([1], "a"))
-        real, keys = SqlCatalog.load_table, []
-
-        def load_table(*arguments):
-            table = real(*arguments)
-            keys.append(f"vended-{len(keys)}")
-            table.io.properties = {**table.io.properties, "s3.access-key-id": keys[-1]}
-            return table
-
-        with patch.object(SqlCatalog, "load_table", load_table):
-            table = open_table("ns.table", catalog=catalog)
-            assert_rows(table.scan(), rows([1], "a"))
-        assert table._handle.store._client.fs.client_kwargs["aws_access_key_id"] == keys[-1] != keys[0]
 
 
 def test_a_commit_that_may_still_land_keeps_its_files(tmp_path):

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable
 
+from dagster_lake.formats.iceberg.metadata.attachments import is_attachment
 from dagster_lake.formats.iceberg.metadata.manifests import Manifests
 from dagster_lake.formats.iceberg.metadata.schemas import Json
 from dagster_lake.formats.iceberg.metadata.snapshots import order_of
@@ -42,7 +43,9 @@ def without_expired(metadata: IcebergMetadata, min_retained: Json, fewest: int) 
         ],
     }
     for key in metadata.json.keys() & set(_STATISTICS):
-        trimmed[key] = [each for each in metadata.json[key] or () if each["snapshot-id"] in kept]
+        trimmed[key] = [
+            each for each in metadata.json[key] or () if each["snapshot-id"] in kept or is_attachment(each)
+        ]
     return metadata.json | trimmed
 
 
@@ -74,7 +77,7 @@ def reached_files(
         return {
             own
             for path in paths
-            if (own := files.store.inside(files.local(path))) and not own.startswith("_lake/")
+            if (own := files.store.owned(files.local(path))) and not own.startswith("_lake/")
         }
 
     return inside(data), inside([*manifests, *lists, *statistics])

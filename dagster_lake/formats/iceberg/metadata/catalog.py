@@ -1,29 +1,28 @@
 """A table whose current metadata a PyIceberg catalog keeps."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from functools import lru_cache
+from contextlib import suppress
+from functools import partial
 from typing import Any
-from urllib.parse import urlsplit
 
 from pydantic import TypeAdapter
 from pyiceberg import exceptions
-from pyiceberg.catalog import Catalog, load_catalog
-from pyiceberg.io.fsspec import FsspecFileIO
+from pyiceberg.catalog.rest import RestCatalog
 from pyiceberg.partitioning import PartitionSpec
 from pyiceberg.schema import Schema
 from pyiceberg.table import Table
 from pyiceberg.table.sorting import SortOrder
 from pyiceberg.table.update import TableRequirement, TableUpdate
 
+from dagster_lake.formats.catalogs.access import Settings, asking, catalog_store, pyiceberg_catalog
+from dagster_lake.formats.iceberg.metadata.attachments import is_attachment
 from dagster_lake.formats.iceberg.metadata.pointers import Pointer
 from dagster_lake.formats.iceberg.metadata.schemas import Json
 from dagster_lake.formats.iceberg.metadata.table import IcebergMetadata
-from dagster_lake.model.errors import LakeError, StorageError, TableNotFoundError, UnsupportedError
-from dagster_lake.storage.redaction import redacted
+from dagster_lake.model.errors import RefusedError, TableNotFoundError, UnsupportedError
+from dagster_lake.storage.best_effort import warn
 from dagster_lake.storage.store import Store
 
-_STORAGE_SETTINGS = ("s3.", "adls.", "gcs.", "client.")
 _LISTS = {
     "schemas": ("add-schema", "schema"),
     "partition-specs": ("add-spec", "spec"),
@@ -51,8 +50,10 @@ class CatalogPointer(Pointer):
         self._storage_options = storage_options
         self._table: Table | None = None
         self._seen: IcebergMetadata | None = None
-        self._bound: tuple[object, Store] | None = None
+        self._bound: tuple[str, Store] | None = None
         self.label = ".".join(self._name)
+        self._asking = partial(asking, self._settings, self.label)
+        self._catalog = partial(pyiceberg_catalog, self._settings)
 
     @property
     def store(self) -> Store:
@@ -70,20 +71,16 @@ class CatalogPointer(Pointer):
                 self._table = table = self._catalog().load_table(self._name)
             except (exceptions.NoSuchTableError, exceptions.NoSuchNamespaceError):
                 return None
-            # Vended credentials run out, so the newest are taken up at each load.
-            given = {
-                key: value for key, value in table.io.properties.items() if key.startswith(_STORAGE_SETTINGS)
-            }
             location = table.metadata.location
-            if self._bound is None or self._bound[0] != (location, given):
-                scheme, _, rest = location.partition("://")
-                is_vended = given and rest and scheme != "file"
-                vended = (
-                    FsspecFileIO(table.io.properties).get_fs(scheme, urlsplit(location).hostname)
-                    if is_vended
-                    else None
+            if self._bound is None or self._bound[0] != location:
+                store = catalog_store(
+                    location,
+                    self._storage_options,
+                    settings=self._settings,
+                    given=table.io.properties,
+                    vend=partial(_vend, self._settings, self._name),
                 )
-                self._bound = (location, given), Store(location, self._storage_options, vended)
+                self._bound = location, store
             self._seen = seen = IcebergMetadata.of(
                 table.metadata.model_dump(mode="json"), table.metadata_location
             )
@@ -93,9 +90,11 @@ class CatalogPointer(Pointer):
         return self._seen or self.load()
 
     def check_writable(self, metadata: IcebergMetadata) -> None:
-        if metadata.format_version > 2:
+        with self._asking("connect"):
+            is_rest = isinstance(self._catalog(), RestCatalog)
+        if metadata.format_version > 2 and not is_rest:  # There PyIceberg would write the metadata file.
             raise UnsupportedError(
-                "format version 3 cannot be written through a PyIceberg catalog. Use version 2."
+                "format version 3 can be written only through a REST catalog, or with none. Use version 2."
             )
 
     def swap(self, old: IcebergMetadata | None, new: Json) -> bool:
@@ -103,15 +102,27 @@ class CatalogPointer(Pointer):
             return self._create(new)
         self.store.check_writable()
         current = self.load()
-        if current is None or self._table is None or current.path != old.path:
+        if current is None or current.path != old.path:
             return False
-        requirements = TypeAdapter(tuple[TableRequirement, ...]).validate_python(_requirements(old, new))
-        updates = TypeAdapter(tuple[TableUpdate, ...]).validate_python(
-            list(_updates(old, IcebergMetadata(new)))
-        )
+        requirements, updates = _requirements(old, new), list(_updates(old, IcebergMetadata(new)))
+        attachments = list(_attachment_updates(old.json, new)) if self.takes_attachments else []
+        try:
+            return self._commit(requirements, updates + attachments)
+        except RefusedError as error:
+            if not attachments or not updates:
+                raise
+            has_won = self._commit(requirements, updates)
+            warn(f"Another engine's removal of orphans may delete its state, since {error.message}")
+            self.takes_attachments = False
+            return has_won
+
+    def _commit(self, requirements: Sequence[Json], updates: Sequence[Json]) -> bool:
+        assert self._table is not None
+        asked = TypeAdapter(tuple[TableRequirement, ...]).validate_python(requirements)
+        steps = TypeAdapter(tuple[TableUpdate, ...]).validate_python(updates)
         with self._asking("commit"):
             try:
-                self._catalog().commit_table(self._table, requirements, updates)
+                self._catalog().commit_table(self._table, asked, steps)
             except exceptions.CommitFailedException:
                 return False
             finally:
@@ -133,32 +144,16 @@ class CatalogPointer(Pointer):
                     self._location,
                     PartitionSpec.model_validate(new["partition-specs"][0]),
                     SortOrder.model_validate(order),
-                    new["properties"],
+                    new["properties"] | {"format-version": str(new["format-version"])},
                 )
             except exceptions.TableAlreadyExistsError:
                 return False
         return True
 
-    def _catalog(self) -> Catalog:
-        return _connect(tuple(sorted(self._settings.items())))
 
-    @contextmanager
-    def _asking(self, action: str) -> Iterator[None]:
-        try:
-            yield
-        except LakeError:
-            raise
-        except Exception as error:  # Each catalog has its own family of errors.
-            words, cause = redacted(error, self._settings)
-            raise StorageError(
-                f"the catalog could not {action} ({words}). Check the catalog's settings.", self.label
-            ) from cause
-
-
-@lru_cache(maxsize=8)
-def _connect(settings: tuple[tuple[str, str], ...]) -> Catalog:
-    properties = dict(settings)
-    return load_catalog(properties.pop("name", "default"), **properties)
+def _vend(settings: Settings, name: tuple[str, ...]) -> Settings:
+    with asking(settings, ".".join(name), "renew its credentials"):
+        return pyiceberg_catalog(settings).load_table(name).io.properties
 
 
 def _requirements(old: IcebergMetadata, new: Json) -> list[Json]:
@@ -207,3 +202,12 @@ def _updates(old: IcebergMetadata, new: IcebergMetadata) -> Iterator[Json]:
         yield {"action": "set-properties", "updates": changed}
     if removed := old.properties.keys() - new.properties.keys():
         yield {"action": "remove-properties", "removals": sorted(removed)}
+
+
+def _attachment_updates(old: Json, new: Json) -> Iterator[Json]:
+    before, after = (
+        {each["snapshot-id"]: each for each in metadata.get("statistics") or () if is_attachment(each)}
+        for metadata in (old, new)
+    )
+    yield from ({"action": "set-statistics", "statistics": after[n]} for n in after.keys() - before.keys())
+    yield from ({"action": "remove-statistics", "snapshot-id": n} for n in before.keys() - after.keys())

@@ -13,6 +13,7 @@ from dagster_lake.formats.iceberg.metadata.schemas import Json
 from dagster_lake.formats.iceberg.metadata.table import IcebergMetadata, damaged
 from dagster_lake.formats.iceberg.metadata.values import Raw
 from dagster_lake.storage.avro_files import uncollected
+from dagster_lake.storage.clients.paths import canonical, has_drive
 from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.store import Store
 
@@ -186,4 +187,5 @@ def _read_list(files: Files, path: str) -> list[Json]:
 
 
 def _bare_path(path: str) -> str:
-    return re.sub(r"^(file:/*(?=/)|\./|s3[an]?:)", "", path)
+    bare = re.sub(r"^(file:/*(?=/)|file:|\./|s3[an]?:|abfss?:)", "", canonical(path))
+    return bare.lstrip("/").replace("\\", "/") if has_drive(bare.lstrip("/")) else bare

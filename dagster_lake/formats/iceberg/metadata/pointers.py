@@ -30,6 +30,8 @@ _VERSION_1_ONLY = ("schema", "partition-spec")
 
 
 class Pointer(ABC):
+    takes_attachments = True
+
     @property
     @abstractmethod
     def store(self) -> Store: ...

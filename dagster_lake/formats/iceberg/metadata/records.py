@@ -70,10 +70,14 @@ def all_records(files: Files, metadata: IcebergMetadata, snapshot: Json) -> Reco
     if (told := _summarized(snapshot)).format_version < _APART:
         return told.records or {}
     if RECORDS in metadata.properties:
-        last = StoredRecords.parse(metadata.properties[RECORDS], f"the property {RECORDS}")
+        last = last_records(metadata)
         if last.snapshot_id == snapshot["snapshot-id"]:
             return last.records
     return _InManifestList(files, snapshot).data
+
+
+def last_records(metadata: IcebergMetadata) -> StoredRecords:
+    return StoredRecords.parse(metadata.properties[RECORDS], f"the property {RECORDS}")
 
 
 def _summarized(snapshot: Json) -> _Summarized:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 
 from dagster_lake.formats.iceberg.metadata.manifests import Manifests
-from dagster_lake.formats.iceberg.metadata.records import StoredRecords, all_records, records_set_by
+from dagster_lake.formats.iceberg.metadata.records import all_records, last_records, records_set_by
 from dagster_lake.formats.iceberg.metadata.schemas import Json
 from dagster_lake.formats.iceberg.metadata.table import RECORDS, IcebergMetadata
 from dagster_lake.model.commit import Commit, CommitInfo, Operation, Records
@@ -58,7 +58,7 @@ def records_at(
             return all_records(reader.files, metadata, oldest)
     if oldest is None or RECORDS not in metadata.properties:
         return {}
-    last = StoredRecords.parse(metadata.properties[RECORDS], f"the property {RECORDS}")
+    last = last_records(metadata)
     parent = oldest.get("parent-snapshot-id")
     if parent == last.snapshot_id:
         return last.records

@@ -14,6 +14,7 @@ from dagster_lake.formats.iceberg.metadata.table import IcebergMetadata, fields_
 from dagster_lake.formats.iceberg.metadata.transforms import Transform
 from dagster_lake.formats.iceberg.metadata.values import parse_json_value
 from dagster_lake.formats.iceberg.write.metrics import metrics_mode
+from dagster_lake.formats.iceberg.write.places import Places
 from dagster_lake.model.errors import UnsupportedError, unsupported
 from dagster_lake.model.format import (
     TARGET_FILE_SIZE,
@@ -40,6 +41,7 @@ _LINEAGE = [
 @dataclass(frozen=True, kw_only=True)
 class IcebergWriteContext(WriteContext):
     native: IcebergMetadata
+    places: Places
 
     def reads_as(self, stored: pa.DataType, wanted: pa.DataType) -> bool:
         return promotes(stored, wanted)
@@ -48,10 +50,14 @@ class IcebergWriteContext(WriteContext):
         """Folders are only for people to browse, so they keep to characters that no reader unescapes."""
         texts = [(each.name, _text(partition[each.key])) for each in self.native.default_spec]
         folders = ["=".join(re.sub(r"[^A-Za-z0-9.-]", "_", text)[:60] for text in pair) for pair in texts]
-        return "/".join(["data", *(folder.lstrip("._") or "_" for folder in folders), f"part-{name}.parquet"])
+        return self.places.data_path(
+            name, f"part-{name}.parquet", [each.lstrip("._") or "_" for each in folders]
+        )
 
 
-def iceberg_write_context(metadata: IcebergMetadata, *, is_changed: bool) -> IcebergWriteContext:
+def iceberg_write_context(
+    metadata: IcebergMetadata, places: Places, *, is_changed: bool
+) -> IcebergWriteContext:
     if metadata.format_version < 2:
         raise UnsupportedError(
             "it is in format version 1, which dagster-lake reads and does not write. "
@@ -96,6 +102,7 @@ def iceberg_write_context(metadata: IcebergMetadata, *, is_changed: bool) -> Ice
     size = byte_size(metadata.properties.get("write.target-file-size-bytes")) or TARGET_FILE_SIZE
     return IcebergWriteContext(
         native=metadata,
+        places=places,
         metadata=table,
         is_changed=is_changed,
         file_schema=pa.schema(map_fields([pa.field("", pa.struct(schema))], _as_filed)[0].type),

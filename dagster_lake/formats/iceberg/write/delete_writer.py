@@ -12,6 +12,7 @@ from dagster_lake.formats.iceberg.metadata.manifest_schemas import POSITION_DELE
 from dagster_lake.formats.iceberg.metadata.manifests import Entry, Files
 from dagster_lake.formats.iceberg.metadata.schemas import Json, field_id
 from dagster_lake.formats.iceberg.snapshot.deletes import POSITION_SCHEMA
+from dagster_lake.formats.iceberg.write.places import Places
 from dagster_lake.model.format import FileTuning
 from dagster_lake.storage.bitmaps import as_numbers, framed_bitmap
 from dagster_lake.storage.parquet_writer import ParquetFileWriter
@@ -20,8 +21,8 @@ _MAGIC = b"PFA1"
 _ROW_POSITION = 2147483645
 
 
-def write_position_deletes(files: Files, data: Entry, dead: BitMap, compression: str) -> Json:
-    path = f"data/{uuid.uuid4()}-deletes.parquet"
+def write_position_deletes(files: Files, places: Places, data: Entry, dead: BitMap, compression: str) -> Json:
+    path = places.data_path(unique := uuid.uuid4(), f"{unique}-deletes.parquet")
     positions = pl.Series(as_numbers(dead), dtype=pl.Int64)
     rows = pl.select(file_path=pl.lit(data.path), pos=positions)
     writer = ParquetFileWriter(
@@ -34,8 +35,9 @@ def write_position_deletes(files: Files, data: Entry, dead: BitMap, compression:
     return described | {"lower_bounds": bounds, "upper_bounds": bounds}
 
 
-def write_vectors(files: Files, masks: Sequence[tuple[Entry, BitMap]]) -> list[Json]:
-    path, content, blobs = f"data/{uuid.uuid4()}-deletes.puffin", bytearray(_MAGIC), []
+def write_vectors(files: Files, places: Places, masks: Sequence[tuple[Entry, BitMap]]) -> list[Json]:
+    path = places.data_path(unique := uuid.uuid4(), f"{unique}-deletes.puffin")
+    content, blobs = bytearray(_MAGIC), []
     for data, dead in masks:
         blob = framed_bitmap(dead)
         blobs.append(

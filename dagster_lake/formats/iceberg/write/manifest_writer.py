@@ -25,6 +25,7 @@ from dagster_lake.formats.iceberg.metadata.manifests import Entry, Manifests
 from dagster_lake.formats.iceberg.metadata.schemas import Json, filed_type
 from dagster_lake.formats.iceberg.metadata.table import IcebergMetadata, PartitionField, fields_by_id
 from dagster_lake.formats.iceberg.metadata.values import Raw, encode_bound
+from dagster_lake.formats.iceberg.write.places import Places
 
 _FAN_IN = 8
 """So many manifests of about one size become one, which rewrites each entry only a few times in its life."""
@@ -43,6 +44,7 @@ class ManifestWriter:
         self._reader = reader
         self._metadata = metadata
         self._snapshot = snapshot
+        self._places = Places.of(reader.files, metadata)
         self.contents: dict[str, bytes] = {}
 
     def write(
@@ -178,7 +180,7 @@ class ManifestWriter:
         }
 
     def _add(self, name: str, content: bytes) -> str:
-        self.contents[path := f"metadata/{name}"] = content
+        self.contents[path := self._places.metadata_path(name)] = content
         return self._reader.files.recorded(path)
 
     def _result_type(self, field: PartitionField) -> pa.DataType:

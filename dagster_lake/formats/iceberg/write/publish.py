@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import polars as pl
 import pyarrow as pa
 
+from dagster_lake.formats.iceberg.metadata.attachments import spent_state, unattached_state, with_attachments
 from dagster_lake.formats.iceberg.metadata.manifest_schemas import DATA, EQUALITY_DELETES
 from dagster_lake.formats.iceberg.metadata.manifests import Entry, Files
 from dagster_lake.formats.iceberg.metadata.records import StoredRecords, spelled_records
@@ -22,7 +23,11 @@ from dagster_lake.formats.iceberg.write.manifest_writer import ManifestWriter
 from dagster_lake.formats.iceberg.write.metrics import file_metrics
 from dagster_lake.formats.iceberg.write.summaries import summarize
 from dagster_lake.model.commit import CommitInfo, FileChanges, NewFile, Operation
+from dagster_lake.model.state_paths import state_paths
 from dagster_lake.storage.parallel import ordered_map
+
+_TIDYING_INTERVAL = 16
+"""After so many commits, it looks for state that only snapshots needed which another engine has expired."""
 
 
 def with_snapshot(
@@ -49,12 +54,12 @@ def with_snapshot(
     masks = [(entry, file.dead) for entry, file in zip(added, changes.added, strict=True) if file.dead]
     masks += [(iceberg_slice(each).entry, dead) for each, dead in changes.masked if dead]
     if metadata.format_version >= 3:
-        delete_files = write_vectors(files, masks) if masks else []
+        delete_files = write_vectors(files, context.places, masks) if masks else []
     else:
         compression = context.tuning.compression
         delete_files = list(
             ordered_map(
-                lambda mask: write_position_deletes(files, *mask, compression),
+                lambda mask: write_position_deletes(files, context.places, *mask, compression),
                 masks,
                 files.store.io_concurrency or None,
             )
@@ -90,7 +95,11 @@ def with_snapshot(
     }
     if metadata.format_version >= 3:
         changed["next-row-id"] = snapshot["first-row-id"] + snapshot["added-rows"]
-    return metadata.json | changed, [
+    spent = spent_state(files, metadata) if sequence % _TIDYING_INTERVAL == 0 else set()
+    new = with_attachments(
+        files, metadata.json | changed, unattached_state(files, metadata, kept), spent - state_paths(kept)
+    )
+    return new, [
         *writer.contents,
         *{files.local(file["file_path"]) for file in delete_files},
     ]

@@ -1,0 +1,1 @@
+"""Find tables by name, and reach their files with the credentials that a catalog gives."""

@@ -1,0 +1,112 @@
+"""What all catalogs share: their errors, and the way to a table's files with the credentials that they give.
+
+Credentials go by the names of Iceberg's settings, such as `s3.access-key-id`, whichever catalog gave them.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from dagster_lake.model.errors import LakeError, RefusedError, StorageError
+from dagster_lake.storage.clients.connecting import client_of
+from dagster_lake.storage.clients.generic import Client
+from dagster_lake.storage.clients.paths import canonical, scheme_of
+from dagster_lake.storage.clients.vended import VendedClient
+from dagster_lake.storage.redaction import redacted
+from dagster_lake.storage.store import Store
+
+if TYPE_CHECKING:
+    from pyiceberg.catalog import Catalog
+
+Settings = Mapping[str, Any]
+
+_GIVES_ACCESS = re.compile(
+    r"(s3|client)\.(access-key-id|session-token|signer|profile-name|anonymous)|gcs\.oauth2\.token"
+    r"|adls\.(account-key|anon|client-secret|connection-string|credential|token|sas-token(\..*)?)"
+)
+_REFUSALS = (400, 401, 403, 422)
+
+
+def pyiceberg_catalog(settings: Settings) -> "Catalog":
+    return _connect(tuple(sorted(settings.items())))
+
+
+@lru_cache(maxsize=8)
+def _connect(settings: tuple[tuple[str, str], ...]) -> "Catalog":
+    from pyiceberg.catalog import load_catalog  # It is slow to import.
+
+    properties = dict(settings)
+    return load_catalog(properties.pop("name", "default"), **properties)
+
+
+@contextmanager
+def asking(settings: Settings, table: str, action: str) -> Iterator[None]:
+    try:
+        yield
+    except LakeError:
+        raise
+    except Exception as error:  # Each catalog has its own family of errors.
+        words, cause = redacted(error, settings)
+        if _status(error) in _REFUSALS:
+            raise RefusedError(
+                f"the catalog refused to {action} ({words}). Check its settings and your permissions.", table
+            ) from cause
+        raise StorageError(
+            f"the catalog could not {action} ({words}). Check the catalog's settings.", table
+        ) from cause
+
+
+def _status(error: BaseException) -> int | None:
+    """As aiohttp, botocore and requests tell it."""
+    response = getattr(error, "response", getattr(error.__cause__, "response", None))
+    if isinstance(response, Mapping):
+        return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    return getattr(error, "status", getattr(response, "status_code", None))
+
+
+def catalog_store(
+    location: str,
+    storage_options: Settings,
+    *,
+    settings: Settings,
+    given: Settings,
+    vend: Callable[[], Settings],
+) -> Store:
+    """`given` are the catalog's `settings` with what it vended for this table. `vend` asks for them again."""
+    if scheme_of(location) == "file" or "://" not in location:
+        return Store(location, storage_options)
+    access = {name: value for name, value in given.items() if _GIVES_ACCESS.fullmatch(name)}
+    if not access:
+        return Store(location, _with_place(location, storage_options, given))
+    connect = partial(_client, location, storage_options.get("endpoint_url"))
+    if access.items() <= settings.items():
+        return Store(location, storage_options, connect(given, is_vended=False))
+    table = location, hash(repr([sorted(settings.items()), storage_options.get("endpoint_url")]))
+    client = VendedClient(table, partial(connect, given), partial(_renewed, connect, vend))
+    return Store(location, storage_options, client)
+
+
+def _with_place(location: str, options: Settings, given: Settings) -> Settings:
+    """The catalog may still know the bucket's endpoint and region."""
+    if not scheme_of(location).startswith("s3") or "client_kwargs" in options:
+        return options
+    region = given.get("s3.region") or given.get("client.region")
+    known = {"endpoint_url": given.get("s3.endpoint"), "client_kwargs": region and {"region_name": region}}
+    return {**{name: value for name, value in known.items() if value}, **options}
+
+
+def _renewed(connect: Callable[[Settings], Client], vend: Callable[[], Settings]) -> Client:
+    return connect(vend())
+
+
+def _client(location: str, endpoint: str | None, given: Settings, *, is_vended: bool = True) -> Client:
+    from pyiceberg.io.fsspec import FsspecFileIO
+
+    url = urlsplit(canonical(location))
+    fs = FsspecFileIO({"s3.endpoint": endpoint, **given}).get_fs(url.scheme, url.hostname)
+    if is_vended:  # Otherwise fsspec would keep one for each token until the process ends.
+        type(fs)._cache.pop(fs._fs_token, None)
+    return client_of(url.scheme, fs)
