@@ -10,11 +10,12 @@ PYTEST := $(BIN)/pytest -n auto --dist loadgroup
 SERVERS := $(or $(TMPDIR),/tmp)/dagster-lake-servers
 SEAWEEDFS := $(SERVERS)/seaweedfs/bin/weed
 POSTGRESQL := $(SERVERS)/postgresql/bin/postgres
+TRINO := $(SERVERS)/trino/bin/trino-server
 AZURITE := $(SERVERS)/azurite/node_modules/.bin/azurite-blob
-WITH_SERVERS := PATH="$$PATH:$(dir $(SEAWEEDFS)):$(dir $(POSTGRESQL)):$(dir $(AZURITE))"
+WITH_SERVERS := PATH="$$PATH:$(dir $(SEAWEEDFS)):$(dir $(POSTGRESQL)):$(dir $(AZURITE)):$(dir $(TRINO))"
 
 # docs/contributing/testing.md says what each part covers and needs.
-PLAIN_PARTS := test-formats test-pipelines test-processes test-stores test-catalogs test-interop test-neighbours test-browser test-typing
+PLAIN_PARTS := test-formats test-pipelines test-processes test-stores test-catalogs test-interop test-trino test-neighbours test-browser test-typing
 PARTS := $(PLAIN_PARTS) test-spark test-install test-oldest
 TOOLS := rest-server spark-jars spark-hudi neighbours sail
 
@@ -45,6 +46,7 @@ test-pipelines test-browser test-typing: $(VENV)/.ci
 test-stores: $(VENV)/.ci $(SEAWEEDFS) $(AZURITE)
 test-catalogs: $(VENV)/.ci $(SEAWEEDFS) $(POSTGRESQL) rest-server
 test-interop: $(VENV)/.ci rest-server spark-jars spark-hudi
+test-trino: $(VENV)/.ci $(TRINO) rest-server
 test-neighbours: $(VENV)/.ci neighbours
 
 test-spark: $(VENV)/.ci $(SEAWEEDFS) sail
@@ -147,6 +149,10 @@ $(SEAWEEDFS):
 
 $(POSTGRESQL):
 	micromamba create --quiet --yes --prefix "$(SERVERS)/postgresql" --channel conda-forge postgresql
+
+# Without the Java that it would bring, since the other tests need one anyway.
+$(TRINO):
+	micromamba create --quiet --yes --no-deps --prefix "$(SERVERS)/trino" --channel conda-forge trino-server=434
 
 $(AZURITE):
 	npm install --silent --no-audit --no-fund --ignore-scripts --prefix "$(SERVERS)/azurite" azurite@3.35.0

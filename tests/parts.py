@@ -18,6 +18,7 @@ PARTS = {
     "stores": "need servers for S3 and Azure",
     "catalogs": "need catalog servers",
     "interop": "need Spark with the formats' JARs",
+    "trino": "need Trino",
     "spark": "need Spark or Sail",
     "neighbours": "need dg or other integrations",
     "browser": "need Chromium",

@@ -143,6 +143,46 @@ def iceberg_rest(warehouse):
 
 
 @contextmanager
+def trino(catalogs):
+    """Yields a connection. `catalogs` has the settings of each by its name."""
+    import trino
+
+    home, [port] = Path(program("trino-server")).parent.parent / "opt" / "trino-server", free_ports(1)
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {
+            "etc/config": {
+                "coordinator": "true",
+                "http-server.http.port": port,
+                "discovery.uri": f"http://127.0.0.1:{port}",
+                "node.environment": "test",
+                "node.bind-ip": "127.0.0.1",
+                "node.internal-address": "127.0.0.1",
+                "web-ui.enabled": "false",
+            },
+            **{f"etc/catalog/{name}": each for name, each in catalogs.items()},
+        }
+        for name in ("etc/catalog", "plugin"):
+            Path(folder, name).mkdir(parents=True)
+        for name, each in settings.items():
+            Path(folder, f"{name}.properties").write_text("".join(f"{k}={v}\n" for k, v in each.items()))
+        for name in {each["connector.name"].replace("_", "-") for each in catalogs.values()}:
+            Path(folder, "plugin", name).symlink_to(home / "plugin" / name)
+        flags = (
+            "-Xmx3G -XX:TieredStopAtLevel=1 -Djdk.attach.allowAttachSelf=true -Dconfig=etc/config.properties"
+        )
+        with running(
+            [program("java"), *flags.split(), "-cp", home / "lib" / "*", "io.trino.server.TrinoServer"],
+            seconds_to_stop=0,
+            cwd=folder,
+        ):
+            connection = trino.dbapi.connect("127.0.0.1", port, "lake", timezone="UTC")
+            eventually(
+                lambda: connection.cursor().execute("SELECT * FROM system.runtime.nodes").fetchone()[0], 300
+            )
+            yield connection
+
+
+@contextmanager
 def azurite():
     """Yields a connection string."""
     [port], key = free_ports(1), base64.b64encode(SECRET.encode()).decode()

@@ -11,6 +11,7 @@ from dagster_lake.formats.hudi.format import HudiFormat
 from dagster_lake.formats.iceberg.format import IcebergFormat
 from dagster_lake.formats.located import LocatedFormat
 from dagster_lake.formats.parquet.format import FolderFormat
+from dagster_lake.model.capabilities import SupportsAddFiles
 from dagster_lake.model.errors import InputError, error_context
 from dagster_lake.model.schema import listed
 from dagster_lake.storage.parallel import started
@@ -30,6 +31,11 @@ METADATA_FOLDERS = {format_class.folder: name for name, format_class in _FORMATS
 def format_icon(name: str) -> str:
     check_format(name)
     return _FORMATS[name].icon
+
+
+def can_list_foreign_files(name: str) -> bool:
+    check_format(name)
+    return issubclass(_FORMATS[name], SupportsAddFiles)
 
 
 def check_format(name: str) -> None:

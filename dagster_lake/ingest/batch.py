@@ -17,13 +17,13 @@ from polars.exceptions import PolarsError
 from dagster_lake.ingest.blank_columns import BlankColumns, clashes, places
 from dagster_lake.ingest.columns import ColumnReader, widest
 from dagster_lake.ingest.decoding import as_utf8
-from dagster_lake.ingest.delimited import UNNAMED, read_delimited
 from dagster_lake.ingest.fetching import download, unpacked
-from dagster_lake.ingest.json_lines import read_json_lines
-from dagster_lake.ingest.parquet_files import read_parquet
 from dagster_lake.ingest.parsed import Chunks
+from dagster_lake.ingest.readers.delimited import UNNAMED, read_delimited
+from dagster_lake.ingest.readers.json_lines import read_json_lines
+from dagster_lake.ingest.readers.parquet_files import read_parquet
+from dagster_lake.ingest.readers.workbooks import sheet_as_csv
 from dagster_lake.ingest.settings import BadFileError, ReadSettings
-from dagster_lake.ingest.workbooks import sheet_as_csv
 from dagster_lake.model.errors import InputError, SchemaError
 from dagster_lake.model.schema import FieldPath, listed, map_fields, plain, polars_schema, walk
 from dagster_lake.storage.store import Store

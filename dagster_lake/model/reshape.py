@@ -7,12 +7,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from dagster_lake.model.errors import SchemaError
+from dagster_lake.model.errors import SchemaError, UnsupportedError
 from dagster_lake.model.schema import (
     DEFAULT,
     FIELD_ID,
     FORMER_NAMES,
     MATCH_BY_ID,
+    OPAQUE,
     SPELLS_INTEGERS,
     annotated,
     annotation,
@@ -114,6 +115,11 @@ def _reshape(values: pa.Array, wanted: pa.Field, match: Matcher, path: str) -> p
     if shape(wanted.type) == "leaf":
         return _cast(values, wanted, path)
 
+    if annotation(wanted, OPAQUE) and "typed_value" in values.type.names:
+        raise UnsupportedError(
+            f"a file has the variant {path!r} shredded into typed columns, which cannot be read. "
+            "Select the other columns, or rewrite the table with shredding turned off."
+        )
     absent = values.is_null() if values.null_count else None
     if wanted.type == pa.struct([]):  # With no field to tell its length.
         return pc.if_else(values.is_valid(), pa.scalar({}, wanted.type), pa.scalar(None, wanted.type))

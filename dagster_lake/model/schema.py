@@ -1,5 +1,6 @@
 """A table's schema is an Arrow schema whose fields carry, as metadata, how files store them."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 
@@ -25,6 +26,8 @@ BLANK = b"lake:blank"
 """Present on a column of a pandas frame that has no value, so that its type is only pandas' guess."""
 WHOLE = b"lake:whole"
 """Present on a float column of a pandas frame that may be of integers, which have no missing value there."""
+OPAQUE = b"lake:opaque"
+"""The field's own type, such as `variant`, if we give only its stored form, which has no bounds."""
 NATIVE = b"lake:native"
 """What the format keeps about the field. Shared code only carries it along."""
 
@@ -57,6 +60,14 @@ def annotation(field: pa.Field, key: bytes) -> str | None:
 
 def annotated(field: pa.Field, annotations: dict[bytes, str]) -> pa.Field:
     return field.with_metadata({**(field.metadata or {}), **annotations})
+
+
+def opaque_field(name: str, declared: object, *, nullable: bool) -> pa.Field | None:
+    """A variant as its two parts, or a geospatial value as well-known binary. None for any other type."""
+    if not isinstance(declared, str) or not re.fullmatch(r"variant|(geometry|geography)(\(.*\))?", declared):
+        return None
+    parts = pa.struct({"metadata": pa.binary(), "value": pa.binary()})
+    return pa.field(name, parts if declared == "variant" else pa.binary(), nullable, {OPAQUE: declared})
 
 
 def stored_name(field: pa.Field) -> str:

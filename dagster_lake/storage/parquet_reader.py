@@ -1,5 +1,6 @@
 """Read a Parquet file under a table's schema, whichever schema it was written with."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -21,6 +22,8 @@ from dagster_lake.storage.ranges import Range
 from dagster_lake.storage.store import Store
 
 TINY_BYTES, TINY_ROWS = 2**20, 8192
+_NEWER_TYPES = re.compile(r"\((Variant|Geometry|Geography)\b")
+"""Polars cannot open a file that has one, even for its other columns."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +110,8 @@ def _plain_parquet(
         )
     columns = FileColumns(path, stored, schema, constants)
     read = {name: stored[index] for name, index in columns.sources.items()}
+    if _NEWER_TYPES.search(str(leaves)):
+        return None
     if not read or has_int96 or any(is_pattern(field.name) for field in (*schema, *stored)):
         return None
     if any(

@@ -36,6 +36,19 @@ class Bucket:
 
     def _answer(self, method, path, forward):
         query = parse_qs(urlsplit(path).query, keep_blank_values=True)
+        if "session" in query:
+            keys = {
+                "AccessKeyId": "a",
+                "SecretAccessKey": "b",
+                "SessionToken": "c",
+                "Expiration": "2100-01-01T00:00:00Z",
+            }
+            told = "".join(f"<{name}>{each}</{name}>" for name, each in keys.items())
+            return (
+                200,
+                {},
+                f"<CreateSessionResult><Credentials>{told}</Credentials></CreateSessionResult>".encode(),
+            )
         if self.kind == "table" and (method == "DELETE" or query.keys() & {"list-type", "delete"}):
             return refusal(405, "MethodNotAllowed")
         if self.kind == "directory" and "list-type" in query:

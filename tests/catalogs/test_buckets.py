@@ -136,9 +136,8 @@ def test_a_pipeline_runs_in_a_bucket_that_neither_lists_nor_deletes(bucket, vend
 @pytest.mark.parametrize("name", ["fast--use1-az4--x-s3", "behind-a-gateway"])
 def test_a_directory_bucket_lists_whole_folders_in_any_order(moto, bucket, format, name):
     bucket.kind, count = "directory", 42 if (format, name) == ("delta", "behind-a-gateway") else 3
-    # Botocore would open a session with a bucket of that name, which moto cannot.
     urlopen(Request(f"{moto}/{name}", method="PUT")).close()
-    options = bucket.options | {"config_kwargs": {"s3_disable_express_session_auth": True}}
+    options = bucket.options
     table = create_table(f"s3://{name}/{uuid.uuid4().hex}", rows([1]).schema, format, storage_options=options)
     for id in range(count):
         table.append(rows([id]))

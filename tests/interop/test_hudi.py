@@ -7,7 +7,14 @@ from pathlib import Path
 import polars as pl
 import pytest
 
-from dagster_lake import ConflictError, UnsupportedError, VersionNotFoundError, create_table, open_table
+from dagster_lake import (
+    ConflictError,
+    UnsupportedError,
+    VersionNotFoundError,
+    build_mirror_asset,
+    create_table,
+    open_table,
+)
 from tests.checks import assert_rows, data_files, tuples
 from tests.formats.hudi.writers import die_before_completing
 from tests.table.samples import EVERY_TYPE
@@ -254,6 +261,32 @@ def test_plans_of_spark_and_dead_writers_of_ours(spark, tmp_path):
     table.merge(rows([5], 5))
     assert tuples(table.scan().filter(pl.col("v") > 0), "id") == [(1,), (2,), (4,), (5,)]
     agree(spark, table)
+
+
+def test_we_drop_the_metadata_table_that_spark_builds_by_default(spark, tmp_path):
+    keys = {"hoodie__datasource__write__recordkey__field": "id", "hoodie__table__name": "theirs"}
+    spark.write(tmp_path, rows([0, 1], 0), **keys)
+    assert Path(tmp_path, ".hoodie/metadata/files").exists()
+    table = open_table(tmp_path)
+    table.set_properties({"hoodie.metadata.enable": "false"})
+    table.merge(rows([1, 2], 1))
+    agree(spark, table)
+    spark.write(tmp_path, rows([2, 3], 2), **keys)
+    assert not Path(tmp_path, ".hoodie/metadata").exists()
+    table.delete("id = 0")
+    spark.write(tmp_path, rows([4], 3), hoodie__metadata__enable="true", **keys)
+    assert Path(tmp_path, ".hoodie/metadata/files").exists()
+    assert_rows(visible(spark.read(tmp_path, hoodie__metadata__enable="true")), table.scan())
+    assert tuples(table.scan(), "id", "v") == [(1, 1), (2, 2), (3, 2), (4, 3)]
+
+
+@pytest.mark.parametrize("format", ["delta"])
+def test_spark_reads_a_mirror(spark, pipeline, format):
+    source = pipeline.source("orders", rows(range(8), 0), primary_key="id")
+    for change in (lambda: None, lambda: source.merge(rows([1, 9], 1)), lambda: source.delete("id = 2")):
+        change()
+        pipeline.run(build_mirror_asset("orders", "hudi"))
+    assert_rows(visible(spark.read(pipeline.lake.table("orders_hudi").uri)), source.scan())
 
 
 def test_a_metadata_table_locks_us_out_until_spark_drops_it(spark, tmp_path):

@@ -3,6 +3,7 @@
 Credentials go by the names of Iceberg's settings, such as `s3.access-key-id`, whichever catalog gave them.
 """
 
+import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -27,6 +28,7 @@ _GIVES_ACCESS = re.compile(
     r"(s3|client)\.(access-key-id|session-token|signer|profile-name|anonymous)|gcs\.oauth2\.token"
     r"|adls\.(account-key|anon|client-secret|connection-string|credential|token|sas-token(\..*)?)"
 )
+_NEWER_TYPE = re.compile(rb'("(?:type|element|value)"\s*:\s*)"(variant|geo(?:metry|graphy)\([^"\047]*\))"')
 _REFUSALS = (400, 401, 403, 422)
 
 
@@ -39,7 +41,21 @@ def _connect(settings: tuple[tuple[str, str], ...]) -> "Catalog":
     from pyiceberg.catalog import load_catalog  # It is slow to import.
 
     properties = dict(settings)
-    return load_catalog(properties.pop("name", "default"), **properties)
+    catalog = load_catalog(properties.pop("name", "default"), **properties)
+    if session := getattr(catalog, "_session", None):  # A REST catalog has one.
+        session.hooks["response"].append(_with_types_disguised)
+    return catalog
+
+
+def _with_types_disguised(response: Any, **_: object) -> None:
+    """PyIceberg refuses a whole table for a variant, or for a geospatial type as others spell it."""
+    response._content = _NEWER_TYPE.sub(rb'\1"geometry(\047disguised \2\047)"', response.content)
+
+
+def undisguised(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """With the types that the catalog gave."""
+    schemas = re.sub(r"geometry\('disguised ([^']*)'\)", r"\1", json.dumps(metadata["schemas"]))
+    return {**metadata, "schemas": json.loads(schemas)}
 
 
 @contextmanager

@@ -58,6 +58,8 @@ class GlueDirectory(Directory):
                 for each in fields
             ],
             "Location": location,
+            "NumberOfBuckets": -1,
+            "Compressed": False,
             "InputFormat": "org.apache.hadoop.mapred.SequenceFileInputFormat",
             "OutputFormat": "org.apache.hadoop.hive.ql.io.HiveSequenceFileOutputFormat",
             "SerdeInfo": {

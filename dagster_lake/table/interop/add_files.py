@@ -28,7 +28,7 @@ from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.parquet_footer import Footer, extent_columns, read_footer
 from dagster_lake.table.interop.compatibility import check_readable
 from dagster_lake.table.metadata.handle import TableHandle
-from dagster_lake.table.metadata.spec import TableSpec
+from dagster_lake.table.metadata.spec import TableSpec, check_types_are_known
 from dagster_lake.table.transaction.attempt import Attempt, Write
 
 
@@ -113,6 +113,7 @@ class AddFiles(Write):
 
     def _for_added_files(self, existing: TableMetadata | None) -> TableMetadata:
         source = self._state.metadata
+        check_types_are_known(source.schema)
         for path, field in walk(source.schema):
             if annotation(field, DEFAULT):
                 raise UnsupportedError(

@@ -7,8 +7,8 @@ from typing import Literal, get_args
 import pyarrow as pa
 from pyarrow import types
 
-from dagster_lake.model.errors import BY_COPYING, InputError, SchemaError
-from dagster_lake.model.schema import check_names, listed
+from dagster_lake.model.errors import BY_COPYING, InputError, SchemaError, unsupported
+from dagster_lake.model.schema import OPAQUE, annotation, check_names, listed, walk
 from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.table.metadata.file_options import FileOptions
 
@@ -89,6 +89,7 @@ def check_properties(properties: Mapping[str, str]) -> None:
 def check_metadata(metadata: TableMetadata) -> None:
     names = metadata.schema.names
     check_names(metadata.schema)
+    check_types_are_known(metadata.schema)
     if not names:
         raise SchemaError("it would have no columns. Give it at least one.")
     if reserved := [name for name in names if name.startswith(_RESERVED_PREFIX)]:
@@ -99,3 +100,9 @@ def check_metadata(metadata: TableMetadata) -> None:
         raise SchemaError(
             f"the primary key needs the column {listed(unknown)}. Its columns are {listed(names)}."
         )
+
+
+def check_types_are_known(schema: pa.Schema) -> None:
+    for path, each in walk(schema):
+        if declared := annotation(each, OPAQUE):
+            raise unsupported(f"the type {declared} in {'.'.join(path)!r}", "write")

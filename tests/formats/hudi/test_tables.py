@@ -219,6 +219,24 @@ def test_a_log_file_that_is_cut_short_is_an_error(make_table, keep):
         table.scan().collect()
 
 
+def test_the_metadata_table_is_dropped_when_the_user_says_so(make_table):
+    table = make_table(rows([0], 0), primary_key="id")
+    configure(table, "hoodie.table.metadata.partitions=files")
+    Path(table.uri, ".hoodie/metadata/files").mkdir(parents=True)
+    Path(table.uri, ".hoodie/metadata/files/a.hfile").touch()
+    table.set_properties({"hoodie.metadata.enable": "false"})
+    assert not Path(table.uri, ".hoodie/metadata").exists()
+    assert "hoodie.table.metadata.partitions=\n" in Path(table.uri, ".hoodie/hoodie.properties").read_text()
+    table.append(rows([1], 0))
+
+    configure(table, "hoodie.table.metadata.partitions=files")  # Spark has been told to build another.
+    with untouched(table), pytest.raises(UnsupportedError, match="metadata table"):
+        table.remove_orphans()
+    table.append(rows([2], 0))
+    assert table.remove_orphans() == []
+    assert tuples(table.scan(), "id") == [(0,), (1,), (2,)]
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [

@@ -180,7 +180,6 @@ def test_a_mirror_goes_back_only_when_told(pipeline, format, target):
             {"table_properties": {"delta.columnMapping.mode": "name"}},
             "'lines' no field id",
         ),
-        ("delta", "hudi", {}, "hudi table cannot list"),
         ("delta", "delta", {}, "another `format`"),
     ],
 )
@@ -288,3 +287,29 @@ def test_a_mirror_in_a_bucket_is_listed_in_a_catalog(pipeline, place, buckets, t
         assert_rows(listed.scan().to_arrow(), table.scan())
 
     goes_through_a_tables_life(mirrored, pyiceberg_agrees)
+
+
+def test_a_hudi_mirror_copies_the_rows_that_change(pipeline):
+    mirrored = Mirrored(pipeline, "hudi", orders(range(1000)), partition_by="region")
+    source, first = mirrored.source, mirrored.source.version
+
+    def follows():
+        shown = mirrored.refresh()
+        assert_rows(mirrored.table.scan(), source.scan())
+        assert_others_agree(mirrored.table)
+        return shown
+
+    assert follows()["refresh"] == "full"
+    source.merge(orders([4, 5, 1000], 2.5))
+    source.delete("id = 6")
+    merged = follows()
+    assert (merged["refresh"], merged["rows_inserted"], merged["rows_deleted"]) == ("incremental", 3, 3)
+    source.compact(purge=True)
+    assert follows()["data_version"] == merged["data_version"]
+    source.restore(first)
+    follows()
+    source.append(orders([2000]).with_columns(note=pl.lit("new")), schema_mode="merge")
+    follows()
+    mirrored.table.delete("id < 10")
+    follows()
+    assert (mirrored.table.format, len(source.holds())) == ("hudi", 1)

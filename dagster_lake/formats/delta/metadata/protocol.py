@@ -31,6 +31,8 @@ IMPLEMENTED = frozenset(
 )
 # These ask nothing of a table that makes no use of them. Its schema and properties show whether it does.
 _HARMLESS_TO_READ = {
+    "geospatial",
+    "geospatial-preview",
     "typeWidening-preview",
     "variantType",
     "variantType-preview",

@@ -6,7 +6,16 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import types
 
-from dagster_lake.model.schema import FIELD_ID, MATCH_BY_ID, NATIVE, STORED_NAME, annotation, stored_name
+from dagster_lake.model.schema import (
+    FIELD_ID,
+    MATCH_BY_ID,
+    NATIVE,
+    STORED_NAME,
+    annotated,
+    annotation,
+    opaque_field,
+    stored_name,
+)
 from dagster_lake.model.types import is_list, no_such_type, parse_primitive
 from dagster_lake.storage.limits import check_depth
 
@@ -51,9 +60,9 @@ def parse_type(dtype: str | dict[str, Any], mapping: str = "none") -> pa.DataTyp
     if dtype["type"] == "udt":
         return parse_type(dtype["sqlType"], mapping)
     if dtype["type"] == "array":
-        return pa.list_(pa.field("element", parse_type(dtype["elementType"], mapping), dtype["containsNull"]))
+        return pa.list_(_typed("element", dtype["elementType"], dtype["containsNull"], mapping))
     if dtype["type"] == "map":
-        value = pa.field("value", parse_type(dtype["valueType"], mapping), dtype["valueContainsNull"])
+        value = _typed("value", dtype["valueType"], dtype["valueContainsNull"], mapping)
         return pa.map_(parse_type(dtype["keyType"], mapping), value)
     return pa.struct([_parse_field(field, mapping) for field in dtype["fields"]])
 
@@ -67,7 +76,13 @@ def _parse_field(field: dict[str, Any], mapping: str) -> pa.Field:
         annotations[MATCH_BY_ID] = "true"
     if metadata:
         annotations[NATIVE] = json.dumps(metadata)
-    return pa.field(field["name"], parse_type(field["type"], mapping), field["nullable"], annotations)
+    return annotated(_typed(field["name"], field["type"], field["nullable"], mapping), annotations)
+
+
+def _typed(name: str, dtype: str | dict[str, Any], nullable: bool, mapping: str) -> pa.Field:
+    return opaque_field(name, dtype, nullable=nullable) or pa.field(
+        name, parse_type(dtype, mapping), nullable
+    )
 
 
 def serialize_type(dtype: pa.DataType, column: str) -> str | dict[str, Any]:

@@ -23,6 +23,8 @@ HIVE_STYLE = "hoodie.datasource.write.hive_style_partitioning"
 URL_ENCODED = "hoodie.datasource.write.partitionpath.urlencode"
 DROPS_PARTITION_COLUMNS = "hoodie.datasource.write.drop.partition.columns"
 SLASHED_DATES = "hoodie.datasource.write.slash.separated.date.partitioning"
+METADATA_ENABLED = "hoodie.metadata.enable"
+METADATA_PARTITIONS = ("hoodie.table.metadata.partitions", "hoodie.table.metadata.partitions.inflight")
 TABLE_ID = "dagster_lake.table.id"
 
 MergeMode = Literal["commit_time", "event_time"]
@@ -65,6 +67,13 @@ class Config:
     @property
     def is_merge_on_read(self) -> bool:
         return self.text(TYPE) == "MERGE_ON_READ"
+
+    @property
+    def has_metadata_table(self) -> bool:
+        return any(map(self.text, METADATA_PARTITIONS))
+
+    def without_metadata_table(self) -> "Config":
+        return self.overlaid({**dict.fromkeys(METADATA_PARTITIONS, ""), METADATA_ENABLED: "false"})
 
     @property
     def timeline_folder(self) -> str:

@@ -15,6 +15,7 @@ from dagster_lake.formats.hudi.metadata.config import (
     KEY_GENERATOR,
     KEY_GENERATOR_CLASS,
     META,
+    METADATA_PARTITIONS,
     PARTITION_FIELDS,
     TABLE_ID,
     TYPE,
@@ -90,7 +91,9 @@ def _settings(config: Config, schema: pa.Schema) -> Settings:
         sort_by=(),
         merge_on_read=config.is_merge_on_read,
         properties={
-            name: value for name, value in config.values.items() if name not in DERIVED and not is_ours
+            name: value
+            for name, value in config.values.items()
+            if name not in (*DERIVED, *METADATA_PARTITIONS) and not is_ours
         },
     )
 

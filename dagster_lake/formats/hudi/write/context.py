@@ -63,7 +63,7 @@ def hudi_write_context(
     base: HudiState | None, name: str, wanted: TableMetadata, *, keeps_files: bool
 ) -> HudiWriteContext:
     if base:
-        check_writable(base)
+        check_writable(base, wanted)
     check_unreserved(wanted.schema)  # First, since a parsed schema hides such columns.
     is_same = base is not None and wanted.schema.equals(base.metadata.schema)
     avro = (base and is_same and base.replay.schema) or avro_schema(
@@ -101,6 +101,7 @@ def hudi_write_context(
         small_file_limit=whole_number(options, "hoodie.parquet.small.file.limit", 0),
         metadata=table,
         is_changed=base is None
+        or base.config.has_metadata_table
         or not schema.equals(base.metadata.schema)
         or settings_of(table) != settings_of(base.metadata),
         file_schema=schema,

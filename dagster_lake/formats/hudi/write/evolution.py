@@ -12,6 +12,7 @@ from dagster_lake.formats.hudi.metadata.config import (
     KEY_GENERATOR,
     KEY_GENERATOR_CLASS,
     MERGE_MODE,
+    METADATA_ENABLED,
     NAME,
     ORDERING_FIELDS,
     PARTITION_FIELDS,
@@ -50,7 +51,7 @@ _DEFAULTS = {
     URL_ENCODED: "true",
     DROPS_PARTITION_COLUMNS: "false",
     # Spark takes these as its defaults. With a metadata table, it would lock us out.
-    "hoodie.metadata.enable": "false",
+    METADATA_ENABLED: "false",
 }
 _AGREED = re.compile(r"hoodie\.(table|timeline|database|record\.merge|populate|datasource\.write|metadata)\.")
 """The properties that live in `hoodie.properties`, and that stay as the table was made."""
@@ -87,22 +88,23 @@ def fitted_config(config: Config, wanted: TableMetadata) -> Config:
     return Config(values)
 
 
-def check_writable(state: HudiState) -> None:
+def check_no_metadata_table(config: Config) -> None:
+    if config.has_metadata_table:
+        raise UnsupportedError(
+            "it has a metadata table, which a write of ours would leave stale, so that Spark and Trino "
+            f"would miss rows. To drop it, set the table property {METADATA_ENABLED}=false."
+        )
+
+
+def check_writable(state: HudiState, wanted: TableMetadata) -> None:
     config = state.config
     if config.version != 9:
         raise UnsupportedError(
             f"it is in Hudi table version {config.version}, which dagster-lake reads and does not write. "
             "Upgrade it to version 9 by writing to it once with Hudi 1.1 or later."
         )
-    if config.text("hoodie.table.metadata.partitions") or config.text(
-        "hoodie.table.metadata.partitions.inflight"
-    ):
-        raise UnsupportedError(
-            "it has a metadata table, which a write of ours would leave stale, so that Spark and Trino "
-            "would miss "
-            "rows. Drop it by writing once from Spark with hoodie.metadata.enable=false, and keep that "
-            "setting."
-        )
+    if wanted.properties.get(METADATA_ENABLED, "").lower() != "false":
+        check_no_metadata_table(config)
     if state.groups and all(re.match(r"0000\d{4}-", group.file_id) for group in state.groups):
         raise UnsupportedError(
             "its files are named like those of a bucket index, which a write of ours would break. "
@@ -160,6 +162,8 @@ def check_change(base: HudiState, wanted: TableMetadata, *, keeps_files: bool) -
     had = base.metadata
     for key in had.properties.keys() | wanted.properties.keys():
         value = wanted.properties.get(key)
+        if key == METADATA_ENABLED and str(value).lower() == "false":
+            continue
         if _AGREED.match(key) and value not in (had.properties.get(key), base.config.values.get(key, "")):
             raise UnsupportedError(
                 f"the property {key!r} is fixed when a Hudi table is made. Copy to a new table."

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Iterable, Sequence
 from operator import methodcaller
 
-from dagster_lake.formats.hudi.metadata.config import CONFIG, TABLE_ID, TYPE, read_config, replace_file
+from dagster_lake.formats.hudi.metadata.config import CONFIG, META, TABLE_ID, TYPE, read_config, replace_file
 from dagster_lake.formats.hudi.metadata.facts import FACTS, CommitFacts, LogFacts
 from dagster_lake.formats.hudi.metadata.file_groups import group_key
 from dagster_lake.formats.hudi.metadata.instants import CLUSTERING, COMPACTION, REPLACE_COMMIT, Instant
@@ -64,6 +64,9 @@ class Publication:
         with TableLock(self._store, self._info.id) as lock:
             if (timeline := self._timeline()) is None:
                 return None
+            if timeline.config.has_metadata_table:
+                _drop_metadata_table(timeline)
+                return None  # The write is made anew, for the table as it now is.
             # Readers must look for log files before there are any.
             if (table_type := self._context.config.text(TYPE)) != timeline.config.text(TYPE):
                 replace_file(self._store, CONFIG, timeline.config.overlaid({TYPE: table_type}).content())
@@ -208,6 +211,17 @@ class Publication:
         return action.completed(
             (each.stat for each in written), {"schema": self._context.avro, FACTS: facts.model_dump_json()}
         )
+
+
+def _drop_metadata_table(timeline: Timeline) -> None:
+    """In Hudi's order: readers stop using it before its files go."""
+    if timeline.unfinished_writes:
+        raise ConflictError(
+            f"the instant {timeline.unfinished_writes[0].time} is unfinished, and its writer may need the "
+            "metadata table. Let that engine finish it or roll it back, then try again."
+        )
+    replace_file(timeline.store, CONFIG, timeline.config.without_metadata_table().content())
+    timeline.store.delete_folder(f"{META}/metadata")
 
 
 def _is_due(file_slice: HudiSlice) -> bool:

@@ -14,7 +14,13 @@ from pyiceberg.table import Table
 from pyiceberg.table.sorting import SortOrder
 from pyiceberg.table.update import TableRequirement, TableUpdate
 
-from dagster_lake.formats.catalogs.access import Settings, asking, catalog_store, pyiceberg_catalog
+from dagster_lake.formats.catalogs.access import (
+    Settings,
+    asking,
+    catalog_store,
+    pyiceberg_catalog,
+    undisguised,
+)
 from dagster_lake.formats.iceberg.metadata.attachments import is_attachment
 from dagster_lake.formats.iceberg.metadata.pointers import Pointer
 from dagster_lake.formats.iceberg.metadata.schemas import Json
@@ -82,7 +88,7 @@ class CatalogPointer(Pointer):
                 )
                 self._bound = location, store
             self._seen = seen = IcebergMetadata.of(
-                table.metadata.model_dump(mode="json"), table.metadata_location
+                undisguised(table.metadata.model_dump(mode="json")), table.metadata_location
             )
             return seen
 

@@ -10,7 +10,15 @@ from pyarrow import types
 
 from dagster_lake.formats.iceberg.metadata.values import parse_json_value
 from dagster_lake.model.reshape import with_default
-from dagster_lake.model.schema import FIELD_ID, FORMER_NAMES, MATCH_BY_ID, NATIVE, annotated, annotation
+from dagster_lake.model.schema import (
+    FIELD_ID,
+    FORMER_NAMES,
+    MATCH_BY_ID,
+    NATIVE,
+    annotated,
+    annotation,
+    opaque_field,
+)
 from dagster_lake.model.types import children, is_list, no_such_type, parse_primitive, widens, with_children
 
 Json = dict[str, Any]
@@ -113,9 +121,11 @@ def _parse_field(field: Json, former: dict[int, list[str]] | None) -> pa.Field:
     dtype, carried = field["type"], {key: field[key] for key in _CARRIED if field.get(key) is not None}
     if isinstance(dtype, str) and (dtype == "uuid" or _FIXED.fullmatch(dtype)):
         dtype, carried["type"] = "binary", dtype
-    parsed = identified(
-        pa.field(field["name"], _parse_type(dtype, former), not field.get("required")), field["id"]
+    name, nullable = field["name"], not field.get("required")
+    parsed = opaque_field(name, dtype, nullable=nullable) or pa.field(
+        name, _parse_type(dtype, former), nullable
     )
+    parsed = identified(parsed, field["id"])
     if carried:
         parsed = annotated(parsed, {NATIVE: json.dumps(carried)})
     if former is not None:

@@ -9,8 +9,8 @@ import polars as pl
 from polars.exceptions import PanicException, PolarsError
 
 from dagster_lake.ingest import limits
-from dagster_lake.ingest.json_records import record_chunks, too_deep, with_values_as_text
 from dagster_lake.ingest.parsed import LINE, Chunk, Chunks, Spelling, column_names
+from dagster_lake.ingest.readers.json_records import record_chunks, too_deep, with_values_as_text
 from dagster_lake.ingest.settings import BadFileError, ReadSettings
 from dagster_lake.model.schema import columns
 

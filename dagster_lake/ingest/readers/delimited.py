@@ -11,8 +11,8 @@ from typing import TextIO
 from clevercsv import Detector
 
 from dagster_lake.ingest import limits
-from dagster_lake.ingest.cells import TOO_LONG, body_chunks, ragged_rows
 from dagster_lake.ingest.parsed import Chunks, Spelling, column_names, name_key
+from dagster_lake.ingest.readers.cells import TOO_LONG, body_chunks, ragged_rows
 from dagster_lake.ingest.settings import BadFileError, ReadSettings
 
 UNNAMED = "column_"

@@ -13,9 +13,9 @@ from pyarrow import csv
 
 from dagster_lake.ingest import limits
 from dagster_lake.ingest.parsed import LINE, Chunk, Chunks, Spelling, name_key
-from dagster_lake.ingest.quoting import with_plain_quotes
+from dagster_lake.ingest.readers.quoting import with_plain_quotes
+from dagster_lake.ingest.readers.totals import check_no_total
 from dagster_lake.ingest.settings import BadFileError
-from dagster_lake.ingest.totals import check_no_total
 from dagster_lake.model.schema import column
 
 TOO_LONG = f"a row is longer than its limit of {limits.LINE_BYTES:,} bytes. Shorten it."

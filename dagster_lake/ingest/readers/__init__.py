@@ -1,0 +1,1 @@
+"""Split each kind of file into columns."""
