@@ -67,7 +67,7 @@ def test_a_whole_example_runs(page, capsys):
 def test_the_other_examples_load_beside_the_readmes(page):
     known = {name: getattr(dagster_lake, name) for name in dagster_lake.__all__}
     scope = known | run(blocks("README.md")[0], "definitions")
-    if page == "docs/reference/iceberg.md":
+    if page == "docs/guides/catalogs.md":
         catalog = {"type": "sql", "uri": "sqlite:///catalog.db", "warehouse": Path.cwd().as_uri()}
         create_table("shop.orders", {"id": pl.Int64}, catalog=catalog)
     for code in blocks(page)[page in PRINTED :]:

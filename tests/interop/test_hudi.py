@@ -274,7 +274,9 @@ def test_we_drop_the_metadata_table_that_spark_builds_by_default(spark, tmp_path
     spark.write(tmp_path, rows([2, 3], 2), **keys)
     assert not Path(tmp_path, ".hoodie/metadata").exists()
     table.delete("id = 0")
-    spark.write(tmp_path, rows([4], 3), hoodie__metadata__enable="true", **keys)
+    config = Path(tmp_path, ".hoodie/hoodie.properties")
+    config.write_text(config.read_text().replace("hoodie.metadata.enable=false\n", ""))
+    spark.write(tmp_path, rows([4], 3), **keys)
     assert Path(tmp_path, ".hoodie/metadata/files").exists()
     assert_rows(visible(spark.read(tmp_path, hoodie__metadata__enable="true")), table.scan())
     assert tuples(table.scan(), "id", "v") == [(1, 1), (2, 2), (3, 2), (4, 3)]

@@ -48,7 +48,7 @@ def test_turns_on_version_3_with_files_elsewhere(spark, rest, row_updates, tmp_p
     assert table.scan().select(pl.col("id").sum()).collect().item() == sum(range(100)) - 4
     assert_rows(fetched(spark.sql(f"SELECT * FROM rest.{name}")), table.scan())
     ids = fetched(spark.sql(f"SELECT id, _row_id FROM rest.{name} WHERE id IN (2, 4, 5)"))
-    assert tuples(ids) == [(2, 2), (4, 4), (5, 5)]
+    assert sorted(ids.rows()) == [(2, 2), (4, 4), (5, 5)]
 
 
 @pytest.mark.parametrize("format", ["delta", "iceberg"])

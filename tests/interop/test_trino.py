@@ -2,9 +2,10 @@
 
 import uuid
 
+import dagster as dg
 import pytest
 
-from dagster_lake import build_mirror_asset
+from dagster_lake import build_mirror_asset, create_table
 from tests import services
 from tests.catalogs.shop import Shop, rows
 from tests.checks import tuples
@@ -48,6 +49,8 @@ def sql(catalogs):
             "iceberg.remove_orphan_files.min-retention": "0s",
         },
     }
+    s3 = {"endpoint": glue["endpoint-url"], "path-style-access": "true", **glue}
+    connectors["delta"] |= {f"hive.s3.{k}": v for k, v in s3.items() if k != "endpoint-url"}
     connectors["delta"]["delta.enable-non-concurrent-writes"] = "true"
     with services.trino(connectors) as connection:
         yield lambda statement: sorted(
@@ -61,8 +64,22 @@ def format(request):
 
 
 @pytest.fixture
-def shop(catalogs, format, row_updates, tmp_path, instance):
-    lake = Pipeline(tmp_path, format, instance, catalog=catalogs[format], row_updates=row_updates)
+def place(catalogs, format, tmp_path):
+    """Trino writes Delta tables only in a bucket."""
+    options = {
+        "key": services.KEY,
+        "secret": services.SECRET,
+        "endpoint_url": catalogs["delta"]["glue.endpoint"],
+    }
+    return (f"s3://lake/{uuid.uuid4().hex}", options) if format == "delta" else (tmp_path, {})
+
+
+@pytest.fixture
+def shop(catalogs, format, row_updates, place, instance):
+    root, options = place
+    lake = Pipeline(
+        root, format, instance, catalog=catalogs[format], storage_options=options, row_updates=row_updates
+    )
     return Shop(lake, f"n{uuid.uuid4().hex}")
 
 
@@ -79,7 +96,12 @@ def test_trino_and_we_take_turns(sql, shop, format, row_updates):
     agrees()
 
     events = f"{format}.{shop.prefix}.events"
-    sql(f"INSERT INTO {events} VALUES (3, 7, false), (4, 7, true)")
+    insert = f"INSERT INTO {events} VALUES (3, 7, false), (4, 7, true)"
+    if (format, row_updates) == ("delta", "merge_on_read"):
+        with pytest.raises(Exception, match=r"Unsupported writer features: \[deletionVectors\]"):
+            sql(insert)
+        return
+    sql(insert)
     sql(f"ALTER TABLE {events} EXECUTE optimize")
     assert shop.tick(None)[f"{shop.prefix}/totals"]["refresh"] == "incremental"
     agrees()
@@ -90,20 +112,29 @@ def test_trino_and_we_take_turns(sql, shop, format, row_updates):
             sql(f"ANALYZE {table}")
             sql(f"ALTER TABLE {table} EXECUTE expire_snapshots({AT_ONCE})")
             sql(f"ALTER TABLE {table} EXECUTE remove_orphan_files({AT_ONCE})")
-        elif row_updates == "copy_on_write":
+        else:
             sql(f"CALL delta.system.vacuum('{shop.prefix}', '{name}', '0s')")
     assert shop.tick(rows([1, 4, 5], 3))[f"{shop.prefix}/totals"]["refresh"] == "incremental"
     assert shop.totals() == [(1, sum(range(100)) - 15), (2, 2), (3, 5), (7, 3)]
     agrees()
 
 
-def test_trino_reads_a_mirror(sql, catalogs, format, row_updates, tmp_path, instance):
-    other, schema = {"delta": "iceberg", "iceberg": "delta"}[format], f"n{uuid.uuid4().hex}"
-    pipeline = Pipeline(tmp_path, other, instance)
-    source = pipeline.source("orders", rows(range(100)), primary_key="id", row_updates=row_updates)
-    named = Pipeline(tmp_path, None, instance, catalog=catalogs[format])
-    named._sources = pipeline._sources
+def test_trino_reads_an_iceberg_mirror_and_fails_on_a_delta_one(
+    sql, catalogs, format, row_updates, place, instance
+):
+    (root, options), schema = place, f"n{uuid.uuid4().hex}"
+    other = {"delta": "iceberg", "iceberg": "delta"}[format]
+    source = create_table(
+        f"{root}/orders", rows([1]).schema, other, "id", row_updates=row_updates, storage_options=options
+    )
+    source.append(rows(range(100)))
+    pipeline = Pipeline(root, None, instance, catalog=catalogs[format], storage_options=options)
+    mirror = build_mirror_asset("orders", format, key=[schema, "mirror"])
     for change in (lambda: source.delete("id = 3"), lambda: source.merge(rows([4, 200], 2))):
         change()
-        named.run(build_mirror_asset("orders", format, key=[schema, "mirror"]))
-        assert sql(f"SELECT * FROM {format}.{schema}.mirror") == tuples(source.scan())
+        pipeline.run(mirror, dg.AssetSpec("orders"), select=[mirror])
+        if format == "iceberg":
+            assert sql(f"SELECT * FROM iceberg.{schema}.mirror") == tuples(source.scan())
+        else:  # It takes no absolute paths.
+            with pytest.raises(Exception, match="Failed to generate splits"):
+                sql(f"SELECT * FROM delta.{schema}.mirror")

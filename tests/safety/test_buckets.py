@@ -39,6 +39,27 @@ def new_uri():
     return f"s3://tables/{uuid.uuid4().hex}"
 
 
+@pytest.mark.part("stores")
+def test_azures_spellings_name_one_table(buckets):
+    name, options = uuid.uuid4().hex, buckets("az")
+    table = create_table(
+        f"wasbs://tables@lake.blob.core.windows.net/{name}",
+        ROWS.schema,
+        "iceberg",
+        "id",
+        storage_options=options,
+    )
+    table.append(ROWS)
+    other = open_table(f"abfss://tables@lake.dfs.core.windows.net/{name}", options)
+    other.delete("id > 0")
+    assert tuples(table.scan(), "id") == [(0,)]
+    onelake = f"abfss://tables@onelake.dfs.fabric.microsoft.com/{name}.Lakehouse/Tables/t"
+    create_table(onelake, ROWS.schema, storage_options=options).append(ROWS)
+    assert (
+        open_table(f"az://tables/{name}.Lakehouse/Tables/t", options).scan().collect().height == ROWS.height
+    )
+
+
 @pytest.mark.parametrize(
     ("store", "format"),
     [

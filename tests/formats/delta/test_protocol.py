@@ -22,7 +22,15 @@ from dagster_lake import (
     open_table,
 )
 from dagster_lake.formats.delta.metadata.statistics_writer import spell_parsed_statistics
-from tests.checks import assert_others_agree, assert_rows, before_publish, tuples, untouched
+from tests.checks import (
+    assert_others_agree,
+    assert_rows,
+    before_publish,
+    deltalake_rows,
+    duckdb_rows,
+    tuples,
+    untouched,
+)
 from tests.formats.delta.logs import actions, commit_file, forge, forge_features, protocol
 
 ROWS = pl.DataFrame({"id": [1, 2, 3], "n": pl.Series([1, 2, 3], dtype=pl.Int32)})
@@ -352,3 +360,10 @@ def test_the_log_outlasts_the_data_files(make_table):
     assert [entry.version for entry in table.history()] == [2]
     with pytest.raises(VersionNotFoundError, match="2 to 2"):
         table.scan(version=1)
+
+
+def test_duckdb_loses_partition_values_under_column_mapping(make_table):
+    """When it no longer does, the page on other engines must change."""
+    table = make_table(ROWS, partition_by="n", table_properties={"delta.columnMapping.mode": "name"})
+    assert duckdb_rows(table)["n"].null_count == ROWS.height
+    assert_rows(deltalake_rows(table), ROWS)
