@@ -73,7 +73,7 @@ def _hold(step: Restoration, holds: ExitStack) -> None:
         holds.enter_context(holding(course.handle, "rollback", kept))
     for source, state, holders in step.holds:
         with error_context(source.name):
-            hold_if_writable(source, holders, state, DEFAULT_HOLD_AGE)
+            hold_if_writable(source, holders, state, DEFAULT_HOLD_AGE, is_lasting=True)
 
 
 def _commit(step: Restoration, run_id: str) -> int:

@@ -27,7 +27,6 @@ from dagster_lake.model.errors import (
     UnsupportedError,
 )
 from dagster_lake.model.format import STAGING_FOLDER
-from dagster_lake.model.state_paths import STATE_FOLDER
 from dagster_lake.storage.cache.folder import Cache
 from dagster_lake.storage.cache.memory import MEMORY, Piece
 from dagster_lake.storage.clients.connecting import connect
@@ -99,7 +98,7 @@ class Store:
         """Small staged files, which only their writer reads."""
         self._unsent_room = _UNSENT_BYTES
         self._sizes: dict[str, int] = {}
-        """Of the state files that it has written."""
+        """Of the files that it has put in `_lake`."""
         self._options = storage_options
         with self._attempt("connect to", "its storage"):
             self._client = client or connect(canonical(uri), storage_options)
@@ -326,7 +325,7 @@ class Store:
         with self._attempt("write", path):
             tag = self._client.put(self._own(path), data)
         self._wrote(path, data, content_id or tag)
-        if path.startswith(STATE_FOLDER):
+        if path.startswith("_lake/"):
             self._sizes[path] = len(data)
 
     def _wrote(self, path: str, data: bytes, tag: str | None) -> None:

@@ -41,6 +41,7 @@ from dagster_lake.model.capabilities import (
 )
 from dagster_lake.model.commit import Commit, CommitFiles, CommitInfo, FileChanges, Operation
 from dagster_lake.model.errors import (
+    CommitUnknownError,
     ConflictError,
     GapError,
     InputError,
@@ -261,7 +262,8 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsAttachments, Suppor
 
     def attach(self, paths: Collection[str], detached: Collection[str] = ()) -> None:
         sizes = self.store.sizes(paths)
-        with suppress(UnsupportedError):  # Then it is not we who expire it.
+        # We do not expire a table that we cannot write, and after a lost race a later run tries again.
+        with suppress(UnsupportedError, ConflictError, CommitUnknownError):
             self._swap(lambda now: with_attachments(self._reader(now).files, now.json, sizes, detached))
 
     def retention(self, state: TableState) -> Retention:

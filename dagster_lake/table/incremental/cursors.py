@@ -389,6 +389,7 @@ class Cursors:
             self._max_hold_age,
             releases_older=releases_older,
             is_retained=is_retained,
+            is_lasting=is_retained,
         )
 
     def _holders(self, source: Source, target: str) -> list[str]:

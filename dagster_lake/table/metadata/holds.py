@@ -3,7 +3,7 @@
 Expiry publishes its minimum and then reads the holds; a reader writes its hold and then reads the minimums.
 Whichever way they interleave, one of the two sees the other.
 
-Where other engines delete what the metadata does not name, each holder's last hold has a lasting copy.
+Where other engines delete what the metadata does not name, each holder has a lasting hold besides.
 Its path never changes, so the metadata has to name it only once.
 """
 
@@ -23,14 +23,12 @@ from dagster_lake.model.commit import ExternalChanges
 from dagster_lake.model.errors import (
     AccessDeniedError,
     CommitUnknownError,
-    ConflictError,
     MissingFileError,
-    StorageError,
     VersionNotFoundError,
 )
 from dagster_lake.model.format import TableState
 from dagster_lake.model.stored import StoredRecord, stored_as
-from dagster_lake.storage.best_effort import best_effort, warn
+from dagster_lake.storage.best_effort import best_effort
 from dagster_lake.storage.parallel import ordered_map, started
 from dagster_lake.storage.store import Names, Store
 from dagster_lake.table.metadata.handle import TableHandle
@@ -85,27 +83,32 @@ def hold_if_writable(
     *,
     releases_older: bool = False,
     is_retained: bool = False,
+    is_lasting: bool = False,
 ) -> None:
-    """`is_retained` says that the version cannot have expired, as when an older hold has kept it."""
+    """`is_retained` says that the version cannot have expired, as when an older hold has kept it.
+
+    `is_lasting` says that it is the oldest that the holders need, which `releases_older` implies.
+    """
     store = handle.store
     older = started(partial(_held, store, holders, state.order), store.io_concurrency * releases_older)
-    holds, attached = _by_path(holders, state, max_age), _attachments(handle)
-    copies = {} if attached is None else {_lasting_path(each.holder): each for each in holds.values()}
-    unattached = copies.keys() - (attached or ())
-    # A hold on the newest version is only being renewed, and no expiry can race that.
-    is_renewal = bool(copies) and not unattached and is_retained and not releases_older
+    holds = _by_path(holders, state, max_age)
+    attached = _attachments(handle) if is_lasting or releases_older else None
+    lasting = {} if attached is None else {_lasting_path(each.holder): each for each in holds.values()}
     try:
-        paths = _put(handle, copies if is_renewal else holds | copies)
+        # With no expiry to race, the lasting one is enough.
+        paths = _put(handle, lasting if lasting and is_retained else holds | lasting)
     except AccessDeniedError:
         logging.getLogger(__name__).info("%s is read-only, so nothing keeps it from expiring.", handle.name)
         paths = []
     if not is_retained:
         _check_held(handle, paths, state)
-    if paths and unattached:
-        try:
+    if paths and (unattached := lasting.keys() - (attached or ())):
+        with best_effort(f"Another engine's removal of orphans may delete the hold on {handle.name}."):
             _attach(handle, unattached)
-        except (StorageError, ConflictError, CommitUnknownError) as error:
-            warn(f"Another engine's removal of orphans may delete its hold on {handle.name}. {error}")
+        # An expiry under way has not seen the new names, so the older holds stay until the next run.
+        if unattached.issubset(_attachments(handle) or ()):
+            return
+        _put(handle, holds)
     if paths and releases_older:
         store.delete(older())
 
