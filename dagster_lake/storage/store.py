@@ -49,6 +49,7 @@ NAMED_ONCE = "named once"
 """The content id of a file whose name no other is ever given."""
 
 _UNIQUE_NAME = re.compile(r"([0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}[^/]*|^_lake/(state|keys)/[^/]+)$")
+_MARK = re.compile(r"(-[0-9a-f]{16})\.\w+$")
 _PROBE = "_lake/probe"
 _WHOLE_BYTES = 2**20
 """A remote file of up to this size is fetched in one request."""
@@ -424,6 +425,10 @@ class Store:
         """As `inside`, or the path itself if the file is the table's own elsewhere."""
         is_marked = is_absolute(path) and self.mark in path.rpartition("/")[2] and self.reaches(path)
         return self.inside(path) or (path if is_marked else None)
+
+    def is_anothers(self, path: str) -> bool:
+        """Whether its name has the mark of another table, which keeps files in this one's folder."""
+        return (found := _MARK.search(path)) is not None and found[1] != self.mark
 
     def reaches(self, path: str) -> bool:
         known = self._client.fs.protocol

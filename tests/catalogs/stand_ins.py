@@ -76,7 +76,9 @@ class VendingCatalog:
 
     def _answer(self, method, path, forward):
         if method == "POST" and "/tables/" in path and self.refusals:
-            code = self.refusals.pop(0)
+            if (code := self.refusals.pop(0)) < 0:  # It lands all the same, as where a client has retried.
+                code = -code
+                forward()
             return (
                 code,
                 {},

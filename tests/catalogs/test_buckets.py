@@ -97,6 +97,13 @@ def test_a_refused_commit_is_a_plain_failure_that_leaves_no_file(moto, vending, 
     assert stored(moto, table) > before
 
 
+def test_a_refusal_of_a_commit_that_landed_deletes_nothing(vending):
+    table, vending.refusals = new_table(vending), [-400]
+    assert table.append(rows([1])).committed
+    MEMORY.clear()
+    assert_rows(table.scan(), rows([1]))
+
+
 def test_a_catalog_that_takes_no_attachments_still_takes_the_rows(vending, caplog):
     table, vending.refusals = new_table(vending, primary_key="id"), [400]
     table.merge(rows([1], 2, is_gone=True).vstack(rows([2])), sequence_by="at", delete_when="is_gone")

@@ -185,3 +185,30 @@ def test_a_table_that_was_copied_from_another_system_is_read(tmp_path, spelling)
     newest = tmp_path / "t/metadata/v2.metadata.json"
     newest.write_text(json.dumps(json.loads(newest.read_text()) | {"location": place}))
     assert_rows(open_table(tmp_path / "t").scan(), rows([1]))
+
+
+def test_orphans_are_not_the_files_that_another_table_keeps_here(tmp_path):
+    places = {"write.data.path": f"{tmp_path}/a/data"}
+    host, guest = (
+        create_table(tmp_path / name, rows([1]).schema, "iceberg", table_properties=places) for name in "ab"
+    )
+    for table in (host, guest):
+        table.append(rows([1]))
+    assert host.remove_orphans(timedelta(0), force=True) == []
+    assert_rows(guest.scan(), rows([1]))
+
+
+def test_a_hold_counts_when_the_metadata_has_lost_its_name(tmp_path, instance):
+    shop = Shop(Pipeline(tmp_path, "iceberg", instance))
+    for id in (1, 2):
+        shop.tick(rows([id]), count=2)
+    newest = Path(theirs(shop, "events").metadata_location.removeprefix("file://"))
+    newest.write_text(json.dumps(json.loads(newest.read_text()) | {"statistics": []}))
+    assert [hold.version for hold in shop.table("events").holds()] == [shop.table("events").version]
+
+
+def test_an_empty_folder_table_is_not_taken_for_a_free_place(tmp_path, instance):
+    create_table(tmp_path / "shop/events", rows([1]).schema)
+    catalog = {"type": "sql", "uri": f"sqlite:///{tmp_path}/catalog.db"}
+    Shop(Pipeline(tmp_path, None, instance, catalog=catalog)).tick(rows([1]), count=1)
+    assert_rows(open_table(tmp_path / "shop/events").scan(), rows([1]))

@@ -169,3 +169,15 @@ def test_glue_has_sparks_tables_behind_a_placeholder_and_lake_formation(
     }
     with pytest.raises(UnsupportedError, match="has it as csv"):
         open_table(f"{schema}.csv", catalog=glue)
+
+
+@pytest.mark.parametrize("prefix", [["a"], ["a", "b"]])
+def test_a_folder_that_was_in_use_stays_so_whatever_glue_has(glue, schema, tmp_path, instance, prefix):
+    prefix = [f"{schema}{prefix[0]}", *prefix[1:]]
+    other = create_table(
+        f"{prefix[0]}.events", rows([1]).schema, "delta", catalog=glue, location=str(tmp_path / "prod")
+    )
+    Shop(Pipeline(tmp_path, "delta", instance), prefix).tick(rows([1]), count=1)
+    Shop(Pipeline(tmp_path, "delta", instance, catalog=glue), prefix).tick(rows([2]), count=1)
+    assert_rows(open_table(tmp_path.joinpath(*prefix, "events")).scan(), rows([1, 2]))
+    assert other.scan().collect().is_empty()

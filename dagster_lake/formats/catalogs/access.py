@@ -11,13 +11,13 @@ from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from dagster_lake.model.errors import LakeError, RefusedError, StorageError
-from dagster_lake.storage.clients.connecting import client_of
+from dagster_lake.model.errors import AccessDeniedError, LakeError, RefusedError, StorageError
+from dagster_lake.storage.clients.connecting import EXTRAS, client_of
 from dagster_lake.storage.clients.generic import Client
 from dagster_lake.storage.clients.paths import canonical, scheme_of
 from dagster_lake.storage.clients.vended import VendedClient
 from dagster_lake.storage.redaction import redacted
-from dagster_lake.storage.store import Store
+from dagster_lake.storage.store import CACHE_OPTION, READ_ONLY_OPTION, Store
 
 if TYPE_CHECKING:
     from pyiceberg.catalog import Catalog
@@ -79,7 +79,8 @@ def _status(error: BaseException) -> int | None:
     """As aiohttp, botocore and requests tell it."""
     response = getattr(error, "response", getattr(error.__cause__, "response", None))
     if isinstance(response, Mapping):
-        return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        told = response.get("ResponseMetadata", {})
+        return None if told.get("RetryAttempts") else told.get("HTTPStatusCode")  # An earlier try may land.
     return getattr(error, "status", getattr(response, "status_code", None))
 
 
@@ -95,8 +96,10 @@ def catalog_store(
     if scheme_of(location) == "file" or "://" not in location:
         return Store(location, storage_options)
     access = {name: value for name, value in given.items() if _GIVES_ACCESS.fullmatch(name)}
-    if not access:
-        return Store(location, _with_place(location, storage_options, given))
+    if not access and (
+        storage_options.keys() - {CACHE_OPTION, READ_ONLY_OPTION} or not _is_about_storage(given)
+    ):
+        return Store(location, {**_place(location, storage_options, given), **storage_options})
     connect = partial(_client, location, storage_options.get("endpoint_url"))
     if access.items() <= settings.items():
         return Store(location, storage_options, connect(given, is_vended=False))
@@ -105,17 +108,36 @@ def catalog_store(
     return Store(location, storage_options, client)
 
 
-def _with_place(location: str, options: Settings, given: Settings) -> Settings:
-    """The catalog may still know the bucket's endpoint and region."""
-    if not scheme_of(location).startswith("s3") or "client_kwargs" in options:
-        return options
-    region = given.get("s3.region") or given.get("client.region")
-    known = {"endpoint_url": given.get("s3.endpoint"), "client_kwargs": region and {"region_name": region}}
-    return {**{name: value for name, value in known.items() if value}, **options}
+def _is_about_storage(given: Settings) -> bool:
+    return any(name.startswith(("s3.", "adls.", "gcs.", "client.")) for name in given)
+
+
+def _place(location: str, options: Settings, given: Settings) -> Settings:
+    """What a catalog with no keys still knows of the storage, as options for its client."""
+    region, proxy = given.get("s3.region") or given.get("client.region"), given.get("s3.proxy-uri")
+    config = {"proxies": {"http": proxy, "https": proxy}} if proxy else {}
+    if str(given.get("s3.force-virtual-addressing")).lower() == "true":
+        config["s3"] = {"addressing_style": "virtual"}
+    on_s3 = {
+        "endpoint_url": "endpoint_url" not in str(options.get("client_kwargs")) and given.get("s3.endpoint"),
+        "client_kwargs": region and {"region_name": region},
+        "config_kwargs": config,
+    }
+    on_azure = {
+        "account_name": given.get("adls.account-name"),
+        "account_host": given.get("adls.account-host"),
+    }
+    known = {"s3": on_s3, "azure": on_azure, "gcs": {"endpoint_url": given.get("gcs.service.host")}}
+    return {
+        name: value for name, value in known.get(EXTRAS.get(scheme_of(location), ""), {}).items() if value
+    }
 
 
 def _renewed(connect: Callable[[Settings], Client], vend: Callable[[], Settings]) -> Client:
-    return connect(vend())
+    try:
+        return connect(vend())
+    except RefusedError as error:  # The request that needed them may have had its effect.
+        raise AccessDeniedError(error.message, error.table) from error
 
 
 def _client(location: str, endpoint: str | None, given: Settings, *, is_vended: bool = True) -> Client:

@@ -20,7 +20,11 @@ from dagster_lake.formats.hudi.snapshot.replay import Replay
 from dagster_lake.formats.hudi.snapshot.state import HudiState, hudi_state
 from dagster_lake.formats.hudi.write import claims, rollback
 from dagster_lake.formats.hudi.write.context import HudiWriteContext, hudi_write_context, whole_number
-from dagster_lake.formats.hudi.write.evolution import check_no_metadata_table, fitted_config
+from dagster_lake.formats.hudi.write.evolution import (
+    check_no_metadata_table,
+    fitted_config,
+    wants_no_metadata_table,
+)
 from dagster_lake.formats.hudi.write.lock import TableLock
 from dagster_lake.formats.hudi.write.publish import Publication
 from dagster_lake.formats.located import LocatedFormat
@@ -171,12 +175,14 @@ class HudiFormat(LocatedFormat, SupportsPendingCommits):
                 replace_file(self.store, CONFIG, config.content())
 
     def retention(self, state: TableState) -> Retention:
+        if wants_no_metadata_table(state.metadata):  # A write would drop it, but an expiry makes none.
+            check_no_metadata_table(hudi_state(state).config)
         options = hudi_state(state).options
         hours = whole_number(options, "hoodie.clean.hours.retained", 0)
         return Retention(timedelta(hours=hours), whole_number(options, "hoodie.clean.commits.retained", 1))
 
     def expire(self, min_retained: TableState, *, force: bool, dry_run: bool) -> Sequence[str]:
-        check_no_metadata_table((oldest := hudi_state(min_retained)).config)
+        oldest = hudi_state(min_retained)
         files = expire.superseded_files(self._history, oldest)
         if not dry_run:
             if files:
@@ -191,7 +197,6 @@ class HudiFormat(LocatedFormat, SupportsPendingCommits):
         return [f"Version {time}, which a savepoint keeps." for time in sorted(older)]
 
     def orphans(self, paths: Sequence[str], before: datetime, *, dry_run: bool) -> Sequence[str]:
-        check_no_metadata_table(self._history.seen().config)
         return orphaned_files(self._history, paths, before, dry_run=dry_run)
 
 

@@ -224,15 +224,18 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsAttachments, Suppor
             has_won = self._pointer.swap(old, new)
         except RefusedError:
             with best_effort(LEFT_BEHIND):
-                self.store.delete(written)
+                self._discard_unless_landed(new, written)
             raise
         if has_won:
             self._drop_previous_files(old)
             return new["current-snapshot-id"]
-        # A catalog's client that retries can lose to its own first attempt.
+        self._discard_unless_landed(new, written)
+        return None
+
+    def _discard_unless_landed(self, new: Json, written: Sequence[str]) -> None:
+        """A catalog's client that retries can lose to its own first attempt."""
         if (now := self._pointer.load()) is None or new["current-snapshot-id"] not in now.snapshots:
             self.store.delete(written)
-        return None
 
     def for_added_files(
         self, base: TableState | None, foreign: TableMetadata, hidden: Sequence[str], *, keeps_files: bool

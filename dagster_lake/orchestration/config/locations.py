@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -14,7 +14,13 @@ from fsspec.registry import known_implementations
 
 from dagster_lake.formats.registry import DEFAULT_FORMAT, catalog_formats, needs_place
 from dagster_lake.model.commit import Commit
-from dagster_lake.model.errors import InputError, LakeError, TableNotFoundError, error_context
+from dagster_lake.model.errors import (
+    InputError,
+    LakeError,
+    TableNotFoundError,
+    UnsupportedError,
+    error_context,
+)
 from dagster_lake.model.sizes import parsed_size
 from dagster_lake.model.stored import StoredRecord
 from dagster_lake.orchestration.config import migration
@@ -251,10 +257,7 @@ def lake_name(lake: Lake) -> str:
 def default_format(lake: Lake) -> str:
     if not lake.format and (production := production_of(lake)):
         return default_format(production)
-    return _resolved(
-        lake.format
-        or (DEFAULT_FORMAT if lake.catalog is None else catalog_formats(_all_resolved(lake.catalog))[0])
-    )
+    return _resolved(lake.format or next(iter(formats_in_catalog(lake)), DEFAULT_FORMAT))
 
 
 def default_row_updates(lake: Lake) -> RowUpdates | None:
@@ -281,15 +284,12 @@ def _handle(lake: Lake, path: list[str], options: TableOptions) -> TableHandle:
         uri = uri_under_root(lake, path)
     if production := production_of(lake):
         check_apart(lake, production)
-    elif lake.catalog is not None and options["uri"] is None:
-        location = Store(uri, storage_options).url if uri else None
-        catalog = _all_resolved(lake.catalog)
-        listed = TableHandle.in_catalog(catalog, path, storage_options, location, new_format)
-        # `lake.table(key)` does not know the asset's format, so a table that exists decides.
-        if listed.recent() is not None or (
-            new_format in catalog_formats(catalog) and (uri is None or _is_free(uri, storage_options))
-        ):
-            return listed
+    elif (
+        lake.catalog is not None
+        and options["uri"] is None
+        and (listed := _in_catalog(lake, path, uri, new_format))
+    ):
+        return listed
     if uri is None:
         raise InputError(
             f"the catalog cannot hold a {new_format} table. Give the resource a `root` or the asset a `uri`."
@@ -297,10 +297,38 @@ def _handle(lake: Lake, path: list[str], options: TableOptions) -> TableHandle:
     return TableHandle.at(uri, storage_options, new_format)
 
 
-def _is_free(uri: Location, storage_options: Mapping[str, Any]) -> bool:
-    """A first version with no rows is what a failure to register a new table leaves."""
-    found = TableHandle.at(uri, storage_options).recent()
-    return found is None or (found.version == 0 and not found.row_count() and not found.records)
+def _in_catalog(lake: Lake, path: list[str], uri: Location | None, new_format: str) -> TableHandle | None:
+    """None if its folder under the root is to be used instead.
+
+    `lake.table(key)` does not know the asset's format, so a table that exists decides.
+    """
+    formats, options = formats_in_catalog(lake), _storage_options(lake)
+    location = Store(uri, options).url if uri else None
+    in_folder = cache(lambda: TableHandle.at(uri, options).recent() if uri else None)
+    try:
+        listed = TableHandle.in_catalog(
+            _all_resolved(lake.catalog or {}), path, options, location, new_format
+        )
+    except (InputError, UnsupportedError):  # It can have no such name, or has something else under it.
+        if uri and (new_format != formats[0] or in_folder()):
+            return None
+        raise
+    is_placed_by_us = needs_place(listed.format.name)
+    if listed.recent() is not None:
+        is_elsewhere = is_placed_by_us and location and folder_name(listed.store.url) != folder_name(location)
+        return None if is_elsewhere and in_folder() else listed
+    if new_format not in formats:
+        return None
+    # A first version with no rows is what a failure to register a new table leaves.
+    is_free = (found := in_folder()) is None or (
+        is_placed_by_us and found.version == 0 and not found.row_count()
+    )
+    return listed if is_free else None
+
+
+def formats_in_catalog(lake: Lake) -> Sequence[str]:
+    """It needs none of the catalog's secrets."""
+    return () if lake.catalog is None else catalog_formats({"type": _resolved(lake.catalog.get("type", ""))})
 
 
 def check_apart(lake: Lake, production: Lake) -> None:

@@ -6,11 +6,11 @@ from typing import Any, Literal, NamedTuple
 
 import dagster as dg
 
-from dagster_lake.formats.registry import catalog_formats
 from dagster_lake.orchestration.config import migration
 from dagster_lake.orchestration.config.locations import (
     default_format,
     folder_name,
+    formats_in_catalog,
     place_options,
     quarantine_key,
     uri_under_root,
@@ -42,7 +42,7 @@ def table_places(lake: Lake, key: dg.AssetKey, metadata: Mapping[str, Any]) -> l
     path = migration.table_path(lake.layout, lake.namespace, key, options)
     places = [own, _at(uri)] if (uri := uri_under_root(lake, path)) else [own]
     format = plain_values(metadata).get("format") or default_format(lake)
-    if lake.catalog and format in catalog_formats(lake.catalog):
+    if format in formats_in_catalog(lake):
         places.append(_in_catalog(path))
     return places
 

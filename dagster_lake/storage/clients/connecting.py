@@ -11,7 +11,7 @@ from dagster_lake.storage.clients.generic import Client
 from dagster_lake.storage.clients.local import LocalClient
 from dagster_lake.storage.clients.s3 import S3Client
 
-_EXTRAS = {
+EXTRAS = {
     "s3": "s3",
     "s3a": "s3",
     "gs": "gcs",
@@ -28,7 +28,7 @@ def connect(uri: str, options: Mapping[str, Any]) -> Client:
     try:
         filesystem_class = fsspec.get_filesystem_class(protocol)
     except (ImportError, ValueError) as error:
-        way_out = f"Install dagster-lake[{_EXTRAS[protocol]}]" if protocol in _EXTRAS else error
+        way_out = f"Install dagster-lake[{EXTRAS[protocol]}]" if protocol in EXTRAS else error
         raise StorageError(f"{protocol}:// cannot be used. {way_out}.", uri) from error
     if protocol in ("file", "local"):
         return LocalClient(filesystem_class())
@@ -36,7 +36,7 @@ def connect(uri: str, options: Mapping[str, Any]) -> Client:
         **filesystem_class._get_kwargs_from_urls(uri),
         **{name: _typed(name, each) for name, each in options.items()},
     }
-    is_s3 = _EXTRAS.get(protocol) == "s3"
+    is_s3 = EXTRAS.get(protocol) == "s3"
     if is_s3:  # By default it has only ten connections.
         configured = fsspec.config.apply_config(filesystem_class, given).get("config_kwargs") or {}
         given["config_kwargs"] = {"max_pool_connections": 2 * Client.io_concurrency, **configured}
@@ -47,7 +47,7 @@ def connect(uri: str, options: Mapping[str, Any]) -> Client:
 def client_of(protocol: str, fs: Any) -> Client:
     fs.dircache.use_listings_cache = False  # A catalog's file system is made without that option.
     fs.dircache.clear()
-    return S3Client(fs) if _EXTRAS.get(protocol) == "s3" else Client(fs)
+    return S3Client(fs) if EXTRAS.get(protocol) == "s3" else Client(fs)
 
 
 def _typed(name: str, value: Any) -> Any:

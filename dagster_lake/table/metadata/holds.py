@@ -96,27 +96,25 @@ def hold_if_writable(
     lasting = {} if attached is None else {_lasting_path(each.holder): each for each in holds.values()}
     try:
         # With no expiry to race, the lasting one is enough.
-        paths = _put(handle, lasting if lasting and is_retained else holds | lasting)
+        paths = _put(handle, lasting if lasting and is_retained else holds)
     except AccessDeniedError:
         logging.getLogger(__name__).info("%s is read-only, so nothing keeps it from expiring.", handle.name)
         paths = []
     if not is_retained:
         _check_held(handle, paths, state)
+        _put(handle, lasting if paths else {})
     if paths and (unattached := lasting.keys() - (attached or ())):
         with best_effort(f"Another engine's removal of orphans may delete the hold on {handle.name}."):
             _attach(handle, unattached)
-        # An expiry under way has not seen the new names, so the older holds stay until the next run.
-        if unattached.issubset(_attachments(handle) or ()):
-            return
-        _put(handle, holds)
     if paths and releases_older:
         store.delete(older())
 
 
 def release_holds(handle: TableHandle, holders: Sequence[str], before: int | None = None) -> None:
-    handle.store.delete(_held(handle.store, holders, before))
-    if before is None:
-        _drop(handle, {*map(_lasting_path, holders)}.intersection(_attachments(handle) or ()))
+    has_lasting = before is None and _attachments(handle) is not None
+    _drop(
+        handle, [*_held(handle.store, holders, before), *map(_lasting_path, holders if has_lasting else ())]
+    )
 
 
 def oldest_hold(handle: TableHandle, holder: str) -> Hold | None:
@@ -160,7 +158,7 @@ def _attach(handle: TableHandle, paths: Collection[str], detached: Collection[st
 
 
 def _drop(handle: TableHandle, paths: Collection[str]) -> None:
-    _attach(handle, (), [path for path in paths if path.startswith(_LASTING)])
+    _attach(handle, (), {*paths}.intersection(_attachments(handle) or ()))
     handle.store.delete(paths)
 
 
@@ -215,9 +213,23 @@ def _holds(handle: TableHandle, table_id: str) -> dict[str, Hold]:
         text = handle.store.read_if_any(path)
         return {path: Hold.parse(text, path)} if text else {}
 
-    paths = [path for path in _attachments(handle) or () if path.startswith(_LASTING)]
-    listed = partial(_read, handle, _HOLDS, Hold, table_id)
-    found = handle.store.together(listed, *(partial(read, path) for path in paths))
+    def lasting() -> dict[str, Hold]:
+        """The metadata may have lost their names, and a store may be unable to list them."""
+        if (attached := _attachments(handle)) is None:
+            return {}
+        names = (name for name in handle.store.names_if_listable(_LASTING) if not name.startswith("."))
+        paths = {
+            *(f"{_LASTING}/{name}" for name in names),
+            *(each for each in attached if each.startswith(_LASTING)),
+        }
+        return {
+            path: hold
+            for each in ordered_map(read, paths, handle.store.io_concurrency)
+            for path, hold in each.items()
+        }
+
+    # In that order, since a hold moves by a write of the lasting one and then a delete.
+    found = _read(handle, _HOLDS, Hold, table_id), lasting()
     return {path: hold for each in found for path, hold in each.items() if hold.table_id == table_id}
 
 

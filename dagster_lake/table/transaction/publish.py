@@ -20,7 +20,7 @@ def publish(handle: TableHandle, attempt: Attempt, changes: FileChanges, info: C
     failure: Exception | None = None
     for pause in range(_PUBLISH_TRIES):
         time.sleep(pause * _PUBLISH_PAUSE_SECONDS)
-        has_lost = False
+        has_lost, refusal = False, None
         try:
             if (
                 version := handle.format.publish(
@@ -30,8 +30,7 @@ def publish(handle: TableHandle, attempt: Attempt, changes: FileChanges, info: C
                 return version
             has_lost = True
         except StorageError as error:
-            if isinstance(error, RefusedError) and failure is None:
-                raise
+            refusal = error if isinstance(error, RefusedError) and failure is None else None
             failure = error
         try:
             later = _commits_after(handle, attempt.base)
@@ -46,6 +45,8 @@ def publish(handle: TableHandle, attempt: Attempt, changes: FileChanges, info: C
                 return each.version
         if may_be_expired:
             break
+        if refusal:
+            raise refusal
         # After a failure, only another commit proves that the request still on its way cannot land.
         if later or (has_lost and failure is None):
             return None

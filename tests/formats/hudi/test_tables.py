@@ -230,11 +230,18 @@ def test_the_metadata_table_is_dropped_when_the_user_says_so(make_table):
     table.append(rows([1], 0))
 
     configure(table, "hoodie.table.metadata.partitions=files")  # Spark has been told to build another.
-    with untouched(table), pytest.raises(UnsupportedError, match="metadata table"):
-        table.remove_orphans()
+    for upkeep in (table.remove_orphans, lambda: table.expire(timedelta(0), force=True)):
+        with untouched(table), pytest.raises(UnsupportedError, match="metadata table"):
+            upkeep()
     table.append(rows([2], 0))
     assert table.remove_orphans() == []
     assert tuples(table.scan(), "id") == [(0,), (1,), (2,)]
+
+    config = Path(table.uri, ".hoodie/hoodie.properties")
+    config.write_text(config.read_text().replace("hoodie.metadata.enable=false\n", ""))
+    configure(table, "hoodie.table.metadata.partitions=files")
+    with untouched(table), pytest.raises(UnsupportedError, match="metadata table"):
+        table.append(rows([3], 0))
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -15,6 +16,7 @@ from dagster_lake.formats.hudi.metadata.config import (
     KEY_GENERATOR,
     KEY_GENERATOR_CLASS,
     META,
+    METADATA_ENABLED,
     METADATA_PARTITIONS,
     PARTITION_FIELDS,
     TABLE_ID,
@@ -62,7 +64,11 @@ def table_metadata_of(config: Config, avro: str | None, settings: Settings | Non
             if name in schema.names and schema.field(name).type == pa.int64()
         }
         schema = pa.schema([text_field(f.name, f.nullable) if f.name in is_epoch else f for f in schema])
-    return TableMetadata(schema, **vars(settings or _settings(config, schema)))
+    table = TableMetadata(schema, **vars(settings or _settings(config, schema)))
+    if METADATA_ENABLED in config.values:
+        return table
+    # Deleting its line hands the table over to Spark, whatever we were told before.
+    return replace(table, properties={k: v for k, v in table.properties.items() if k != METADATA_ENABLED})
 
 
 def settings_of(table: TableMetadata) -> Settings:

@@ -88,6 +88,10 @@ def fitted_config(config: Config, wanted: TableMetadata) -> Config:
     return Config(values)
 
 
+def wants_no_metadata_table(table: TableMetadata) -> bool:
+    return table.properties.get(METADATA_ENABLED, "").lower() == "false"
+
+
 def check_no_metadata_table(config: Config) -> None:
     if config.has_metadata_table:
         raise UnsupportedError(
@@ -103,7 +107,7 @@ def check_writable(state: HudiState, wanted: TableMetadata) -> None:
             f"it is in Hudi table version {config.version}, which dagster-lake reads and does not write. "
             "Upgrade it to version 9 by writing to it once with Hudi 1.1 or later."
         )
-    if wanted.properties.get(METADATA_ENABLED, "").lower() != "false":
+    if not wants_no_metadata_table(wanted):
         check_no_metadata_table(config)
     if state.groups and all(re.match(r"0000\d{4}-", group.file_id) for group in state.groups):
         raise UnsupportedError(

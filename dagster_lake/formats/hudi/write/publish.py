@@ -4,7 +4,15 @@ import secrets
 from collections.abc import Iterable, Sequence
 from operator import methodcaller
 
-from dagster_lake.formats.hudi.metadata.config import CONFIG, META, TABLE_ID, TYPE, read_config, replace_file
+from dagster_lake.formats.hudi.metadata.config import (
+    CONFIG,
+    META,
+    METADATA_ENABLED,
+    TABLE_ID,
+    TYPE,
+    read_config,
+    replace_file,
+)
 from dagster_lake.formats.hudi.metadata.facts import FACTS, CommitFacts, LogFacts
 from dagster_lake.formats.hudi.metadata.file_groups import group_key
 from dagster_lake.formats.hudi.metadata.instants import CLUSTERING, COMPACTION, REPLACE_COMMIT, Instant
@@ -16,6 +24,7 @@ from dagster_lake.formats.hudi.snapshot.state import HudiState
 from dagster_lake.formats.hudi.write.actions import Action, action_of, planned_groups
 from dagster_lake.formats.hudi.write.claims import complete_write, roll_back_unless_kept, settled_timeline
 from dagster_lake.formats.hudi.write.context import HudiWriteContext
+from dagster_lake.formats.hudi.write.evolution import wants_no_metadata_table
 from dagster_lake.formats.hudi.write.file_writer import FileWriter, Written
 from dagster_lake.formats.hudi.write.lock import TableLock
 from dagster_lake.formats.hudi.write.placement import Change, Job, Placement, placing_jobs
@@ -64,7 +73,8 @@ class Publication:
         with TableLock(self._store, self._info.id) as lock:
             if (timeline := self._timeline()) is None:
                 return None
-            if timeline.config.has_metadata_table:
+            is_enabled = timeline.config.has_metadata_table or timeline.config.flag(METADATA_ENABLED, True)
+            if is_enabled and wants_no_metadata_table(self._context.metadata):
                 _drop_metadata_table(timeline)
                 return None  # The write is made anew, for the table as it now is.
             # Readers must look for log files before there are any.
@@ -215,7 +225,7 @@ class Publication:
 
 def _drop_metadata_table(timeline: Timeline) -> None:
     """In Hudi's order: readers stop using it before its files go."""
-    if timeline.unfinished_writes:
+    if timeline.config.has_metadata_table and timeline.unfinished_writes:
         raise ConflictError(
             f"the instant {timeline.unfinished_writes[0].time} is unfinished, and its writer may need the "
             "metadata table. Let that engine finish it or roll it back, then try again."

@@ -19,6 +19,7 @@ def unreached_files(reader: Manifests, metadata: IcebergMetadata, paths: Sequenc
         for part in reached_files(reader, metadata, snapshots, anywhere=True)
         for path in part
     }
+    paths = [path for path in paths if not reader.files.store.is_anothers(path)]
     places = Places.of(reader.files, metadata)
     folders = tuple(f"{each}/" for each in ("data", "metadata", places.data, places.metadata))
     return [
