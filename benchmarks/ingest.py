@@ -40,30 +40,34 @@ def landed(folder, total, rows_a_file, suffix):
     return landing
 
 
-def ingest(folder):
-    def compare(name, contenders, check, **options):
-        contest(
-            name,
-            {label: Contender(load, [landing, root]) for label, (load, landing) in contenders.items()},
-            before=lambda _: shutil.rmtree(root, ignore_errors=True),
-            check=check,
-            **options,
-        )
-
-    def count(uri):
-        return open_table(uri).scan().select(pl.len()).collect().item()
-
+def compare(folder, name, contenders, check, **options):
     root = folder / "ingested"
+    contest(
+        name,
+        {label: Contender(load, [landing, root]) for label, (load, landing) in contenders.items()},
+        before=lambda _: shutil.rmtree(root, ignore_errors=True),
+        check=check,
+        **options,
+    )
+
+
+def ingest(folder):
     for total in (ROWS, 10 * ROWS):
         landing = landed(folder, total, total, ".csv")
         contenders = {"scan_csv": (scanned, landing), "ours": (ingested, landing)}
-        compare(f"One CSV file, {total:,} rows", contenders, digest_at, warm_up=list(contenders))
+        compare(folder, f"One CSV file, {total:,} rows", contenders, digest_at, warm_up=list(contenders))
+
+
+def ingest_growth(folder):
+    def count(uri):
+        return open_table(uri).scan().select(pl.len()).collect().item()
+
     for name, suffix, sizes in (
         ("One JSON file", ".jsonl", {f"{total:,} rows": (total, total) for total in (ROWS // 5, 2 * ROWS)}),
         ("CSV files of 3 rows", ".csv", {f"{n:,} files": (3 * n, 3) for n in (TINY_FILES, 10 * TINY_FILES)}),
     ):
         contenders = {label: (ingested, landed(folder, *each, suffix)) for label, each in sizes.items()}
-        compare(name, contenders, count, rounds=1, warm_up=list(contenders)[:1], same=False)
+        compare(folder, name, contenders, count, rounds=1, warm_up=list(contenders)[:1], same=False)
 
 
-CASES = [ingest]
+CASES = [ingest, ingest_growth]

@@ -17,7 +17,7 @@ from polars.exceptions import PolarsError
 from dagster_lake.ingest.blank_columns import BlankColumns, clashes, places
 from dagster_lake.ingest.columns import ColumnReader, widest
 from dagster_lake.ingest.decoding import as_utf8
-from dagster_lake.ingest.fetching import download, unpacked
+from dagster_lake.ingest.fetching import CHUNK_BYTES, download, unpacked
 from dagster_lake.ingest.parsed import Chunks
 from dagster_lake.ingest.readers.delimited import UNNAMED, read_delimited
 from dagster_lake.ingest.readers.json_lines import read_json_lines
@@ -26,6 +26,7 @@ from dagster_lake.ingest.readers.workbooks import sheet_as_csv
 from dagster_lake.ingest.settings import BadFileError, ReadSettings
 from dagster_lake.model.errors import InputError, SchemaError
 from dagster_lake.model.schema import FieldPath, listed, map_fields, plain, polars_schema, walk
+from dagster_lake.storage.parallel import one_ahead, ordered_map
 from dagster_lake.storage.store import Store
 from dagster_lake.table.frames.source import Rows, table_schema
 from dagster_lake.table.frames.spill import SpillFile
@@ -121,7 +122,8 @@ class Batch:
     def _read(self, file: _File, local: Path, kind: _Kind) -> str:
         """Says how."""
         told: list[str] = [kind]
-        for chunk in self._chunks(local, kind, told):
+        chunks = self._chunks(local, kind, told)
+        for chunk in one_ahead(chunks) if local.stat().st_size > CHUNK_BYTES else chunks:
             file.columns.note(chunk)
             file.rows += chunk.rows.height
             file.pages.append(self._kept(chunk.rows))
@@ -278,7 +280,10 @@ class Batch:
 
     def _converted(self, file: _File, schema: pa.Schema) -> Iterable[pl.DataFrame]:
         dtypes = polars_schema(schema)
-        frames = (file.columns.converted(each, dtypes) for each in chain(*file.pages))
+        pages = ordered_map(
+            lambda page: [file.columns.converted(each, dtypes) for each in page], filter(None, file.pages)
+        )
+        frames = chain.from_iterable(pages)
         if file.columns.is_sure(dtypes):
             return frames
         with self._judging(file.path, file.member):

@@ -91,6 +91,15 @@ def read_ahead(
         done += 1
 
 
+def one_ahead(items: Iterator[Item]) -> Iterator[Item]:
+    """Make the next item on a thread while the caller works on this one."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(list, islice(items, 1))
+        while found := coming.result():
+            coming = pool.submit(list, islice(items, 1))
+            yield from found
+
+
 @contextmanager
 def repeating(work: Callable[[], None], seconds: float) -> Iterator[None]:
     """Call `work` at that interval meanwhile, on a thread."""

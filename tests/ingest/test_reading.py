@@ -515,3 +515,12 @@ def test_a_value_is_not_bent_to_fit_its_neighbours(read):
     assert read({"a.xlsx": workbook(a=[["kg", "price"], [1.234, "1.299,50"]])}).row(0) == (1.234, 1299.5)
     files = {"a.jsonl": '{"o": {"a": true}}', "b.jsonl": '{"o": {"a": 5}}'}
     assert "'a.jsonl': column 'o' has values of different kinds" in read(files)
+
+
+def test_a_file_of_many_blocks_keeps_its_order_and_tells_a_late_fault(read, monkeypatch):
+    monkeypatch.setattr("dagster_lake.ingest.limits.LINE_BYTES", 1000)
+    monkeypatch.setattr("dagster_lake.ingest.batch.CHUNK_BYTES", 1000)
+    text = "id,note\n" + "".join(f'{number},"a\nb"\n\n' for number in range(1000))
+    assert read(text)["id"].to_list() == list(range(1000))
+    assert "line 3002: column 'id' has 'x'" in read(f"{text}x,c\n", {"id": int, "note": str})
+    assert "line 3002: the row has 3 cells" in read(f"{text}1,2,3\n")
