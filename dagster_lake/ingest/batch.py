@@ -250,22 +250,21 @@ class Batch:
             raise BadFileError(f"it {' and '.join(causes)}. {way_out}")
 
     def _schema(self) -> pa.Schema:
-        files = self._files
         names = [
             *(self._table.names if self._table else ()),
-            *(n for file in files for n in self._held(file)),
+            *(n for file in self._files for n in self._held(file)),
         ]
         if not self._may_grow and (unknown := self._settings.schema_overrides.keys() - names):
             raise InputError(
                 f"`schema_overrides` names {listed(sorted(unknown))}, and the columns are "
                 f"{listed(dict.fromkeys(names))}. Correct it."
             )
-        dtypes = {name: self._dtype(name, files) for name in dict.fromkeys(names)}
+        dtypes = {name: self._dtype(name) for name in dict.fromkeys(names)}
         fields = table_schema(dtypes)
         return pa.schema(map_fields(fields, lambda f: f.with_type(pa.string()) if f.type == pa.null() else f))
 
-    def _dtype(self, name: str, files: list[_File]) -> pl.DataType:
-        readers = [each.columns for each in files if name in each.columns.dtypes]
+    def _dtype(self, name: str) -> pl.DataType:
+        readers = [each.columns for each in self._files if name in each.columns.dtypes]
         given = _likeliest(name, readers)
         if (known := self._known.get(name)) is None:
             return _widened(given[0], given) if given else pl.String()

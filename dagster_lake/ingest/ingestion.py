@@ -91,8 +91,6 @@ class Ingestion:
         if head and self._is_logged and self._rows is None and self._after.equals(self._before):
             return Outcome.unchanged(head, "No file is new.")
 
-        retyped = self._retyped
-
         def records(attempt: Attempt) -> dict[str, int | None]:
             if (attempt.base.records.get(FILE_LOG.record) if attempt.base else None) != number:
                 theirs = stored_file_log(self._table, attempt.base) if attempt.base else None
@@ -100,7 +98,7 @@ class Ingestion:
                     covers_ours=set(self.loaded)
                     <= set(() if theirs is None else theirs.remove("is_excluded")["path"])
                 )
-            if retyped and attempt.base and head and attempt.base.version != head.version:
+            if self._retyped and attempt.base and head and attempt.base.version != head.version:
                 raise ProgressMovedError(covers_ours=False)
             if not self._is_logged and FILE_LOG.record in lost(attempt.state):
                 warn("Its list of loaded files was lost, so any file that has no row left is loaded again.")
@@ -110,8 +108,11 @@ class Ingestion:
         write: Write = NoRows()
         if self._rows is not None:
             write = Append(rows := validator.checked(self._rows), self._schema_mode)
-            if head and retyped:
-                warn(f"{listed(retyped)} got its type from its first values, so all rows were written anew.")
+            if head and self._retyped:
+                warn(
+                    f"{listed(self._retyped)} got its type from its first values, "
+                    "so all rows were written anew."
+                )
                 write = Append(
                     after_stored_rows(self._table.name, head, rows), "overwrite", replaces_rows=True
                 )
