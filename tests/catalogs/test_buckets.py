@@ -7,11 +7,11 @@ from datetime import timedelta
 from urllib.request import Request, urlopen
 
 import dagster as dg
+import fsspec
 import numpy as np
 import polars as pl
 import pyarrow as pa
 import pytest
-import s3fs
 
 from dagster_lake import (
     CommitUnknownError,
@@ -63,9 +63,11 @@ def test_a_write_and_a_lazy_scan_outlast_their_credentials(bucket, vending):
 
 
 def test_renewals_leak_no_clients(bucket, vending):
+    client_class = fsspec.get_filesystem_class("s3")
+
     def clients():
         gc.collect()
-        return sum(isinstance(each, s3fs.S3FileSystem) for each in gc.get_objects())
+        return sum(isinstance(each, client_class) for each in gc.get_objects())
 
     table, before = new_table(vending), clients()
     for id in range(5):

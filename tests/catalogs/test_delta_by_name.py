@@ -5,7 +5,6 @@ import uuid
 
 import polars as pl
 import pytest
-from botocore.client import BaseClient
 from deltalake import write_deltalake
 
 from dagster_lake import (
@@ -136,6 +135,8 @@ def test_what_unity_manages_is_never_written(unity, tmp_path):
 def test_glue_has_sparks_tables_behind_a_placeholder_and_lake_formation(
     glue, moto, bucket, schema, monkeypatch
 ):
+    from botocore.client import BaseClient  # `make test` collects this module without it.
+
     create_table(uri := f"s3://lake/{schema}", rows([1]).schema, storage_options=bucket.options).append(
         rows([1])
     )
