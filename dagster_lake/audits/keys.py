@@ -8,11 +8,11 @@ import polars as pl
 
 from dagster_lake.audits.rules import SAMPLE_ROWS, Rule, Subject, Verdict
 from dagster_lake.model.commit import Mark
+from dagster_lake.model.digest import digest
 from dagster_lake.model.errors import GapError, InputError, SchemaError, VersionNotFoundError, error_context
 from dagster_lake.model.schema import columns, identity, listed, polars_schema, project, walk
 from dagster_lake.table.changes.commit_range import CommitRange
 from dagster_lake.table.metadata.history import commit_identity
-from dagster_lake.table.metadata.state_store import digest
 from dagster_lake.table.scan.spool import Spool, by_key
 from dagster_lake.table.transaction.proposal import Proposal
 

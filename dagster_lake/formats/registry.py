@@ -14,8 +14,9 @@ from dagster_lake.formats.parquet.format import FolderFormat
 from dagster_lake.model.capabilities import SupportsAddFiles
 from dagster_lake.model.errors import InputError, error_context
 from dagster_lake.model.schema import listed
+from dagster_lake.storage.location import Location
 from dagster_lake.storage.parallel import started
-from dagster_lake.storage.store import Location, Store
+from dagster_lake.storage.store import Store
 
 DEFAULT_FORMAT = DeltaFormat.name
 _CATALOG_FORMATS = {"unity": (DeltaFormat.name,), "glue": (IcebergFormat.name, DeltaFormat.name)}

@@ -6,10 +6,10 @@ from itertools import chain
 
 import polars as pl
 
+from dagster_lake.model.digest import digest
 from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import FieldPath, column, polars_schema
 from dagster_lake.table.frames.source import Rows
-from dagster_lake.table.metadata.state_store import digest
 from dagster_lake.table.scan.scan import has_rows, scan_state
 
 _UNTYPED = "untyped/"

@@ -1,26 +1,18 @@
-"""A table's folder. All IO goes through here."""
+"""Reads, lists, writes and deletes a table's files. All IO goes through here."""
 
-import errno
-import hashlib
 import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
 import numpy as np
-import pyarrow as pa
 
 from dagster_lake.model.errors import (
-    AccessDeniedError,
-    DamagedTableError,
-    InputError,
-    LakeError,
     MissingFileError,
     NoListingError,
     StorageError,
@@ -29,17 +21,14 @@ from dagster_lake.model.errors import (
 from dagster_lake.model.format import STAGING_FOLDER
 from dagster_lake.storage.cache.folder import Cache
 from dagster_lake.storage.cache.memory import MEMORY, Piece
-from dagster_lake.storage.clients.connecting import connect
 from dagster_lake.storage.clients.generic import Client
 from dagster_lake.storage.clients.generic import Entry as Entry
 from dagster_lake.storage.clients.generic import Names as Names
 from dagster_lake.storage.clients.local import LocalClient
-from dagster_lake.storage.clients.paths import canonical, is_absolute, scheme_of
+from dagster_lake.storage.clients.paths import is_absolute
+from dagster_lake.storage.location import Location, TableLocation
+from dagster_lake.storage.open_files import WHOLE_BYTES, Reader, Upload
 from dagster_lake.storage.parallel import ordered_map
-from dagster_lake.storage.ranges import Range, RangeFile
-from dagster_lake.storage.redaction import redacted
-
-Location = str | os.PathLike[str]
 
 CACHE_OPTION = "_lake_cache"
 """Under this name a cache travels with the storage options, to each store that is made with them."""
@@ -49,11 +38,7 @@ NAMED_ONCE = "named once"
 """The content id of a file whose name no other is ever given."""
 
 _UNIQUE_NAME = re.compile(r"([0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}[^/]*|^_lake/(state|keys)/[^/]+)$")
-_MARK = re.compile(r"(-[0-9a-f]{16})\.\w+$")
 _PROBE = "_lake/probe"
-_WHOLE_BYTES = 2**20
-"""A remote file of up to this size is fetched in one request."""
-_WHOLE_LOCAL_BYTES = 2**16
 _UNSENT_BYTES = 8 * 2**20
 _LISTED_A_FILE = 20
 """Listing so many files costs about as much as asking for one."""
@@ -75,24 +60,15 @@ class Folder:
         return f"{self.path}/{name}" if self.path else name
 
 
-class Store:
-    """Paths are relative to the folder, or absolute on one file system. Only its own files are changed."""
-
+class Store(TableLocation):
     def __init__(
         self, uri: Location, storage_options: Mapping[str, Any] | None = None, client: Client | None = None
     ) -> None:
-        """`client` is one that is set up already, with the credentials that a catalog gave."""
-        uri = os.fspath(uri)
-        is_url = "://" in uri and not uri.startswith("file://")
-        if not uri or (is_url and (urlsplit(uri).password or urlsplit(uri).query)):
-            raise InputError(
-                "a table's location must be a path or a URL with no password or query. "
-                "Pass credentials in `storage_options`."
-            )
-        self.uri = uri.rstrip("/")
         storage_options = dict(storage_options or {})
         self.cache: Cache | None = storage_options.pop(CACHE_OPTION, None)
-        self.is_read_only: bool = storage_options.pop(READ_ONLY_OPTION, False)
+        super().__init__(
+            uri, storage_options, client, is_read_only=storage_options.pop(READ_ONLY_OPTION, False)
+        )
         self._tags: dict[str, str | None] = {}
         """Of the remote files that it has listed or written."""
         self._unsent: dict[str, bytes] = {}
@@ -100,43 +76,18 @@ class Store:
         self._unsent_room = _UNSENT_BYTES
         self._sizes: dict[str, int] = {}
         """Of the files that it has put in `_lake`."""
-        self._options = storage_options
-        with self._attempt("connect to", "its storage"):
-            self._client = client or connect(canonical(uri), storage_options)
-            self._root: str = self._client.fs._strip_protocol(canonical(uri)).rstrip("/")
-        self.uri = self.uri if is_url else self._root
-        self.bytes_written = 0
-        """Roughly: only for telling progress."""
 
     def __getstate__(self) -> dict[str, Any]:
         """What a worker stages, another process reads."""
         return vars(self) | {"_tags": {}, "_unsent": dict(self._unsent), "_unsent_room": 0}
 
     @property
-    def url(self) -> str:
-        return self.uri if "://" in self.uri else _file_url(self.uri)
-
-    @property
-    def mark(self) -> str:
-        """A file outside the folder is the table's own only if its name has this."""
-        return f"-{hashlib.sha256(self._root.encode()).hexdigest()[:16]}"
-
-    @property
     def lists_in_order(self) -> bool:
-        return self._client.lists_in_order(self._root)
-
-    def url_of(self, path: str) -> str:
-        if not is_absolute(path):
-            return f"{self.url}/{path}"
-        return _file_url(self._resolve(path)) if self._client.is_local else path
-
-    @property
-    def is_local(self) -> bool:
-        return self._client.is_local
+        return self.client.lists_in_order(self.root)
 
     @property
     def io_concurrency(self) -> int:
-        return self._client.io_concurrency
+        return self.client.io_concurrency
 
     def together(self, *requests: Callable[[], _Result]) -> Sequence[_Result]:
         """Make requests that do not depend on each other. All have ended by the time that one raises."""
@@ -144,15 +95,15 @@ class Store:
 
     def hint(self, name: str) -> Any:
         """What this process last noted about the folder, if it is remote. It may be out of date."""
-        return MEMORY.hint((self._client.identity, self._root, name))
+        return MEMORY.hint((self.client.identity, self.root, name))
 
     def set_hint(self, name: str, value: Any) -> None:
         if not self.is_local:
-            MEMORY.set_hint((self._client.identity, self._root, name), value)
+            MEMORY.set_hint((self.client.identity, self.root, name), value)
 
     def read(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
-        with self._attempt("read", path):
-            return self._client.read(self._resolve(path), start, end)
+        with self.attempt("read", path):
+            return self.client.read(self.resolve(path), start, end)
 
     def read_immutable(
         self, path: str, start: int | None = None, end: int | None = None, *, content_id: str | None = None
@@ -176,7 +127,7 @@ class Store:
 
     def _read_columns(self, path: str, start: int, end: int) -> bytes:
         """The cache keeps columns decoded, and large ones would push all else out of memory."""
-        if end - start > _WHOLE_BYTES or (content_id := self._known_id(path)) is None:
+        if end - start > WHOLE_BYTES or (content_id := self._known_id(path)) is None:
             return self.read(path, start, end)
         return MEMORY.read(
             self._file(path), Piece(content_id, start, end), partial(self.read, path, start, end)
@@ -185,8 +136,8 @@ class Store:
     def content_id(self, path: str) -> str:
         """It differs between the files that have had this path."""
         if self.is_local or (known := self._known_id(path)) is None:
-            with self._attempt("read", path):
-                return repr(self._client.entry(self._resolve(path)))
+            with self.attempt("read", path):
+                return repr(self.client.entry(self.resolve(path)))
         return known
 
     def _known_id(self, path: str) -> str | None:
@@ -195,19 +146,16 @@ class Store:
 
     def _file(self, path: str) -> tuple[Any, str]:
         """With the client, so that what one key has read is not shown to another."""
-        return self._client.identity, self._resolve(path)
+        return self.client.identity, self.resolve(path)
 
     def read_if_any(self, path: str) -> bytes | None:
         with suppress(MissingFileError):
             return self.read(path)
         return None
 
-    def reader(self, path: str, size: int | None = None) -> "Reader":
+    def reader(self, path: str, size: int | None = None) -> Reader:
         """For a file that never changes. Its `size`, if known, saves a request."""
-        return Reader(self, path, size)
-
-    def local_path(self, path: str) -> str | None:
-        return self._resolve(path) if self._client.is_local else None
+        return Reader(self, path, size, partial(self.read_immutable, path), partial(self._read_columns, path))
 
     def exists(self, path: str) -> bool:
         return path in self._unsent or self.entry(path) is not None
@@ -243,8 +191,8 @@ class Store:
         return [path for path in paths if known[path]]
 
     def entry(self, path: str) -> Entry | None:
-        with suppress(MissingFileError), self._attempt("look for", path):
-            return self._client.entry(self._resolve(path))
+        with suppress(MissingFileError), self.attempt("look for", path):
+            return self.client.entry(self.resolve(path))
         return None
 
     def sizes(self, paths: Iterable[str]) -> dict[str, int]:
@@ -264,7 +212,7 @@ class Store:
 
     def has_folder(self) -> bool:
         """Whether its own folder exists. In a bucket it does while it holds anything."""
-        return os.path.isdir(self._root) if self.is_local else bool(self.names(""))
+        return os.path.isdir(self.root) if self.is_local else bool(self.names(""))
 
     def walk(self, enters: Callable[[Folder, str], bool]) -> Iterator[Folder]:
         """Every folder that `enters` lets in by its parent and name. Unlike fsspec's, it hides no failure."""
@@ -281,9 +229,9 @@ class Store:
     def names(self, folder: str, wanted: Names | None = None) -> Sequence[str]:
         """Of files, and unless only some are wanted, of folders. On a disk it is cheaper than `list`."""
         names: Sequence[str] = []
-        if isinstance(self._client, LocalClient) and self.is_local:
-            with suppress(MissingFileError), self._attempt("list", folder):
-                names = self._client.names(self._resolve(folder), wanted.prefix if wanted else "")
+        if isinstance(self.client, LocalClient) and self.is_local:
+            with suppress(MissingFileError), self.attempt("list", folder):
+                names = self.client.names(self.resolve(folder), wanted.prefix if wanted else "")
         else:
             found = self._folder(folder, wanted)
             names = [*(each.name for each in found.files), *(() if wanted else found.folders)]
@@ -302,9 +250,9 @@ class Store:
             return True
         return False
 
-    def create(self, path: str) -> "Upload":
+    def create(self, path: str) -> Upload:
         """Start a file under a name that nobody else uses."""
-        return Upload(self, path)
+        return Upload(self, path, self._put_new)
 
     def put_new(self, files: Mapping[str, bytes]) -> None:
         """As `create`, for many small files."""
@@ -316,15 +264,15 @@ class Store:
         if is_staged and sum(map(len, [*files.values(), *self._unsent.values()])) <= self._unsent_room:
             self._unsent.update(files)
             return
-        with self._attempt("write", f"{next(iter(files))}{', or a file beside it' * (len(files) > 1)}"):
-            self._client.put_new((self._own(path), data) for path, data in files.items())
+        with self.attempt("write", f"{next(iter(files))}{', or a file beside it' * (len(files) > 1)}"):
+            self.client.put_new((self.own(path), data) for path, data in files.items())
         for path, data in files.items():
             self._wrote(path, data, None)
 
     def put(self, path: str, data: bytes, *, content_id: str | None = None) -> None:
         """Write or replace a file. Readers see all of it or none."""
-        with self._attempt("write", path):
-            tag = self._client.put(self._own(path), data)
+        with self.attempt("write", path):
+            tag = self.client.put(self.own(path), data)
         self._wrote(path, data, content_id or tag)
         if path.startswith("_lake/"):
             self._sizes[path] = len(data)
@@ -355,8 +303,8 @@ class Store:
 
     def check_exclusive(self) -> None:
         """Some stores take a conditional write for a plain one, and racing commits would be lost there."""
-        bucket = self._client.identity, self._root.partition("/")[0]
-        if self._client.is_local or bucket in _exclusive_buckets:
+        bucket = self.client.identity, self.root.partition("/")[0]
+        if self.client.is_local or bucket in _exclusive_buckets:
             return
         if self._put_if_absent(_PROBE, b"1") and self._put_if_absent(_PROBE, b"1"):
             self.delete([_PROBE])
@@ -369,10 +317,10 @@ class Store:
 
     def check_bucket(self) -> None:
         try:
-            with self._attempt("find", "its bucket"):
-                self._client.check_bucket(self._root)
+            with self.attempt("find", "its bucket"):
+                self.client.check_bucket(self.root)
         except MissingFileError:
-            name = self._root.partition("/")[0]
+            name = self.root.partition("/")[0]
             raise StorageError(
                 f"there is no bucket {name!r}. Check the name, or create it.", self.uri
             ) from None
@@ -381,7 +329,7 @@ class Store:
         """A bucket deletes them in any order, many in one request. A table bucket does so later, unasked."""
         stored = [path for path in paths if self._unsent.pop(path, None) is None]
         for path in stored:
-            self._own(path)
+            self.own(path)
             self._forget(path)
             self._sizes.pop(path, None)
             if self.cache:
@@ -389,13 +337,13 @@ class Store:
         if stored:
             with (
                 suppress(MissingFileError, NoListingError),
-                self._attempt("delete", f"{stored[0]}{', or a file with it' * (len(stored) > 1)}"),
+                self.attempt("delete", f"{stored[0]}{', or a file with it' * (len(stored) > 1)}"),
             ):
-                self._client.delete(list(map(self._resolve, stored)))
+                self.client.delete(list(map(self.resolve, stored)))
 
     def delete_folder(self, path: str) -> None:
-        with suppress(MissingFileError, NoListingError), self._attempt("delete", path):
-            self._client.delete_folder(self._own(path))
+        with suppress(MissingFileError, NoListingError), self.attempt("delete", path):
+            self.client.delete_folder(self.own(path))
 
     def purge(self, paths: Sequence[str], *, dry_run: bool = False) -> Sequence[str]:
         """Delete those of the files that exist, and name them."""
@@ -407,161 +355,21 @@ class Store:
     def drop_emptied_folders(self, deleted: Iterable[str]) -> None:
         for folder in {os.path.dirname(path) for path in deleted if not is_absolute(path)}:
             while (
-                folder
-                and not folder.startswith("_lake")
-                and self._client.drop_empty_folder(self._own(folder))
+                folder and not folder.startswith("_lake") and self.client.drop_empty_folder(self.own(folder))
             ):
                 folder = os.path.dirname(folder)
 
-    def inside(self, path: str) -> str | None:
-        """The path relative to the folder, or None if it leads out of it."""
-        if is_absolute(path):
-            if not self.reaches(path) or not self._resolve(path).startswith(f"{self._root}/"):
-                return None
-            path = self._resolve(path).removeprefix(f"{self._root}/")
-        return None if ".." in path.split("/") else path
-
-    def owned(self, path: str) -> str | None:
-        """As `inside`, or the path itself if the file is the table's own elsewhere."""
-        is_marked = is_absolute(path) and self.mark in path.rpartition("/")[2] and self.reaches(path)
-        return self.inside(path) or (path if is_marked else None)
-
-    def is_anothers(self, path: str) -> bool:
-        """Whether its name has the mark of another table, which keeps files in this one's folder."""
-        return (found := _MARK.search(path)) is not None and found[1] != self.mark
-
-    def reaches(self, path: str) -> bool:
-        known = self._client.fs.protocol
-        return scheme_of(path) in ([known] if isinstance(known, str) else known)
-
     def _put_if_absent(self, path: str, data: bytes) -> bool:
-        with self._attempt("write", path), suppress(FileExistsError):
-            self._wrote(path, data, self._client.put_if_absent(self._own(path), data))
+        with self.attempt("write", path), suppress(FileExistsError):
+            self._wrote(path, data, self.client.put_if_absent(self.own(path), data))
             return True
         return False
 
     def _folder(self, path: str, wanted: Names | None = None) -> Folder:
-        place, files, folders = self._resolve(path).rstrip("/"), list[Entry](), list[str]()
-        with suppress(MissingFileError), self._attempt("list", path or "its folder"):
-            files, folders = self._client.listing(place, wanted or Names())
-        found = Folder(path, files, folders, bool(path) and self._client.is_link(place))
+        place, files, folders = self.resolve(path).rstrip("/"), list[Entry](), list[str]()
+        with suppress(MissingFileError), self.attempt("list", path or "its folder"):
+            files, folders = self.client.listing(place, wanted or Names())
+        found = Folder(path, files, folders, bool(path) and self.client.is_link(place))
         if not self.is_local:
             self._tags.update({found.child(each.name): each.tag for each in files})
         return found
-
-    def check_writable(self) -> None:
-        if self.is_read_only:
-            raise AccessDeniedError(
-                "it is production's, and a development lake only reads it. Materialize the asset first.",
-                self.uri,
-            )
-
-    def _own(self, path: str) -> str:
-        self.check_writable()
-        if not self.owned(path):
-            raise DamagedTableError(
-                f"its metadata leads to {path}, outside its folder, which is never changed. Correct it.",
-                self.uri,
-            )
-        return self._resolve(path)
-
-    def _resolve(self, path: str) -> str:
-        if not is_absolute(path):
-            return f"{self._root}/{path}"
-        if not self.reaches(path):
-            raise StorageError(
-                f"its file {path} is on another file system. "
-                "Copy the file into the table with its own engine.",
-                self.uri,
-            )
-        return self._client.fs._strip_protocol(canonical(path))
-
-    @contextmanager
-    def _attempt(self, action: str, path: str) -> Iterator[None]:
-        try:
-            yield
-        except LakeError:
-            raise
-        except Exception as error:  # Each client has its own family of errors.
-            if isinstance(error, FileNotFoundError) and action not in ("write", "connect to"):
-                raise MissingFileError(
-                    f"the file {path} is missing. It was expired, vacuumed or deleted: "
-                    "read a newer version, or restore the file from a backup.",
-                    self.uri,
-                ) from None
-            fs = None if action == "connect to" else self._client.fs
-            words, cause = redacted(error, {**getattr(fs, "storage_options", {}), **self._options})
-            raise (AccessDeniedError if _is_denial(error) else StorageError)(
-                f"could not {action} {path} ({words}). Check the storage and its credentials, and retry.",
-                self.uri,
-            ) from cause
-
-
-class Reader:
-    def __init__(self, store: Store, path: str, size: int | None) -> None:
-        self._store, self._path, self._size = store, path, size
-        self._content: bytes | None = None
-
-    def open(self, wanted: Iterable[Range] = ()) -> Any:
-        """A file to seek in. Only what is read is fetched, and the `wanted` ranges at once."""
-        store, path = self._store, self._path
-        with store._attempt("read", path):
-            if store._client.is_local and not (self._size and self._size <= _WHOLE_LOCAL_BYTES):
-                return pa.OSFile(store._resolve(path))
-            self._size = self._size or store._client.entry(store._resolve(path)).size
-        if self._size > _WHOLE_BYTES:
-            fetch, fetch_wanted = partial(store.read_immutable, path), partial(store._read_columns, path)
-            return RangeFile(fetch, self._size, wanted, fetch_wanted, store.io_concurrency)
-        self._content = self._content or store.read_immutable(path)
-        return pa.BufferReader(self._content)
-
-
-class Upload:
-    """A file being written. It is durable once closed. A small one goes to a bucket in one piece."""
-
-    def __init__(self, store: Store, path: str) -> None:
-        self._store = store
-        self.path = path
-        self.size = 0
-        self.closed = False
-        self._start = bytearray()
-        self._file = self._open() if store.is_local else None
-
-    def write(self, data: bytes) -> int:
-        self.size += (count := len(data))
-        self._store.bytes_written += count
-        if self.closed:
-            return count
-        if self._file is None and len(self._start) + count <= _WHOLE_BYTES:
-            self._start += data
-            return count
-        if self._file is None:
-            data, self._start = bytes(self._start) + data, bytearray()
-            self._file = self._open()
-        with self._store._attempt("write", self.path):
-            self._file.write(data)
-        return count
-
-    def close(self) -> None:
-        if self.closed:
-            return
-        self.closed = True
-        if self._file is None:
-            self._store._put_new({self.path: bytes(self._start)})
-            return
-        with self._store._attempt("write", self.path):
-            self._store._client.finish(self._file, self._store._resolve(self.path))
-
-    def _open(self) -> Any:
-        with self._store._attempt("write", self.path):
-            return self._store._client.create(self._store._own(self.path))
-
-
-def _file_url(path: str) -> str:
-    return f"file:///{path.removeprefix('/')}"
-
-
-def _is_denial(error: Exception) -> bool:
-    """As the disk and s3fs, adlfs, and gcsfs say it."""
-    is_refused = isinstance(error, PermissionError) or getattr(error, "errno", None) == errno.EROFS
-    return is_refused or getattr(error, "status_code", None) == 403 or str(error).startswith("Forbidden")

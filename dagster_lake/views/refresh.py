@@ -11,6 +11,7 @@ import polars as pl
 import pyarrow as pa
 from polars.exceptions import PolarsError
 
+from dagster_lake.model.digest import digest
 from dagster_lake.model.errors import ConflictError, GapError, InputError
 from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import columns, identity, project, walk
@@ -28,7 +29,6 @@ from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.partition_scope import for_each, keys_of, split_name
 from dagster_lake.table.metadata.schema_merge import SchemaMode
 from dagster_lake.table.metadata.spec import TableSpec
-from dagster_lake.table.metadata.state_store import digest
 from dagster_lake.table.scan.spool import Spool
 from dagster_lake.table.state.kinds import GROUPS
 from dagster_lake.table.state.run_file import RunFile

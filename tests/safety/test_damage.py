@@ -12,7 +12,7 @@ import pytest
 
 from dagster_lake import DamagedTableError, LakeError, open_table
 from dagster_lake.storage import limits
-from dagster_lake.storage.avro_files import split_avro
+from dagster_lake.storage.avro.files import split_avro
 from dagster_lake.table.metadata.holds import place_hold
 from tests.checks import files_of
 from tests.safety.effort import IS_STRESS, PROCESSES, report

@@ -23,7 +23,7 @@ from dagster_lake import (
     open_table,
 )
 from dagster_lake.formats.hudi.write import lock
-from dagster_lake.storage import store
+from dagster_lake.storage import location
 from dagster_lake.storage.cache.memory import MEMORY
 from dagster_lake.storage.store import Store
 from dagster_lake.table.frames.source import Rows
@@ -157,7 +157,7 @@ def test_after_any_fault_the_table_is_old_or_new_and_a_retry_lands_once(
 ):
     monkeypatch.setattr(lock, "LEASE_SECONDS", 0.05)
     monkeypatch.setattr("dagster_lake.table.transaction.publish._PUBLISH_PAUSE_SECONDS", 0)
-    uri, real = str(place(where) / "table"), store.connect
+    uri, real = str(place(where) / "table"), location.connect
 
     def create(uri):
         try:
@@ -184,7 +184,7 @@ def test_after_any_fault_the_table_is_old_or_new_and_a_retry_lands_once(
         put_back(uri, template)
         MEMORY.clear()
         with monkeypatch.context() as patch:
-            patch.setattr(store, "connect", lambda *arguments: faults.client(real(*arguments)))
+            patch.setattr(location, "connect", lambda *arguments: faults.client(real(*arguments)))
             try:
                 operation(uri)
             except LakeError as error:

@@ -8,11 +8,12 @@ import polars as pl
 import pytest
 
 from dagster_lake import Expect, create_table
+from dagster_lake.model.digest import digest
 from dagster_lake.model.schema import identity
 from dagster_lake.table.frames.stable_hash import key_hashes
 from dagster_lake.table.incremental.refresh import NoRows
 from dagster_lake.table.merge.upsert import Merge
-from dagster_lake.table.metadata.state_store import digest, write_state
+from dagster_lake.table.metadata.state_store import write_state
 from dagster_lake.table.state import following
 from dagster_lake.table.transaction.commit import CommitOptions, commit
 from tests.checks import tuples

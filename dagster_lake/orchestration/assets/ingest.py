@@ -19,7 +19,7 @@ from dagster_lake.orchestration.config.validation import invalid_option, refuse_
 from dagster_lake.orchestration.execution.commit import OwnRefresh
 from dagster_lake.orchestration.execution.progress import reporting_progress
 from dagster_lake.orchestration.execution.target import own_target
-from dagster_lake.storage.store import Location
+from dagster_lake.storage.location import Location
 from dagster_lake.table.frames.source import table_schema
 
 _CHECK = "files_loaded"

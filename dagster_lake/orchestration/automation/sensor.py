@@ -8,6 +8,7 @@ from typing import Any
 import dagster as dg
 from pydantic import Field
 
+from dagster_lake.model.digest import digest
 from dagster_lake.model.errors import GapError, InputError, MissingFileError, error_context
 from dagster_lake.model.format import TableState
 from dagster_lake.model.stored import StoredRecord
@@ -25,7 +26,6 @@ from dagster_lake.orchestration.maintenance.assets import MAINTENANCE_TAG
 from dagster_lake.orchestration.maintenance.tables import lake_in
 from dagster_lake.table.changes.affected_partitions import touched_keys
 from dagster_lake.table.metadata.history import commit_identity
-from dagster_lake.table.metadata.state_store import digest
 
 _DATA_VERSION_TAGS = "dagster/data_version", "dagster/data_version_is_user_provided"
 

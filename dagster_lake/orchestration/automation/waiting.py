@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Sequence
 
 import dagster as dg
 
+from dagster_lake.model.digest import digest
 from dagster_lake.model.stored import StoredRecord
 from dagster_lake.orchestration.compat.asset_graph import AssetGraph
-from dagster_lake.table.metadata.state_store import digest
 
 _MOST_LISTED = 1000
 

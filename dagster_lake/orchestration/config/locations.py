@@ -14,6 +14,7 @@ from fsspec.registry import known_implementations
 
 from dagster_lake.formats.registry import DEFAULT_FORMAT, catalog_formats, needs_place
 from dagster_lake.model.commit import Commit
+from dagster_lake.model.digest import digest
 from dagster_lake.model.errors import (
     InputError,
     LakeError,
@@ -29,11 +30,11 @@ from dagster_lake.orchestration.config.settings import Lake, ReadOnlyLake, produ
 from dagster_lake.orchestration.config.table_options import ParsedTableOptions, parse_table_options
 from dagster_lake.orchestration.config.validation import plain_values
 from dagster_lake.storage.cache.folder import Cache
+from dagster_lake.storage.location import Location
 from dagster_lake.storage.parallel import started
-from dagster_lake.storage.store import CACHE_OPTION, READ_ONLY_OPTION, Location, Store
+from dagster_lake.storage.store import CACHE_OPTION, READ_ONLY_OPTION, Store
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.spec import RowUpdates
-from dagster_lake.table.metadata.state_store import digest
 from dagster_lake.table.write.quarantine import QUARANTINE_SUFFIX
 
 _Answer = TypeVar("_Answer")

@@ -13,7 +13,7 @@ from dagster_lake.model.filters.predicate import Where
 from dagster_lake.model.keyword_options import Default
 from dagster_lake.orchestration.config.audits import Audit
 from dagster_lake.orchestration.config.partitions import PartitionExpr
-from dagster_lake.storage.store import Location
+from dagster_lake.storage.location import Location
 from dagster_lake.table.changes.commit_range import ChangeMode
 from dagster_lake.table.metadata.file_options import FileKeywords
 from dagster_lake.table.metadata.holds import DEFAULT_HOLD_AGE

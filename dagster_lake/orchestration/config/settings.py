@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import dagster as dg
 from pydantic import BaseModel, Field
 
-from dagster_lake.storage.store import Location
+from dagster_lake.storage.location import Location
 
 if TYPE_CHECKING:
     _Root = Location

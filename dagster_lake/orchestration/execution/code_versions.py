@@ -1,11 +1,11 @@
 """Notice when an asset that follows changes has rows from more than one version of its code."""
 
 from dagster_lake.model.commit import Records
+from dagster_lake.model.digest import digest
 from dagster_lake.model.format import TableState
 from dagster_lake.storage.best_effort import warn
 from dagster_lake.table.incremental.refresh import ChangeRefresh
 from dagster_lake.table.metadata.partition_scope import Scope, keys_of, record_name
-from dagster_lake.table.metadata.state_store import digest
 
 _CODE, _MIXED = "code", -1
 

@@ -10,6 +10,7 @@ import polars as pl
 import pyarrow as pa
 from pyroaring import BitMap
 
+from dagster_lake.model.digest import digest
 from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import columns
 from dagster_lake.model.stopwatch import Stopwatch
@@ -20,7 +21,6 @@ from dagster_lake.table.incremental.refresh import Outcome
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.history import rows_as_of
 from dagster_lake.table.metadata.partition_scope import Scope, for_each
-from dagster_lake.table.metadata.state_store import digest
 from dagster_lake.table.scan.reader import Selection, read_selections
 from dagster_lake.table.scan.scan import scan_state
 from dagster_lake.table.transaction.partitions import ROWS

@@ -10,7 +10,8 @@ from dagster_lake.formats.registry import DEFAULT_FORMAT, catalog_formats, plain
 from dagster_lake.model.column_names import names_of
 from dagster_lake.model.errors import InputError, TableExistsError, error_context
 from dagster_lake.model.keyword_options import showing_options
-from dagster_lake.storage.store import Location, Store
+from dagster_lake.storage.location import Location
+from dagster_lake.storage.store import Store
 from dagster_lake.table.api.table import Table
 from dagster_lake.table.frames.source import table_schema
 from dagster_lake.table.interop.add_files import Conversion

@@ -15,6 +15,7 @@ import polars as pl
 
 from dagster_lake.model.capabilities import schema_id_of, schema_with_id
 from dagster_lake.model.commit import ExternalChanges, Operation, Records
+from dagster_lake.model.digest import digest
 from dagster_lake.model.errors import (
     AccessDeniedError,
     ConflictError,
@@ -35,7 +36,6 @@ from dagster_lake.table.metadata.history import commit_identity, external_change
 from dagster_lake.table.metadata.holds import check_not_expired, hold_if_writable, release_holds
 from dagster_lake.table.metadata.partition_scope import Scope, by_partition, for_each, keys_of, split_name
 from dagster_lake.table.metadata.schema_compat import check_columns_carry_over
-from dagster_lake.table.metadata.state_store import digest
 from dagster_lake.table.scan.meter import ReadMeter
 from dagster_lake.table.scan.scan import has_rows, narrowed, scan_state
 from dagster_lake.table.scan.shared_scan import SharedScan

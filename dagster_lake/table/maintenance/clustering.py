@@ -13,11 +13,11 @@ import numpy.typing as npt
 import polars as pl
 import pyarrow as pa
 
+from dagster_lake.model.digest import digest
 from dagster_lake.model.file_slice import FileSlice
 from dagster_lake.model.format import SortKey, WriteContext
 from dagster_lake.model.schema import FieldPath, fields_along, identity, leaf, leaves_by_name, project
 from dagster_lake.table.metadata.file_options import cluster_paths
-from dagster_lake.table.metadata.state_store import digest
 from dagster_lake.table.scan.reader import Selection, read_selections
 
 _SAMPLE_ROWS = 100_000

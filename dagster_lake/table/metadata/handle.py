@@ -8,10 +8,11 @@ from typing import Any, Self
 
 from dagster_lake.formats.located import LocatedFormat
 from dagster_lake.formats.registry import DEFAULT_FORMAT, format_at, format_in
+from dagster_lake.model.digest import digest
 from dagster_lake.model.errors import TableNotFoundError
 from dagster_lake.model.format import TableState
-from dagster_lake.storage.store import Location, Store
-from dagster_lake.table.metadata.state_store import digest
+from dagster_lake.storage.location import Location
+from dagster_lake.storage.store import Store
 
 RECENT_SECONDS = 5
 """A write that started from an older head would too often be done in vain."""

@@ -3,11 +3,11 @@
 from contextlib import suppress
 
 from dagster_lake.model.commit import Commit, ExternalChanges, Operation
+from dagster_lake.model.digest import digest
 from dagster_lake.model.errors import VersionNotFoundError
 from dagster_lake.model.format import NO_VERSION, TableState
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.holds import min_retained_version
-from dagster_lake.table.metadata.state_store import digest
 
 _SEVERITY: list[ExternalChanges] = ["none", "edited", "unknown", "replaced"]
 

@@ -1,6 +1,5 @@
 """Read and write state files."""
 
-import hashlib
 import io
 import json
 import secrets
@@ -46,8 +45,3 @@ def read_state(store: Store, number: int) -> tuple[pl.DataFrame, Mapping[str, st
             "it remembered: run the asset with the tag lake/full_refresh=true, or without Dagster call "
             "`table.overwrite(table.scan())`."
         ) from error
-
-
-def digest(text: str) -> int:
-    """Text as a number that fits a record."""
-    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) >> 1

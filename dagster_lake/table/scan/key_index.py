@@ -15,6 +15,7 @@ import pyarrow as pa
 from pyroaring import BitMap
 
 from dagster_lake.model.batching import batched_by_size
+from dagster_lake.model.digest import digest
 from dagster_lake.model.errors import DamagedTableError, MissingFileError, NoListingError
 from dagster_lake.model.file_slice import FileSlice
 from dagster_lake.model.format import TableState
@@ -26,7 +27,6 @@ from dagster_lake.storage.key_segment import Numbers, Segment, write_segment
 from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.store import Entry, Names, Store
 from dagster_lake.table.metadata.file_options import indexed_columns
-from dagster_lake.table.metadata.state_store import digest
 from dagster_lake.table.scan.reader import Selection, read_selections
 
 FEWEST_ROWS = 250_000

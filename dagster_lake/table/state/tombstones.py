@@ -7,11 +7,11 @@ from itertools import chain, islice, permutations
 import polars as pl
 import pyarrow as pa
 
+from dagster_lake.model.digest import digest
 from dagster_lake.model.schema import column, columns, identity, polars_schema
 from dagster_lake.table.frames.multiset import join_on
 from dagster_lake.table.frames.sequences import is_earlier, latest, numbered
 from dagster_lake.table.frames.stable_hash import HASH, key_hashes
-from dagster_lake.table.metadata.state_store import digest
 from dagster_lake.table.state.kinds import TOMBSTONES
 from dagster_lake.table.state.state import State
 

@@ -13,6 +13,7 @@ from itertools import count
 from typing import NamedTuple
 
 from dagster_lake.model.commit import CommitInfo, FileChanges, Mark, Operation
+from dagster_lake.model.digest import digest
 from dagster_lake.model.errors import (
     ConflictError,
     ConstraintError,
@@ -34,7 +35,6 @@ from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.history import external_changes_from, external_changes_of, rows_as_of, worse
 from dagster_lake.table.metadata.partition_scope import Scope
 from dagster_lake.table.metadata.spec import TableSpec, check_metadata
-from dagster_lake.table.metadata.state_store import digest
 from dagster_lake.table.scan.key_index import update_key_index
 from dagster_lake.table.state.following import follow
 from dagster_lake.table.transaction.attempt import Attempt, Write, WriteResult

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from dagster_lake.model.commit import Commit
+from dagster_lake.model.digest import digest
 from dagster_lake.model.format import TableState
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.partition_scope import record_name
-from dagster_lake.table.metadata.state_store import digest
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ import secrets
 import polars as pl
 
 from dagster_lake.model.commit import FileChanges, Records
+from dagster_lake.model.digest import digest
 from dagster_lake.model.errors import InputError
 from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import column, listed
 from dagster_lake.storage.best_effort import warn
 from dagster_lake.table.metadata.partition_scope import Scope, by_partition, for_each
-from dagster_lake.table.metadata.state_store import digest
 from dagster_lake.table.scan.scan import has_rows, scan_state
 
 ROWS = "rows"

@@ -11,8 +11,8 @@ import pytest
 
 from dagster_lake import InputError, create_table, open_table
 from dagster_lake.model.filters.pruning import matching_slices
-from dagster_lake.storage import avro_columns
-from dagster_lake.storage.avro_files import split_avro
+from dagster_lake.storage.avro import columns as avro_columns
+from dagster_lake.storage.avro.files import split_avro
 from dagster_lake.storage.store import Store
 from tests.checks import assert_others_agree, assert_rows, data_files_read, pyiceberg_table, tuples, untouched
 

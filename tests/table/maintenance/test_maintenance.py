@@ -225,7 +225,7 @@ def test_orphans_go_and_all_else_stays(make_table, format, tmp_path):
 
 def test_any_request_that_fails_stops_the_removal_of_orphans(make_table):
     table, _ = overwritten(make_table, 2)
-    real = Store._attempt
+    real = Store.attempt
 
     def is_stopped_by(failing):
         """False if it made fewer requests. Their number varies, since a server may drop empty folders."""
@@ -236,7 +236,7 @@ def test_any_request_that_fails_stops_the_removal_of_orphans(make_table):
                 raise StorageError("down")
             return real(store, action, path)
 
-        with patch.object(Store, "_attempt", attempt):
+        with patch.object(Store, "attempt", attempt):
             try:
                 open_table(table.uri).remove_orphans(**NOW)
             except StorageError as error:

@@ -10,7 +10,7 @@ import fastavro
 
 from dagster_lake.formats.hudi.metadata.config import damaged
 from dagster_lake.formats.hudi.metadata.instants import Json
-from dagster_lake.storage.avro_files import MAGIC, split_avro
+from dagster_lake.storage.avro.files import MAGIC, split_avro
 
 
 def decode_metadata(content: bytes, path: str) -> Json:

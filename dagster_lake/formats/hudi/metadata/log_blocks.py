@@ -19,7 +19,7 @@ import pyarrow.compute as pc
 
 from dagster_lake.formats.hudi.metadata.config import damaged
 from dagster_lake.model.errors import unsupported
-from dagster_lake.storage.avro_files import without_logical_types
+from dagster_lake.storage.avro.files import without_logical_types
 from dagster_lake.storage.limits import check_avro_schema
 
 _MAGIC = b"#HUDI#"

@@ -9,7 +9,8 @@ from dagster_lake.formats.hudi.metadata.instants import completed_name, pending_
 from dagster_lake.formats.hudi.metadata.timeline import Timeline
 from dagster_lake.formats.hudi.write.lock import beating
 from dagster_lake.storage.best_effort import LEFT_BEHIND, best_effort
-from dagster_lake.storage.store import Folder, Store, Upload
+from dagster_lake.storage.open_files import Upload
+from dagster_lake.storage.store import Folder, Store
 
 MARKERS, HEARTBEATS = f"{META}/.temp", f"{META}/.heartbeat"
 OUR_HEARTBEAT = b"dagster-lake"

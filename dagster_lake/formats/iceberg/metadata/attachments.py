@@ -4,7 +4,6 @@ They are listed as statistics files with no blobs. A snapshot can have only one 
 when it expires, so each of ours has an id of its own that is no snapshot's, and which no engine looks up.
 """
 
-import hashlib
 from collections.abc import Collection, Iterable, Mapping
 
 from dagster_lake.formats.iceberg.metadata.manifests import Files
@@ -13,6 +12,7 @@ from dagster_lake.formats.iceberg.metadata.schemas import Json
 from dagster_lake.formats.iceberg.metadata.snapshots import INFO
 from dagster_lake.formats.iceberg.metadata.table import RECORDS, IcebergMetadata
 from dagster_lake.model.commit import Records
+from dagster_lake.model.digest import digest
 from dagster_lake.model.state_paths import FORMER_SUFFIX, STATE, STATE_FOLDER, state_path, state_paths
 
 
@@ -37,7 +37,7 @@ def with_attachments(
     )
     new = (
         {
-            "snapshot-id": int.from_bytes(hashlib.sha256(path.encode()).digest()[:8]) >> 1,
+            "snapshot-id": digest(path),
             "statistics-path": files.recorded(path),
             "file-size-in-bytes": size,
             "file-footer-size-in-bytes": 0,

@@ -11,8 +11,8 @@ import fastavro
 from dagster_lake.formats.iceberg.metadata.entry_columns import EntryColumns
 from dagster_lake.formats.iceberg.metadata.schemas import Json
 from dagster_lake.formats.iceberg.metadata.table import damaged
-from dagster_lake.storage.avro_columns import avro_columns
-from dagster_lake.storage.avro_files import split_avro, without_logical_types
+from dagster_lake.storage.avro.columns import avro_columns
+from dagster_lake.storage.avro.files import split_avro, without_logical_types
 
 _PARTITION = 102
 

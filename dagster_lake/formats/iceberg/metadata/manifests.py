@@ -12,7 +12,7 @@ from dagster_lake.formats.iceberg.metadata.manifest_schemas import DATA, DELETED
 from dagster_lake.formats.iceberg.metadata.schemas import Json
 from dagster_lake.formats.iceberg.metadata.table import IcebergMetadata, damaged
 from dagster_lake.formats.iceberg.metadata.values import Raw
-from dagster_lake.storage.avro_files import uncollected
+from dagster_lake.storage.avro.files import uncollected
 from dagster_lake.storage.clients.paths import canonical, has_drive
 from dagster_lake.storage.parallel import ordered_map
 from dagster_lake.storage.store import Store

@@ -14,7 +14,7 @@ from dagster_lake.formats.iceberg.metadata.table import IcebergMetadata, Partiti
 from dagster_lake.formats.iceberg.metadata.values import Raw, decode_bound, from_raw
 from dagster_lake.model.schema import OPAQUE, FieldPath, annotation, fields_along
 from dagster_lake.model.statistics import Bounds, statistic
-from dagster_lake.storage.avro_files import uncollected
+from dagster_lake.storage.avro.files import uncollected
 
 
 @dataclass(slots=True)

@@ -9,7 +9,7 @@ import fastavro
 import polars as pl
 from polars.exceptions import PanicException, PolarsError
 
-from dagster_lake.storage.avro_files import HEADER, MAGIC, SYNC_BYTES, AvroFile
+from dagster_lake.storage.avro.files import HEADER, MAGIC, SYNC_BYTES, AvroFile
 
 FEWEST_RECORDS = 200
 """For fewer, Polars' fixed costs outweigh what it saves."""

@@ -1,0 +1,1 @@
+"""Avro container files, as Iceberg and Hudi keep their metadata."""
