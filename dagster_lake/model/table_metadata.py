@@ -7,6 +7,8 @@ import pyarrow as pa
 
 MIRROR_OF = "lake.mirrorOf"
 """The property of a table whose data files are another's."""
+COPY_OF = "lake.copyOf"
+"""The property of a mirror that has files of its own."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,6 +8,7 @@ import polars as pl
 from dagster_lake.formats.registry import can_list_foreign_files
 from dagster_lake.model.errors import error_context
 from dagster_lake.model.keyword_options import showing_options
+from dagster_lake.model.table_metadata import COPY_OF
 from dagster_lake.orchestration.assets.decorators import define_asset
 from dagster_lake.orchestration.compat.step import Step
 from dagster_lake.orchestration.config.dagster_arguments import AssetKeyLike, AssetName, StepArguments, key_of
@@ -57,6 +58,8 @@ def build_mirror_asset(
         options.setdefault(
             "description", f"The rows of `{source_key.to_user_string()}`, as a {format} table."
         )
+        properties = options.get("table_properties") or {}
+        options["table_properties"] = {**properties, COPY_OF: source_key.to_user_string()}
         # Trino, among others, does not read log files.
         arguments = dict(key=asset_key, format=format, ins=ins, row_updates="copy_on_write", **options)
         return define_asset(_copy, arguments, {VIEW: "auto"})

@@ -167,13 +167,18 @@ def _holder(target: TableHandle) -> str:
     return f"{target.store.uri} (mirror)"
 
 
+def check_is_mirror(head: TableState | None, mark: str) -> None:
+    """A run would replace the rows of any other table."""
+    if head and mark not in head.metadata.properties:
+        raise InputError("there is a table here that is not a mirror. Give the mirror another place.")
+
+
 def _check_pair(target: TableHandle, head: TableState | None, source: TableHandle) -> None:
     if target.format.name == source.format.name:
         raise InputError(
             f"the format of its source is {source.format.name} too. Give the mirror another `format`."
         )
-    if head and MIRROR_OF not in head.metadata.properties:
-        raise InputError("there is a table here that is not a mirror. Give the mirror another place.")
+    check_is_mirror(head, MIRROR_OF)
     if head is None and target.format.catalog_name:
         return  # It has no place yet.
     if target.store.inside(source.store.url):

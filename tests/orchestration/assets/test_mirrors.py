@@ -259,13 +259,24 @@ def test_a_mirror_that_was_not_made_holds_nothing(pipeline, format):
     assert mirrored.source.holds() == []
 
 
-@pytest.mark.parametrize("format", ["delta"])
-def test_a_table_is_never_made_a_mirror(pipeline, format):
+@pytest.mark.parametrize(
+    ("format", "target"), [("delta", "iceberg"), ("iceberg", "delta"), ("delta", "hudi")]
+)
+def test_a_table_is_never_made_a_mirror(pipeline, format, target):
     pipeline.source("orders", orders([1]))
-    pipeline.lake = LakeResource(root=pipeline.lake.root, format="iceberg")
+    pipeline.lake = LakeResource(root=pipeline.lake.root, format=target)
     table = pipeline.source("other", orders([2]))
-    with untouched(table), pytest.raises(InputError, match="not a mirror"):
-        pipeline.run(build_mirror_asset("orders", "iceberg", uri=table.uri))
+    with untouched(table), pytest.raises(InputError, match=r"other.*not a mirror"):
+        pipeline.run(build_mirror_asset("orders", target, uri=table.uri))
+
+
+@pytest.mark.parametrize("format", ["delta"])
+def test_a_hudi_mirror_takes_properties_and_another_source(pipeline, format):
+    for name, ids in [("orders", [1, 2]), ("renamed", [2, 3])]:
+        source = pipeline.source(name, orders(ids))
+        pipeline.run(build_mirror_asset(name, "hudi", key="shown", table_properties={"owner": "sales"}))
+        assert_rows((table := pipeline.lake.table("shown")).scan(), source.scan())
+        assert table.properties.items() >= {"owner": "sales", "lake.copyOf": name}.items()
 
 
 @pytest.mark.part("stores")
