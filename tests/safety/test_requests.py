@@ -33,11 +33,19 @@ MOST = {"delta": (55, 30, 20), "iceberg": (75, 45, 20), "hudi": (100, 60, 25)}
 """For a tick: its requests, those in series, and the requests of one with nothing new."""
 NOW = {"older_than": timedelta(0), "force": True}
 
+behind_a_long_delay = pytest.mark.parametrize("delay", [0.2])
+"""A slow machine takes longer than the usual delay to send dozens of requests, which then look serial."""
+
 
 @pytest.fixture
-def server(place, buckets):
+def delay():
+    return DELAY
+
+
+@pytest.fixture
+def server(place, buckets, delay):
     """Tables are written directly. Gives their root, and the options and requests of a slow proxy."""
-    with proxy(buckets("s3"), delay=DELAY) as (options, requests):
+    with proxy(buckets("s3"), delay=delay) as (options, requests):
         yield str(place("s3")), options, requests
 
 
@@ -103,6 +111,7 @@ def test_delta_takes_no_more_requests_than_deltalake(server, buckets, commits):
             assert all(ours <= theirs for ours, theirs in zip(*counts, strict=True)), (name, counts)
 
 
+@behind_a_long_delay
 def test_masks_are_fetched_side_by_side(server, format):
     root, options, requests = server
     stored = rows(range(4000)).with_columns(part=pl.col("id") // 200)
@@ -116,6 +125,7 @@ def test_masks_are_fetched_side_by_side(server, format):
         assert fetched_twice(requests) == []
 
 
+@behind_a_long_delay
 def test_long_changes_read_each_commit_once_and_an_expiry_deletes_in_batches(server, format):
     root, options, requests = server
     table = create_table(root, rows([0]).schema, format)
