@@ -117,8 +117,8 @@ def _record(fields: list[pa.Field], name: str, namespace: str, path: str) -> dic
     for field in fields:
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", field.name):
             raise SchemaError(
-                f"Hudi cannot have the column {path + field.name!r}: a name is letters, digits and "
-                "underscores, with no digit first. Rename it."
+                f"Hudi cannot have the column {path + field.name!r}: a name is the letters A to Z, digits "
+                "and underscores, with no digit first. Rename it."
             )
         member = {
             "name": field.name,
