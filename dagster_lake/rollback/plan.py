@@ -13,7 +13,7 @@ from dagster_lake.model.table_metadata import MIRROR_OF
 from dagster_lake.rollback import point
 from dagster_lake.rollback.excluded_files import excluded_files, file_log_at, matches
 from dagster_lake.rollback.point import Course, Member
-from dagster_lake.table.incremental.cursors import QUERY, StoredCursor, consumer_of, cursors_in
+from dagster_lake.table.incremental.cursor_records import QUERY, StoredCursor, consumer_of, cursors_in
 from dagster_lake.table.maintenance.restore import check_restorable, is_restored
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.holds import active_holds

@@ -7,7 +7,7 @@ from datetime import datetime
 from dagster_lake.model.commit import Commit
 from dagster_lake.model.errors import InputError, VersionNotFoundError, error_context
 from dagster_lake.model.format import TableState
-from dagster_lake.table.incremental.cursors import StoredCursor, cursors_in
+from dagster_lake.table.incremental.cursor_records import StoredCursor, cursors_in
 from dagster_lake.table.maintenance.expire import retained_commits
 from dagster_lake.table.maintenance.restore import BeforeFirstCommit
 from dagster_lake.table.metadata.handle import TableHandle

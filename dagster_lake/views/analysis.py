@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from dagster_lake.table.frames.source import Frame, is_spark_frame
-from dagster_lake.table.incremental.cursors import Source
+from dagster_lake.table.incremental.pinned_source import Source
 from dagster_lake.table.write.expectations import ExpectationValidator
 from dagster_lake.views.lowering.closure import closed_digest
 from dagster_lake.views.lowering.query import plan_of

@@ -19,7 +19,7 @@ from dagster_lake.storage.parquet_writer import ROW_GROUP_ROWS
 from dagster_lake.storage.plain_reader import is_sparse
 from dagster_lake.table.changes.commit_range import CommitRange
 from dagster_lake.table.changes.position_delta import MovedRows
-from dagster_lake.table.incremental.cursors import Source
+from dagster_lake.table.incremental.pinned_source import Source
 from dagster_lake.table.metadata.file_options import indexed_columns
 from dagster_lake.table.scan.shared_scan import is_worth_keeping
 

@@ -22,7 +22,9 @@ from dagster_lake.table.api.rows import rows_of
 from dagster_lake.table.changes.commit_range import CommitRange
 from dagster_lake.table.frames.multiset import WEIGHT
 from dagster_lake.table.frames.source import Frame
-from dagster_lake.table.incremental.cursors import QUERY, Cursors, Source
+from dagster_lake.table.incremental.cursor_records import QUERY
+from dagster_lake.table.incremental.cursors import Cursors
+from dagster_lake.table.incremental.pinned_source import Source
 from dagster_lake.table.incremental.refresh import NOTHING_NEW, NoRows, Outcome, RefreshKind, commit_refresh
 from dagster_lake.table.metadata.file_options import ROW_INDEX
 from dagster_lake.table.metadata.handle import TableHandle

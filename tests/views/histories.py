@@ -21,7 +21,7 @@ from dagster_lake import create_table
 from dagster_lake.storage import plain_reader
 from dagster_lake.storage.cache.folder import Cache
 from dagster_lake.table.api.table import Table
-from dagster_lake.table.incremental.cursors import Source
+from dagster_lake.table.incremental.pinned_source import Source
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.holds import DEFAULT_HOLD_AGE
 from dagster_lake.table.metadata.spec import TableSpec

@@ -13,7 +13,7 @@ from dagster_lake.orchestration.config.partitions import Partitioning
 from dagster_lake.orchestration.config.table_options import VIEW, parse_input_options
 from dagster_lake.orchestration.execution.target import Target
 from dagster_lake.orchestration.resources.resource import LakeResource
-from dagster_lake.table.incremental.cursors import Source
+from dagster_lake.table.incremental.pinned_source import Source
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.partition_scope import Scope, keys_of
 from dagster_lake.table.metadata.time_travel import resolve_state

@@ -10,7 +10,7 @@ from dagster_lake.model.errors import InputError, VersionNotFoundError, error_co
 from dagster_lake.model.schema import listed
 from dagster_lake.orchestration.compat.step import Step
 from dagster_lake.orchestration.execution.step_state import planning, run_tags, state_of
-from dagster_lake.table.incremental.cursors import Source
+from dagster_lake.table.incremental.pinned_source import Source
 from dagster_lake.table.incremental.refresh import ChangeRefresh
 
 

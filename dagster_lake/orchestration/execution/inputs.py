@@ -23,7 +23,7 @@ from dagster_lake.orchestration.execution.type_handlers import load
 from dagster_lake.orchestration.execution.versions import pinned_state
 from dagster_lake.table.api.changes import Changes
 from dagster_lake.table.changes.feed import ChangeFeed
-from dagster_lake.table.incremental.cursors import Source
+from dagster_lake.table.incremental.pinned_source import Source
 from dagster_lake.table.metadata.holds import hold_if_writable
 from dagster_lake.table.metadata.partition_scope import Scope
 from dagster_lake.table.scan.meter import ReadMeter

@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 from dagster_lake.model.commit import Records
 from dagster_lake.model.format import TableState
-from dagster_lake.table.incremental.cursors import Source
+from dagster_lake.table.incremental.pinned_source import Source
 from dagster_lake.table.metadata.partition_scope import Scope, for_each
 
 

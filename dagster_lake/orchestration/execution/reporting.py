@@ -16,7 +16,7 @@ from dagster_lake.model.schema import columns
 from dagster_lake.model.stopwatch import Stopwatch
 from dagster_lake.model.types import type_name
 from dagster_lake.table.frames.display import texts
-from dagster_lake.table.incremental.cursors import Source
+from dagster_lake.table.incremental.pinned_source import Source
 from dagster_lake.table.incremental.refresh import Outcome
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.history import rows_as_of

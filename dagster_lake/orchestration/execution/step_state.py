@@ -13,7 +13,7 @@ from dagster_lake.orchestration.compat.step import Step
 from dagster_lake.orchestration.config.tags import RunTags
 from dagster_lake.orchestration.execution.target import Target
 from dagster_lake.table.api.changes import Changes
-from dagster_lake.table.incremental.cursors import Source
+from dagster_lake.table.incremental.pinned_source import Source
 from dagster_lake.table.incremental.refresh import ChangeRefresh
 from dagster_lake.table.incremental.source_cursor import CursorRefresh
 

@@ -23,7 +23,7 @@ from dagster_lake.orchestration.config.tags import RunTags
 from dagster_lake.orchestration.execution.clashes import check_table_is_its_own
 from dagster_lake.orchestration.execution.moved_lookups import why_to_rebuild
 from dagster_lake.table.frames.source import Frame
-from dagster_lake.table.incremental.cursors import Source
+from dagster_lake.table.incremental.pinned_source import Source
 from dagster_lake.table.incremental.refresh import ChangeRefresh, RefreshPolicy
 from dagster_lake.table.interop.mirror import check_is_mirror
 from dagster_lake.table.metadata.partition_scope import Scope

@@ -15,7 +15,7 @@ from dagster_lake.orchestration.config.settings import Lake
 from dagster_lake.table.api.snapshot import Snapshot
 from dagster_lake.table.changes.snapshot_feed import snapshot_feed
 from dagster_lake.table.frames.source import is_spark_frame
-from dagster_lake.table.incremental.cursors import Source
+from dagster_lake.table.incremental.pinned_source import Source
 from dagster_lake.table.scan.scan import exact_batches
 from dagster_lake.table.spark.executor import spark_session
 from dagster_lake.table.spark.read import on_spark

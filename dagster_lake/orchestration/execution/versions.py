@@ -14,7 +14,7 @@ from dagster_lake.orchestration.compat.step import Step
 from dagster_lake.orchestration.config.options import InputOptions
 from dagster_lake.orchestration.execution.reporting import VERSION
 from dagster_lake.orchestration.execution.step_state import run_tags
-from dagster_lake.table.incremental.cursors import PinnedBy
+from dagster_lake.table.incremental.pinned_source import PinnedBy
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.history import undoing_commit
 from dagster_lake.table.metadata.time_travel import resolve_state

@@ -1,17 +1,9 @@
 """Cursors: which version of each source a target has consumed. They are records of the target's commits."""
 
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import cached_property, partial, reduce
-from itertools import takewhile
-from operator import and_
-from typing import Literal, NamedTuple
-from urllib.parse import quote, unquote
-
-import polars as pl
+from functools import partial
 
 from dagster_lake.model.capabilities import schema_id_of, schema_with_id
 from dagster_lake.model.commit import ExternalChanges, Operation, Records
@@ -20,131 +12,23 @@ from dagster_lake.model.errors import (
     AccessDeniedError,
     ConflictError,
     GapError,
-    InputError,
     VersionNotFoundError,
     error_context,
 )
-from dagster_lake.model.filters.predicate import condition
 from dagster_lake.model.format import TableState
-from dagster_lake.model.schema import polars_schema
-from dagster_lake.model.state_paths import STATE
 from dagster_lake.storage.best_effort import after_commit
 from dagster_lake.storage.parallel import started
-from dagster_lake.table.changes.commit_range import ChangeMode, CommitRange
+from dagster_lake.table.changes.commit_range import CommitRange
+from dagster_lake.table.incremental.cursor_records import QUERY, holder_name, progress_in, refresh_records_in
+from dagster_lake.table.incremental.pinned_source import Source, is_behind
 from dagster_lake.table.metadata.handle import TableHandle
-from dagster_lake.table.metadata.history import commit_identity, external_changes_of, undoing_commit
+from dagster_lake.table.metadata.history import external_changes_of, undoing_commit
 from dagster_lake.table.metadata.holds import check_not_expired, hold_if_writable, release_holds
 from dagster_lake.table.metadata.partition_scope import Scope, by_partition, for_each, keys_of, split_name
 from dagster_lake.table.metadata.schema_compat import check_columns_carry_over
-from dagster_lake.table.scan.meter import ReadMeter
-from dagster_lake.table.scan.scan import has_rows, narrowed, scan_state
-from dagster_lake.table.scan.shared_scan import SharedScan
+from dagster_lake.table.scan.scan import has_rows, scan_state
 from dagster_lake.table.transaction.attempt import Attempt, WriteResult
 from dagster_lake.table.transaction.progress import ProgressMovedError
-
-PinnedBy = Literal["user", "upstream"] | None
-
-
-QUERY = "query"
-"""The record of the query whose result the rows are."""
-
-_CURSOR, _COMMIT, _SCHEMA, _START, _KEYS = "cursor/", "commit/", "schema/", "start/", "keys/"
-_TELLING = 2**16
-"""A commit's identity ends like its version, since an earlier release can move a cursor and leave that."""
-
-
-@dataclass(frozen=True)
-class Source:
-    """An input of a refresh, pinned at `state`."""
-
-    name: str
-    handle: TableHandle
-    state: TableState
-    pinned_by: PinnedBy = None
-    columns: Sequence[str] | None = None
-    where: str | None = None
-    mode: ChangeMode = "net"
-    start_version: int | None = None
-    scope: Scope | None = None
-    """The partitions to read."""
-    matches_target: bool = False
-    """Whether the keys of `scope` are the target's, each of which needs only its own."""
-    meter: ReadMeter = field(default_factory=ReadMeter)
-    can_move: bool = False
-    """Between production and a development lake."""
-    shared: SharedScan = field(default_factory=SharedScan)
-    _identities: dict[int, int | None] = field(default_factory=dict)
-
-    @cached_property
-    def where_condition(self) -> pl.Expr | None:
-        """Parsed once, since `now()` would differ each time."""
-        return (
-            None if self.where is None else condition(self.where, polars_schema(self.state.metadata.schema))
-        )
-
-    @cached_property
-    def scope_condition(self) -> pl.Expr | None:
-        return self.scope.condition(self.state.metadata.schema) if self.scope else None
-
-    @property
-    def condition(self) -> pl.Expr | None:
-        parts = [each for each in (self.where_condition, self.scope_condition) if each is not None]
-        return reduce(and_, parts) if parts else None
-
-    def scan(self, *, is_named: bool = False) -> pl.LazyFrame:
-        return narrowed(
-            scan_state(
-                self.handle.name, self.state, self.meter, self.shared, self.name if is_named else None
-            ),
-            self.state.metadata.schema,
-            self.columns,
-            self.condition,
-        )
-
-    @property
-    def origin(self) -> str:
-        """Of one that can move."""
-        return "production" if self.handle.store.is_read_only else "the development lake"
-
-    @property
-    def cursor_prefix(self) -> str:
-        return f"{_CURSOR}{quote(self.name, safe='')}/"
-
-    @property
-    def cursor_name(self) -> str:
-        return f"{self.cursor_prefix}{self.state.table_id}"
-
-    @property
-    def commit_name(self) -> str:
-        return f"{_COMMIT}{quote(self.name, safe='')}"
-
-    def identity_of(self, state: TableState) -> int | None:
-        if state.version not in self._identities:
-            found = commit_identity(self.handle, state)
-            self._identities[state.version] = found and found - found % _TELLING + state.version % _TELLING
-        return self._identities[state.version]
-
-    def is_commit(self, state: TableState, identity: int | None) -> bool:
-        """Whether its version still names the commit that was consumed. Old cursors have no identity."""
-        if identity is None or (identity - state.version) % _TELLING:
-            return True
-        return self.identity_of(state) in (None, identity)
-
-    @property
-    def schema_name(self) -> str:
-        return f"{_SCHEMA}{quote(self.name, safe='')}"
-
-    @property
-    def start_name(self) -> str:
-        return f"{_START}{quote(self.name, safe='')}"
-
-    @property
-    def skipped_name(self) -> str:
-        return f"skipped/{quote(self.name, safe='')}"
-
-    @property
-    def keys_name(self) -> str:
-        return f"{_KEYS}{quote(self.name, safe='')}"
 
 
 class Cursors:
@@ -198,7 +82,7 @@ class Cursors:
 
     @property
     def has_any(self) -> bool:
-        return bool(_progress(self.stored))
+        return bool(progress_in(self.stored))
 
     def holds_rows(self, state: TableState | None) -> bool:
         return holds_rows(self._target, state, self.scope)
@@ -279,9 +163,9 @@ class Cursors:
 
     def records(self, attempt: Attempt) -> Mapping[str, int | None]:
         """What to commit, provided that the cursors are still those that were read."""
-        base, current = attempt.base, [_progress(each) for each in self._own(attempt.base)]
+        base, current = attempt.base, [progress_in(each) for each in self._own(attempt.base)]
         ours = {source.cursor_name: self._reached[source.name].version for source in self._sources}
-        for now, then in zip(current, map(_progress, self._found), strict=True):
+        for now, then in zip(current, map(progress_in, self._found), strict=True):
             # Another partition's refresh may have dropped progress that a rebuild does not need.
             if now != then and not (self.scope and self._is_full and now.items() <= then.items()):
                 is_covered = all(ours.items() <= each.items() for each in current)
@@ -393,7 +277,7 @@ class Cursors:
         )
 
     def _holders(self, source: Source, target: str) -> list[str]:
-        return [_holder(target, source.name, key) for key in keys_of(self.scope)]
+        return [holder_name(target, source.name, key) for key in keys_of(self.scope)]
 
     def _partitions_digest(self, source: Source) -> int | None:
         """Of what decides which of the source's rows a cursor has passed."""
@@ -403,7 +287,7 @@ class Cursors:
 
     def _own(self, state: TableState | None) -> list[dict[str, int]]:
         found = by_partition(state.records if state else {})
-        return [_of_refresh(found.get(key, {})) for key in keys_of(self.scope)]
+        return [refresh_records_in(found.get(key, {})) for key in keys_of(self.scope)]
 
     def _outdated(self, base: TableState | None) -> list[str]:
         """The other partitions' progress that this commit makes untrustworthy.
@@ -418,7 +302,7 @@ class Cursors:
         )
         return [
             name
-            for name in _progress(base.records)
+            for name in progress_in(base.records)
             for plain, key in [split_name(name)]
             if key not in own
             and (
@@ -430,34 +314,6 @@ class Cursors:
         ]
 
 
-class StoredCursor(NamedTuple):
-    input: str
-    table_id: str
-    version: int
-    partition: str | None
-
-    def holder(self, target: str) -> str:
-        return _holder(target, self.input, self.partition)
-
-
-def cursors_in(records: Records) -> Iterator[StoredCursor]:
-    for name, version in records.items():
-        if name.startswith(_CURSOR):
-            plain, partition = split_name(name.removeprefix(_CURSOR))
-            input, _, table_id = plain.partition("/")
-            yield StoredCursor(unquote(input), table_id, version, partition)
-
-
-def consumer_of(holder: str) -> str | None:
-    """The table whose cursor, or mirror, a hold is for."""
-    found = re.fullmatch(r"(.*?) \((input .*|mirror)\)", holder, re.DOTALL)
-    return found and found[1]
-
-
-def _holder(target: str, input: str, partition: str | None) -> str:
-    return f"{target} (input {input}{'' if partition is None else f', partition {partition}'})"
-
-
 def holds_rows(table: TableHandle, state: TableState | None, scope: Scope | None) -> bool:
     if state is None or not state.row_count():
         return False
@@ -466,37 +322,11 @@ def holds_rows(table: TableHandle, state: TableState | None, scope: Scope | None
     return has_rows(scan_state(table.name, state).filter(scope.condition(state.metadata.schema)))
 
 
-def is_behind(source: Source, consumed: TableState) -> bool:
-    if consumed.order <= source.state.order:
-        return False
-    later = takewhile(
-        lambda each: each.order >= consumed.order, source.handle.format.commits(source.handle.head())
-    )
-    if all(each.version != consumed.version for each in later):
-        return False  # It was rolled back, which is a gap.
-    if source.pinned_by == "user":
-        raise InputError(
-            f"input {source.name!r} is pinned at version {source.state.version}, but version "
-            f"{consumed.version} is consumed already. Pin that or a later one. To go back, run a full "
-            "refresh with the tag lake/full_refresh=true."
-        )
-    return True
-
-
 def in_step(base: TableState | None, scope: Scope | None) -> list[Scope | None]:
     """The partitions, in groups that have consumed the same."""
     if scope is None:
         return [None]
     found, groups = by_partition(base.records if base else {}), dict[object, list[str]]()
     for key in scope.keys:
-        groups.setdefault(frozenset(_of_refresh(found.get(key, {})).items()), []).append(key)
+        groups.setdefault(frozenset(refresh_records_in(found.get(key, {})).items()), []).append(key)
     return [scope.only(keys) for keys in groups.values()]
-
-
-def _progress(records: Records) -> dict[str, int]:
-    return {name: value for name, value in records.items() if name.startswith((_CURSOR, QUERY))}
-
-
-def _of_refresh(records: Records) -> dict[str, int]:
-    prefixes = (_CURSOR, _SCHEMA, _START, _KEYS, QUERY, STATE)
-    return {name: value for name, value in records.items() if name.startswith(prefixes)}

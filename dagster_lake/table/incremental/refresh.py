@@ -14,7 +14,8 @@ from dagster_lake.model.stopwatch import phase
 from dagster_lake.table.changes.commit_range import CommitRange
 from dagster_lake.table.changes.feed import ChangeFeed, JoinedFeed
 from dagster_lake.table.changes.snapshot_feed import full_feed
-from dagster_lake.table.incremental.cursors import Cursors, Source, in_step
+from dagster_lake.table.incremental.cursors import Cursors, in_step
+from dagster_lake.table.incremental.pinned_source import Source
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.partition_scope import Scope
 from dagster_lake.table.state.following import lost

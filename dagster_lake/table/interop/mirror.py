@@ -17,7 +17,7 @@ from dagster_lake.model.format import TableState
 from dagster_lake.model.schema import identity, walk
 from dagster_lake.model.table_metadata import MIRROR_OF, TableMetadata
 from dagster_lake.storage.best_effort import after_commit
-from dagster_lake.table.incremental.cursors import Source, is_behind
+from dagster_lake.table.incremental.pinned_source import Source, is_behind
 from dagster_lake.table.incremental.refresh import NOTHING_NEW, Outcome, RefreshKind
 from dagster_lake.table.interop.add_files import AddFiles, by_url
 from dagster_lake.table.maintenance.expire import MINIMUM_AGE, ExpiryPlan, expire, retained_commits

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dagster_lake.model.capabilities import SupportsEqualityDeletes, named_versions
 from dagster_lake.model.commit import Commit, Operation
 from dagster_lake.model.format import TableState
-from dagster_lake.table.incremental.cursors import QUERY
+from dagster_lake.table.incremental.cursor_records import QUERY
 from dagster_lake.table.metadata.handle import TableHandle
 from dagster_lake.table.metadata.history import external_changes_of
 from dagster_lake.table.metadata.holds import Hold

@@ -11,7 +11,7 @@ from dagster_lake.model.filters.pruning import matching_slices
 from dagster_lake.model.schema import polars_schema, project
 from dagster_lake.table.changes.commit_range import CommitRange
 from dagster_lake.table.frames.multiset import WEIGHT, weighted
-from dagster_lake.table.incremental.cursors import Source
+from dagster_lake.table.incremental.pinned_source import Source
 from dagster_lake.table.scan.reader import Selection
 from dagster_lake.table.scan.scan import scan_selections
 from dagster_lake.table.scan.search import candidates
