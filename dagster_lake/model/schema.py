@@ -116,6 +116,11 @@ def fields_along(schema: pa.Schema, path: FieldPath) -> list[pa.Field]:
     return fields
 
 
+def is_opaque(schema: pa.Schema, path: FieldPath) -> bool:
+    """Whether it is a value that we give in its stored form, or a part of one."""
+    return any(annotation(each, OPAQUE) for each in fields_along(schema, path))
+
+
 def stored_path(schema: pa.Schema, path: FieldPath) -> FieldPath:
     return tuple(map(stored_name, fields_along(schema, path)))
 

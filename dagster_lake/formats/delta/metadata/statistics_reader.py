@@ -14,7 +14,9 @@ from dagster_lake.formats.delta.metadata.values import (
     parse_value,
 )
 from dagster_lake.model.schema import (
+    OPAQUE,
     FieldPath,
+    annotation,
     fields_along,
     is_pattern,
     leaf,
@@ -58,7 +60,7 @@ def parse_statistics(stats: pl.Series, schema: pa.Schema) -> pl.Series:
         members = {}
         for field in fields:
             path = (*parent, stored_name(field))
-            if is_pattern(path[-1]):
+            if is_pattern(path[-1]) or annotation(field, OPAQUE):
                 continue
             if types.is_struct(field.type):
                 members[path[-1]] = section(name, field.type, path)
@@ -98,8 +100,10 @@ def _bound(text: pl.Expr, dtype: pl.DataType, outward: int) -> pl.Expr:
 
 def _decode(stats: pl.Series, fields: Iterable[pa.Field]) -> pl.DataFrame:
     def texts(inner: Iterable[pa.Field]) -> pl.Struct:
+        # A variant is a struct to us, and one value to its statistics.
+        known = (each for each in inner if not annotation(each, OPAQUE))
         return pl.Struct(
-            {stored_name(f): texts(f.type) if types.is_struct(f.type) else pl.String for f in inner}
+            {stored_name(f): texts(f.type) if types.is_struct(f.type) else pl.String for f in known}
         )
 
     sections = dict.fromkeys(STATISTICS_SECTIONS, texts(fields))

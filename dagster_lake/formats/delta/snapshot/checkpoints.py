@@ -114,6 +114,9 @@ def _checkpoint_adds(state: DeltaState) -> pl.DataFrame:
             stored = {name: stored_name(table.schema.field(name)) for name in table.partition_by}
             values = parse_partitions(adds, table).rename(stored)
             adds = adds.with_columns(partitionValues_parsed=values.to_struct())
+        # The log that the checkpoint replaces may hold the only copy of statistics that we cannot parse.
+        count = pl.col("stats_parsed").struct["numRecords"]
+        as_json |= adds.select((pl.col("stats").is_not_null() & count.is_null()).any()).item()
     return adds if as_json else adds.drop("stats")
 
 

@@ -16,7 +16,7 @@ from dagster_lake.formats.delta.snapshot.replay import Replay
 from dagster_lake.formats.delta.snapshot.slices import make_slices
 from dagster_lake.model.file_slice import FileSlice
 from dagster_lake.model.format import TableState
-from dagster_lake.model.schema import FieldPath
+from dagster_lake.model.schema import FieldPath, is_opaque
 from dagster_lake.model.statistics import Bounds, constant_bounds
 from dagster_lake.storage.store import Store
 
@@ -48,12 +48,11 @@ class DeltaState(TableState):
 
     def bounds(self, paths: Sequence[FieldPath]) -> Bounds:
         measured = [path for path in paths if path[0] not in self.metadata.partition_by]
-        found = (
-            read_bounds(self.files["stats"], self.metadata.schema, measured).get_columns() if measured else []
-        )
+        known = [path for path in measured if not is_opaque(self.metadata.schema, path)]
+        found = read_bounds(self.files["stats"], self.metadata.schema, known).get_columns() if known else []
         for value in parse_partitions(self.files, self.metadata) if len(measured) < len(paths) else ():
             found += constant_bounds(value)
-        return Bounds(pl.DataFrame(found))
+        return Bounds(pl.DataFrame(found) if found else pl.DataFrame(height=self.files.height))
 
     def slices(self, chosen: pl.Series | None = None) -> list[FileSlice]:
         files = self.files if chosen is None else self.files.filter(chosen)

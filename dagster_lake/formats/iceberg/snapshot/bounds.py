@@ -12,7 +12,7 @@ from dagster_lake.formats.iceberg.metadata.manifests import Entry
 from dagster_lake.formats.iceberg.metadata.schemas import Json, field_id
 from dagster_lake.formats.iceberg.metadata.table import IcebergMetadata, PartitionField
 from dagster_lake.formats.iceberg.metadata.values import Raw, decode_bound, from_raw
-from dagster_lake.model.schema import OPAQUE, FieldPath, annotation, fields_along
+from dagster_lake.model.schema import FieldPath, fields_along, is_opaque
 from dagster_lake.model.statistics import Bounds, statistic
 from dagster_lake.storage.avro.files import uncollected
 
@@ -73,9 +73,7 @@ def _bounds(
     bucketings: dict[FieldPath, list[Callable[[pl.Series], pl.Expr]]] = {}
     for path in paths:
         field = fields_along(schema, path)[-1]
-        if types.is_null(dtype := field.type) or any(
-            annotation(each, OPAQUE) for each in fields_along(schema, path)
-        ):
+        if types.is_null(dtype := field.type) or is_opaque(schema, path):
             continue
         number = field_id(field)
         sourced = {
