@@ -238,10 +238,12 @@ def test_the_metadata_table_is_dropped_when_the_user_says_so(make_table):
     assert tuples(table.scan(), "id") == [(0,), (1,), (2,)]
 
     config = Path(table.uri, ".hoodie/hoodie.properties")
-    config.write_text(config.read_text().replace("hoodie.metadata.enable=false\n", ""))
-    configure(table, "hoodie.table.metadata.partitions=files")
-    with untouched(table), pytest.raises(UnsupportedError, match="metadata table"):
-        table.append(rows([3], 0))
+    ours = config.read_text()
+    for handed_over in ("", "hoodie.metadata.enable=true\n"):
+        config.write_text(ours.replace("hoodie.metadata.enable=false\n", handed_over))
+        configure(table, "hoodie.table.metadata.partitions=files")
+        with untouched(table), pytest.raises(UnsupportedError, match="metadata table"):
+            table.append(rows([3], 0))
 
 
 @pytest.mark.parametrize(

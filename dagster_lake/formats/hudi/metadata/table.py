@@ -65,9 +65,9 @@ def table_metadata_of(config: Config, avro: str | None, settings: Settings | Non
         }
         schema = pa.schema([text_field(f.name, f.nullable) if f.name in is_epoch else f for f in schema])
     table = TableMetadata(schema, **vars(settings or _settings(config, schema)))
-    if METADATA_ENABLED in config.values:
+    if config.text(METADATA_ENABLED).lower() == table.properties.get(METADATA_ENABLED, "").lower():
         return table
-    # Deleting its line hands the table over to Spark, whatever we were told before.
+    # Deleting or changing its line hands the table over to Spark, whatever we were told before.
     return replace(table, properties={k: v for k, v in table.properties.items() if k != METADATA_ENABLED})
 
 
