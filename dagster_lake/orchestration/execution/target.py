@@ -7,7 +7,6 @@ from functools import partial
 import dagster as dg
 
 from dagster_lake.model.errors import InputError, error_context
-from dagster_lake.model.table_metadata import COPY_OF
 from dagster_lake.orchestration.compat.step import Step
 from dagster_lake.orchestration.config.locations import (
     AssetTable,
@@ -25,10 +24,10 @@ from dagster_lake.orchestration.execution.moved_lookups import why_to_rebuild
 from dagster_lake.table.frames.source import Frame
 from dagster_lake.table.incremental.pinned_source import Source
 from dagster_lake.table.incremental.refresh import ChangeRefresh, RefreshPolicy
-from dagster_lake.table.interop.mirror import check_is_mirror
 from dagster_lake.table.metadata.partition_scope import Scope
 from dagster_lake.table.metadata.spec import RowUpdates, TableSpec
 from dagster_lake.table.transaction.commit import CommitOptions
+from dagster_lake.table.transaction.mirror_guards import check_may_be_marked
 from dagster_lake.table.write.expectations import ExpectationValidator
 from dagster_lake.views.refresh import ViewPolicy, ViewRefresh
 
@@ -80,8 +79,7 @@ class Target(AssetTable):
         force_full: bool,
         is_dry_run: bool = False,
     ) -> ViewRefresh:
-        if COPY_OF in self.spec.properties:
-            check_is_mirror(self.handle.recent(), COPY_OF)
+        check_may_be_marked(self.handle.recent(), self.spec.properties)  # Before a source is held.
         options = self.options
         policy = ViewPolicy(
             None if is_dry_run else options["max_hold_age"],

@@ -32,6 +32,7 @@ from dagster_lake.table.metadata.holds import (
 from dagster_lake.table.metadata.time_travel import resolve_state
 from dagster_lake.table.transaction.attempt import Attempt
 from dagster_lake.table.transaction.commit import CommitOptions
+from dagster_lake.table.transaction.mirror_guards import check_may_be_marked
 from dagster_lake.table.transaction.progress import ProgressMovedError, commit_with_progress
 
 
@@ -53,7 +54,7 @@ def refresh_mirror(
                 target, write, replace(options, records=write.records, refresh=kind)
             )
         except (InputError, UnsupportedError):
-            if write.is_holding and target.format.latest() is None:
+            if write.is_holding and not _is_mirror(target.format.latest()):
                 release_holds(source.handle, [_holder(target)])
             raise
         with after_commit("its old versions and its hold on the source stay"):
@@ -64,6 +65,10 @@ def refresh_mirror(
     if not result.committed:
         return Outcome(result, "unchanged", NOTHING_NEW)
     return Outcome(result, kind, "It lists the files of its source. No row was copied.")
+
+
+def _is_mirror(head: TableState | None) -> bool:
+    return head is not None and MIRROR_OF in head.metadata.properties
 
 
 def _is_settled(target: TableHandle, source: Source) -> bool:
@@ -167,18 +172,12 @@ def _holder(target: TableHandle) -> str:
     return f"{target.store.uri} (mirror)"
 
 
-def check_is_mirror(head: TableState | None, mark: str) -> None:
-    """A run would replace the rows of any other table."""
-    if head and mark not in head.metadata.properties:
-        raise InputError("there is a table here that is not a mirror. Give the mirror another place.")
-
-
 def _check_pair(target: TableHandle, head: TableState | None, source: TableHandle) -> None:
     if target.format.name == source.format.name:
         raise InputError(
             f"the format of its source is {source.format.name} too. Give the mirror another `format`."
         )
-    check_is_mirror(head, MIRROR_OF)
+    check_may_be_marked(head, {MIRROR_OF: source.name})
     if head is None and target.format.catalog_name:
         return  # It has no place yet.
     if target.store.inside(source.store.url):

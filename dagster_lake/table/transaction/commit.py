@@ -20,12 +20,10 @@ from dagster_lake.model.errors import (
     GapError,
     MissingFileError,
     RefusedError,
-    UnsupportedError,
 )
 from dagster_lake.model.format import TableState, WriteContext
 from dagster_lake.model.state_paths import STATE, state_path
 from dagster_lake.model.stopwatch import phase
-from dagster_lake.model.table_metadata import MIRROR_OF
 from dagster_lake.storage.best_effort import after_commit
 from dagster_lake.storage.commit_lease import COMMIT_TIMEOUT, CommitLease
 from dagster_lake.storage.parallel import THREADS, started
@@ -41,6 +39,7 @@ from dagster_lake.table.transaction.attempt import Attempt, Write, WriteResult
 from dagster_lake.table.transaction.constraints import check_stored_rows
 from dagster_lake.table.transaction.file_writer import discard
 from dagster_lake.table.transaction.idempotency import WriteIdentity, find_earlier_attempt
+from dagster_lake.table.transaction.mirror_guards import check_may_be_marked, check_not_a_mirror
 from dagster_lake.table.transaction.partitions import check_no_row_is_stranded, partition_records
 from dagster_lake.table.transaction.proposal import Proposal
 from dagster_lake.table.transaction.publish import publish, recover
@@ -195,20 +194,15 @@ def current_write_context(handle: TableHandle, state: TableState) -> WriteContex
 
 def checked_write_context(handle: TableHandle, state: TableState) -> WriteContext:
     """For a dry run, which refuses what the write would."""
-    _check_not_a_mirror(state)
+    check_not_a_mirror(state)
     return current_write_context(handle, state)
-
-
-def _check_not_a_mirror(state: TableState) -> None:
-    if source := state.metadata.properties.get(MIRROR_OF):
-        raise UnsupportedError(f"it is a mirror, and read-only. Change its source, {source}.")
 
 
 def _write_context(
     handle: TableHandle, base: TableState | None, write: Write, options: CommitOptions
 ) -> WriteContext:
     if base and not write.adds_foreign_files:
-        _check_not_a_mirror(base)
+        check_not_a_mirror(base)
     write.prepare(base)
     if base is None:
         wanted = write.initial_metadata(options.spec) if options.spec else None
@@ -218,6 +212,7 @@ def _write_context(
         wanted = write.updated_metadata(base.metadata)
         if options.spec:
             wanted = options.spec.over(wanted, replaces_rows=write.replaces_rows)
+            check_may_be_marked(base, wanted.properties)
     check_metadata(wanted)
     return tuned(handle.format.write_context(base, wanted, keeps_files=not write.replaces_rows))
 

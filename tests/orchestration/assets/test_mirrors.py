@@ -15,8 +15,12 @@ from dagster_lake import (
     UnsupportedError,
     build_mirror_asset,
     convert_table,
+    create_table,
+    open_table,
 )
+from dagster_lake.formats.hudi.write.publish import Publication
 from dagster_lake.storage.store import Store
+from dagster_lake.table.transaction import commit
 from tests.checks import assert_others_agree, assert_rows, data_files, files_of, untouched
 
 pytestmark = pytest.mark.below_dagster
@@ -268,6 +272,36 @@ def test_a_table_is_never_made_a_mirror(pipeline, format, target):
     table = pipeline.source("other", orders([2]))
     with untouched(table), pytest.raises(InputError, match=r"other.*not a mirror"):
         pipeline.run(build_mirror_asset("orders", target, uri=table.uri))
+
+
+@pytest.mark.parametrize(
+    ("format", "target"), [("delta", "iceberg"), ("iceberg", "delta"), ("delta", "hudi")]
+)
+def test_a_table_that_is_made_during_the_first_run_is_kept(pipeline, format, target):
+    source, uri = pipeline.source("orders", orders([1])), f"{pipeline.lake.root}/other"
+    publish, rivals = commit.publish, [orders([2])]
+
+    def after_a_rival(*arguments):
+        while rivals:
+            create_table(uri, (rows := rivals.pop()).schema, target).append(rows)
+        return publish(*arguments)
+
+    with patch.object(commit, "publish", after_a_rival), pytest.raises(InputError, match="not a mirror"):
+        pipeline.run(build_mirror_asset("orders", target, uri=uri))
+    assert_rows(open_table(uri).scan(), orders([2]))
+    assert target == "hudi" or source.holds() == []
+
+
+@pytest.mark.parametrize("format", ["delta"])
+def test_a_hudi_mirror_whose_first_run_failed_is_made_by_the_next(pipeline, format):
+    source, mirror = pipeline.source("orders", orders([1, 2])), build_mirror_asset("orders", "hudi")
+    with (
+        patch.object(Publication, "_write", side_effect=OSError("No space left")),
+        pytest.raises(Exception, match="No space left"),
+    ):
+        pipeline.run(mirror)
+    pipeline.run(mirror)
+    assert_rows(pipeline.lake.table(mirror).scan(), source.scan())
 
 
 @pytest.mark.parametrize("format", ["delta"])
