@@ -182,3 +182,31 @@ def test_a_folder_that_was_in_use_stays_so_whatever_glue_has(glue, schema, tmp_p
     Shop(Pipeline(tmp_path, "delta", instance, catalog=glue), prefix).tick(rows([2]), count=1)
     assert_rows(open_table(tmp_path.joinpath(*prefix, "events")).scan(), rows([1, 2]))
     assert other.scan().collect().is_empty()
+
+
+def test_an_empty_table_of_another_definition_is_not_registered(unity, tmp_path):
+    def create(schema, **options):
+        return create_table("a.t", schema, catalog=unity.settings, location=str(tmp_path), **options)
+
+    unity.may_create, schema = False, rows([1]).schema
+    with pytest.raises(StorageError, match="refused to create"):
+        create(schema, primary_key="id")
+    unity.may_create = True
+    for other in (lambda: create(schema), lambda: create({"id": pl.Int64}, primary_key="id")):
+        with pytest.raises(TableExistsError, match="delete the folder"):
+            other()
+    assert create(schema, primary_key="id").version == 0
+
+
+def test_an_open_table_follows_its_name(unity, tmp_path):
+    def create(place):
+        return create_table("a.t", rows([1]).schema, catalog=unity.settings, location=str(tmp_path / place))
+
+    table = create("old")
+    unity.tables.clear()
+    with pytest.raises(TableNotFoundError):
+        table.append(rows([1]))
+    new = create("new")
+    table.append(rows([2]))
+    assert_rows(new.scan(), rows([2]))
+    assert open_table(tmp_path / "old").version == 0

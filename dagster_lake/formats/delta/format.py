@@ -37,6 +37,7 @@ from dagster_lake.model.errors import (
     VersionNotFoundError,
 )
 from dagster_lake.model.format import Retention, TableState, WriteContext
+from dagster_lake.model.schema import plain
 from dagster_lake.model.table_metadata import TableMetadata
 from dagster_lake.model.workers import Workers
 from dagster_lake.storage.parallel import read_ahead
@@ -192,8 +193,8 @@ class NamedDeltaFormat(DeltaFormat):
         return Log(self._directory.store(location, self._found, self._storage_options))
 
     def latest(self) -> TableState | None:
-        if self._found is None and (found := self._directory.find()):
-            self._found = delta_registration(self._directory, found)
+        if (found := self._directory.find()) != self._found:  # The name may have been dropped or used again.
+            self._found = delta_registration(self._directory, found) if found else None
             vars(self).pop("_log", None)
         return self._checked(super().latest()) if self._found else None
 
@@ -224,12 +225,18 @@ class NamedDeltaFormat(DeltaFormat):
         # The log comes first, since a catalog may read it. One with no rows is left from a try that failed.
         if self._log.latest() is None:
             super().publish(None, context, changes, info, workers)
-        if (first := self._log.latest()) is None or first.version > 0 or first.row_count():
+        first = self._log.latest()
+        if (
+            not first
+            or first.version > 0
+            or first.row_count()
+            or not _is_alike(first.metadata, context.metadata)
+        ):
             if self._directory.find():
                 return None
             raise TableExistsError(
-                f"{self.store.uri} holds a table that the catalog does not know. Register it there, or "
-                "choose another place."
+                f"{self.store.uri} holds a table that the catalog does not know. Register it there, "
+                "choose another place, or delete the folder if a failed try left it."
             )
         fields = json.loads(serialize_schema(first.metadata.schema))["fields"]
         is_new = self._directory.register(self.store.url, fields, first.metadata.partition_by)
@@ -243,6 +250,11 @@ class NamedDeltaFormat(DeltaFormat):
                 self.catalog_name,
             )
         return state
+
+
+def _is_alike(one: TableMetadata, other: TableMetadata) -> bool:
+    has_same_layout = (one.primary_key, one.partition_by) == (other.primary_key, other.partition_by)
+    return has_same_layout and plain(one.schema) == plain(other.schema)
 
 
 def delta_registration(directory: Directory, found: Registration) -> Registration:

@@ -315,9 +315,19 @@ def _in_catalog(lake: Lake, path: list[str], uri: Location | None, new_format: s
             return None
         raise
     is_placed_by_us = needs_place(listed.format.name)
-    if listed.recent() is not None:
-        is_elsewhere = is_placed_by_us and location and folder_name(listed.store.url) != folder_name(location)
-        return None if is_elsewhere and in_folder() else listed
+    if head := listed.recent():
+        if not location or folder_name(listed.store.url) == folder_name(location):
+            return listed
+        if is_placed_by_us:
+            return None if in_folder() else listed
+        # Only assets leave records. Theirs may be its successor, or a stranger's that a run would replace.
+        if not head.records and (found := in_folder()) and found.records:
+            raise InputError(
+                f"assets have written the folder {location}, and the catalog has another table of this name, "
+                f"at {listed.store.uri}. Choose one: give the asset a `uri` or a `catalog_table`.",
+                listed.name,
+            )
+        return listed
     if new_format not in formats:
         return None
     # A first version with no rows is what a failure to register a new table leaves.
