@@ -19,7 +19,7 @@ from dagster_lake.model.errors import (
 )
 from dagster_lake.storage.clients.connecting import connect
 from dagster_lake.storage.clients.generic import Client
-from dagster_lake.storage.clients.paths import canonical, is_absolute, scheme_of
+from dagster_lake.storage.clients.paths import account_of, canonical, is_absolute, scheme_of
 from dagster_lake.storage.redaction import redacted
 
 Location = str | os.PathLike[str]
@@ -89,6 +89,8 @@ class TableLocation:
         return (found := _MARK.search(path)) is not None and found[1] != self.mark
 
     def reaches(self, path: str) -> bool:
+        if (own := account_of(self.uri)) and account_of(path) not in (None, own):
+            return False
         known = self.client.fs.protocol
         return scheme_of(path) in ([known] if isinstance(known, str) else known)
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from dagster_lake.model.errors import AccessDeniedError, LakeError, RefusedError, StorageError
-from dagster_lake.storage.clients.connecting import EXTRAS, client_of
+from dagster_lake.storage.clients.connecting import EXTRAS, client_of, endpoint_in
 from dagster_lake.storage.clients.generic import Client
 from dagster_lake.storage.clients.paths import canonical, scheme_of
 from dagster_lake.storage.clients.vended import VendedClient
@@ -44,6 +44,8 @@ def _connect(settings: tuple[tuple[str, str], ...]) -> "Catalog":
     catalog = load_catalog(properties.pop("name", "default"), **properties)
     if session := getattr(catalog, "_session", None):  # A REST catalog has one.
         session.hooks["response"].append(_with_types_disguised)
+        # With fewer, we would take old files for orphans, and a commit of ours for lost.
+        catalog.properties["snapshot-loading-mode"] = "all"
     return catalog
 
 
@@ -100,10 +102,10 @@ def catalog_store(
         storage_options.keys() - {CACHE_OPTION, READ_ONLY_OPTION} or not _is_about_storage(given)
     ):
         return Store(location, {**_place(location, storage_options, given), **storage_options})
-    connect = partial(_client, location, storage_options.get("endpoint_url"))
+    connect = partial(_client, location, endpoint := endpoint_in(storage_options))
     if access.items() <= settings.items():
         return Store(location, storage_options, connect(given, is_vended=False))
-    table = location, hash(repr([sorted(settings.items()), storage_options.get("endpoint_url")]))
+    table = location, hash(repr([sorted(settings.items()), endpoint]))
     client = VendedClient(table, partial(connect, given), partial(_renewed, connect, vend))
     return Store(location, storage_options, client)
 
@@ -119,7 +121,7 @@ def _place(location: str, options: Settings, given: Settings) -> Settings:
     if str(given.get("s3.force-virtual-addressing")).lower() == "true":
         config["s3"] = {"addressing_style": "virtual"}
     on_s3 = {
-        "endpoint_url": "endpoint_url" not in str(options.get("client_kwargs")) and given.get("s3.endpoint"),
+        "endpoint_url": not endpoint_in(options) and given.get("s3.endpoint"),
         "client_kwargs": region and {"region_name": region},
         "config_kwargs": config,
     }

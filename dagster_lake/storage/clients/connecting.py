@@ -50,6 +50,12 @@ def client_of(protocol: str, fs: Any) -> Client:
     return S3Client(fs) if EXTRAS.get(protocol) == "s3" else Client(fs)
 
 
+def endpoint_in(options: Mapping[str, Any]) -> str | None:
+    """s3fs takes it in two places."""
+    nested = _typed("client_kwargs", options.get("client_kwargs")) or {}
+    return options.get("endpoint_url") or nested.get("endpoint_url")
+
+
 def _typed(name: str, value: Any) -> Any:
     """A resource's options are all text, and to a client "false" would be true."""
     if not isinstance(value, str):

@@ -4,6 +4,7 @@ import re
 
 _DRIVE = re.compile(r"[A-Za-z]:[\\/]")
 _BLOB_ENDPOINT = re.compile(r"^wasb(s?)://([^/@]+@[^/.]+)\.blob\.", re.IGNORECASE)
+_AZURE_ACCOUNT = re.compile(r"\w+://[^/@]+@([^/.]+)\.")
 
 
 def is_absolute(path: str) -> bool:
@@ -16,6 +17,11 @@ def has_drive(path: str) -> bool:
 
 def scheme_of(path: str) -> str:
     return "file" if path.startswith("/") or has_drive(path) else canonical(path).partition(":")[0].lower()
+
+
+def account_of(url: str) -> str | None:
+    """The storage account that an Azure URL names. adlfs ignores it, since a client serves just one."""
+    return found[1].lower() if (found := _AZURE_ACCOUNT.match(url)) else None
 
 
 def canonical(url: str) -> str:

@@ -32,7 +32,7 @@ class Places:
             if not is_absolute(given) or not files.store.reaches(given):
                 raise InputError(
                     f"its property {name} is {given!r}. Give a full path or URL on the table's own kind of "
-                    f"storage, {scheme_of(files.store.url)}."
+                    f"storage, {scheme_of(files.store.url)}, and in its own account."
                 )
             return files.store.inside(given) or files.store.url_of(given)
 
