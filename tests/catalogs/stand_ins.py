@@ -66,7 +66,7 @@ class VendingCatalog:
     """In front of a REST catalog. It adds credentials to each table, and can refuse commits."""
 
     def __init__(self, bucket):
-        self.bucket, self.gives_keys, self.refusals = bucket, True, []
+        self.bucket, self.gives_keys, self.takes_statistics, self.refusals = bucket, True, True, []
 
     @contextmanager
     def served(self, endpoint):
@@ -75,6 +75,8 @@ class VendingCatalog:
             yield self
 
     def _answer(self, method, path, forward):
+        if not self.takes_statistics and b"set-statistics" in (forward.body or b""):
+            self.refusals.insert(0, 400)
         if method == "POST" and "/tables/" in path and self.refusals:
             if (code := self.refusals.pop(0)) < 0:  # It lands all the same, as where a client has retried.
                 code = -code

@@ -1,6 +1,7 @@
 """Credentials that run out, and buckets that are not plain S3. The catalog is Iceberg's own REST server."""
 
 import gc
+import json
 import pickle
 import uuid
 from datetime import timedelta
@@ -14,14 +15,19 @@ import pyarrow as pa
 import pytest
 
 from dagster_lake import (
+    Changes,
     CommitUnknownError,
     StorageError,
     UnsupportedError,
     build_maintenance_defs,
     create_table,
+    lake_asset,
     open_table,
 )
+from dagster_lake.formats.catalogs.access import catalog_store
+from dagster_lake.formats.catalogs.directory import aws_credentials
 from dagster_lake.storage.cache.memory import MEMORY
+from dagster_lake.storage.store import Store
 from tests import services
 from tests.catalogs.shop import Shop, rows
 from tests.checks import assert_rows, before_publish
@@ -111,6 +117,50 @@ def test_a_catalog_that_takes_no_attachments_still_takes_the_rows(vending, caplo
     table.merge(rows([1], 2, is_gone=True).vstack(rows([2])), sequence_by="at", delete_when="is_gone")
     assert table.scan().collect()["id"].to_list() == [2]
     assert "may delete its state" in caplog.text
+
+
+def test_a_writer_whose_attachments_were_refused_still_sees_holds(vending, instance):
+    table, vending.takes_statistics = new_table(vending, primary_key="id"), False
+    table.merge(rows([1], 2, is_gone=True).vstack(rows([2])), sequence_by="at", delete_when="is_gone")
+    key = table._handle.name.split(".")
+
+    @lake_asset(mode="merge", primary_key="id", key_prefix=key[0], ins={"source": dg.AssetIn(key)})
+    def follower(source: Changes):
+        return source.upserts
+
+    pipeline = Pipeline(None, None, instance, catalog=vending.settings)
+    for id in (3, 4):
+        table.append(rows([id]))
+        pipeline.run(follower, dg.AssetSpec(key), select=[follower])
+    assert [hold.version for hold in table.holds()] == [table.version]
+
+
+def test_every_snapshot_is_loaded_whatever_the_settings_ask(vending):
+    vending.settings["snapshot-loading-mode"] = "refs"
+    table = new_table(vending)
+    table.append(rows([1]))
+    first = table.version
+    table.overwrite(rows([2]))
+    assert table.remove_orphans(timedelta(0), force=True) == []
+    assert_rows(table.scan(version=first), rows([1]))
+
+
+@pytest.mark.parametrize("spelled", [dict, json.dumps])
+def test_an_endpoint_in_client_kwargs_gets_the_vended_keys(bucket, spelled):
+    given = aws_credentials("vended", "secret", bucket.vend())
+    options = {"client_kwargs": spelled({"endpoint_url": bucket.options["endpoint_url"]})}
+    store = catalog_store("s3://lake/t", options, settings={}, given=given, vend=lambda: given)
+    assert store.client.fs.client_kwargs["endpoint_url"] == bucket.options["endpoint_url"]
+
+
+def test_a_path_in_another_azure_account_is_out_of_reach():
+    home = "abfss://c@one.dfs.core.windows.net/t"
+    store = Store(home, {"account_key": "a2V5"})  # No request is made.
+    assert store.inside("wasbs://c@one.blob.core.windows.net/t/a.parquet") == "a.parquet"
+    elsewhere = "abfss://c@other.dfs.core.windows.net/t/a.parquet"
+    assert store.inside(elsewhere) is None
+    with pytest.raises(StorageError, match="another file system"):
+        store.resolve(elsewhere)
 
 
 def test_a_pipeline_runs_in_a_bucket_that_neither_lists_nor_deletes(bucket, vending, instance):

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 from pyiceberg.catalog import load_catalog
 
-from dagster_lake import InputError, create_table, open_table
+from dagster_lake import InputError, UnsupportedError, create_table, lake_asset, open_table
 from dagster_lake.formats.iceberg.metadata.manifests import Files
 from dagster_lake.storage.store import Store
 from tests.catalogs.shop import Shop, rows
@@ -187,11 +187,11 @@ def test_a_table_that_was_copied_from_another_system_is_read(tmp_path, spelling)
     assert_rows(open_table(tmp_path / "t").scan(), rows([1]))
 
 
-def test_orphans_are_not_the_files_that_another_table_keeps_here(tmp_path):
+@pytest.mark.parametrize("format", ["delta", "iceberg", "hudi"])
+def test_orphans_are_not_the_files_that_another_table_keeps_here(tmp_path, format):
     places = {"write.data.path": f"{tmp_path}/a/data"}
-    host, guest = (
-        create_table(tmp_path / name, rows([1]).schema, "iceberg", table_properties=places) for name in "ab"
-    )
+    host = create_table(tmp_path / "a", rows([1]).schema, format)
+    guest = create_table(tmp_path / "b", rows([1]).schema, "iceberg", table_properties=places)
     for table in (host, guest):
         table.append(rows([1]))
     assert host.remove_orphans(timedelta(0), force=True) == []
@@ -212,3 +212,48 @@ def test_an_empty_folder_table_is_not_taken_for_a_free_place(tmp_path, instance)
     catalog = {"type": "sql", "uri": f"sqlite:///{tmp_path}/catalog.db"}
     Shop(Pipeline(tmp_path, None, instance, catalog=catalog)).tick(rows([1]), count=1)
     assert_rows(open_table(tmp_path / "shop/events").scan(), rows([1]))
+
+
+@pytest.mark.parametrize("metadata", ["shared/metadata", "shared/lists", "lists"])
+def test_orphans_are_not_removed_from_a_location_that_two_tables_have(tmp_path, metadata):
+    def create(name, place):
+        table = create_table(
+            f"shop.{name}",
+            rows([1]).schema,
+            catalog={"type": "sql", "uri": f"sqlite:///{tmp_path}/catalog.db"},
+            location=f"file://{tmp_path}/{place}",
+            table_properties={"write.metadata.path": f"file://{tmp_path}/{metadata}"},
+        )
+        table.append(rows([1]))
+        return table
+
+    one, other, apart = create("one", "shared"), create("other", "shared"), create("apart", "apart")
+    with pytest.raises(UnsupportedError, match="another table"):
+        one.remove_orphans(timedelta(0), force=True)
+    assert apart.remove_orphans(timedelta(0), force=True) == []
+    assert_rows(other.scan(), rows([1]))
+
+
+def test_an_asset_does_not_leave_its_folder_for_a_strangers_table_of_its_name(tmp_path, instance):
+    def run(catalog, id, **place):
+        @lake_asset(key_prefix="shop", **place)
+        def events():
+            return rows([id])
+
+        Pipeline(tmp_path / "lake", None, instance, catalog=catalog).run(events)
+
+    catalog, folder = (
+        {"type": "sql", "uri": f"sqlite:///{tmp_path}/catalog.db"},
+        tmp_path / "lake/shop/events",
+    )
+    listed = create_table("shop.events", rows([1]).schema, catalog=catalog, location=f"file://{tmp_path}/t")
+    listed.append(rows([100]))
+    run(None, 1)
+    with pytest.raises(InputError, match="`uri` or a `catalog_table`"):
+        run(catalog, 2)
+    run(catalog, 3, uri=str(folder))
+    assert_rows(listed.scan(), rows([100]))
+    run(catalog, 4, catalog_table="shop.events")
+    run(catalog, 5)
+    assert_rows(listed.scan(), rows([5]))
+    assert_rows(open_table(folder).scan(), rows([3]))

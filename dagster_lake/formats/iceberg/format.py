@@ -8,7 +8,7 @@ from itertools import compress, count
 from typing import Any, Self
 
 from dagster_lake.formats.iceberg.maintenance.expire import unreachable_files, without_expired
-from dagster_lake.formats.iceberg.maintenance.orphans import unreached_files
+from dagster_lake.formats.iceberg.maintenance.orphans import check_folder_is_unshared, unreached_files
 from dagster_lake.formats.iceberg.metadata.attachments import (
     attached_paths,
     spent_state,
@@ -261,9 +261,11 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsAttachments, Suppor
         is_ours = {DEFAULTED, RECORDS} & metadata.properties.keys() or any(
             INFO in (each.get("summary") or {}) for each in metadata.snapshots.values()
         )
-        return attached if is_ours and self._pointer.takes_attachments else None
+        return attached if is_ours else None
 
     def attach(self, paths: Collection[str], detached: Collection[str] = ()) -> None:
+        if not self._pointer.takes_attachments:
+            return
         sizes = self.store.sizes(paths)
         # We do not expire a table that we cannot write, and after a lost race a later run tries again.
         with suppress(UnsupportedError, ConflictError, CommitUnknownError):
@@ -308,14 +310,8 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsAttachments, Suppor
 
     def orphans(self, paths: Sequence[str], before: datetime, *, dry_run: bool) -> Sequence[str]:
         current = self._metadata()
-        for name in self.store.names("metadata") if self.catalog_name else ():
-            if METADATA_FILE.fullmatch(name) and (content := self.store.read_if_any(f"metadata/{name}")):
-                other = IcebergMetadata.parse(content, name)
-                if not _is_same_table(other, current):
-                    raise UnsupportedError(
-                        f"its folder also holds {name}, of another table, whose files would look like "
-                        "orphans. Give each table a folder of its own."
-                    )
+        if self.catalog_name:
+            check_folder_is_unshared(self.store, current)
         return unreached_files(self._reader(current), current, paths)
 
     def _drop_previous_files(self, old: IcebergMetadata | None) -> None:
@@ -326,7 +322,7 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsAttachments, Suppor
             new = self._pointer.seen()
             if (
                 new
-                and _is_same_table(old, new)
+                and old.is_same_table(new)
                 and new.properties.get(DELETE_AFTER_COMMIT, "").lower() == "true"
             ):
                 unlogged = self._pointer.unlogged_files(old, new)
@@ -343,7 +339,7 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsAttachments, Suppor
                 return True
             # A catalog may have put another table in the same folder.
             content = self.store.read_if_any(path)
-            return content is not None and _is_same_table(IcebergMetadata.parse(content, path), current)
+            return content is not None and current.is_same_table(IcebergMetadata.parse(content, path))
 
         spent = ordered_map(is_spent, paths, self.store.io_concurrency if self.catalog_name else 0)
         self._delete_metadata_files(compress(paths, spent))
@@ -407,10 +403,6 @@ class IcebergFormat(LocatedFormat, SupportsAddFiles, SupportsAttachments, Suppor
         if (reader := self._manifests) is None or reader.files != files:
             self._manifests = reader = Manifests(files)
         return reader
-
-
-def _is_same_table(one: IcebergMetadata, other: IcebergMetadata) -> bool:
-    return one.json.get("table-uuid") == other.json.get("table-uuid")
 
 
 def _available(metadata: IcebergMetadata) -> str:

@@ -55,7 +55,7 @@ def _old_files(handle: TableHandle, cutoff: datetime) -> list[str]:
                 "whose files would look like orphans. Remove them with the engine that writes the table."
             )
         paths += [folder.child(entry.name) for entry in folder.files if entry.modified < cutoff]
-    return paths
+    return [path for path in paths if not handle.store.is_anothers(path)]
 
 
 def _own_folders(handle: TableHandle, enters: Callable[[Folder, str], bool]) -> Iterator[Folder]:

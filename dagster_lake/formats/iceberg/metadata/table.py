@@ -180,6 +180,9 @@ class IcebergMetadata:
             (o["fields"] for o in orders if o["order-id"] == self.json.get("default-sort-order-id")), []
         )
 
+    def is_same_table(self, other: Self) -> bool:
+        return self.json.get("table-uuid") == other.json.get("table-uuid")
+
     def table_metadata(self, schema_id: int) -> TableMetadata:
         schema = self.schema(schema_id)
         names = {number: ".".join(path) for number, (path, _) in fields_by_id(schema).items()}
