@@ -8,6 +8,8 @@ import polars as pl
 import pytest
 
 from dagster_lake import InputError, StorageError, VersionNotFoundError, create_table, open_table
+from dagster_lake.formats.hudi.snapshot.checkpoints import _NEWEST
+from dagster_lake.formats.registry import METADATA_FOLDERS
 from dagster_lake.storage.store import Store
 from dagster_lake.table.maintenance import expire
 from dagster_lake.table.metadata.holds import place_hold
@@ -226,13 +228,21 @@ def test_orphans_go_and_all_else_stays(make_table, format, tmp_path):
 def test_any_request_that_fails_stops_the_removal_of_orphans(make_table):
     table, _ = overwritten(make_table, 2)
     real = Store.attempt
+    own = table._handle.format
+
+    def is_spare(path):
+        """In a bucket the other formats are looked for at once, and their answers may never be needed."""
+        is_for_hudi = path == _NEWEST and own.name != "hudi"
+        return not own.store.is_local and (
+            is_for_hudi or path.split("/")[0] in METADATA_FOLDERS.keys() - {own.folder}
+        )
 
     def is_stopped_by(failing):
         """False if it made fewer requests. Their number varies, since a server may drop empty folders."""
         numbers = count(1)
 
         def attempt(store, action, path):
-            if next(numbers) == failing:
+            if not is_spare(path) and next(numbers) == failing:
                 raise StorageError("down")
             return real(store, action, path)
 
