@@ -320,7 +320,7 @@ def _in_catalog(lake: Lake, path: list[str], uri: Location | None, new_format: s
             return listed
         if is_placed_by_us:
             return None if in_folder() else listed
-        # Only assets leave records. Theirs may be its successor, or a stranger's that a run would replace.
+        # Only assets leave records. Without any, it may be the folder's successor or a stranger's table.
         if not head.records and (found := in_folder()) and found.records:
             raise InputError(
                 f"assets have written the folder {location}, and the catalog has another table of this name, "
